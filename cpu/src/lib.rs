@@ -1,0 +1,1 @@
+//! The `cpu` crate of relog.

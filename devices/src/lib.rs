@@ -1,0 +1,1 @@
+//! The `devices` crate of relog.

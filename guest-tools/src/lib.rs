@@ -1,0 +1,1 @@
+//! The `guest-tools` crate of relog.

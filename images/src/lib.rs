@@ -1,0 +1,1 @@
+//! The `images` crate of relog.

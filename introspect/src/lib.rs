@@ -1,0 +1,1 @@
+//! The `introspect` crate of relog.

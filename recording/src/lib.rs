@@ -1,0 +1,1 @@
+//! The `recording` crate of relog.

@@ -1,0 +1,1 @@
+//! The `slicers` crate of relog.
