@@ -1,0 +1,234 @@
+//! Opening a file, complete or cut short, and finding chunks in it.
+
+use std::fs::{self, File};
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+
+use crate::chunk::FRAME_BYTES;
+use crate::header::{PRELUDE_BYTES, check_prelude};
+use crate::index::Index;
+use crate::source::Source;
+use crate::{Chunk, ChunkId, Error, Header, IndexEntry, Kind, Result, Summary, Usage, decode};
+
+const END_BYTES: u64 = (FRAME_BYTES + size_of::<u64>()) as u64;
+
+/// An open recording. Clones share the file and hold no position in it.
+#[derive(Clone)]
+pub struct Reader(Arc<Opened>);
+
+struct Opened {
+    source: Source,
+    header: Header,
+    body: Body,
+}
+
+/// The chunks between the header and the summary.
+struct Body {
+    extent: Range<ChunkId>,
+    index: Index,
+    summary: Summary,
+    complete: bool,
+}
+
+impl Reader {
+    /// Opens the recording at `path`.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        // Opening a named pipe would wait for its writer.
+        if !fs::metadata(&path)?.is_file() {
+            return Err(Error::NotAFile);
+        }
+        Self::from_file(File::open(path)?)
+    }
+
+    /// Reads the recording in `file`, without using or moving the file's offset.
+    pub fn from_file(file: File) -> Result<Self> {
+        let length = file.metadata()?.len();
+        Self::new(Source::File(file, length))
+    }
+
+    /// Reads a recording in memory.
+    pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
+        Self::new(Source::Memory(bytes))
+    }
+
+    fn new(source: Source) -> Result<Self> {
+        let mut prelude = vec![0; source.len().min(PRELUDE_BYTES as u64) as usize];
+        source.read_at(0, &mut prelude)?;
+        check_prelude(&prelude)?;
+        let first = source.whole_chunk(ChunkId(PRELUDE_BYTES as u64))?;
+        let first = first.ok_or(Error::CutShort("header"))?;
+        if first.kind != Kind::Header {
+            return Err(Error::damaged(first.id, "the header is missing"));
+        }
+        let header = decode(&source.payload(&first)?)?;
+        let end = source.whole_chunk(ChunkId(source.len().saturating_sub(END_BYTES)));
+        let body = match end {
+            Ok(Some(end)) if end.kind == Kind::End => Body::complete(&source, first.next(), &end)?,
+            // If the end is there and damaged, the scan comes upon it.
+            _ => Body::cut_short(&source, first.next())?,
+        };
+        Ok(Self(Arc::new(Opened { source, header, body })))
+    }
+
+    /// What the recording is.
+    pub fn header(&self) -> &Header {
+        &self.0.header
+    }
+
+    /// Whether the writer finished. If not, the recording ends at its last whole chunk.
+    pub fn is_complete(&self) -> bool {
+        self.0.body.complete
+    }
+
+    /// The summary. A file cut short gets one interval, from its first state to its last events.
+    pub fn summary(&self) -> &Summary {
+        &self.0.body.summary
+    }
+
+    /// The length of the file.
+    pub fn file_bytes(&self) -> u64 {
+        self.0.source.len()
+    }
+
+    /// Where the file's bytes go.
+    pub fn usage(&self) -> Usage {
+        self.0.body.index.usage
+    }
+
+    /// The [`Kind::State`] chunks, in order.
+    pub fn states(&self) -> &[IndexEntry] {
+        &self.0.body.index.states
+    }
+
+    /// The last state at or before `time`, or else the first of all.
+    pub fn state_before(&self, time: u64) -> Option<IndexEntry> {
+        let after = self.states().partition_point(|state| state.time <= time);
+        self.states().get(after.saturating_sub(1)).copied()
+    }
+
+    /// The chunks between the header and the summary, in order.
+    pub fn chunks(&self) -> Chunks {
+        self.chunks_from(self.0.body.extent.start)
+    }
+
+    /// Like [`chunks`](Self::chunks), starting with `id`.
+    pub fn chunks_from(&self, id: ChunkId) -> Chunks {
+        Chunks { reader: self.clone(), next: id }
+    }
+
+    /// The chunk `id`, which must be between the header and the summary.
+    pub fn chunk(&self, id: ChunkId) -> Result<Chunk> {
+        let extent = &self.0.body.extent;
+        let chunk = if extent.contains(&id) { self.0.source.whole_chunk(id)? } else { None };
+        chunk
+            .filter(|chunk| chunk.kind.is_body() && chunk.next() <= extent.end)
+            .ok_or_else(|| Error::Malformed(format!("there is no chunk at byte {}", id.0)))
+    }
+
+    /// A chunk's payload, checked and decompressed.
+    pub fn read(&self, chunk: &Chunk) -> Result<Vec<u8>> {
+        self.0.source.payload(chunk)
+    }
+
+    /// The payload of a chunk that holds one value.
+    pub fn read_value<T: DeserializeOwned>(&self, chunk: &Chunk) -> Result<T> {
+        decode(&self.read(chunk)?)
+    }
+
+    /// Compares a chunk with its checksum, without decompressing it.
+    pub fn check_chunk(&self, chunk: &Chunk) -> Result<()> {
+        self.0.source.stored(chunk).map(drop)
+    }
+
+    /// Compares every chunk with its checksum, and the index with the chunks.
+    pub fn check(&self) -> Result<()> {
+        let mut index = Index::default();
+        for chunk in self.chunks() {
+            let chunk = chunk?;
+            self.check_chunk(&chunk)?;
+            index.add(&chunk)?;
+        }
+        if index != self.0.body.index {
+            return Err(Error::malformed("the index does not describe the file"));
+        }
+        Ok(())
+    }
+
+    /// Every payload in the file, the header's and the summary's too, and at last whatever follows
+    /// the last whole chunk, as it is stored.
+    pub fn payloads(&self) -> impl Iterator<Item = Result<Vec<u8>>> {
+        let source = &self.0.source;
+        let mut next = Some(ChunkId(PRELUDE_BYTES as u64));
+        std::iter::from_fn(move || {
+            let id = next.take().filter(|id| id.0 < source.len())?;
+            Some(source.whole_chunk(id).and_then(|chunk| match chunk {
+                Some(chunk) => source.payload(&chunk).inspect(|_| next = Some(chunk.next())),
+                None => {
+                    // Less than a chunk is left, so this is within the limit on chunks.
+                    let mut rest = vec![0; (source.len() - id.0) as usize];
+                    source.read_at(id.0, &mut rest)?;
+                    Ok(rest)
+                }
+            }))
+        })
+    }
+}
+
+impl Body {
+    fn complete(source: &Source, start: ChunkId, end: &Chunk) -> Result<Self> {
+        let misplaced = || Error::damaged(end.id, "the end does not point to the summary");
+        let pointer = source.payload(end)?.try_into().map_err(|_| misplaced())?;
+        let chunk = source
+            .whole_chunk(ChunkId(u64::from_le_bytes(pointer)))?
+            .filter(|chunk| chunk.kind == Kind::Summary)
+            .filter(|chunk| chunk.id >= start && chunk.next() == end.id)
+            .ok_or_else(misplaced)?;
+        let (summary, index): (Summary, Index) = decode(&source.payload(&chunk)?)?;
+        summary.validate()?;
+        index.validate(chunk.id.0 - start.0)?;
+        Ok(Self { extent: start..chunk.id, index, summary, complete: true })
+    }
+
+    fn cut_short(source: &Source, start: ChunkId) -> Result<Self> {
+        let mut index = Index::default();
+        let mut end = start;
+        while let Some(chunk) = source.whole_chunk(end)? {
+            if chunk.kind == Kind::Summary {
+                source.stored(&chunk)?;
+                if source.whole_chunk(chunk.next())?.is_some() {
+                    return Err(Error::damaged(chunk.next(), "stray bytes follow the end"));
+                }
+                break;
+            }
+            index.add(&chunk)?;
+            end = chunk.next();
+        }
+        let kept = index.states.first().map(|first| first.time..index.end_time);
+        let summary = Summary { intervals: kept.into_iter().collect(), ..Summary::default() };
+        Ok(Self { extent: start..end, index, summary, complete: false })
+    }
+}
+
+/// A cheap, cloneable position among the chunks of a recording. It ends after an error.
+#[derive(Clone)]
+pub struct Chunks {
+    reader: Reader,
+    next: ChunkId,
+}
+
+impl Iterator for Chunks {
+    type Item = Result<Chunk>;
+
+    fn next(&mut self) -> Option<Result<Chunk>> {
+        let end = self.reader.0.body.extent.end;
+        if self.next == end {
+            return None;
+        }
+        let chunk = self.reader.chunk(self.next);
+        self.next = chunk.as_ref().map_or(end, Chunk::next);
+        Some(chunk)
+    }
+}

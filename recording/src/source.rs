@@ -1,0 +1,67 @@
+//! Fetching and checking single chunks. Once a file is open, the only system call is `pread`.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::chunk::FRAME_BYTES;
+use crate::{Chunk, ChunkId, Error, Result};
+
+/// The bytes of a recording.
+pub(crate) enum Source {
+    /// A file, and its length when it was opened: a recorder may still be adding to it.
+    File(File, u64),
+    Memory(Vec<u8>),
+}
+
+impl Source {
+    pub fn len(&self) -> u64 {
+        match self {
+            Self::File(_, length) => *length,
+            Self::Memory(bytes) => bytes.len() as u64,
+        }
+    }
+
+    pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        match self {
+            Self::File(file, _) => file.read_exact_at(buffer, offset),
+            Self::Memory(bytes) => bytes.get(offset as usize..).unwrap_or(&[]).read_exact(buffer),
+        }
+    }
+
+    /// The chunk at `id`, or `None` if the file ends before the chunk does.
+    pub fn whole_chunk(&self, id: ChunkId) -> Result<Option<Chunk>> {
+        if self.len().saturating_sub(id.0) < FRAME_BYTES as u64 {
+            return Ok(None);
+        }
+        let mut frame = [0; FRAME_BYTES];
+        self.read_at(id.0, &mut frame)?;
+        let chunk = Chunk::parse(id, &frame)?;
+        Ok((chunk.next().0 <= self.len()).then_some(chunk))
+    }
+
+    /// A chunk's payload as stored, checked against its checksum.
+    pub fn stored(&self, chunk: &Chunk) -> Result<Vec<u8>> {
+        let mut stored = vec![0; chunk.stored as usize];
+        self.read_at(chunk.id.0 + FRAME_BYTES as u64, &mut stored)?;
+        if xxh3_64(&stored) != chunk.checksum {
+            return Err(Error::damaged(chunk.id, "a chunk does not match its checksum"));
+        }
+        Ok(stored)
+    }
+
+    /// A chunk's payload, checked and decompressed into no more than its stated length.
+    pub fn payload(&self, chunk: &Chunk) -> Result<Vec<u8>> {
+        let stored = self.stored(chunk)?;
+        if chunk.stored == chunk.length {
+            return Ok(stored);
+        }
+        let mut payload = Vec::with_capacity(chunk.length as usize);
+        match zstd::bulk::Decompressor::new()?.decompress_to_buffer(&stored, &mut payload) {
+            Ok(length) if length == chunk.length as usize => Ok(payload),
+            _ => Err(Error::damaged(chunk.id, "a chunk does not decompress to its stated size")),
+        }
+    }
+}
