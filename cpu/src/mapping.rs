@@ -1,0 +1,89 @@
+//! Anonymous host memory that costs nothing until it is touched.
+
+use crate::{Error, PAGE_SIZE};
+use bytemuck::Pod;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+
+/// A zeroed slice in a mapping of its own, between two guard pages.
+pub(crate) struct Mapping<T> {
+    start: NonNull<T>,
+    length: usize,
+}
+
+// SAFETY: the mapping is owned, like a `Box<[T]>`.
+unsafe impl<T: Send> Send for Mapping<T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T: Sync> Sync for Mapping<T> {}
+
+impl<T: Pod> Mapping<T> {
+    pub(crate) fn new(length: usize) -> Result<Self, Error> {
+        Self::with_protection(length, libc::PROT_READ | libc::PROT_WRITE)
+    }
+
+    pub(crate) fn executable(length: usize) -> Result<Self, Error> {
+        Self::with_protection(length, libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC)
+    }
+
+    fn with_protection(length: usize, protection: i32) -> Result<Self, Error> {
+        let bytes = Self::bytes(length);
+        let failed = || Error::HostMemory { bytes, source: std::io::Error::last_os_error() };
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: a new anonymous mapping aliases nothing.
+        let outer = unsafe {
+            libc::mmap(std::ptr::null_mut(), bytes + 2 * PAGE_SIZE, libc::PROT_NONE, flags, -1, 0)
+        };
+        let outer = NonNull::new(outer).filter(|_| outer != libc::MAP_FAILED).ok_or_else(failed)?;
+        // SAFETY: the mapping is at least two pages long.
+        let mapping = Self { start: unsafe { outer.byte_add(PAGE_SIZE) }.cast(), length };
+        // SAFETY: the range lies inside the new mapping.
+        match unsafe { libc::mprotect(mapping.start.as_ptr().cast(), bytes, protection) } {
+            0 => Ok(mapping),
+            _ => Err(failed()),
+        }
+    }
+
+    /// Asks for huge pages, which spare the host's TLB.
+    pub(crate) fn prefer_huge_pages(&self) {
+        // SAFETY: the advice covers this mapping alone and does not change its contents.
+        unsafe {
+            libc::madvise(self.start.as_ptr().cast(), Self::bytes(self.length), libc::MADV_HUGEPAGE)
+        };
+    }
+
+    /// The first element, for code that reaches the memory without a reference.
+    pub(crate) fn pointer(&self) -> *mut T {
+        self.start.as_ptr()
+    }
+}
+
+impl<T> Mapping<T> {
+    fn bytes(length: usize) -> usize {
+        (length * size_of::<T>()).next_multiple_of(PAGE_SIZE)
+    }
+}
+
+impl<T> Deref for Mapping<T> {
+    type Target = [T];
+    fn deref(&self) -> &[T] {
+        // SAFETY: the memory is mapped and zeroed, and `T` is plain data.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.length) }
+    }
+}
+
+impl<T> DerefMut for Mapping<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as in `deref`, and `self` is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.length) }
+    }
+}
+
+impl<T> Drop for Mapping<T> {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `with_protection` mapped, and no borrow of it is left.
+        unsafe {
+            let outer = self.start.byte_sub(PAGE_SIZE).as_ptr().cast();
+            libc::munmap(outer, Self::bytes(self.length) + 2 * PAGE_SIZE);
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Watching memory accesses.
+
+use crate::{PhysAddr, Ram, VirtAddr};
+
+/// What an access does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// It reads.
+    Read,
+    /// It writes, and may read the same bytes first.
+    Write,
+    /// It fetches instructions. Any of the page's bytes may be run from then on.
+    Fetch,
+}
+
+/// Who makes an access.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Agent {
+    /// An instruction in user mode.
+    User,
+    /// An instruction in kernel mode, or the processor for a descriptor table or interrupt frame.
+    Kernel,
+    /// The page walker, for one entry.
+    Walker,
+    /// A device.
+    Device,
+}
+
+/// An access to RAM, within one page.
+#[derive(Clone, Copy, Debug)]
+pub struct Access {
+    /// What it does.
+    pub kind: Kind,
+    /// Who makes it.
+    pub agent: Agent,
+    /// The virtual address; for the walker the one being translated, for a device zero.
+    pub virt: VirtAddr,
+    /// The physical address of the first byte.
+    pub phys: PhysAddr,
+    /// The number of bytes.
+    pub length: usize,
+}
+
+/// An observer's answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// Go on, and report no more accesses of this kind, by this agent through this virtual page,
+    /// until it is evicted. Caching a write caches reads too.
+    Cache,
+    /// Go on, and report the next access as well.
+    Once,
+    /// Stop before the instruction, with [`Exit::Stopped`](crate::Exit::Stopped). It counts as
+    /// `Once` for the walker and devices, and while a trap is being delivered.
+    Stop,
+}
+
+/// Sees each access that misses the TLB, before it happens.
+///
+/// An access may be reported twice, and a reported one may not happen if another part of its
+/// instruction faults. The walker's reads are cached whatever the verdict, until the table's frame
+/// is evicted. A fetch that is not cached runs one instruction.
+pub trait Observer {
+    /// Reports an access; `ram` still holds the old bytes.
+    fn access(&mut self, ram: &Ram, access: &Access) -> Verdict;
+
+    /// Names a frame to evict, as [`Memory::evict`](crate::Memory::evict) does. It is called after
+    /// each `access` until it returns `None`, and takes effect before that access is cached.
+    fn next_eviction(&mut self) -> Option<crate::Frame> {
+        None
+    }
+}
+
+/// The observer that wants to see nothing.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Unobserved;
+
+impl Observer for Unobserved {
+    fn access(&mut self, _: &Ram, _: &Access) -> Verdict {
+        Verdict::Cache
+    }
+}
