@@ -13,6 +13,11 @@ pub fn encode<T: Serialize + ?Sized>(value: &T, payload: &mut Vec<u8>) -> Result
     postcard::to_io(value, payload).map(drop).map_err(Error::malformed)
 }
 
+/// How many bytes [`encode`] would append.
+pub fn encoded_size<T: Serialize + ?Sized>(value: &T) -> usize {
+    postcard::serialize_with_flavor(value, postcard::ser_flavors::Size::default()).unwrap_or(0)
+}
+
 /// Decodes a payload that holds exactly one value.
 pub fn decode<'a, T: Deserialize<'a>>(mut payload: &'a [u8]) -> Result<T> {
     let value = take(&mut payload)?;

@@ -70,12 +70,23 @@ pub struct Header {
     /// The CPU that the guest saw, encoded by its owner.
     #[serde(with = "serde_bytes")]
     pub cpu_profile: Vec<u8>,
-    /// The guest kernel's types and symbols, encoded by their owner. Empty if there are none.
+    /// The guest kernel's type profile, encoded by its owner. Empty if there is none.
     #[serde(with = "serde_bytes")]
     pub kernel_profile: Vec<u8>,
+    /// The guest kernel's symbols, encoded by their owner. Empty if there are none.
+    #[serde(with = "serde_bytes")]
+    pub kernel_symbols: Vec<u8>,
     /// The stages that made this file from the original, oldest first, as in `slice --time 1..2`.
     #[serde(deserialize_with = "at_most::<{ limits::STAGES }, _, _>")]
     pub stages: Vec<String>,
+}
+
+impl Header {
+    /// A header with no profiles and no stages.
+    pub fn new(level: Level, origin: Origin) -> Self {
+        let (host_cpu, cpu_profile, kernel_profile, kernel_symbols, stages) = Default::default();
+        Self { level, origin, host_cpu, cpu_profile, kernel_profile, kernel_symbols, stages }
+    }
 }
 
 /// What is known only when a recording is finished. All times are in nanoseconds.

@@ -28,7 +28,7 @@ mod tests;
 mod writer;
 
 pub use chunk::{Chunk, ChunkId, Kind};
-pub use codec::{at_most, decode, encode, take};
+pub use codec::{at_most, decode, encode, encoded_size, take};
 pub use error::{Error, Result};
 pub use header::{FORMAT_VERSION, Header, Level, Origin, Summary};
 pub use index::{IndexEntry, Usage};

@@ -133,6 +133,12 @@ impl Reader {
         self.0.source.payload(chunk)
     }
 
+    /// Like [`read`](Self::read), but refuses a payload of over `limit` bytes before any work.
+    pub fn read_at_most(&self, chunk: &Chunk, limit: usize) -> Result<Vec<u8>> {
+        Error::check_limit("a chunk's size in bytes", chunk.length.into(), limit as u64)?;
+        self.read(chunk)
+    }
+
     /// The payload of a chunk that holds one value.
     pub fn read_value<T: DeserializeOwned>(&self, chunk: &Chunk) -> Result<T> {
         decode(&self.read(chunk)?)

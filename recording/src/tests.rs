@@ -11,12 +11,10 @@ type Contents = Vec<(Kind, u64, Vec<u8>)>;
 
 fn header() -> Header {
     Header {
-        level: Level::Machine,
-        origin: Origin::Original,
         host_cpu: "a CPU".into(),
         cpu_profile: vec![1, 2, 3],
-        kernel_profile: Vec::new(),
         stages: vec!["prune".into()],
+        ..Header::new(Level::Machine, Origin::Original)
     }
 }
 

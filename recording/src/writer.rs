@@ -58,6 +58,16 @@ impl<W: Write> Writer<W> {
         self.position
     }
 
+    /// The latest guest time of any state or events so far.
+    pub fn time(&self) -> u64 {
+        self.index.end_time
+    }
+
+    /// Where the chunks go.
+    pub fn output(&self) -> &W {
+        &self.output
+    }
+
     /// Appends a chunk of at most [`limits::CHUNK_BYTES`] at the guest time `time`.
     ///
     /// # Panics
@@ -83,7 +93,7 @@ impl<W: Write> Writer<W> {
     /// Completes the recording and gives back its output.
     pub fn finish(mut self, summary: &Summary) -> Result<W> {
         summary.validate()?;
-        let time = self.index.end_time;
+        let time = self.time();
         let summary = self.write(Kind::Summary, time, &encoded(&(summary, &self.index))?)?;
         // Eight bytes never compress, so the end chunk has a fixed size.
         self.write(Kind::End, time, &summary.id.0.to_le_bytes())?;
