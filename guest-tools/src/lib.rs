@@ -1,1 +1,12 @@
-//! The `guest-tools` crate of relog.
+//! What runs inside a guest.
+//!
+//! [`INIT`] is the guest's first process; its source is in `init/`. The host hands it a [`Job`] in
+//! the initramfs, and it answers with one line on the control port of the virtio console:
+//! `exit STATUS` or `error STATUS MESSAGE`.
+
+mod job;
+
+pub use job::{COPIES_DIR, INIT_PATH, JOB_PATH, Job, LIBRARIES_DIR};
+
+/// The guest's init, a static x86-64 Linux program.
+pub const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));

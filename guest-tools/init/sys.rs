@@ -1,0 +1,241 @@
+//! The x86-64 Linux system calls that the standard library lacks. All of init's raw calls are here.
+
+use std::{
+    ffi::{CString, c_int, c_long},
+    fs::File,
+    io::{self, ErrorKind},
+    net::Ipv4Addr,
+    os::{
+        fd::{AsFd, AsRawFd, FromRawFd},
+        unix::process::ExitStatusExt,
+    },
+    process::ExitStatus,
+};
+
+const POLL: c_long = 7;
+const RT_SIGPROCMASK: c_long = 14;
+const IOCTL: c_long = 16;
+const SOCKET: c_long = 41;
+const WAIT4: c_long = 61;
+const FCHDIR: c_long = 81;
+const SETSID: c_long = 112;
+const SCHED_SETSCHEDULER: c_long = 144;
+const SYNC: c_long = 162;
+const MOUNT: c_long = 165;
+const REBOOT: c_long = 169;
+const SETHOSTNAME: c_long = 170;
+const SIGNALFD4: c_long = 289;
+const FINIT_MODULE: c_long = 313;
+
+const AF_INET: u8 = 2;
+const CLOEXEC: usize = 0o2_000_000;
+
+/// The size of what one read of [`child_signals`] returns.
+pub const SIGNAL_RECORD_SIZE: usize = 128;
+
+unsafe extern "C" {
+    fn syscall(number: c_long, ...) -> c_long;
+}
+
+/// Makes a system call whose pointer arguments all come from [`at`] or [`at_mut`] on live values
+/// of the layout that the call expects. It is private so that this file alone has to keep to that.
+fn call<const N: usize>(number: c_long, arguments: [usize; N]) -> io::Result<usize> {
+    let [a, b, c, d, e] = std::array::from_fn(|i| arguments.get(i).copied().unwrap_or(0));
+    // SAFETY: see above; none of the calls in this file unmaps memory or closes a descriptor.
+    let result = unsafe { syscall(number, a, b, c, d, e) };
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
+
+fn at<T: ?Sized>(value: &T) -> usize {
+    std::ptr::from_ref(value).expose_provenance()
+}
+
+fn at_mut<T>(value: &mut T) -> usize {
+    std::ptr::from_mut(value).expose_provenance()
+}
+
+fn raw(file: impl AsFd) -> usize {
+    file.as_fd().as_raw_fd() as usize
+}
+
+/// Makes a system call that returns a new descriptor.
+fn open<const N: usize>(number: c_long, arguments: [usize; N]) -> io::Result<File> {
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    call(number, arguments).map(|descriptor| unsafe { File::from_raw_fd(descriptor as c_int) })
+}
+
+pub fn mount(source: &str, target: &str, file_system: &str, options: &str) -> io::Result<()> {
+    mount_with_flags(source, target, file_system, 0, options)
+}
+
+pub fn move_mount(source: &str, target: &str) -> io::Result<()> {
+    const MS_MOVE: usize = 0x2000;
+    mount_with_flags(source, target, "", MS_MOVE, "")
+}
+
+fn mount_with_flags(from: &str, to: &str, kind: &str, flags: usize, data: &str) -> io::Result<()> {
+    let (from, to) = (CString::new(from)?, CString::new(to)?);
+    let (kind, data) = (CString::new(kind)?, CString::new(data)?);
+    call(MOUNT, [at(&*from), at(&*to), at(&*kind), flags, at(&*data)]).map(drop)
+}
+
+pub fn change_directory(directory: &File) -> io::Result<()> {
+    call(FCHDIR, [raw(directory)]).map(drop)
+}
+
+/// Loads a module, unless the kernel already has it.
+pub fn load_module(module: File) -> io::Result<()> {
+    match call(FINIT_MODULE, [raw(&module), at(c""), 0]) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
+        _ => Ok(()),
+    }
+}
+
+pub fn sync() {
+    _ = call(SYNC, []);
+}
+
+pub fn power_off() {
+    const MAGIC: [usize; 2] = [0xfee1_dead, 0x2812_1969];
+    const POWER_OFF: usize = 0x4321_fedc;
+    _ = call(REBOOT, [MAGIC[0], MAGIC[1], POWER_OFF]);
+}
+
+/// Waits until a terminal has sent its output.
+pub fn drain_terminal(terminal: impl AsFd) {
+    const TCSBRK: usize = 0x5409;
+    _ = call(IOCTL, [raw(&terminal), TCSBRK, 1]);
+}
+
+/// Starts a session with no signal blocked, perhaps with standard input as its terminal.
+pub fn start_session(on_terminal: bool) -> io::Result<()> {
+    const TIOCSCTTY: usize = 0x540e;
+    set_blocked_signals(0)?;
+    call(SETSID, [])?;
+    if on_terminal { call(IOCTL, [0, TIOCSCTTY, 1]).map(drop) } else { Ok(()) }
+}
+
+/// Lets init, but not its children, preempt everything else. It then forwards each write as soon as
+/// it is made, which keeps standard output and error in order and loses nothing in a panic.
+pub fn run_first() {
+    const SCHED_FIFO: usize = 1;
+    const SCHED_RESET_ON_FORK: usize = 0x4000_0000;
+    let priority: c_int = 1;
+    _ = call(SCHED_SETSCHEDULER, [0, SCHED_FIFO | SCHED_RESET_ON_FORK, at(&priority)]);
+}
+
+fn set_blocked_signals(set: u64) -> io::Result<()> {
+    const SIG_SETMASK: usize = 2;
+    call(RT_SIGPROCMASK, [SIG_SETMASK, at(&set), 0, size_of_val(&set)]).map(drop)
+}
+
+/// A file that is readable when a child has changed state.
+pub fn child_signals() -> io::Result<File> {
+    const SIGCHLD: u32 = 17;
+    let set: u64 = 1 << (SIGCHLD - 1);
+    set_blocked_signals(set)?;
+    open(SIGNALFD4, [usize::MAX, at(&set), size_of_val(&set), CLOEXEC])
+}
+
+/// The pid and status of a child that has ended.
+pub fn reap(wait: bool) -> Option<(u32, ExitStatus)> {
+    const ANY_CHILD: usize = usize::MAX;
+    const WNOHANG: usize = 1;
+    let mut status: c_int = 0;
+    let pid = call(WAIT4, [ANY_CHILD, at_mut(&mut status), if wait { 0 } else { WNOHANG }]).ok()?;
+    (pid != 0).then(|| (pid as u32, ExitStatus::from_raw(status)))
+}
+
+pub fn set_nonblocking(file: impl AsFd) -> io::Result<()> {
+    const FIONBIO: usize = 0x5421;
+    let on: c_int = 1;
+    call(IOCTL, [raw(&file), FIONBIO, at(&on)]).map(drop)
+}
+
+pub fn readable_bytes(file: impl AsFd) -> io::Result<usize> {
+    const FIONREAD: usize = 0x541b;
+    let mut count: c_int = 0;
+    call(IOCTL, [raw(&file), FIONREAD, at_mut(&mut count)])?;
+    Ok(count as usize)
+}
+
+/// A `struct pollfd`.
+#[repr(C)]
+pub struct Interest {
+    descriptor: c_int,
+    wanted: i16,
+    happened: i16,
+}
+
+impl Interest {
+    pub const NONE: Self = Self { descriptor: -1, wanted: 0, happened: 0 };
+
+    pub fn read(file: &impl AsRawFd) -> Self {
+        const POLLIN: i16 = 1;
+        Self { descriptor: file.as_raw_fd(), wanted: POLLIN, happened: 0 }
+    }
+
+    pub fn write(file: &impl AsRawFd) -> Self {
+        const POLLOUT: i16 = 4;
+        Self { descriptor: file.as_raw_fd(), wanted: POLLOUT, happened: 0 }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Readiness {
+    Waiting,
+    Ready,
+    /// The other end is gone, and the file is not ready.
+    Closed,
+}
+
+/// Waits until at least one file is ready or closed, and tells how each is.
+pub fn poll<const N: usize>(mut interests: [Interest; N]) -> io::Result<[Readiness; N]> {
+    const FOREVER: usize = usize::MAX;
+    match call(POLL, [at_mut(&mut interests), N, FOREVER]) {
+        Err(error) if error.kind() != ErrorKind::Interrupted => Err(error),
+        _ => Ok(interests.map(|Interest { wanted, happened, .. }| match happened {
+            0 => Readiness::Waiting,
+            _ if happened & wanted != 0 => Readiness::Ready,
+            _ => Readiness::Closed,
+        })),
+    }
+}
+
+pub fn set_host_name(name: &str) -> io::Result<()> {
+    call(SETHOSTNAME, [at(name), name.len()]).map(drop)
+}
+
+pub fn inet_socket() -> io::Result<File> {
+    const SOCK_DGRAM: usize = 2;
+    open(SOCKET, [AF_INET.into(), SOCK_DGRAM | CLOEXEC, 0])
+}
+
+/// A `struct sockaddr_in` with no port.
+fn socket_address(address: Ipv4Addr) -> [u8; 16] {
+    let [a, b, c, d] = address.octets();
+    [AF_INET, 0, 0, 0, a, b, c, d, 0, 0, 0, 0, 0, 0, 0, 0]
+}
+
+pub enum InterfaceSetting {
+    Up,
+    Address(Ipv4Addr),
+    Netmask(Ipv4Addr),
+}
+
+pub fn set_interface(socket: &File, name: &str, setting: InterfaceSetting) -> io::Result<()> {
+    const SIOCSIFFLAGS: usize = 0x8914;
+    const SIOCSIFADDR: usize = 0x8916;
+    const SIOCSIFNETMASK: usize = 0x891c;
+    const IFF_UP: u128 = 1;
+    let (request, value) = match setting {
+        InterfaceSetting::Up => (SIOCSIFFLAGS, IFF_UP.to_le_bytes()),
+        InterfaceSetting::Address(address) => (SIOCSIFADDR, socket_address(address)),
+        InterfaceSetting::Netmask(mask) => (SIOCSIFNETMASK, socket_address(mask)),
+    };
+    // A `struct ifreq`: the name, then a union.
+    let mut ifreq = [0; 40];
+    ifreq[..name.len()].copy_from_slice(name.as_bytes());
+    ifreq[16..32].copy_from_slice(&value);
+    call(IOCTL, [raw(socket), request, at_mut(&mut ifreq)]).map(drop)
+}

@@ -1,0 +1,80 @@
+//! What the host asks of init. Both sides compile this file.
+
+use std::{
+    ffi::{OsStr, OsString},
+    os::unix::ffi::OsStrExt,
+    path::PathBuf,
+};
+
+/// Where init lies in the initramfs.
+pub const INIT_PATH: &str = "/.relog/init";
+/// Where the encoded [`Job`] lies in the initramfs.
+pub const JOB_PATH: &str = "/.relog/job";
+/// A tree in the initramfs that init copies over a root disk.
+pub const COPIES_DIR: &str = "/.relog/copies";
+/// Like [`COPIES_DIR`], but the root disk's own files win.
+pub const LIBRARIES_DIR: &str = "/.relog/libraries";
+
+/// The work of one boot.
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
+pub struct Job {
+    /// Kernel modules to load, in order.
+    pub modules: Vec<PathBuf>,
+    /// An ext4 block device that becomes the root.
+    pub root: Option<PathBuf>,
+    /// The command and its arguments; if empty, a shell runs on the console.
+    pub command: Vec<OsString>,
+}
+
+impl Job {
+    /// Encodes the job as records of a tag byte, a value and a NUL.
+    pub fn encode(&self) -> Vec<u8> {
+        let modules = self.modules.iter().map(|path| (b'm', path.as_os_str()));
+        let root = self.root.iter().map(|path| (b'r', path.as_os_str()));
+        let command = self.command.iter().map(|word| (b'c', word.as_os_str()));
+        let mut bytes = Vec::new();
+        for (tag, value) in modules.chain(root).chain(command) {
+            bytes.push(tag);
+            bytes.extend(value.as_bytes());
+            bytes.push(0);
+        }
+        bytes.push(b'.');
+        bytes
+    }
+
+    /// The reverse of [`Job::encode`]; `None` if the bytes are cut short or are no job.
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let mut job = Self::default();
+        for record in bytes.strip_suffix(b".")?.split_inclusive(|&byte| byte == 0) {
+            let (tag, value) = record.strip_suffix(b"\0")?.split_first()?;
+            let value = OsStr::from_bytes(value);
+            match tag {
+                b'm' => job.modules.push(value.into()),
+                b'r' => job.root = Some(value.into()),
+                b'c' => job.command.push(value.into()),
+                _ => return None,
+            }
+        }
+        Some(job)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_argument_survives_and_a_cut_is_noticed() {
+        let command = [&b"sh"[..], b"", b"a b\n.", b"\xff"].map(|w| OsStr::from_bytes(w).into());
+        let job = Job {
+            modules: vec!["/a.ko".into()],
+            root: Some("/dev/vdb".into()),
+            command: command.into(),
+        };
+        let bytes = job.encode();
+        assert_eq!(Job::decode(&bytes), Some(job));
+        for length in 0..bytes.len() {
+            assert_eq!(Job::decode(&bytes[..length]), None);
+        }
+    }
+}
