@@ -1,1 +1,29 @@
-//! The `images` crate of relog.
+//! Finds or fetches a kernel, and builds the initramfs and root image that a guest boots from.
+//!
+//! [`Guest::prepare`] is the way in. It takes a [`Kernel`] (`kernel`, unpacked by `bzimage`), picks
+//! the drivers it needs (`modules`), and packs them with init, busybox and the copied files (`copy`)
+//! into an `initramfs`. `rootfs` turns a folder into a disk image. What is slow to make, including
+//! the packages that `apt` fetches, is kept in the [`Cache`].
+
+#![forbid(unsafe_code)]
+
+mod apt;
+mod busybox;
+mod bzimage;
+mod cache;
+mod compression;
+mod copy;
+mod error;
+mod guest;
+mod initramfs;
+mod kernel;
+mod modules;
+mod rootfs;
+mod tool;
+
+pub use cache::Cache;
+pub use copy::FileCopy;
+pub use error::Error;
+pub use guest::{Boot, Guest};
+pub use kernel::Kernel;
+pub use tool::find_program;

@@ -1,0 +1,75 @@
+//! Picks kernel modules with their dependencies. A package's tree has no modules.dep until it is
+//! installed, so dependencies come from each module's own `.modinfo`.
+
+use std::{
+    collections::{HashMap, HashSet},
+    fs,
+    path::{Path, PathBuf},
+};
+
+use object::{Object, ObjectSection};
+
+use crate::{
+    compression::decompress,
+    error::{At, Error, Result},
+};
+
+/// An uncompressed module.
+pub(crate) struct Module {
+    pub name: String,
+    pub bytes: Vec<u8>,
+}
+
+/// The named modules and their dependencies in loading order, less those built into the kernel.
+pub(crate) fn resolve(folder: &Path, names: &[&str]) -> Result<Vec<Module>> {
+    fs::read_dir(folder).at("read the modules in", folder)?;
+    let files = walkdir::WalkDir::new(folder).into_iter().flatten().map(|file| file.into_path());
+    let built_in = fs::read_to_string(folder.join("modules.builtin")).unwrap_or_default();
+    let mut resolver = Resolver {
+        folder,
+        files: files.filter_map(|file| Some((module_name(&file)?, file))).collect(),
+        seen: built_in.lines().filter_map(|line| module_name(line.as_ref())).collect(),
+        order: Vec::new(),
+    };
+    names.iter().try_for_each(|name| resolver.add(name))?;
+    Ok(resolver.order)
+}
+
+struct Resolver<'a> {
+    folder: &'a Path,
+    files: HashMap<String, PathBuf>,
+    seen: HashSet<String>,
+    order: Vec<Module>,
+}
+
+impl Resolver<'_> {
+    fn add(&mut self, name: &str) -> Result<()> {
+        let name = name.replace('-', "_");
+        if !self.seen.insert(name.clone()) {
+            return Ok(());
+        }
+        let Some(path) = self.files.remove(&name) else {
+            return Err(Error::NoModule { name, folder: self.folder.into() });
+        };
+        let bad = |reason: String| Error::BadModule { path: path.clone(), reason };
+        let mut bytes = fs::read(&path).at("read", &path)?;
+        if !bytes.starts_with(&object::elf::ELFMAG) {
+            bytes = decompress(&bytes).map_err(|error| bad(error.to_string()))?;
+        }
+        let needed = dependencies(&bytes).ok_or_else(|| bad("it has no .modinfo".into()))?;
+        needed.split_terminator(',').try_for_each(|dependency| self.add(dependency))?;
+        self.order.push(Module { name, bytes });
+        Ok(())
+    }
+}
+
+/// `virtio_rng` for `kernel/drivers/virtio-rng.ko.xz`.
+fn module_name(file: &Path) -> Option<String> {
+    Some(file.file_name()?.to_str()?.split_once(".ko")?.0.replace('-', "_"))
+}
+
+fn dependencies(module: &[u8]) -> Option<&str> {
+    let info = object::File::parse(module).ok()?.section_by_name(".modinfo")?.data().ok()?;
+    let list = info.split(|&byte| byte == 0).find_map(|entry| entry.strip_prefix(b"depends="));
+    str::from_utf8(list.unwrap_or_default()).ok()
+}
