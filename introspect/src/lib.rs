@@ -1,1 +1,22 @@
-//! The `introspect` crate of relog.
+//! Linux seen from outside: processes, their mappings and their system calls.
+//!
+//! ```text
+//! kernel image --describe--> Profile --+
+//!                                      +--> Tracker --> ProcessEvent --> ProcessTable
+//!      a replay's RAM and its stops ---+
+//! ```
+//!
+//! - `image` takes offsets and symbols from the kernel's own BTF and kallsyms, when recording.
+//! - `kernel` reads the running kernel's structures with them, and `tracker` reports what changes.
+//! - `process` is plain data. Slices store the events, so their processes are known without a kernel.
+
+#![forbid(unsafe_code)]
+
+mod image;
+mod kernel;
+mod process;
+mod tracker;
+
+pub use image::{Description, Profile, ProfileError, Symbol, Symbols, describe};
+pub use process::*;
+pub use tracker::Tracker;

@@ -1,0 +1,58 @@
+//! What a kernel image says about itself, through its BTF types and its kallsyms tables.
+
+mod btf;
+pub(crate) mod bytes;
+mod kallsyms;
+pub(crate) mod profile;
+mod symbols;
+
+use object::read::elf::{ElfFile64, ProgramHeader};
+use object::{LittleEndian, Object, ObjectSection};
+
+use btf::Btf;
+use kallsyms::Kallsyms;
+pub use profile::{Profile, ProfileError};
+pub use symbols::{Symbol, Symbols};
+
+/// What a recording keeps about its kernel.
+#[derive(Clone, Debug)]
+pub struct Description {
+    /// A few hundred bytes for [`Profile::decode`]: the profile, or the reason why there is none.
+    pub profile: Vec<u8>,
+    /// A few megabytes for [`Symbols::decode`], which only a debugger needs.
+    pub symbols: Vec<u8>,
+}
+
+/// Examines an uncompressed kernel, stripped or not. This cannot fail, because any kernel can be
+/// recorded; what is wrong with it is stored for whoever asks for processes later.
+pub fn describe(vmlinux: &[u8]) -> Description {
+    let elf = ElfFile64::<LittleEndian>::parse(vmlinux).ok();
+    let symbols = elf.as_ref().and_then(symbols);
+    let profile = elf.ok_or(ProfileError::NotLinux).and_then(|elf| profile(&elf, symbols.as_ref()));
+    const INFALLIBLE: &str = "plain data can be written to a vector";
+    Description {
+        profile: postcard::to_stdvec(&profile).expect(INFALLIBLE),
+        symbols: postcard::to_stdvec(&symbols.unwrap_or_default()).expect(INFALLIBLE),
+    }
+}
+
+fn symbols(elf: &ElfFile64<LittleEndian>) -> Option<Symbols> {
+    let build_id = elf.build_id().ok().flatten().unwrap_or_default();
+    Some(Symbols::new(&Kallsyms::find(section(elf, ".rodata")?)?, build_id))
+}
+
+fn profile(
+    elf: &ElfFile64<LittleEndian>,
+    symbols: Option<&Symbols>,
+) -> Result<Profile, ProfileError> {
+    let btf =
+        Btf::parse(section(elf, ".BTF").ok_or(ProfileError::NoBtf)?).ok_or(ProfileError::BadBtf)?;
+    // The kernel is loaded where it was linked: it is the decompressor that would move it.
+    let text = elf.elf_program_headers().first().ok_or(ProfileError::NotLinux)?;
+    let image_base = text.p_vaddr(LittleEndian).wrapping_sub(text.p_paddr(LittleEndian));
+    Profile::new(&btf, symbols.ok_or(ProfileError::NoSymbols)?, image_base)
+}
+
+fn section<'a>(elf: &ElfFile64<'a, LittleEndian>, name: &str) -> Option<&'a [u8]> {
+    elf.section_by_name(name)?.data().ok()
+}

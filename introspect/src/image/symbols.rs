@@ -1,0 +1,81 @@
+//! The kernel's symbols, in the form that a recording stores.
+
+use serde::{Deserialize, Serialize};
+
+use super::kallsyms::Kallsyms;
+
+/// Symbols that only mark padding or export tables, and would double the table's size.
+const NOISE: [&[u8]; 4] = [b"__pfx_", b"__ksymtab_", b"__kstrtab", b"__crc_"];
+
+/// A kernel's symbol table, without its modules'.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Symbols {
+    /// From each symbol to the one before it, which compresses better than addresses.
+    distances: Vec<u64>,
+    /// One line a symbol: its type letter, then its name.
+    lines: String,
+    build_id: Vec<u8>,
+}
+
+/// A symbol of the kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Symbol<'a> {
+    /// Its virtual address, or for a per-CPU variable its offset.
+    pub address: u64,
+    /// Its name.
+    pub name: &'a str,
+    /// Whether it is code.
+    pub is_function: bool,
+}
+
+impl Symbols {
+    pub(super) fn new(kallsyms: &Kallsyms, build_id: &[u8]) -> Self {
+        const MAX_TEXT: usize = 12 << 20;
+        let (mut symbols, mut previous) =
+            (Self { build_id: build_id.to_vec(), ..Self::default() }, 0);
+        kallsyms.for_each(|address, letter, name| {
+            let wanted = name.iter().all(u8::is_ascii_graphic)
+                && !NOISE.iter().any(|prefix| name.starts_with(prefix))
+                && symbols.lines.len() < MAX_TEXT;
+            if wanted && let Ok(name) = str::from_utf8(name) {
+                symbols.distances.push(address - previous);
+                symbols.lines.push(letter.into());
+                symbols.lines.push_str(name);
+                symbols.lines.push('\n');
+                previous = address;
+            }
+        });
+        symbols
+    }
+
+    /// Reads [`Description::symbols`](crate::Description::symbols). The table is empty if the
+    /// kernel had none, or if the bytes are damaged.
+    pub fn decode(bytes: &[u8]) -> Self {
+        postcard::from_bytes(bytes).unwrap_or_default()
+    }
+
+    /// The kernel's GNU build id, or nothing if it has none.
+    pub fn build_id(&self) -> &[u8] {
+        &self.build_id
+    }
+
+    /// Every symbol, in address order.
+    pub fn iter(&self) -> impl Iterator<Item = Symbol<'_>> {
+        let mut address = 0u64;
+        self.distances.iter().zip(self.lines.split('\n')).filter_map(move |(&distance, line)| {
+            address = address.saturating_add(distance);
+            let (letter, name) = line.split_at_checked(1)?;
+            Some(Symbol { address, name, is_function: matches!(letter, "t" | "T" | "w" | "W") })
+        })
+    }
+
+    /// The address of the first symbol with this name. This scans the table.
+    pub fn address_of(&self, name: &str) -> Option<u64> {
+        self.iter().find(|symbol| symbol.name == name).map(|symbol| symbol.address)
+    }
+
+    /// The last symbol at or before `address`. This scans the table.
+    pub fn lookup(&self, address: u64) -> Option<Symbol<'_>> {
+        self.iter().take_while(|symbol| symbol.address <= address).last()
+    }
+}

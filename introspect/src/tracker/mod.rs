@@ -1,0 +1,108 @@
+//! Following processes through a replay.
+//!
+//! Creation, exit and signals are seen at breakpoints in the kernel. Everything else is noticed at
+//! the next return to user mode, by comparing a few words with what was last reported.
+
+mod space;
+mod watch;
+
+use std::sync::Arc;
+
+use relog_cpu::{PhysAddr, Ram, Registers, VirtAddr, gpr};
+
+use crate::kernel::{Kernel, Task};
+use crate::{ProcessEvent, ProcessId, Profile, Tid};
+use watch::Watch;
+
+/// Turns the stops of a machine's replay into [`ProcessEvent`]s.
+///
+/// Set a breakpoint on each of [`breakpoints`](Self::breakpoints), call [`start`](Self::start) on
+/// the first state, and then report every system call, return to user mode and breakpoint. The
+/// tracker only reads RAM. What it cannot make sense of, it leaves out.
+#[derive(Clone, Debug)]
+pub struct Tracker {
+    profile: Arc<Profile>,
+    watch: Watch,
+}
+
+impl Tracker {
+    /// A tracker that knows no process yet.
+    pub fn new(profile: Profile) -> Self {
+        Self { profile: Arc::new(profile), watch: Watch::default() }
+    }
+
+    /// The kernel addresses at which the replay must stop.
+    pub fn breakpoints(&self) -> impl Iterator<Item = VirtAddr> + use<> {
+        let hooks = &self.profile.hooks;
+        [Some(hooks.new_task), Some(hooks.exit), hooks.signal_handled, hooks.core_dump]
+            .into_iter()
+            .flatten()
+            .map(VirtAddr)
+    }
+
+    /// Finds the processes that exist already. If the CPU is in user mode, follow this with
+    /// [`user_return`](Self::user_return) to learn which thread runs.
+    pub fn start(&mut self, ram: &Ram, events: &mut Vec<ProcessEvent>) {
+        let kernel = Kernel::new(&self.profile, ram);
+        for leader in kernel.leaders() {
+            self.watch.find_process(&kernel, leader, events);
+        }
+    }
+
+    /// Reports that the running thread is about to make a system call.
+    pub fn system_call(&mut self, registers: &Registers) {
+        self.watch.system_call(registers);
+    }
+
+    /// Reports that the CPU has just returned to user mode.
+    pub fn user_return(
+        &mut self,
+        ram: &Ram,
+        registers: &Registers,
+        events: &mut Vec<ProcessEvent>,
+    ) {
+        self.watch.resume(&Kernel::new(&self.profile, ram), registers.gpr[gpr::RAX], events);
+    }
+
+    /// Reports a stop at a breakpoint, and returns whether it is one of the tracker's.
+    pub fn breakpoint(
+        &mut self,
+        ram: &Ram,
+        registers: &Registers,
+        events: &mut Vec<ProcessEvent>,
+    ) -> bool {
+        let (kernel, hooks) = (&Kernel::new(&self.profile, ram), &self.profile.hooks);
+        let (first, second) = (registers.gpr[gpr::RDI], registers.gpr[gpr::RSI]);
+        match registers.rip {
+            rip if rip == hooks.new_task => self.watch.create(kernel, Task(first), events),
+            rip if rip == hooks.exit => self.watch.exit(kernel, Task(first), events),
+            rip if Some(rip) == hooks.core_dump => {
+                self.watch.signal(kernel, |thread| kernel.fatal_signal(thread, first), events)
+            }
+            rip if Some(rip) == hooks.signal_handled => {
+                let failed = first as u32 != 0;
+                self.watch.signal(
+                    kernel,
+                    |thread| kernel.handled_signal(thread, second).filter(|_| !failed),
+                    events,
+                )
+            }
+            _ => return false,
+        };
+        true
+    }
+
+    /// The top page table of a live process. Under page-table isolation this is the kernel's copy,
+    /// which maps the same user memory.
+    pub fn page_tables(&self, ram: &Ram, process: ProcessId) -> Option<PhysAddr> {
+        let kernel = Kernel::new(&self.profile, ram);
+        self.watch.tasks(process).find_map(|(task, _)| kernel.page_tables(kernel.mm(task)?))
+    }
+
+    /// The general registers, flags and segment bases of a thread that is asleep in the kernel. The
+    /// vector and x87 registers are left at their defaults.
+    pub fn saved_registers(&self, ram: &Ram, process: ProcessId, thread: Tid) -> Option<Registers> {
+        let (task, _) = self.watch.tasks(process).find(|&(_, tid)| tid == thread)?;
+        Kernel::new(&self.profile, ram).saved_registers(task)
+    }
+}

@@ -1,0 +1,249 @@
+//! What has been reported about each live thread and process, and the events that keep it true.
+//!
+//! The methods return `None` when they give up, because a structure could not be read or the task
+//! is none of their business.
+
+use relog_cpu::Registers;
+use rustc_hash::FxHashMap;
+
+use super::space::{KnownMappings, Suspect};
+use crate::kernel::{Kernel, Task};
+use crate::{Change, ProcessEvent, ProcessId, Signal, SpaceId, Text, Tid};
+
+/// CPU time is reported in steps of at least this many nanoseconds, and exactly at the end.
+const CPU_TIME_STEP: u64 = 1_000_000;
+
+#[derive(Clone, Debug)]
+struct Thread {
+    process: ProcessId,
+    tid: Tid,
+    name: [u8; 16],
+    /// How much of its CPU time is included in its process's.
+    runtime: u64,
+    suspect: Option<Suspect>,
+}
+
+#[derive(Clone, Debug)]
+struct Process {
+    threads: usize,
+    name: [u8; 16],
+    /// `None` if it was found in the middle of an exec.
+    space: Option<SpaceId>,
+    /// Whether another process has had the same address space.
+    shares_space: bool,
+    cpu_time: u64,
+    mappings: KnownMappings,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Watch {
+    threads: FxHashMap<Task, Thread>,
+    processes: FxHashMap<ProcessId, Process>,
+    running: Option<Task>,
+}
+
+fn reporter(process: ProcessId, events: &mut Vec<ProcessEvent>) -> impl FnMut(Change) {
+    move |change| events.push(ProcessEvent { process, change })
+}
+
+impl Watch {
+    pub fn tasks(&self, process: ProcessId) -> impl Iterator<Item = (Task, Tid)> {
+        let own = self.threads.iter().filter(move |(_, thread)| thread.process == process);
+        own.map(|(&task, thread)| (task, thread.tid))
+    }
+
+    /// Adopts the process of `task`, whose creation was not seen, with all its threads.
+    pub fn find_process(
+        &mut self,
+        kernel: &Kernel,
+        task: Task,
+        events: &mut Vec<ProcessEvent>,
+    ) -> Option<()> {
+        let id = kernel.process_id(task)?;
+        let since = kernel.guest_time(id.birth).unwrap_or(id.birth);
+        for thread in kernel.threads(task) {
+            self.adopt(kernel, thread, Some(since), events);
+        }
+        let process = self.processes.get_mut(&id)?;
+        process.cpu_time = process.cpu_time.saturating_add(kernel.past_runtime(task)?);
+        reporter(id, events)(Change::CpuTime(process.cpu_time));
+        Some(())
+    }
+
+    /// Adopts a task that the kernel has just made.
+    pub fn create(
+        &mut self,
+        kernel: &Kernel,
+        task: Task,
+        events: &mut Vec<ProcessEvent>,
+    ) -> Option<()> {
+        self.adopt(kernel, task, None, events)
+    }
+
+    fn adopt(
+        &mut self,
+        kernel: &Kernel,
+        task: Task,
+        since: Option<u64>,
+        events: &mut Vec<ProcessEvent>,
+    ) -> Option<()> {
+        if !kernel.is_user_thread(task) || self.threads.contains_key(&task) {
+            return None;
+        }
+        let (id, tid, mm) = (kernel.process_id(task)?, kernel.tid(task)?, kernel.mm(task)?);
+        let (name, runtime) = (kernel.comm(kernel.leader(task)?)?, kernel.runtime(task)?);
+        let (own_name, space) = (kernel.comm(task)?, kernel.space(mm)?);
+        let mut report = reporter(id, events);
+
+        if let Some(process) = self.processes.get_mut(&id) {
+            process.threads += 1;
+            process.cpu_time = process.cpu_time.saturating_add(runtime);
+            report(Change::ThreadStarted(tid));
+        } else {
+            report(Change::Started {
+                parent: kernel.parent(task),
+                name: Text::until_nul(&name),
+                program: kernel.program(task, mm).into(),
+                threads: vec![tid],
+                since,
+            });
+            let mut mappings = KnownMappings::default();
+            mappings.refresh(kernel, (task, mm), None, &mut report);
+            let shares_space =
+                self.in_space(space).map(|other| other.shares_space = true).count() > 0;
+            let space = kernel.is_loaded(mm).then_some(space);
+            let process =
+                Process { threads: 1, name, space, shares_space, cpu_time: runtime, mappings };
+            self.processes.insert(id, process);
+        }
+        if own_name != name {
+            report(Change::ThreadNamed(tid, Text::until_nul(&own_name)));
+        }
+        self.threads
+            .insert(task, Thread { process: id, tid, name: own_name, runtime, suspect: None });
+        Some(())
+    }
+
+    fn in_space(&mut self, space: SpaceId) -> impl Iterator<Item = &mut Process> {
+        self.processes.values_mut().filter(move |process| process.space == Some(space))
+    }
+
+    pub fn system_call(&mut self, registers: &Registers) -> Option<()> {
+        let suspect = Suspect::of_call(registers)?;
+        self.threads.get_mut(&self.running?)?.suspect = Some(suspect);
+        Some(())
+    }
+
+    /// Catches up with the thread that now runs in user mode, with `result` in rax.
+    pub fn resume(
+        &mut self,
+        kernel: &Kernel,
+        result: u64,
+        events: &mut Vec<ProcessEvent>,
+    ) -> Option<()> {
+        let task = kernel.current()?;
+        if !self.threads.contains_key(&task) {
+            // Init and the kernel's helpers begin as threads of the kernel.
+            self.find_process(kernel, task, events)?;
+        }
+        let thread = self.threads.get_mut(&task)?;
+        let process = self.processes.get_mut(&thread.process)?;
+        let mut report = reporter(thread.process, events);
+        let mm = kernel.mm(task)?;
+        let space = kernel.space(mm)?;
+
+        if process.space != Some(space) {
+            let (name, tid) = (kernel.comm(task)?, kernel.tid(task)?);
+            let program = kernel.program(task, mm).into();
+            report(Change::Exec { caller: thread.tid, name: Text::until_nul(&name), program });
+            (thread.tid, thread.name, process.name) = (tid, name, name);
+            (process.space, process.shares_space) = (Some(space), false);
+            process.mappings.distrust();
+            self.running = None;
+        }
+        let suspect = thread.suspect.take().map(|suspect| suspect.range(result));
+        let affects_others = process.shares_space && suspect.is_some();
+        process.mappings.refresh(kernel, (task, mm), suspect, &mut report);
+        if self.running.replace(task) != Some(task) {
+            report(Change::Running { thread: thread.tid, space });
+        }
+        note_names(kernel, task, thread, process, &mut report);
+        charge(kernel, task, thread, process, CPU_TIME_STEP, &mut report);
+        if affects_others {
+            self.in_space(space).for_each(|process| process.mappings.distrust());
+        }
+        Some(())
+    }
+
+    pub fn signal(
+        &self,
+        kernel: &Kernel,
+        decode: impl FnOnce(Tid) -> Option<Signal>,
+        events: &mut Vec<ProcessEvent>,
+    ) -> Option<()> {
+        let thread = self.threads.get(&kernel.current()?)?;
+        reporter(thread.process, events)(Change::Signal(decode(thread.tid)?));
+        Some(())
+    }
+
+    pub fn exit(
+        &mut self,
+        kernel: &Kernel,
+        task: Task,
+        events: &mut Vec<ProcessEvent>,
+    ) -> Option<()> {
+        let mut thread = self.threads.remove(&task)?;
+        // The next task may get the same address.
+        self.running.take_if(|running| *running == task);
+        let id = thread.process;
+        let process = self.processes.get_mut(&id)?;
+        let mut report = reporter(id, events);
+        note_names(kernel, task, &mut thread, process, &mut report);
+        charge(kernel, task, &mut thread, process, 1, &mut report);
+        report(Change::ThreadExited(thread.tid));
+        process.threads -= 1;
+        if process.threads == 0 {
+            report(Change::Exited(kernel.exit_status(task)));
+            self.processes.remove(&id);
+        }
+        Some(())
+    }
+}
+
+/// A process has the name of its first thread, which any of its threads can change.
+fn note_names(
+    kernel: &Kernel,
+    task: Task,
+    thread: &mut Thread,
+    process: &mut Process,
+    mut report: impl FnMut(Change),
+) -> Option<()> {
+    let leader = kernel.leader(task)?;
+    let name = kernel.comm(leader)?;
+    if std::mem::replace(&mut process.name, name) != name {
+        report(Change::Renamed(Text::until_nul(&name)));
+    }
+    if leader != task {
+        let name = kernel.comm(task)?;
+        if std::mem::replace(&mut thread.name, name) != name {
+            report(Change::ThreadNamed(thread.tid, Text::until_nul(&name)));
+        }
+    }
+    Some(())
+}
+
+/// Adds the thread's new CPU time to its process's, if it comes to at least `step`.
+fn charge(
+    kernel: &Kernel,
+    task: Task,
+    thread: &mut Thread,
+    process: &mut Process,
+    step: u64,
+    mut report: impl FnMut(Change),
+) -> Option<()> {
+    let used = kernel.runtime(task)?.checked_sub(thread.runtime).filter(|&used| used >= step)?;
+    thread.runtime += used;
+    process.cpu_time = process.cpu_time.saturating_add(used);
+    report(Change::CpuTime(process.cpu_time));
+    Some(())
+}
