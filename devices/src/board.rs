@@ -1,0 +1,260 @@
+//! The board: decodes addresses, routes inputs, and wires the devices' interrupts.
+
+use std::collections::VecDeque;
+
+use relog_cpu::Target;
+use serde::{Deserialize, Serialize};
+
+use crate::apic::Apic;
+use crate::ioapic::IoApic;
+use crate::layout::{
+    IOAPIC_ADDRESS, RESET_PORT, RESET_VALUE, RTC_PORT, SERIAL_PIN, SERIAL_PORT, SERIAL_PORTS,
+    SLEEP_PORT, SLEEP_TYPE_OFF, VirtioSlot,
+};
+use crate::rtc::Rtc;
+use crate::serial::Serial;
+use crate::virtio::{Block, Bus, Console, Mmio, Net, Rng, Virtio};
+use crate::{BoardConfig, Dma, Input, InvalidState, Output};
+
+const RTC_DATA_PORT: u16 = RTC_PORT + 1;
+const SERIAL_LAST_PORT: u16 = SERIAL_PORT + SERIAL_PORTS as u16 - 1;
+const IOAPIC_START: u64 = IOAPIC_ADDRESS as u64;
+const IOAPIC_END: u64 = IOAPIC_START + 0x1000;
+const SLEEP_ENABLE: u8 = 1 << 5;
+const SLEEP_OFF: u8 = SLEEP_ENABLE | SLEEP_TYPE_OFF << 2;
+/// There is no keyboard controller, but kernels still use its command to reset the machine.
+const KEYBOARD_COMMAND_PORT: u16 = 0x64;
+const KEYBOARD_RESET: u8 = 0xfe;
+
+const CONSOLE_SLOT: usize = 0;
+const RNG_SLOT: usize = 1;
+const FIRST_NETWORK_SLOT: usize = 2;
+
+/// Everything about a board, requests in flight included. Untrusted until [`Board::restore`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BoardState {
+    apic: Apic,
+    ioapic: IoApic,
+    serial: Serial,
+    rtc: Rtc,
+    console: Mmio<Console>,
+    rng: Mmio<Rng>,
+    networks: Vec<Mmio<Net>>,
+    disks: Vec<Mmio<Block>>,
+    outputs: VecDeque<Output>,
+}
+
+/// All of a machine's devices. In every method, `now` is the guest's time in nanoseconds.
+#[derive(Clone, Debug)]
+pub struct Board(BoardState);
+
+impl Board {
+    /// A board as it is at power-on.
+    ///
+    /// # Panics
+    ///
+    /// If `config` has more disks or network cards than a board holds.
+    pub fn new(config: &BoardConfig) -> Self {
+        assert!(config.disks.len() <= BoardConfig::MAX_DISKS);
+        assert!(config.networks.len() <= BoardConfig::MAX_NETWORKS);
+        let mut rtc = Rtc::default();
+        rtc.set(config.wall_clock, 0);
+        let networks = (0..).zip(&config.networks).map(|(index, &net)| Net::new(index, net));
+        let disks = (0..).zip(&config.disks).map(|(index, &disk)| Block::new(index, disk));
+        Self(BoardState {
+            apic: Apic::default(),
+            ioapic: IoApic::default(),
+            serial: Serial::default(),
+            rtc,
+            console: Mmio::new(Console::default()),
+            rng: Mmio::new(Rng::default()),
+            networks: networks.map(Mmio::new).collect(),
+            disks: disks.map(Mmio::new).collect(),
+            outputs: VecDeque::new(),
+        })
+    }
+
+    /// Saves the board.
+    pub fn state(&self) -> BoardState {
+        self.0.clone()
+    }
+
+    /// Checks a saved state and makes a board of it.
+    pub fn restore(state: BoardState) -> Result<Self, InvalidState> {
+        InvalidState::unless(state.disks.len() <= BoardConfig::MAX_DISKS, "too many disks")?;
+        let networks = state.networks.len();
+        InvalidState::unless(networks <= BoardConfig::MAX_NETWORKS, "too many network cards")?;
+        state.serial.validate()?;
+        state.console.validate()?;
+        state.rng.validate()?;
+        state.networks.iter().try_for_each(Mmio::validate)?;
+        state.disks.iter().try_for_each(Mmio::validate)?;
+        Ok(Self(state))
+    }
+
+    /// Answers a read of a port, an MMIO address or an MSR. Where there is no device, ports and
+    /// MMIO read as all ones, which ends a probe at once, and MSRs as zero.
+    pub fn read(&mut self, target: Target, now: u64) -> u64 {
+        let (value, size) = match target {
+            Target::Port { port, size } => (self.read_port(port, now), size),
+            Target::Mmio { address, size } => (self.read_mmio(address.0), size),
+            Target::Msr(msr) => {
+                self.advance(now);
+                return self.0.apic.read(msr, now);
+            }
+        };
+        value.unwrap_or(u64::MAX) & u64::MAX >> (64 - 8 * u32::from(size.clamp(1, 8)))
+    }
+
+    /// Performs a write to a port, an MMIO address or an MSR. Where there is no device, nothing
+    /// happens.
+    pub fn write(&mut self, target: Target, value: u64, now: u64, dma: &mut dyn Dma) {
+        match target {
+            Target::Port { port, .. } => self.write_port(port, value as u8, dma),
+            Target::Mmio { address, .. } => self.write_mmio(address.0, value as u32, dma),
+            Target::Msr(msr) => self.0.apic.write(msr, value, now),
+        }
+    }
+
+    /// Whether [`input`](Self::input) would take all of `input` now. Room appears only through
+    /// [`read`](Self::read) and [`write`](Self::write).
+    pub fn has_room_for(&self, input: &Input) -> bool {
+        match input {
+            Input::Serial(bytes) => self.0.serial.has_room_for(bytes),
+            Input::Console { port, bytes } => self.0.console.device().has_room_for(*port, bytes),
+            Input::Frame { network, .. } => {
+                self.0.networks.get(usize::from(*network)).is_none_or(|net| net.device().has_room())
+            }
+            _ => true,
+        }
+    }
+
+    /// Lets the outside world act on the board.
+    pub fn input(&mut self, input: &Input, now: u64, dma: &mut dyn Dma) {
+        let board = &mut self.0;
+        let slot = match input {
+            Input::Serial(bytes) => {
+                if board.serial.receive(bytes) {
+                    board.ioapic.pulse(SERIAL_PIN, &mut board.apic);
+                }
+                return;
+            }
+            Input::WallClock(time) => return board.rtc.set(*time, now),
+            Input::Console { .. } | Input::ConsoleClosed(_) | Input::ConsoleCredit(_) => {
+                CONSOLE_SLOT
+            }
+            Input::Entropy(_) => RNG_SLOT,
+            Input::Frame { network, .. } => FIRST_NETWORK_SLOT + usize::from(*network),
+            Input::Disk(done) => FIRST_NETWORK_SLOT + board.networks.len() + usize::from(done.disk),
+        };
+        self.drive(slot, dma, |device, bus| device.input(input, bus));
+    }
+
+    /// The oldest output that has not been taken yet.
+    #[inline]
+    pub fn take_output(&mut self) -> Option<Output> {
+        self.0.outputs.pop_front()
+    }
+
+    /// The time at which [`advance`](Self::advance) next has something to do. It may have passed.
+    #[inline]
+    pub fn deadline(&self) -> Option<u64> {
+        self.0.apic.deadline()
+    }
+
+    /// Lets timers expire.
+    pub fn advance(&mut self, now: u64) {
+        self.0.apic.advance(now);
+    }
+
+    /// Whether an interrupt waits for the CPU.
+    #[inline]
+    pub fn interrupt_pending(&self) -> bool {
+        self.0.apic.pending().is_some()
+    }
+
+    /// Hands the CPU the vector of the pending interrupt, which it must then deliver.
+    pub fn acknowledge(&mut self) -> Option<u8> {
+        self.0.apic.acknowledge()
+    }
+
+    fn read_port(&mut self, port: u16, now: u64) -> Option<u64> {
+        let byte = match port {
+            SERIAL_PORT..=SERIAL_LAST_PORT => self.0.serial.read((port - SERIAL_PORT) as u8),
+            RTC_DATA_PORT => self.0.rtc.read(now),
+            SLEEP_PORT => 0,
+            _ => return None,
+        };
+        Some(byte.into())
+    }
+
+    fn write_port(&mut self, port: u16, value: u8, dma: &mut dyn Dma) {
+        let board = &mut self.0;
+        match (port, value) {
+            (SERIAL_PORT..=SERIAL_LAST_PORT, _) => {
+                let offset = (port - SERIAL_PORT) as u8;
+                if board.serial.write(offset, value, &mut board.outputs) {
+                    board.ioapic.pulse(SERIAL_PIN, &mut board.apic);
+                }
+            }
+            (RTC_PORT, _) => board.rtc.select(value),
+            (SLEEP_PORT, SLEEP_OFF) => self.stop(Output::PowerOff, dma),
+            (RESET_PORT, RESET_VALUE) | (KEYBOARD_COMMAND_PORT, KEYBOARD_RESET) => {
+                self.stop(Output::Reset, dma);
+            }
+            _ => {}
+        }
+    }
+
+    fn read_mmio(&mut self, address: u64) -> Option<u64> {
+        if let IOAPIC_START..IOAPIC_END = address {
+            return Some(self.0.ioapic.read(address - IOAPIC_START).into());
+        }
+        let (slot, offset) = VirtioSlot::decode(address)?;
+        let (device, _) = self.0.virtio(slot)?;
+        Some(device.read(offset))
+    }
+
+    fn write_mmio(&mut self, address: u64, value: u32, dma: &mut dyn Dma) {
+        if let IOAPIC_START..IOAPIC_END = address {
+            self.0.ioapic.write(address - IOAPIC_START, value, &mut self.0.apic);
+        } else if let Some((slot, offset)) = VirtioSlot::decode(address) {
+            self.drive(slot, dma, |device, bus| device.write(offset, value, bus));
+        }
+    }
+
+    /// Reports that the machine stops, after the console output that still waited for credit.
+    fn stop(&mut self, how: Output, dma: &mut dyn Dma) {
+        self.drive(CONSOLE_SLOT, dma, |device, bus| device.drain(bus));
+        self.0.outputs.push_back(how);
+    }
+
+    /// Lets `action` work on the virtio device in `slot`, if any, and delivers its interrupt.
+    fn drive(
+        &mut self,
+        slot: usize,
+        dma: &mut dyn Dma,
+        action: impl FnOnce(&mut dyn Virtio, &mut Bus),
+    ) {
+        let Some((device, outputs)) = self.0.virtio(slot) else { return };
+        let mut bus = Bus { dma, outputs, interrupt: false };
+        action(device, &mut bus);
+        if bus.interrupt {
+            self.0.ioapic.pulse(VirtioSlot::nth(slot).pin, &mut self.0.apic);
+        }
+    }
+}
+
+impl BoardState {
+    /// The virtio device in `slot`, and the place for its outputs.
+    fn virtio(&mut self, slot: usize) -> Option<(&mut dyn Virtio, &mut VecDeque<Output>)> {
+        let first_disk_slot = FIRST_NETWORK_SLOT + self.networks.len();
+        let device: &mut dyn Virtio = match slot {
+            CONSOLE_SLOT => &mut self.console,
+            RNG_SLOT => &mut self.rng,
+            _ if slot < first_disk_slot => &mut self.networks[slot - FIRST_NETWORK_SLOT],
+            _ => self.disks.get_mut(slot - first_disk_slot)?,
+        };
+        Some((device, &mut self.outputs))
+    }
+}

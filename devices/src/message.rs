@@ -1,0 +1,141 @@
+//! What passes between the board and the outside world.
+//!
+//! [`Input`] is part of the recording format: add variants at the end only.
+
+use serde::{Deserialize, Serialize};
+
+use crate::PhysRange;
+
+/// Something that the outside world does to the board. An input that the board has no room or no
+/// device for is dropped.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Input {
+    /// Bytes typed on the serial port.
+    Serial(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// Bytes for the guest to read from a console port.
+    Console {
+        /// The port.
+        port: ConsolePort,
+        /// The bytes.
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
+    /// The host's end of a console port closed: end of input, or nobody reads the output any more.
+    ConsoleClosed(ConsolePort),
+    /// The host has written this many bytes of console output, so the guest may send as many more.
+    ConsoleCredit(u32),
+    /// The answer to an [`Output::Disk`].
+    Disk(DiskCompletion),
+    /// An Ethernet frame arrived.
+    Frame {
+        /// The index of the network card.
+        network: u8,
+        /// The frame, without its check sequence.
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
+    /// The answer to an [`Output::EntropyRequest`].
+    Entropy(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// Sets the real-time clock, in nanoseconds since 1970.
+    WallClock(u64),
+}
+
+/// Something that the board does to the outside world.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Output {
+    /// A byte sent on the serial port.
+    Serial(u8),
+    /// Bytes that the guest wrote to a console port.
+    Console(ConsoleOutput),
+    /// A request to a disk, to be answered with an [`Input::Disk`].
+    Disk(DiskRequest),
+    /// An Ethernet frame to send.
+    Frame {
+        /// The index of the network card.
+        network: u8,
+        /// The frame, without its check sequence.
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
+    /// A request for this many random bytes, to be answered with an [`Input::Entropy`].
+    EntropyRequest(u32),
+    /// The guest turned the machine off.
+    PowerOff,
+    /// The guest asked for a reboot.
+    Reset,
+}
+
+/// The ports of the virtio console, in the order of their numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ConsolePort {
+    /// The interactive console, `hvc0`.
+    Terminal,
+    /// The command's standard input.
+    Stdin,
+    /// The command's standard output.
+    Stdout,
+    /// The command's standard error.
+    Stderr,
+    /// Where init reports how the command ended; see [`Transcript`](crate::Transcript).
+    Control,
+}
+
+/// One write of the guest to a console port.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ConsoleOutput {
+    /// The port.
+    pub port: ConsolePort,
+    /// What was written.
+    #[serde(with = "serde_bytes")]
+    pub bytes: Vec<u8>,
+    /// Where in RAM the bytes were when the device read them, in order.
+    pub ranges: Vec<PhysRange>,
+}
+
+/// A request to a disk. It lies within the disk, and is never a write to a read-only one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DiskRequest {
+    /// The index of the disk.
+    pub disk: u8,
+    /// Tells the request from the others in flight on that disk.
+    pub tag: u8,
+    /// What to do.
+    pub operation: DiskOperation,
+}
+
+/// What a [`DiskRequest`] asks for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum DiskOperation {
+    /// Read bytes.
+    Read {
+        /// Where they start on the disk.
+        offset: u64,
+        /// How many.
+        length: u32,
+    },
+    /// Write bytes.
+    Write {
+        /// Where they start on the disk.
+        offset: u64,
+        /// The bytes.
+        #[serde(with = "serde_bytes")]
+        data: Vec<u8>,
+    },
+    /// Make every completed write durable.
+    Flush,
+}
+
+/// The outcome of a [`DiskRequest`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DiskCompletion {
+    /// The index of the disk.
+    pub disk: u8,
+    /// The request's tag.
+    pub tag: u8,
+    /// Whether the request succeeded.
+    pub ok: bool,
+    /// What a successful read returned, and otherwise empty. File systems read whole blocks, so
+    /// cutting this every 4 KiB from its start finds the blocks that were read before.
+    #[serde(with = "serde_bytes")]
+    pub data: Vec<u8>,
+}

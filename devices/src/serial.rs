@@ -1,0 +1,87 @@
+//! The serial port: vm-superio's 16550A around a state that can be saved.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::convert::Infallible;
+
+use serde::{Deserialize, Serialize};
+use vm_superio::serial::{NoEvents, SerialState};
+
+use crate::{InvalidState, Output};
+
+const FIFO_SIZE: usize = 64;
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "SerialState")]
+struct SavedRegisters {
+    baud_divisor_low: u8,
+    baud_divisor_high: u8,
+    interrupt_enable: u8,
+    interrupt_identification: u8,
+    line_control: u8,
+    line_status: u8,
+    modem_control: u8,
+    modem_status: u8,
+    scratch: u8,
+    in_buffer: Vec<u8>,
+}
+
+#[derive(Default)]
+struct Edge(Cell<bool>);
+
+impl vm_superio::Trigger for Edge {
+    type E = Infallible;
+
+    fn trigger(&self) -> Result<(), Infallible> {
+        self.0.set(true);
+        Ok(())
+    }
+}
+
+type Uart = vm_superio::Serial<Edge, NoEvents, Vec<u8>>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Serial(#[serde(with = "SavedRegisters")] SerialState);
+
+impl Serial {
+    pub fn validate(&self) -> Result<(), InvalidState> {
+        InvalidState::unless(self.0.in_buffer.len() <= FIFO_SIZE, "the serial FIFO is overfull")
+    }
+
+    pub fn has_room_for(&self, bytes: &[u8]) -> bool {
+        self.0.in_buffer.len() + bytes.len() <= FIFO_SIZE
+    }
+
+    pub fn read(&mut self, offset: u8) -> u8 {
+        let mut uart = self.uart();
+        let value = uart.read(offset);
+        self.0 = uart.state();
+        value
+    }
+
+    /// Writes a register, and returns whether that raised the interrupt.
+    pub fn write(&mut self, offset: u8, value: u8, outputs: &mut VecDeque<Output>) -> bool {
+        let mut uart = self.uart();
+        uart.write(offset, value).expect("neither a vector nor an edge can fail");
+        outputs.extend(uart.writer().iter().copied().map(Output::Serial));
+        self.0 = uart.state();
+        uart.interrupt_evt().0.get()
+    }
+
+    /// Receives bytes, and returns whether that raised the interrupt.
+    pub fn receive(&mut self, bytes: &[u8]) -> bool {
+        let mut uart = self.uart();
+        // A full FIFO drops bytes, as on a real line.
+        let _ = uart.enqueue_raw_bytes(bytes);
+        self.0 = uart.state();
+        uart.interrupt_evt().0.get()
+    }
+
+    fn uart(&self) -> Uart {
+        let uart = Uart::from_state(&self.0, Edge::default(), NoEvents, Vec::new())
+            .expect("the FIFO's length was validated");
+        // Restoring repeats an interrupt that was already signalled.
+        uart.interrupt_evt().0.set(false);
+        uart
+    }
+}
