@@ -1,1 +1,4 @@
 //! The `vmm` crate of relog.
+
+pub mod boot;
+pub mod host;

@@ -1,0 +1,95 @@
+//! What to connect a guest to.
+
+use std::io::Write;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+
+use super::console::Sink;
+
+/// Everything outside a guest that it may reach.
+pub struct HostConfig {
+    /// The size of guest RAM in bytes.
+    pub memory: u64,
+    /// The disks, which the guest sees as `/dev/vda`, `/dev/vdb` and so on.
+    pub disks: Vec<Disk>,
+    /// The TCP ports to forward. If there are any, they have the guest's first network card.
+    pub publish: Vec<Publish>,
+    /// The name of an existing tap device, which gets the next network card.
+    pub tap: Option<String>,
+    /// What the guest reads. Without it, the command's input is empty.
+    pub stdin: Option<OwnedFd>,
+    /// Where in the guest `stdin` arrives.
+    pub stdin_target: StdinTarget,
+    /// Receives the command's output and that of the interactive console.
+    pub stdout: Box<dyn Write + Send>,
+    /// Receives the command's errors.
+    pub stderr: Box<dyn Write + Send>,
+    /// Whether the kernel's messages go to `stderr` too.
+    pub show_kernel_messages: bool,
+}
+
+impl HostConfig {
+    /// A guest with `memory` bytes of RAM that is connected to nothing.
+    pub fn new(memory: u64) -> Self {
+        Self {
+            memory,
+            disks: Vec::new(),
+            publish: Vec::new(),
+            tap: None,
+            stdin: None,
+            stdin_target: StdinTarget::Command,
+            stdout: Box::new(std::io::sink()),
+            stderr: Box::new(std::io::sink()),
+            show_kernel_messages: false,
+        }
+    }
+
+    /// Where the serial port's output goes.
+    pub(super) fn kernel_messages(&self) -> Option<Sink> {
+        match self.stdin_target {
+            StdinTarget::Serial => Some(Sink::Stdout),
+            _ => self.show_kernel_messages.then_some(Sink::Stderr),
+        }
+    }
+}
+
+/// Where in the guest standard input arrives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StdinTarget {
+    /// The port from which init feeds the command.
+    Command,
+    /// The interactive console, `hvc0`.
+    Console,
+    /// The serial port, `ttyS0`, whose output then goes to standard output.
+    Serial,
+}
+
+/// A raw disk image.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Disk {
+    /// A file or a block device.
+    pub path: PathBuf,
+    /// What becomes of the guest's writes.
+    pub mode: DiskMode,
+}
+
+/// What becomes of the guest's writes to a disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DiskMode {
+    /// They are refused.
+    ReadOnly,
+    /// They go to the image, which no other guest may use meanwhile.
+    Writable,
+    /// They go to a temporary file, and the image stays as it is.
+    Scratch,
+}
+
+/// A TCP port of the host that leads to one of the guest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Publish {
+    /// Where to listen.
+    pub host: SocketAddr,
+    /// Where to connect in the guest.
+    pub guest_port: u16,
+}

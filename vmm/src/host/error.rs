@@ -1,0 +1,43 @@
+//! What can go wrong on the host's side.
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use relog_devices::BoardConfig;
+
+/// Why a guest cannot be connected to the host, or its output was lost.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum Error {
+    #[error("a guest can have at most {} disks", BoardConfig::MAX_DISKS)]
+    TooManyDisks,
+    #[error("cannot open the disk image {path}: {cause}")]
+    OpenImage { path: PathBuf, cause: io::Error },
+    #[error("the disk image {0} is neither a file nor a block device")]
+    NotAnImage(PathBuf),
+    #[error(
+        "the disk image {0} is in use; guests can share an image only if all attach it with :ro"
+    )]
+    ImageInUse(PathBuf),
+    #[error(
+        "{0} is a qcow2 image; convert it to a raw one with: qemu-img convert -O raw {0:?} disk.raw"
+    )]
+    Qcow2(PathBuf),
+    #[error("cannot create a temporary file for the guest's writes (TMPDIR chooses where): {0}")]
+    Scratch(io::Error),
+    #[error("cannot publish on {0}: the port is in use; choose another")]
+    PortInUse(SocketAddr),
+    #[error("cannot publish on {address}: {cause}")]
+    Listen { address: SocketAddr, cause: io::Error },
+    #[error(
+        "there is no tap device {0}; create it with: ip tuntap add dev {0} mode tap user $USER"
+    )]
+    NoTap(String),
+    #[error("cannot attach to {name}, which must be an unused tap device of this user: {cause}")]
+    AttachTap { name: String, cause: io::Error },
+    #[error("cannot start the threads that serve the guest's devices: {0}")]
+    Resources(io::Error),
+    #[error("cannot write the guest's output: {0}")]
+    Output(io::Error),
+}

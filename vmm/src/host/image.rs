@@ -1,0 +1,138 @@
+//! One raw disk image: opening and locking it, and the I/O itself.
+
+use std::fs::{File, TryLockError};
+use std::io::{self, IoSliceMut, Seek, SeekFrom};
+use std::os::unix::fs::{FileExt, FileTypeExt};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use relog_devices::DiskConfig;
+use rustix::io::{ReadWriteFlags, preadv2};
+
+use super::{Disk, DiskMode, Error};
+
+const QCOW2_MAGIC: [u8; 4] = *b"QFI\xfb";
+const SECTOR: usize = 512;
+
+/// An open image. Offsets and lengths are whole sectors within it, as the board ensures.
+pub(super) struct Image {
+    pub path: PathBuf,
+    pub config: DiskConfig,
+    file: File,
+    overlay: Option<Overlay>,
+}
+
+impl Image {
+    pub fn open(disk: &Disk) -> Result<Self, Error> {
+        let path = || disk.path.clone();
+        let failed = |cause| Error::OpenImage { path: path(), cause };
+        // Looked at first, because opening a named pipe would wait for a writer.
+        let kind = disk.path.metadata().map_err(failed)?.file_type();
+        if !kind.is_file() && !kind.is_block_device() {
+            return Err(Error::NotAnImage(path()));
+        }
+        let writable = disk.mode == DiskMode::Writable;
+        let mut file =
+            File::options().read(true).write(writable).open(&disk.path).map_err(failed)?;
+        match if writable { file.try_lock() } else { file.try_lock_shared() } {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => return Err(Error::ImageInUse(path())),
+            Err(TryLockError::Error(cause)) => return Err(failed(cause)),
+        }
+        let mut magic = [0; 4];
+        if file.read_exact_at(&mut magic, 0).is_ok() && magic == QCOW2_MAGIC {
+            return Err(Error::Qcow2(path()));
+        }
+        let size = file.seek(SeekFrom::End(0)).map_err(failed)?;
+        let overlay = (disk.mode == DiskMode::Scratch).then(|| Overlay::new(size));
+        Ok(Self {
+            path: path(),
+            config: DiskConfig { size, read_only: disk.mode == DiskMode::ReadOnly },
+            file,
+            overlay: overlay.transpose().map_err(Error::Scratch)?,
+        })
+    }
+
+    pub fn read(&self, offset: u64, length: u32) -> io::Result<Vec<u8>> {
+        self.read_with(offset, length, File::read_exact_at)
+    }
+
+    /// Like [`read`](Self::read), but only if the host has all of it in memory.
+    pub fn read_cached(&self, offset: u64, length: u32) -> Option<Vec<u8>> {
+        let read = self.read_with(offset, length, |file, bytes, offset| {
+            let wanted = bytes.len();
+            let got = preadv2(file, &mut [IoSliceMut::new(bytes)], offset, ReadWriteFlags::NOWAIT)?;
+            if got == wanted { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) }
+        });
+        read.ok()
+    }
+
+    pub fn write(&self, offset: u64, data: &[u8]) -> io::Result<()> {
+        match &self.overlay {
+            Some(overlay) => overlay.write(offset, data),
+            None => self.file.write_all_at(data, offset),
+        }
+    }
+
+    pub fn flush(&self) -> io::Result<()> {
+        if self.overlay.is_some() || self.config.read_only { Ok(()) } else { self.file.sync_data() }
+    }
+
+    /// Reads each run of sectors from the file that holds it.
+    fn read_with(
+        &self,
+        offset: u64,
+        length: u32,
+        read: impl Fn(&File, &mut [u8], u64) -> io::Result<()>,
+    ) -> io::Result<Vec<u8>> {
+        let overlay_at = |start: usize| {
+            self.overlay.as_ref().filter(|overlay| overlay.holds(offset + start as u64))
+        };
+        let mut data = vec![0; length as usize];
+        let mut start = 0;
+        while start < data.len() {
+            let overlay = overlay_at(start);
+            let end = (start + SECTOR..data.len())
+                .step_by(SECTOR)
+                .find(|&next| overlay_at(next).is_some() != overlay.is_some())
+                .unwrap_or(data.len());
+            let file = overlay.map_or(&self.file, |overlay| &overlay.file);
+            read(file, &mut data[start..end], offset + start as u64)?;
+            start = end;
+        }
+        Ok(data)
+    }
+}
+
+/// The sectors that the guest wrote to a scratch disk, at their offsets in a nameless sparse file.
+struct Overlay {
+    file: File,
+    /// One bit for each sector.
+    written: Vec<AtomicU64>,
+}
+
+impl Overlay {
+    fn new(size: u64) -> io::Result<Self> {
+        let words = size.div_ceil(64 * SECTOR as u64);
+        Ok(Self { file: tempfile::tempfile()?, written: (0..words).map(|_| 0.into()).collect() })
+    }
+
+    fn holds(&self, offset: u64) -> bool {
+        let (word, bit) = self.bit(offset);
+        word.load(Ordering::Acquire) & bit != 0
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) -> io::Result<()> {
+        self.file.write_all_at(data, offset)?;
+        for start in (0..data.len()).step_by(SECTOR) {
+            let (word, bit) = self.bit(offset + start as u64);
+            word.fetch_or(bit, Ordering::Release);
+        }
+        Ok(())
+    }
+
+    fn bit(&self, offset: u64) -> (&AtomicU64, u64) {
+        let sector = offset as usize / SECTOR;
+        (&self.written[sector / 64], 1 << (sector % 64))
+    }
+}

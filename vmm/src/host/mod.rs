@@ -1,0 +1,192 @@
+//! The live outside world: what answers a board's outputs and produces its inputs.
+//!
+//! ```text
+//!                  +--> console: a thread that writes, one that reads stdin --+
+//!  Host::submit ---+--> disk: worker threads for each image                 --+--> inbox --> Host::poll
+//!                  +--> publish: a thread with a TCP stack; tap: a reader   --+
+//! ```
+//!
+//! [`Host::submit`] and [`Host::poll`] run on the vCPU's thread. They never wait for I/O and never
+//! read a clock. Replay uses nothing in this module.
+
+mod bell;
+mod config;
+mod console;
+mod disk;
+mod error;
+mod image;
+mod inbox;
+mod publish;
+mod stdin;
+mod tap;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::SystemTime;
+
+use relog_devices::{Board, BoardConfig, Ending, Input, NetworkConfig, Output};
+
+pub use config::{Disk, DiskMode, HostConfig, Publish, StdinTarget};
+pub use error::Error;
+
+use console::Console;
+use disk::DiskWorkers;
+use inbox::Inbox;
+use publish::Publisher;
+use stdin::StdinReader;
+use tap::Tap;
+
+/// What is known once the guest has stopped.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Report {
+    /// How the guest ended, unless it was stopped from outside.
+    pub ending: Option<Ending>,
+    /// The kernel's last messages. They come from the guest, and may hold any character.
+    pub kernel_tail: String,
+}
+
+/// What a network card is plugged into.
+trait Link: Send {
+    fn config(&self) -> NetworkConfig;
+    /// Sends a frame without waiting, or drops it as a congested network would.
+    fn send(&self, frame: Vec<u8>);
+}
+
+/// The host's side of all devices. Dropping it completes the writes that were submitted.
+pub struct Host {
+    // Dropped first, so that no thread still waits to post an input when it is joined.
+    inbox: Inbox,
+    board: BoardConfig,
+    disks: Vec<DiskWorkers>,
+    links: Vec<Box<dyn Link>>,
+    console: Console,
+    stdin: Option<StdinReader>,
+}
+
+impl Host {
+    /// Opens and locks the images, binds the ports, and starts the threads that serve them.
+    pub fn open(config: HostConfig) -> Result<Self, Error> {
+        if config.disks.len() > BoardConfig::MAX_DISKS {
+            return Err(Error::TooManyDisks);
+        }
+        let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let mut inbox = Inbox::default();
+        let to_kernel_log = config.kernel_messages();
+        let console = Console::start(config.stdout, config.stderr, to_kernel_log, inbox.lane())?;
+        let mut host = Self {
+            inbox,
+            board: BoardConfig {
+                memory: config.memory,
+                wall_clock: since_1970.as_nanos() as u64,
+                ..BoardConfig::default()
+            },
+            disks: Vec::new(),
+            links: Vec::new(),
+            console,
+            stdin: None,
+        };
+        for disk in &config.disks {
+            host.disks.push(DiskWorkers::start(disk, host.inbox.lane())?);
+        }
+        if !config.publish.is_empty() {
+            host.links.push(Box::new(Publisher::start(&config.publish, 0, host.inbox.lane())?));
+        }
+        if let Some(name) = &config.tap {
+            let network = host.links.len() as u8;
+            host.links.push(Box::new(Tap::attach(name, network, host.inbox.lane())?));
+        }
+        host.board.disks = host.disks.iter().map(DiskWorkers::config).collect();
+        host.board.networks = host.links.iter().map(|link| link.config()).collect();
+        // Last, so that a refusal consumes no input.
+        match config.stdin {
+            Some(stdin) => {
+                let reader =
+                    StdinReader::start(stdin, config.stdin_target, host.inbox.narrow_lane());
+                host.stdin = Some(reader?);
+            }
+            None => host.inbox.push(stdin::end_of_input(StdinTarget::Command)),
+        }
+        Ok(host)
+    }
+
+    /// The board that this host serves.
+    pub fn board_config(&self) -> BoardConfig {
+        self.board.clone()
+    }
+
+    /// Sets what other threads call when [`poll`](Self::poll) has something new, having returned
+    /// nothing before. Poll once after setting it.
+    pub fn set_waker(&mut self, waker: Arc<dyn Fn() + Send + Sync>) {
+        self.inbox.set_waker(waker);
+    }
+
+    /// Acts on an output of the board. The answer may be ready for [`poll`](Self::poll) at once,
+    /// without a call of the waker.
+    pub fn submit(&mut self, output: Output) {
+        match output {
+            Output::Disk(request) => {
+                if let Some(done) = self.disks[usize::from(request.disk)].submit(request) {
+                    self.inbox.push(Input::Disk(done));
+                }
+            }
+            Output::Frame { network, bytes } => self.links[usize::from(network)].send(bytes),
+            Output::EntropyRequest(length) => self.inbox.push(Input::Entropy(entropy(length))),
+            Output::Serial(_) | Output::Console(_) | Output::PowerOff | Output::Reset => {
+                self.console.submit(&output);
+            }
+        }
+    }
+
+    /// The next input that `board` has room for. One that has to wait for room does not call the
+    /// waker again, so poll after the guest has used a device and before sleeping.
+    #[inline]
+    pub fn poll(&mut self, board: &Board) -> Option<Input> {
+        self.inbox.poll(board)
+    }
+
+    /// How the guest ended, as soon as there is a sign of it. After a panic, the kernel may neither
+    /// reset the machine nor turn it off.
+    pub fn ending(&self) -> Option<&Ending> {
+        self.console.transcript().ending()
+    }
+
+    /// Completes disk writes, hands clients what the guest sent them, and writes the remaining
+    /// output. That waits for whoever reads the output, so finish the recording first.
+    pub fn finish(self) -> Result<Report, Error> {
+        let Self { inbox, disks, links, console, stdin, .. } = self;
+        drop((inbox, stdin, disks, links));
+        let report = Report {
+            ending: console.transcript().ending().cloned(),
+            kernel_tail: String::from_utf8_lossy(console.transcript().kernel_tail()).into_owned(),
+        };
+        console.finish().map(|()| report)
+    }
+}
+
+fn entropy(length: u32) -> Vec<u8> {
+    let mut bytes = vec![0; length as usize];
+    let flags = rustix::rand::GetRandomFlags::empty();
+    // The device may return fewer bytes than were asked for.
+    let filled = rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes[..], flags));
+    bytes.truncate(filled.unwrap_or(0));
+    bytes
+}
+
+/// A thread that is joined when dropped. Its owner must have told it to stop by then.
+struct Worker(Option<JoinHandle<()>>);
+
+impl Worker {
+    fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<Self, Error> {
+        let thread = std::thread::Builder::new().name(name.into()).spawn(work);
+        Ok(Self(Some(thread.map_err(Error::Resources)?)))
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // A panic has been reported by the thread itself.
+        let _ = self.0.take().map(JoinHandle::join);
+    }
+}
