@@ -1,0 +1,154 @@
+//! Output files: private, never written over by accident, and absent unless whole.
+
+use std::{
+    fs::{self, File},
+    io::{self, ErrorKind},
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+    sync::{Mutex, Once, PoisonError},
+    thread,
+};
+
+use signal_hook::{
+    consts::{SIGHUP, SIGINT, SIGTERM},
+    iterator::Signals,
+};
+use tempfile::NamedTempFile;
+
+use crate::error::{About, Error, Result};
+
+/// The options of a verb that writes a file.
+#[derive(clap::Args, Clone)]
+pub struct OutputArgs {
+    /// The file to write
+    #[arg(short = 'o', long = "output", value_name = "OUT")]
+    pub path: PathBuf,
+    /// Replace the output if it exists
+    #[arg(long)]
+    pub force: bool,
+}
+
+impl OutputArgs {
+    /// Starts the output as a hidden draft beside its place. Dropping the draft removes it, and so
+    /// does a signal that ends relog.
+    pub fn create(&self, inputs: &[&Path]) -> Result<Draft> {
+        remove_drafts_on_signals();
+        let mut drafts = DRAFTS.lock().unwrap_or_else(PoisonError::into_inner);
+        let draft = self.create_unguarded(inputs)?;
+        drafts.push(draft.path().into());
+        Ok(draft)
+    }
+
+    /// Like [`Self::create`], for a verb that handles signals itself.
+    pub fn create_unguarded(&self, inputs: &[&Path]) -> Result<Draft> {
+        self.check(inputs)?;
+        let draft = tempfile::Builder::new().prefix(".relog-").make_in(self.folder(), |path| {
+            File::options().read(true).write(true).create_new(true).mode(0o600).open(path)
+        });
+        Ok(Draft { file: draft.about(&self.path)?, target: self.clone() })
+    }
+
+    /// The folder that the output goes into.
+    pub fn folder(&self) -> &Path {
+        self.path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."))
+    }
+
+    /// Refuses an output that must not be replaced.
+    pub fn check(&self, inputs: &[&Path]) -> Result {
+        if self.path.symlink_metadata().is_err() {
+            return Ok(());
+        }
+        let name = self.path.display();
+        let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+        let output = identity(&self.path);
+        if output.is_some() && inputs.iter().any(|input| identity(input) == output) {
+            Err(Error::usage(format_args!("{name} is also an input; choose another output")))
+        } else if output.is_some() && !self.path.is_file() {
+            Err(Error::usage(format_args!("{name} is not a regular file; choose another output")))
+        } else if self.force {
+            Ok(())
+        } else {
+            Err(self.exists())
+        }
+    }
+
+    fn exists(&self) -> Error {
+        Error::failure(format_args!("{} exists; replace it with --force", self.path.display()))
+    }
+}
+
+/// An output that is being written.
+pub struct Draft {
+    file: NamedTempFile,
+    target: OutputArgs,
+}
+
+impl Draft {
+    /// A handle to write with.
+    pub fn file(&self) -> Result<File> {
+        self.file.as_file().try_clone().about(&self.target.path)
+    }
+
+    /// Where the draft is, for reading it back or for a library that wants a path.
+    pub fn path(&self) -> &Path {
+        self.file.path()
+    }
+
+    /// Gives the draft the output's name.
+    pub fn commit(self) -> Result {
+        let Self { file, target } = self;
+        file.as_file().sync_data().about(&target.path)?;
+        let moved = if target.force {
+            file.persist(&target.path)
+        } else {
+            file.persist_noclobber(&target.path)
+        };
+        match moved.map_err(io::Error::from) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Err(target.exists()),
+            moved => moved.map(drop).about(&target.path),
+        }
+    }
+}
+
+static DRAFTS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+fn remove_drafts_on_signals() {
+    static STARTED: Once = Once::new();
+    STARTED.call_once(|| {
+        let Ok(mut signals) = Signals::new([SIGHUP, SIGINT, SIGTERM]) else { return };
+        thread::spawn(move || {
+            let Some(signal) = signals.forever().next() else { return };
+            let drafts = DRAFTS.lock().unwrap_or_else(PoisonError::into_inner);
+            drafts.iter().for_each(|draft| _ = fs::remove_file(draft));
+            _ = signal_hook::low_level::emulate_default_handler(signal);
+        });
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn an_output_is_private_whole_and_replaced_only_by_force() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut output = OutputArgs { path: folder.path().join("out"), force: false };
+        drop(output.create_unguarded(&[]).unwrap());
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+
+        let draft = output.create_unguarded(&[]).unwrap();
+        draft.file().unwrap().write_all(b"first").unwrap();
+        draft.commit().unwrap();
+        assert_eq!(fs::metadata(&output.path).unwrap().mode() & 0o777, 0o600);
+        assert!(output.check(&[]).is_err());
+
+        output.force = true;
+        drop(output.create_unguarded(&[]).unwrap());
+        assert_eq!(fs::read(&output.path).unwrap(), b"first");
+        let alias = folder.path().join("alias");
+        fs::hard_link(&output.path, &alias).unwrap();
+        assert!(output.check(&[&alias]).is_err());
+    }
+}

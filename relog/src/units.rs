@@ -1,0 +1,98 @@
+//! Parsers for TIME, RANGE, SIZE and `[ADDR:]PORT`, to use as clap's `value_parser`.
+
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    ops::Range,
+};
+
+const SECOND: u64 = 1_000_000_000;
+
+/// A TIME, in nanoseconds.
+pub fn time(text: &str) -> Result<u64, String> {
+    let scaled = scale(text, |unit| match unit {
+        "ns" => Some(1),
+        "us" => Some(1_000),
+        "ms" => Some(1_000_000),
+        "" | "s" => Some(SECOND),
+        "m" => Some(60 * SECOND),
+        "h" => Some(3600 * SECOND),
+        _ => None,
+    });
+    scaled.ok_or_else(|| "a time looks like 1.5, 1.5s, 250ms, 2m or 1h".into())
+}
+
+/// A TIME that is longer than zero.
+pub fn duration(text: &str) -> Result<u64, String> {
+    Some(time(text)?).filter(|&time| time > 0).ok_or_else(|| "it must be longer than 0".into())
+}
+
+/// A RANGE, in nanoseconds. An end that is left out is 0 or `u64::MAX`.
+pub fn range(text: &str) -> Result<Range<u64>, String> {
+    let (start, end) = text.split_once("..").ok_or("a range looks like 1..2.5, 90s.. or ..1m")?;
+    let side = |text: &str, open| if text.is_empty() { Ok(open) } else { time(text) };
+    let range = side(start, 0)?..side(end, u64::MAX)?;
+    if range.is_empty() { Err("a range must end after it starts".into()) } else { Ok(range) }
+}
+
+/// A SIZE, in bytes. All units are powers of 1024.
+pub fn size(text: &str) -> Result<u64, String> {
+    let scaled = scale(text, |unit| {
+        let unit = unit.to_ascii_lowercase();
+        let prefix = unit.strip_suffix("ib").or(unit.strip_suffix('b')).unwrap_or(&unit);
+        ["", "k", "m", "g", "t"].iter().position(|&known| known == prefix).map(|n| 1 << (10 * n))
+    });
+    scaled.ok_or_else(|| "a size looks like 512M, 1G or 1.5GiB".into())
+}
+
+/// `[ADDR:]PORT`, on the loopback address by default.
+pub fn socket_address(text: &str) -> Result<SocketAddr, String> {
+    let port = text.strip_prefix("localhost:").unwrap_or(text).parse();
+    let local = port.map(|port| SocketAddr::new(Ipv4Addr::LOCALHOST.into(), port));
+    local.or_else(|_| text.parse()).map_err(|_| "an address looks like 8080 or 0.0.0.0:8080".into())
+}
+
+/// A decimal number times its unit, without rounding errors.
+fn scale(text: &str, unit: impl Fn(&str) -> Option<u64>) -> Option<u64> {
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = u128::from(unit(&text[number.len()..])?);
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let digits = [whole, fraction].concat();
+    if !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    let scaled = digits.parse::<u128>().ok()?.checked_mul(unit)?;
+    (scaled / 10u128.checked_pow(fraction.len().try_into().ok()?)?).try_into().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_and_ranges() {
+        let good = ["1.5", "1.5s", "1500ms", "0.025m", "1.500000000"];
+        assert_eq!(good.map(time), [const { Ok(1_500_000_000) }; 5]);
+        for bad in ["", "s", "-1", "+1", "1e3", "1.2.3", "1 s", "5d", "nan", "9999999h"] {
+            assert!(time(bad).is_err(), "{bad}");
+        }
+        assert!(duration("0s").is_err());
+        assert_eq!(range("250ms..1h"), Ok(SECOND / 4..3600 * SECOND));
+        assert_eq!(range("..2"), Ok(0..2 * SECOND));
+        assert_eq!(range("1.5.."), Ok(3 * SECOND / 2..u64::MAX));
+        assert!(range("2..1").is_err() && range("2").is_err());
+    }
+
+    #[test]
+    fn sizes() {
+        let good = ["1G", "1GiB", "1024m", "1gb", "1048576K", "1073741824"];
+        assert_eq!(good.map(size), [const { Ok(1 << 30) }; 6]);
+        assert!(["G", "1X", "-1G", "99999999999T"].map(size).iter().all(Result::is_err));
+    }
+
+    #[test]
+    fn addresses() {
+        assert_eq!(socket_address("80").unwrap().to_string(), "127.0.0.1:80");
+        assert_eq!(socket_address("[::1]:80").unwrap().to_string(), "[::1]:80");
+        assert!(socket_address("70000").is_err());
+    }
+}

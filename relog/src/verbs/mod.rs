@@ -1,0 +1,53 @@
+//! The verbs. The doc comment of each one's `Args` is its help.
+
+mod doctor;
+
+use std::sync::Arc;
+
+use signal_hook::consts::SIGPIPE;
+
+use crate::{
+    error::{Result, signal_status},
+    sandbox,
+};
+
+#[derive(clap::Subcommand)]
+pub enum Verb {
+    Doctor(doctor::Args),
+}
+
+impl Verb {
+    pub fn run(self) -> Result {
+        match self {
+            Self::Doctor(args) => plain(doctor::run, args),
+        }
+    }
+}
+
+/// Runs a verb that, like any filter, ends at once when its output is closed.
+fn plain<A>(run: fn(A) -> Result, args: A) -> Result {
+    let status = signal_status(SIGPIPE).into();
+    signal_hook::flag::register_conditional_shutdown(SIGPIPE, status, Arc::new(true.into()))?;
+    run(args)
+}
+
+/// Runs a verb that reads a recording, in the sandbox.
+fn confined<A>(run: fn(A) -> Result, args: A) -> Result {
+    sandbox::enter()?;
+    plain(run, args)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn every_verb_has_an_example_in_its_help() {
+        let cli = crate::Cli::command();
+        cli.clone().debug_assert();
+        for verb in cli.get_subcommands().filter(|verb| !verb.is_hide_set()) {
+            let examples = verb.get_after_help().map(ToString::to_string).unwrap_or_default();
+            assert!(examples.contains(&format!("relog {}", verb.get_name())), "{verb}");
+        }
+    }
+}
