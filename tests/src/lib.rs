@@ -1,1 +1,26 @@
-//! The `tests` crate of relog.
+//! The harness of the end-to-end tests (in `tests/e2e`) and of the benchmarks.
+//!
+//! [`relog!`] runs the built binary under a time limit. [`compile`] builds a guest program from
+//! `guests/`. A [`Recording`] in a `LazyLock` is made once and shared, since each boot takes
+//! seconds. [`debian_root`] is a cached tree for `--rootfs`.
+
+#![forbid(unsafe_code)]
+
+mod debian;
+mod files;
+mod recording;
+mod run;
+
+pub use debian::{debian_root, debian_root_with};
+pub use files::{compile, relog_binary, scratch, source};
+pub use recording::{Mode, Recording, skip, skip_without_kvm};
+pub use run::{Output, Run, Running};
+pub use rustix::process::Signal;
+
+/// A [`Run`] of relog, with arguments of any mix of string and path types.
+#[macro_export]
+macro_rules! relog {
+    ($($argument:expr),* $(,)?) => {
+        $crate::Run::new($crate::relog_binary())$(.arg(&$argument))*
+    };
+}

@@ -1,0 +1,47 @@
+//! Debian trees for `--rootfs`, built once by mmdebstrap and kept in relog's cache.
+
+use std::{
+    fs,
+    hash::{DefaultHasher, Hash, Hasher},
+    path::PathBuf,
+    time::Duration,
+};
+
+use relog_images::Cache;
+
+use crate::Run;
+
+const SUITE: &str = "bookworm";
+/// What workloads.sh needs, and a CGI gateway and SQLite for Perl.
+const PACKAGES: &str = "coreutils,tar,xz-utils,openssl,python3-minimal,perl,sqlite3,gcc,libc6-dev,\
+                        make,nginx-light,apache2-utils,fcgiwrap,libdbd-sqlite3-perl";
+
+/// A tree with the packages of the workloads, fcgiwrap and Perl's DBD::SQLite. Do not change it.
+pub fn debian_root() -> PathBuf {
+    debian_root_with(PACKAGES)
+}
+
+/// A tree with the essential packages and those of a comma-separated list. Do not change it.
+pub fn debian_root_with(packages: &str) -> PathBuf {
+    let mut key = DefaultHasher::new();
+    packages.hash(&mut key);
+    let cache = Cache::from_environment().expect("there is a cache");
+    let entry = cache.entry("test-roots", &format!("{SUITE}-{:x}", key.finish()), |draft| {
+        // By way of an archive, so that the tree belongs to this user even if that is not root.
+        let (archive, root) = (draft.join("root.tar"), draft.join("root"));
+        Run::new("mmdebstrap")
+            .args(["--quiet", "--variant=essential", &format!("--include={packages}")])
+            .arg("--dpkgopt=path-exclude=/usr/share/doc/*")
+            .arg("--dpkgopt=path-exclude=/usr/share/locale/*")
+            .arg("--dpkgopt=path-exclude=/usr/share/man/*")
+            .arg(SUITE)
+            .arg(&archive)
+            .limit(Duration::from_secs(1200))
+            .succeeds();
+        fs::create_dir(&root).expect("the cache is writable");
+        Run::new("tar").args(["--exclude=./dev/*", "-xpf"]).arg(&archive).within(&root).succeeds();
+        fs::remove_file(archive).expect("the cache is writable");
+        Ok(())
+    });
+    entry.expect("the cache is writable").join("root")
+}
