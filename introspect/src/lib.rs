@@ -9,12 +9,14 @@
 //! - `image` takes offsets and symbols from the kernel's own BTF and kallsyms, when recording.
 //! - `kernel` reads the running kernel's structures with them, and `tracker` reports what changes.
 //! - `process` is plain data. Slices store the events, so their processes are known without a kernel.
+//! - [`strace`] decodes system calls from user registers and memory alone.
 
 #![forbid(unsafe_code)]
 
 mod image;
 mod kernel;
 mod process;
+pub mod strace;
 mod tracker;
 
 pub use image::{Description, Profile, ProfileError, Symbol, Symbols, describe};

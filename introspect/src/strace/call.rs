@@ -1,0 +1,154 @@
+//! One system call, from its entry to its outcome.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use relog_cpu::{Registers, gpr};
+use syscalls::Errno;
+use syscalls::x86_64::Sysno;
+
+use super::decode::Decoder;
+use super::signatures::{Kind, optional_mode, returns_address, signature};
+use super::value::{Value, write_list};
+
+const SYSCALL_LENGTH: u64 = 2;
+/// Results in this range are negated error numbers.
+const ERRORS: std::ops::Range<i64> = -4095..0;
+/// Where a signal frame's `ucontext_t` keeps the interrupted registers.
+const SAVED_RDX: u64 = 136;
+const SAVED_RAX: u64 = 144;
+const SAVED_RIP: u64 = 168;
+
+/// A decoded system call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Call {
+    /// Its name, or `syscall_N`.
+    pub name: Cow<'static, str>,
+    /// Its arguments, with what the kernel filled in.
+    pub arguments: Vec<Value>,
+    /// How it ended.
+    pub outcome: Outcome,
+}
+
+/// How a system call ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// It succeeded with this result.
+    Returned(Value),
+    /// It failed.
+    Failed {
+        /// Such as `ENOENT`.
+        name: Cow<'static, str>,
+        /// Such as `No such file or directory`.
+        description: &'static str,
+    },
+    /// A signal interrupted it, and the thread will make it again.
+    Restarted,
+    /// The thread, the kept interval or the recording ended first.
+    Unfinished,
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}(", self.name)?;
+        write_list(f, &self.arguments)?;
+        match &self.outcome {
+            Outcome::Returned(value) => write!(f, ") = {value}"),
+            Outcome::Failed { name, description } => write!(f, ") = -1 {name} ({description})"),
+            Outcome::Restarted => write!(f, ") = ? (to be restarted)"),
+            Outcome::Unfinished => write!(f, ") = ?"),
+        }
+    }
+}
+
+/// A call that has not returned.
+#[derive(Clone, Debug)]
+pub(super) struct Pending {
+    pub call: Call,
+    pub since: u64,
+    /// How many signal handlers have been stacked on the call's return.
+    pub handlers: u8,
+    number: Option<Sysno>,
+    kinds: Vec<Kind>,
+    /// The six arguments, and a zero as the one after the last.
+    words: [u64; 7],
+    rip: u64,
+}
+
+impl Pending {
+    /// Decodes the call that the instruction at `registers.rip` makes.
+    pub fn new(now: u64, registers: &Registers, decoder: &Decoder) -> Self {
+        use gpr::*;
+        let raw = registers.gpr[RAX] as u32;
+        let number = Sysno::new(raw as usize);
+        let name =
+            number.map_or_else(|| format!("syscall_{raw}").into(), |number| number.name().into());
+        let mut words = [0; 7];
+        words[..6].copy_from_slice(&[RDI, RSI, RDX, R10, R8, R9].map(|i| registers.gpr[i]));
+
+        let mut kinds = signature(number);
+        let creates =
+            |flags: i32| flags & libc::O_CREAT != 0 || flags & libc::O_TMPFILE == libc::O_TMPFILE;
+        if optional_mode(number).is_some_and(|flags| !creates(words[flags] as i32)) {
+            kinds.pop();
+        }
+        let pairs = kinds.iter().zip(words.windows(2));
+        let arguments =
+            pairs.map(|(&kind, pair)| decoder.argument(kind, pair[0], pair[1], None)).collect();
+        let call = Call { name, arguments, outcome: Outcome::Unfinished };
+        Self { call, since: now, handlers: 0, number, kinds, words, rip: registers.rip }
+    }
+
+    /// Completes the call, now that its thread is back in user mode.
+    pub fn finish(mut self, registers: &Registers, decoder: &Decoder) -> Call {
+        let Some((rip, rax)) = self.resumed_state(registers, decoder) else { return self.call };
+        let returned = rip == self.rip.wrapping_add(SYSCALL_LENGTH)
+            || self.number == Some(Sysno::rt_sigreturn);
+        let succeeded = returned && !ERRORS.contains(&(rax as i64));
+        self.call.outcome = match (returned, succeeded) {
+            (_, true) if returns_address(self.number) => Outcome::Returned(Value::pointer(rax)),
+            (_, true) => Outcome::Returned(Value::Number(rax as i64)),
+            (true, false) => failure(-(rax as i32)),
+            (false, false) if rip == self.rip => Outcome::Restarted,
+            (false, false) => Outcome::Unfinished,
+        };
+        for (i, (&kind, value)) in self.kinds.iter().zip(&mut self.call.arguments).enumerate() {
+            let (word, next) = (self.words[i], self.words[i + 1]);
+            match kind {
+                Kind::Out(&kind) if succeeded => {
+                    *value = decoder.argument(kind, word, next, Some(rax))
+                }
+                // The kernel may have been the first to touch the page.
+                _ if is_partial(value) => *value = decoder.argument(kind, word, next, None),
+                _ => {}
+            }
+        }
+        self.call
+    }
+
+    /// Where the thread goes on, and with what in rax, once its signal handlers have returned.
+    fn resumed_state(&self, registers: &Registers, decoder: &Decoder) -> Option<(u64, u64)> {
+        let (mut rip, mut rax, mut context) =
+            (registers.rip, registers.gpr[gpr::RAX], registers.gpr[gpr::RDX]);
+        for _ in 0..self.handlers {
+            let saved = |offset| decoder.word(context.wrapping_add(offset));
+            (rip, rax, context) = (saved(SAVED_RIP)?, saved(SAVED_RAX)?, saved(SAVED_RDX)?);
+        }
+        Some((rip, rax))
+    }
+}
+
+fn is_partial(value: &Value) -> bool {
+    match value {
+        Value::Unreadable(_) | Value::Bytes { cut: true, .. } => true,
+        Value::List(items) => items.iter().any(is_partial),
+        _ => false,
+    }
+}
+
+fn failure(number: i32) -> Outcome {
+    match Errno::new(number).name_and_description() {
+        Some((name, description)) => Outcome::Failed { name: name.into(), description },
+        None => Outcome::Failed { name: format!("E{number}").into(), description: "Unknown error" },
+    }
+}
