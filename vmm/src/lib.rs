@@ -1,4 +1,6 @@
 //! The `vmm` crate of relog.
 
 pub mod boot;
+pub mod event;
 pub mod host;
+pub mod log;

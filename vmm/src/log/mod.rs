@@ -1,0 +1,66 @@
+//! Original recordings on disk: how [events](crate::event) and checkpoints get into a file and out.
+//!
+//! ```text
+//!  vCPU's thread            log thread
+//!  writer, schedule --queue--> encoder: batch, content, page_map --> file --> reader
+//!                         `--> spool (flight recorder) --save--> encoder --> file
+//! ```
+//!
+//! The vCPU's thread only copies. Hashing, compressing and writing happen on the log thread, behind
+//! a queue of bounded size. docs/format.md specifies what ends up in the file.
+
+mod batch;
+mod content;
+mod encoder;
+mod flight;
+mod page_map;
+mod queue;
+mod reader;
+mod schedule;
+mod spool;
+mod writer;
+
+use std::time::Duration;
+
+use relog_cpu::{Frame, Page};
+
+pub use flight::{KeepLast, Saver};
+pub use reader::{Batches, Checkpoint};
+pub use writer::{Options, Writer};
+
+use crate::event::{Batch, MachineState};
+
+/// The most bytes of registers, device state and list of leaves in a checkpoint.
+const STATE_BYTES: usize = 1 << 20;
+
+/// How long the guest has run in each engine since boot, by the host's clock.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct EngineTime {
+    /// In KVM.
+    pub kvm: Duration,
+    /// In the translator.
+    pub translator: Duration,
+}
+
+impl EngineTime {
+    fn since(self, earlier: Self) -> Self {
+        Self {
+            kvm: self.kvm.saturating_sub(earlier.kvm),
+            translator: self.translator.saturating_sub(earlier.translator),
+        }
+    }
+}
+
+/// What the vCPU's thread hands to the log thread, in the order of the recording.
+enum Message {
+    /// Pages for the next checkpoint. A later copy of a frame replaces an earlier one.
+    Pages(Vec<(Frame, Page)>),
+    /// Completes a checkpoint. Its RAM is the last copy of each frame.
+    Checkpoint(Box<MachineState>),
+    Batch(Batch, EngineTime),
+}
+
+/// Saturates after 584 years.
+fn nanos(duration: Duration) -> u64 {
+    duration.as_nanos().try_into().unwrap_or(u64::MAX)
+}
