@@ -1,6 +1,8 @@
 //! The verbs. The doc comment of each one's `Args` is its help.
 
 mod doctor;
+mod dump;
+mod info;
 
 use std::sync::Arc;
 
@@ -13,12 +15,16 @@ use crate::{
 
 #[derive(clap::Subcommand)]
 pub enum Verb {
+    Info(info::Args),
+    Dump(dump::Args),
     Doctor(doctor::Args),
 }
 
 impl Verb {
     pub fn run(self) -> Result {
         match self {
+            Self::Info(args) => confined(info::run, args),
+            Self::Dump(args) => confined(dump::run, args),
             Self::Doctor(args) => plain(doctor::run, args),
         }
     }
