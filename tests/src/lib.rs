@@ -2,20 +2,24 @@
 //!
 //! [`relog!`] runs the built binary under a time limit. [`compile`] builds a guest program from
 //! `guests/`. A [`Recording`] in a `LazyLock` is made once and shared, since each boot takes
-//! seconds. [`debian_root`] is a cached tree for `--rootfs`.
+//! seconds. [`debian_root`] is a cached tree for `--rootfs`, and [`WebService`] runs nginx on it.
 
 #![forbid(unsafe_code)]
 
+mod client;
 mod debian;
 mod files;
 mod recording;
 mod run;
+mod web;
 
+pub use client::{connect, free_address, http_get};
 pub use debian::{debian_root, debian_root_with};
 pub use files::{compile, relog_binary, scratch, source};
 pub use recording::{Mode, Recording, skip, skip_without_kvm};
 pub use run::{Output, Run, Running};
 pub use rustix::process::Signal;
+pub use web::{WEB_RECORDING, WEB_VISITORS, WebService, disk_image};
 
 /// A [`Run`] of relog, with arguments of any mix of string and path types.
 #[macro_export]
