@@ -64,7 +64,7 @@ impl Board {
         Self(BoardState {
             apic: Apic::default(),
             ioapic: IoApic::default(),
-            serial: Serial::default(),
+            serial: Serial::new(config.serial_is_terminal),
             rtc,
             console: Mmio::new(Console::default()),
             rng: Mmio::new(Rng::default()),

@@ -9,6 +9,8 @@ pub struct BoardConfig {
     pub memory: u64,
     /// The wall-clock time at guest time zero, in nanoseconds since 1970.
     pub wall_clock: u64,
+    /// Whether the serial port is the user's terminal, and not only the kernel's log.
+    pub serial_is_terminal: bool,
     /// The disks, in the order of their names in the guest.
     pub disks: Vec<DiskConfig>,
     /// The network cards, in the order of their names in the guest.

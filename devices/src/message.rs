@@ -43,8 +43,10 @@ pub enum Input {
 /// Something that the board does to the outside world.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Output {
-    /// A byte sent on the serial port.
+    /// A byte sent on a serial port that is only the kernel's log.
     Serial(u8),
+    /// A byte sent on a serial port that is the user's terminal.
+    SerialTerminal(u8),
     /// Bytes that the guest wrote to a console port.
     Console(ConsoleOutput),
     /// A request to a disk, to be answered with an [`Input::Disk`].

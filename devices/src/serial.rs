@@ -40,22 +40,33 @@ impl vm_superio::Trigger for Edge {
 
 type Uart = vm_superio::Serial<Edge, NoEvents, Vec<u8>>;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Serial(#[serde(with = "SavedRegisters")] SerialState);
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Serial {
+    #[serde(with = "SavedRegisters")]
+    registers: SerialState,
+    is_terminal: bool,
+}
 
 impl Serial {
+    pub fn new(is_terminal: bool) -> Self {
+        Self { registers: SerialState::default(), is_terminal }
+    }
+
     pub fn validate(&self) -> Result<(), InvalidState> {
-        InvalidState::unless(self.0.in_buffer.len() <= FIFO_SIZE, "the serial FIFO is overfull")
+        InvalidState::unless(
+            self.registers.in_buffer.len() <= FIFO_SIZE,
+            "the serial FIFO is overfull",
+        )
     }
 
     pub fn has_room_for(&self, bytes: &[u8]) -> bool {
-        self.0.in_buffer.len() + bytes.len() <= FIFO_SIZE
+        self.registers.in_buffer.len() + bytes.len() <= FIFO_SIZE
     }
 
     pub fn read(&mut self, offset: u8) -> u8 {
         let mut uart = self.uart();
         let value = uart.read(offset);
-        self.0 = uart.state();
+        self.registers = uart.state();
         value
     }
 
@@ -63,8 +74,9 @@ impl Serial {
     pub fn write(&mut self, offset: u8, value: u8, outputs: &mut VecDeque<Output>) -> bool {
         let mut uart = self.uart();
         uart.write(offset, value).expect("neither a vector nor an edge can fail");
-        outputs.extend(uart.writer().iter().copied().map(Output::Serial));
-        self.0 = uart.state();
+        let output = if self.is_terminal { Output::SerialTerminal } else { Output::Serial };
+        outputs.extend(uart.writer().iter().copied().map(output));
+        self.registers = uart.state();
         uart.interrupt_evt().0.get()
     }
 
@@ -73,12 +85,12 @@ impl Serial {
         let mut uart = self.uart();
         // A full FIFO drops bytes, as on a real line.
         let _ = uart.enqueue_raw_bytes(bytes);
-        self.0 = uart.state();
+        self.registers = uart.state();
         uart.interrupt_evt().0.get()
     }
 
     fn uart(&self) -> Uart {
-        let uart = Uart::from_state(&self.0, Edge::default(), NoEvents, Vec::new())
+        let uart = Uart::from_state(&self.registers, Edge::default(), NoEvents, Vec::new())
             .expect("the FIFO's length was validated");
         // Restoring repeats an interrupt that was already signalled.
         uart.interrupt_evt().0.set(false);

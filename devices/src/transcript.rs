@@ -60,6 +60,10 @@ impl Transcript {
                 self.note_kernel_byte(*byte);
                 return Some((Stream::Kernel, std::slice::from_ref(byte)));
             }
+            Output::SerialTerminal(byte) => {
+                self.note_kernel_byte(*byte);
+                return Some((Stream::Stdout, std::slice::from_ref(byte)));
+            }
             Output::PowerOff => self.end(Some(Ending::PoweredOff)),
             Output::Reset => self.end(Some(Ending::Reset)),
             Output::Disk(_) | Output::Frame { .. } | Output::EntropyRequest(_) => {}

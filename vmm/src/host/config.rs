@@ -5,8 +5,6 @@ use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
-use super::console::Sink;
-
 /// Everything outside a guest that it may reach.
 pub struct HostConfig {
     /// The size of guest RAM in bytes.
@@ -42,14 +40,6 @@ impl HostConfig {
             stdout: Box::new(std::io::sink()),
             stderr: Box::new(std::io::sink()),
             show_kernel_messages: false,
-        }
-    }
-
-    /// Where the serial port's output goes.
-    pub(super) fn kernel_messages(&self) -> Option<Sink> {
-        match self.stdin_target {
-            StdinTarget::Serial => Some(Sink::Stdout),
-            _ => self.show_kernel_messages.then_some(Sink::Stderr),
         }
     }
 }

@@ -15,11 +15,11 @@ use super::{Error, Worker};
 /// Credit is returned in units of this size, since each return is an event in the recording.
 const CREDIT_UNIT: usize = 256 << 10;
 /// The serial port has no flow control, so its output is dropped beyond this backlog.
-const MAX_KERNEL_BACKLOG: usize = 1 << 20;
+const MAX_SERIAL_BACKLOG: usize = 4 << 20;
 
 /// One of the two places that output goes to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Sink {
+enum Sink {
     Stdout,
     Stderr,
 }
@@ -27,7 +27,7 @@ pub(super) enum Sink {
 #[derive(Default)]
 struct Backlog {
     pieces: Vec<(Sink, Vec<u8>)>,
-    kernel_bytes: usize,
+    serial_bytes: usize,
     /// The credit that the guest has spent on `pieces`, and on output that is not printed.
     credit: usize,
     closed: bool,
@@ -46,7 +46,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 pub(super) struct Console {
     transcript: Transcript,
-    kernel_messages: Option<Sink>,
+    show_kernel_messages: bool,
     shared: Arc<Shared>,
     _thread: Worker,
 }
@@ -55,14 +55,19 @@ impl Console {
     pub fn start(
         stdout: Box<dyn Write + Send>,
         stderr: Box<dyn Write + Send>,
-        kernel_messages: Option<Sink>,
+        show_kernel_messages: bool,
         post: Post,
     ) -> Result<Self, Error> {
         let shared = Arc::<Shared>::default();
         let printer =
             Printer { writers: [Some(stdout), Some(stderr)], shared: shared.clone(), post };
         let thread = Worker::spawn("console", move || printer.run())?;
-        Ok(Self { transcript: Transcript::default(), kernel_messages, shared, _thread: thread })
+        Ok(Self {
+            transcript: Transcript::default(),
+            show_kernel_messages,
+            shared,
+            _thread: thread,
+        })
     }
 
     pub fn transcript(&self) -> &Transcript {
@@ -70,22 +75,20 @@ impl Console {
     }
 
     pub fn submit(&mut self, output: &Output) {
-        let sorted = self.transcript.sort(output);
+        let printed = match self.transcript.sort(output) {
+            Some((Stream::Kernel, _)) if !self.show_kernel_messages => return,
+            Some((Stream::Stdout, bytes)) => Some((Sink::Stdout, bytes)),
+            Some((Stream::Stderr | Stream::Kernel, bytes)) => Some((Sink::Stderr, bytes)),
+            None => None,
+        };
         let mut backlog = lock(&self.shared.backlog);
-        if let Output::Console(console) = output {
-            backlog.credit += console.bytes.len();
+        match output {
+            Output::Console(console) => backlog.credit += console.bytes.len(),
+            _ if backlog.serial_bytes >= MAX_SERIAL_BACKLOG => return,
+            _ => backlog.serial_bytes += 1,
         }
-        match (sorted, self.kernel_messages) {
-            (Some((Stream::Stdout, bytes)), _) => backlog.add(Sink::Stdout, bytes),
-            (Some((Stream::Stderr, bytes)), _) => backlog.add(Sink::Stderr, bytes),
-            (Some((Stream::Kernel, bytes)), Some(sink)) => {
-                if backlog.kernel_bytes < MAX_KERNEL_BACKLOG {
-                    backlog.kernel_bytes += bytes.len();
-                    backlog.add(sink, bytes);
-                }
-            }
-            (Some((Stream::Kernel, _)), None) => return,
-            (None, _) => {}
+        if let Some((sink, bytes)) = printed {
+            backlog.add(sink, bytes);
         }
         drop(backlog);
         self.shared.changed.notify_one();

@@ -73,13 +73,18 @@ impl Host {
         }
         let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let mut inbox = Inbox::default();
-        let to_kernel_log = config.kernel_messages();
-        let console = Console::start(config.stdout, config.stderr, to_kernel_log, inbox.lane())?;
+        let console = Console::start(
+            config.stdout,
+            config.stderr,
+            config.show_kernel_messages,
+            inbox.lane(),
+        )?;
         let mut host = Self {
             inbox,
             board: BoardConfig {
                 memory: config.memory,
                 wall_clock: since_1970.as_nanos() as u64,
+                serial_is_terminal: config.stdin_target == StdinTarget::Serial,
                 ..BoardConfig::default()
             },
             disks: Vec::new(),
@@ -133,7 +138,11 @@ impl Host {
             }
             Output::Frame { network, bytes } => self.links[usize::from(network)].send(bytes),
             Output::EntropyRequest(length) => self.inbox.push(Input::Entropy(entropy(length))),
-            Output::Serial(_) | Output::Console(_) | Output::PowerOff | Output::Reset => {
+            Output::Serial(_)
+            | Output::SerialTerminal(_)
+            | Output::Console(_)
+            | Output::PowerOff
+            | Output::Reset => {
                 self.console.submit(&output);
             }
         }
