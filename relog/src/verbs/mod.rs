@@ -3,6 +3,7 @@
 mod doctor;
 mod dump;
 mod info;
+mod manual;
 
 use std::sync::Arc;
 
@@ -18,6 +19,7 @@ pub enum Verb {
     Info(info::Args),
     Dump(dump::Args),
     Doctor(doctor::Args),
+    Manual(manual::Args),
 }
 
 impl Verb {
@@ -26,6 +28,7 @@ impl Verb {
             Self::Info(args) => confined(info::run, args),
             Self::Dump(args) => confined(dump::run, args),
             Self::Doctor(args) => plain(doctor::run, args),
+            Self::Manual(args) => plain(manual::run, args),
         }
     }
 }
