@@ -9,6 +9,7 @@ mod logging;
 mod output;
 mod progress;
 mod sandbox;
+mod signals;
 mod text;
 mod units;
 mod verbs;

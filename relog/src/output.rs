@@ -9,10 +9,7 @@ use std::{
     thread,
 };
 
-use signal_hook::{
-    consts::{SIGHUP, SIGINT, SIGTERM},
-    iterator::Signals,
-};
+use signal_hook::iterator::Signals;
 use tempfile::NamedTempFile;
 
 use crate::error::{About, Error, Result};
@@ -115,7 +112,7 @@ static DRAFTS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 fn remove_drafts_on_signals() {
     static STARTED: Once = Once::new();
     STARTED.call_once(|| {
-        let Ok(mut signals) = Signals::new([SIGHUP, SIGINT, SIGTERM]) else { return };
+        let Ok(mut signals) = Signals::new(crate::signals::ending()) else { return };
         thread::spawn(move || {
             let Some(signal) = signals.forever().next() else { return };
             let drafts = DRAFTS.lock().unwrap_or_else(PoisonError::into_inner);

@@ -1,0 +1,122 @@
+//! What `run` and `record` share: from the options to a running guest, and to its exit status.
+
+mod ending;
+mod options;
+mod terminal;
+
+use std::{fs::File, io, os::fd::AsFd, sync::OnceLock, thread};
+
+use relog_images::{Boot, Cache};
+use relog_vmm::{
+    Machine,
+    boot::BootImage,
+    host::{Disk, DiskMode, Host, HostConfig, StdinTarget},
+};
+use signal_hook::{
+    consts::{SIGUSR1, SIGXFSZ},
+    iterator::Signals,
+};
+
+pub use options::GuestArgs;
+
+use crate::{
+    error::{Error, GUEST_VERB_FAILURE, Result, signal_status},
+    signals,
+};
+
+/// A guest that is loaded and has not run yet.
+pub struct Session {
+    pub machine: Machine,
+    signals: Signals,
+    stdin_target: StdinTarget,
+}
+
+impl Session {
+    /// Prepares the guest, and lets `inspect` see what it boots from.
+    pub fn open(args: &GuestArgs, inspect: impl FnOnce(&Boot)) -> Result<Self> {
+        // A file that grows past its limit must fail the write, and not end the guest.
+        let signals = Signals::new([SIGUSR1, SIGXFSZ])?;
+        let boot = args.describe().prepare(&Cache::from_environment()?)?;
+        boot.check_memory(args.memory)?;
+        inspect(&boot);
+
+        let config = host_config(args, &boot)?;
+        let stdin_target = config.stdin_target;
+        let image =
+            BootImage { kernel: &boot.vmlinux, initrd: &boot.initrd, cmdline: &boot.cmdline };
+        let machine = Machine::boot(&image, Host::open(config)?, args.accel.into())?;
+        signals::ending().into_iter().try_for_each(|signal| signals.add_signal(signal))?;
+        Ok(Self { machine, signals, stdin_target })
+    }
+
+    /// Runs the guest to its end or to a signal, and returns its status or why it has none.
+    /// Meanwhile another thread calls `on_request` for each SIGUSR1.
+    pub fn run(self, mut on_request: impl FnMut() + Send) -> Result<u8> {
+        let Self { machine, mut signals, stdin_target } = self;
+        let has_command = stdin_target == StdinTarget::Command;
+        let terminal = if has_command { None } else { terminal::Raw::enter() };
+        let (stopper, closer, received) = (machine.stopper(), signals.handle(), OnceLock::new());
+        let watch = || {
+            for signal in signals.forever() {
+                match signal {
+                    SIGXFSZ => {}
+                    SIGUSR1 => on_request(),
+                    _ if received.set(signal).is_ok() => stopper.stop(),
+                    // The end may be stuck behind output that nobody reads.
+                    _ => {
+                        terminal.iter().for_each(terminal::Raw::restore);
+                        _ = signal_hook::low_level::emulate_default_handler(signal);
+                    }
+                }
+            }
+        };
+        let report = thread::scope(|scope| {
+            scope.spawn(watch);
+            let _closer = Closer(closer);
+            machine.run()
+        })?;
+        match (&report.ending, received.get()) {
+            (None, Some(&signal)) => Ok(signal_status(signal)),
+            _ => ending::status(report, has_command),
+        }
+    }
+}
+
+/// Ends the thread that watches signals, also when the machine panics.
+struct Closer(signal_hook::iterator::Handle);
+
+impl Drop for Closer {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+/// Turns the result of `run` or `record` into relog's exit. The low statuses are the command's.
+pub fn exit(result: Result<u8>) -> Result {
+    match result {
+        Ok(0) => Ok(()),
+        Ok(status) => Err(Error::silent(status)),
+        Err(error) => Err(Error { status: error.status.max(GUEST_VERB_FAILURE), ..error }),
+    }
+}
+
+fn host_config(args: &GuestArgs, boot: &Boot) -> Result<HostConfig> {
+    let root =
+        boot.root_image.iter().map(|path| Disk { path: path.clone(), mode: DiskMode::Scratch });
+    let stdin = terminal::may_read().then(|| io::stdin().as_fd().try_clone_to_owned());
+    Ok(HostConfig {
+        memory: args.memory,
+        disks: args.disk.iter().cloned().chain(root).collect(),
+        publish: args.publish.clone(),
+        tap: args.tap.clone(),
+        stdin: stdin.transpose()?,
+        stdin_target: match (boot.own_init, args.command.is_empty()) {
+            (true, false) => StdinTarget::Command,
+            (true, true) => StdinTarget::Console,
+            (false, _) => StdinTarget::Serial,
+        },
+        stdout: Box::new(File::from(io::stdout().as_fd().try_clone_to_owned()?)),
+        stderr: Box::new(File::from(io::stderr().as_fd().try_clone_to_owned()?)),
+        show_kernel_messages: args.console,
+    })
+}

@@ -1,0 +1,168 @@
+//! The options that describe a guest.
+
+use std::{
+    ffi::{OsStr, OsString},
+    os::unix::ffi::OsStrExt,
+    path::{self, Path, PathBuf},
+};
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use relog_images::{FileCopy, Guest};
+use relog_vmm::host::{Disk, DiskMode, Publish};
+
+use crate::units;
+
+const MIB: u64 = 1 << 20;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Guest")]
+pub struct GuestArgs {
+    /// A bzImage or vmlinux [default: Debian's cloud kernel, fetched once]
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    /// An initramfs in place of busybox
+    #[arg(long, value_name = "FILE")]
+    initrd: Option<PathBuf>,
+    /// More options for the kernel; root=DEVICE boots the system on a disk
+    #[arg(long, value_name = "TEXT")]
+    cmdline: Option<String>,
+    /// The kernel's modules [default: ../lib/modules/VERSION from the kernel's folder]
+    #[arg(long, value_name = "DIR")]
+    modules: Option<PathBuf>,
+    /// The guest's RAM
+    #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = memory)]
+    pub(super) memory: u64,
+    /// Put a file or folder in the guest; a program brings its shared libraries
+    #[arg(long, value_name = "HOST[:GUEST]", value_parser = OsStringValueParser::new().try_map(copy))]
+    copy: Vec<FileCopy>,
+    /// Use a folder as the root; the folder is not changed
+    #[arg(long, value_name = "DIR")]
+    rootfs: Option<PathBuf>,
+    /// Attach a raw image, as /dev/vda, /dev/vdb and so on
+    #[arg(long, value_name = "FILE[:ro]", value_parser = OsStringValueParser::new().map(disk))]
+    pub(super) disk: Vec<Disk>,
+    /// Forward a TCP port, by default from 127.0.0.1
+    #[arg(long, value_name = "[ADDR:]HOSTPORT:GUESTPORT", value_parser = publish)]
+    pub(super) publish: Vec<Publish>,
+    /// Attach to a tap device
+    #[arg(long, value_name = "NAME")]
+    pub(super) tap: Option<String>,
+    /// Which engines run the guest
+    #[arg(long, value_enum, default_value_t)]
+    pub(super) accel: Accel,
+    /// Show the kernel's messages, on standard error
+    #[arg(long)]
+    pub(super) console: bool,
+    /// The command to run; without one, the terminal is the guest's console
+    #[arg(last = true, value_name = "COMMAND", help_heading = "Arguments")]
+    pub(super) command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+pub enum Accel {
+    /// KVM where it works, and otherwise the translator alone
+    #[default]
+    Auto,
+    /// KVM, or fail
+    Kvm,
+    /// The translator alone
+    Soft,
+}
+
+impl From<Accel> for relog_vmm::Accel {
+    fn from(accel: Accel) -> Self {
+        match accel {
+            Accel::Auto => Self::Auto,
+            Accel::Kvm => Self::Kvm,
+            Accel::Soft => Self::Soft,
+        }
+    }
+}
+
+impl GuestArgs {
+    /// The host's files that the guest is made from.
+    pub fn inputs(&self) -> Vec<&Path> {
+        let images = self.kernel.iter().chain(&self.initrd);
+        let disks = self.disk.iter().map(|disk| &disk.path);
+        images
+            .chain(disks)
+            .chain(self.copy.iter().map(|copy| &copy.host))
+            .map(AsRef::as_ref)
+            .collect()
+    }
+
+    pub(super) fn describe(&self) -> Guest {
+        Guest {
+            kernel: self.kernel.clone(),
+            modules: self.modules.clone(),
+            initrd: self.initrd.clone(),
+            cmdline: self.cmdline.clone(),
+            verbose: self.console,
+            copies: self.copy.clone(),
+            rootfs: self.rootfs.clone(),
+            disks: self.disk.len(),
+            network: !self.publish.is_empty() || self.tap.is_some(),
+            command: self.command.clone(),
+        }
+    }
+}
+
+fn memory(text: &str) -> Result<u64, String> {
+    let size = units::size(text)?;
+    if size < MIB && text.ends_with(|last: char| last.is_ascii_digit()) {
+        return Err(format!("that is {size} bytes; add a unit, as in 512M"));
+    }
+    size.checked_next_multiple_of(MIB).ok_or_else(|| "that is too much".into())
+}
+
+/// A name that exists is taken whole, even if it has a colon.
+fn copy(text: OsString) -> std::io::Result<FileCopy> {
+    let bytes = text.as_bytes();
+    let colon = bytes.iter().rposition(|&byte| byte == b':').filter(|_| !Path::new(&text).exists());
+    let Some(colon) = colon else {
+        return Ok(FileCopy { guest: path::absolute(&text)?, host: text.into() });
+    };
+    let [host, guest] = [&bytes[..colon], &bytes[colon + 1..]].map(OsStr::from_bytes);
+    let (host, mut guest) = (PathBuf::from(host), PathBuf::from(guest));
+    // As with cp, a file goes into a folder that is written with a slash.
+    if bytes.ends_with(b"/") && host.is_file() {
+        guest.extend(host.file_name());
+    }
+    Ok(FileCopy { host, guest })
+}
+
+fn disk(text: OsString) -> Disk {
+    match text.as_bytes().strip_suffix(b":ro") {
+        Some(path) => Disk { path: OsStr::from_bytes(path).into(), mode: DiskMode::ReadOnly },
+        None => Disk { path: text.into(), mode: DiskMode::Writable },
+    }
+}
+
+fn publish(text: &str) -> Result<Publish, String> {
+    let parsed = text.rsplit_once(':').and_then(|(host, guest)| {
+        let guest_port = guest.parse().ok().filter(|&port| port != 0)?;
+        Some(Publish { host: units::socket_address(host).ok()?, guest_port })
+    });
+    parsed.ok_or_else(|| "it looks like 8080:80 or 0.0.0.0:8080:80".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_lands_at_the_same_path_or_where_it_is_told() {
+        let guest = |text: &str| copy(text.into()).unwrap().guest;
+        assert_eq!(guest("/bin/sh"), Path::new("/bin/sh"));
+        assert_eq!(guest("/bin/sh:/opt/shell"), Path::new("/opt/shell"));
+        assert_eq!(guest("/bin/sh:/opt/"), Path::new("/opt/sh"));
+        assert_eq!(guest("Cargo.toml"), std::env::current_dir().unwrap().join("Cargo.toml"));
+    }
+
+    #[test]
+    fn a_port_is_published_on_loopback_unless_told_otherwise() {
+        assert_eq!(publish("8080:80").unwrap().host.to_string(), "127.0.0.1:8080");
+        assert_eq!(publish("[::1]:8080:80").unwrap().guest_port, 80);
+        assert!(["80", "8080:0", "a:80"].map(publish).iter().all(Result::is_err));
+    }
+}

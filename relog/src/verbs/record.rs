@@ -1,0 +1,103 @@
+//! `relog record`.
+
+use std::{fs::File, os::unix::fs::FileTypeExt, path::Path, sync::Arc, time::Duration};
+
+use relog_recording::{Header, Level, Origin};
+use relog_vmm::log::{self, KeepLast, Saver};
+
+use crate::{
+    error::{About, Result},
+    guest::{self, GuestArgs, Session},
+    output::OutputArgs,
+    units,
+};
+
+/// Run a guest and record it
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  relog record -o vm.rec -- sh -c 'date; head -c 8 /dev/urandom | xxd'
+  relog record -o web.rec --rootfs debian --publish 8080:80 --keep-last 5m -- nginx -g 'daemon off;'")]
+pub struct Args {
+    #[command(flatten)]
+    output: OutputArgs,
+    /// How often to store the machine's state, from which later replays can start
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::duration)]
+    checkpoint_every: u64,
+    /// Keep only the end of the run; SIGUSR1 saves it as OUT.1, OUT.2, ... while the guest runs on
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    keep_last: Option<u64>,
+    #[command(flatten)]
+    guest: GuestArgs,
+}
+
+pub fn run(args: Args) -> Result {
+    guest::exit(record(&args))
+}
+
+fn record(args: &Args) -> Result<u8> {
+    let (output, inputs) = (&args.output, args.guest.inputs());
+    let streaming = is_stream(&output.path);
+    if !streaming {
+        output.check(&inputs)?;
+    }
+    let mut header = Header::new(Level::Machine, Origin::Original);
+    let mut session = Session::open(&args.guest, |boot| {
+        let kernel = relog_introspect::describe(&boot.vmlinux);
+        (header.kernel_profile, header.kernel_symbols) = (kernel.profile, kernel.symbols);
+    })?;
+
+    let mut draft = (!streaming).then(|| output.create_unguarded(&inputs)).transpose()?;
+    let file = match &draft {
+        Some(draft) => draft.file()?,
+        None => File::options().write(true).open(&output.path).about(&output.path)?,
+    };
+    let saver = session.machine.record(file, header, log_options(args)).about(&output.path)?;
+    // A file that grows as the guest runs gets its name now, so that it outlives a killed relog.
+    draft.take_if(|_| saver.is_none()).map(|draft| draft.commit()).transpose()?;
+
+    let mut saves = 0;
+    let status = session.run(|| match &saver {
+        Some(saver) => save_window(saver, &output.path, &mut saves).unwrap_or_else(|error| {
+            tracing::error!("{}", error.message.unwrap_or_default());
+        }),
+        None => tracing::warn!("SIGUSR1 saves a window only with --keep-last"),
+    });
+    let committed = draft.map(|draft| draft.commit()).transpose();
+    status.and_then(|status| committed.map(|_| status))
+}
+
+/// Whether a path is a pipe or a device such as /dev/null, which is written and not replaced.
+fn is_stream(path: &Path) -> bool {
+    path.metadata()
+        .is_ok_and(|file| file.file_type().is_fifo() || file.file_type().is_char_device())
+}
+
+fn log_options(args: &Args) -> log::Options {
+    let name = args.output.path.display().to_string();
+    log::Options {
+        checkpoint_every: Some(Duration::from_nanos(args.checkpoint_every)),
+        keep_last: args.keep_last.map(|window| KeepLast {
+            window: Duration::from_nanos(window),
+            folder: args.output.folder().into(),
+        }),
+        on_stop: Arc::new(move |error| {
+            tracing::error!("{name}: recording stopped: {error}; the guest runs on");
+        }),
+    }
+}
+
+/// Saves the window under the next number that no file has.
+fn save_window(saver: &Saver, base: &Path, saves: &mut u64) -> Result {
+    let path = loop {
+        *saves += 1;
+        let path = base.with_added_extension(saves.to_string());
+        if path.symlink_metadata().is_err() {
+            break path;
+        }
+    };
+    let draft = OutputArgs { path: path.clone(), force: false }.create_unguarded(&[])?;
+    saver.save(draft.file()?).about(&path)?;
+    draft.commit()?;
+    eprintln!("relog: saved {}", path.display());
+    Ok(())
+}

@@ -1,0 +1,20 @@
+//! `relog run`.
+
+use crate::{
+    error::Result,
+    guest::{self, GuestArgs, Session},
+};
+
+/// Run a guest without recording it
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  relog run
+  relog run --copy /usr/bin/xz -- /usr/bin/xz --version")]
+pub struct Args {
+    #[command(flatten)]
+    guest: GuestArgs,
+}
+
+pub fn run(args: Args) -> Result {
+    guest::exit(Session::open(&args.guest, |_| ()).and_then(|session| session.run(|| ())))
+}
