@@ -62,6 +62,7 @@ pub fn compile(name: &str) -> PathBuf {
             .args(["-O1", "-g", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-pthread", "-I"])
             .args([source("guests"), file, "-o".into(), program.clone()])
             .args(options.flat_map(str::split_whitespace))
+            .within(&source("guests"))
             .succeeds();
         compiled.insert(name.into());
     }

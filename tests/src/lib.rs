@@ -9,6 +9,7 @@
 mod client;
 mod debian;
 mod files;
+mod process;
 mod recording;
 mod run;
 mod web;

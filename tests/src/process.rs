@@ -1,0 +1,33 @@
+//! What a running process uses, from /proc.
+
+use std::{fs, os::unix::fs::MetadataExt, path::Path};
+
+use crate::Running;
+
+impl Running {
+    /// The memory that the program has now, in bytes.
+    pub fn resident_bytes(&self) -> u64 {
+        self.status_bytes("VmRSS:")
+    }
+
+    /// The most memory that the program has had, in bytes.
+    pub fn peak_bytes(&self) -> u64 {
+        self.status_bytes("VmHWM:")
+    }
+
+    /// The disk space of the files without a name that the program has open in `folder`.
+    pub fn nameless_bytes(&self, folder: &Path) -> u64 {
+        let open = fs::read_dir(format!("/proc/{}/fd", self.pid())).expect("the program runs");
+        open.flatten()
+            .filter(|fd| fs::read_link(fd.path()).is_ok_and(|file| file.starts_with(folder)))
+            .filter_map(|fd| fs::metadata(fd.path()).ok().filter(|file| file.nlink() == 0))
+            .map(|file| file.blocks() * 512)
+            .sum()
+    }
+
+    fn status_bytes(&self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap_or_default();
+        let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"));
+        value.and_then(|value| value.trim().parse::<u64>().ok()).expect("the program runs") << 10
+    }
+}
