@@ -1,19 +1,51 @@
 //! An x86-64 processor with its RAM. It knows no device and no file.
+//!
+//! [`Cpu::run`] executes guest code until something needs the caller, which it says with an [`Exit`].
+//! An [`Observer`] can watch memory. The guest can never tell what was cached or translated.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `table` | how each instruction is treated |
+//! | `translate` | writes host code for blocks of guest code |
+//! | `native` | enters and leaves that code |
+//! | `dispatch` | the run loop, and TLB misses |
+//! | `interpret` | system instructions, strings and traps |
+//! | `memory` | the MMU, and all that must change when RAM does |
+//!
+//! Guest code is untrusted. Translated code reaches memory only through a TLB entry or an answer of
+//! the dispatcher, and both point into the guest's RAM. `unsafe` is in `mapping`, `ram`, `native`
+//! and the one call of it in `dispatch`.
 
 mod address;
 pub mod bits;
+mod cpu;
+mod dispatch;
 mod error;
 mod exit;
+mod fpu;
+mod interpret;
 mod mapping;
+mod memory;
+mod native;
 mod observer;
 mod profile;
 mod ram;
+mod register_set;
+mod sought;
 mod state;
+mod table;
+mod translate;
 
 pub use address::{Frame, PAGE_SIZE, Page, PhysAddr, VirtAddr};
+pub use cpu::Cpu;
 pub use error::Error;
 pub use exit::{Exception, Exit, Shutdown, Source, Target, Trap};
+pub use fpu::XsaveArea;
+pub use memory::{Loan, Memory, Revocation, Tracker, Translation, page_fingerprint};
 pub use observer::{Access, Agent, Kind, Observer, Unobserved, Verdict};
 pub use profile::{Profile, host_model, host_vendor};
 pub use ram::Ram;
+pub use register_set::RegisterSet;
+pub use sought::Sought;
 pub use state::{Registers, State, System, Table, X87, gpr};
+pub use table::Treatment;

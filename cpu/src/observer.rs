@@ -31,6 +31,8 @@ pub enum Agent {
 pub struct Access {
     /// What it does.
     pub kind: Kind,
+    /// False for a write that replaces every byte without looking at it.
+    pub reads: bool,
     /// Who makes it.
     pub agent: Agent,
     /// The virtual address; for the walker the one being translated, for a device zero.

@@ -89,6 +89,12 @@ impl Ram {
         self.contains(frame).then(|| &mut self.pages[frame.0 as usize])
     }
 
+    pub(crate) fn copy_within(&mut self, from: PhysAddr, to: PhysAddr, length: usize) {
+        self.pages
+            .as_flattened_mut()
+            .copy_within(from.0 as usize..from.0 as usize + length, to.0 as usize);
+    }
+
     /// Fills `bytes` from `at`, or returns `None` if some of the range is not RAM.
     pub fn read(&self, at: PhysAddr, bytes: &mut [u8]) -> Option<()> {
         at.pieces(bytes.len()).try_for_each(|(at, range)| {

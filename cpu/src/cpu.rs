@@ -1,0 +1,271 @@
+//! The processor as its users see it.
+
+use crate::bits::flags;
+use crate::dispatch::Bounce;
+use crate::interpret::{Interpreter, Pending};
+use crate::translate::{MAX_BLOCK, MAX_LENGTH, Translator, decode_at};
+use crate::{
+    Error, Memory, Observer, Profile, Ram, RegisterSet, Registers, Shutdown, Sought, State, System,
+    Translation, Trap, VirtAddr,
+};
+use iced_x86::Instruction;
+
+/// An x86-64 processor and its memory.
+///
+/// Its *count* rises by one for each instruction, each delivered trap, and each chunk of a `rep`.
+/// A chunk ends where either operand's page does, so one number names every state of a run.
+pub struct Cpu {
+    pub(crate) profile: Profile,
+    pub(crate) state: State,
+    pub(crate) memory: Memory,
+    pub(crate) translator: Translator,
+    pub(crate) count: u64,
+    pub(crate) kernel_count: u64,
+    pub(crate) interrupt_waiting: bool,
+    /// The instruction that waits for [`Self::supply`].
+    pub(crate) pending: Option<Pending>,
+    /// Sorted.
+    pub(crate) breakpoints: Vec<VirtAddr>,
+    pub(crate) sought: Option<Sought>,
+    /// The counts at which a breakpoint and a candidate were last reported.
+    pub(crate) reported: [Option<u64>; 2],
+    pub(crate) guarded: RegisterSet,
+    /// The host's register units that recent code has asked for.
+    pub(crate) units: u8,
+    pub(crate) bounce: Box<Bounce>,
+}
+
+impl Cpu {
+    /// The last instructions before a limit, up to this many, run one at a time.
+    pub const SLACK: u64 = MAX_BLOCK + 1;
+
+    /// A processor in kernel mode with zeroed RAM. Memory costs nothing until it is used.
+    pub fn new(profile: Profile, ram_size: u64) -> Result<Self, Error> {
+        let missing = profile.missing_features();
+        if !missing.is_empty() {
+            return Err(Error::MissingFeatures(missing));
+        }
+        crate::native::catch_faults();
+        let mut cpu = Self {
+            profile,
+            state: State::default(),
+            memory: Memory::new(ram_size)?,
+            translator: Translator::new(profile)?,
+            count: 0,
+            kernel_count: 0,
+            interrupt_waiting: false,
+            pending: None,
+            breakpoints: Vec::new(),
+            sought: None,
+            reported: [None; 2],
+            guarded: RegisterSet::EMPTY,
+            units: 0,
+            bounce: Box::default(),
+        };
+        cpu.set_state(State::default());
+        Ok(cpu)
+    }
+
+    /// The CPU model.
+    pub fn profile(&self) -> Profile {
+        self.profile
+    }
+
+    /// All registers.
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    /// Replaces all registers.
+    pub fn set_state(&mut self, state: State) {
+        self.state.registers = state.registers;
+        self.set_system(state.system);
+    }
+
+    /// The registers that a thread owns.
+    pub fn registers(&self) -> &Registers {
+        &self.state.registers
+    }
+
+    /// The same, to change them.
+    pub fn registers_mut(&mut self) -> &mut Registers {
+        &mut self.state.registers
+    }
+
+    /// The registers that the operating system owns.
+    pub fn system(&self) -> &System {
+        &self.state.system
+    }
+
+    /// Replaces them. Switching page tables costs no flush.
+    pub fn set_system(&mut self, system: System) {
+        self.memory.configure(&system);
+        self.state.system = system;
+    }
+
+    /// The count of instructions and traps.
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    /// Sets the count, as after going back to a checkpoint.
+    pub fn set_count(&mut self, count: u64) {
+        self.count = count;
+        self.reported = [None; 2];
+    }
+
+    /// How many instructions have run in kernel mode and how many traps have been delivered.
+    pub fn kernel_count(&self) -> u64 {
+        self.kernel_count
+    }
+
+    /// The contents of RAM.
+    pub fn ram(&self) -> &Ram {
+        self.memory.ram()
+    }
+
+    /// RAM with its caches.
+    pub fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    /// The same, to change it.
+    pub fn memory_mut(&mut self) -> &mut Memory {
+        &mut self.memory
+    }
+
+    /// Translates an address in the current address space, with no side effects.
+    pub fn translate(&self, address: VirtAddr) -> Option<Translation> {
+        self.ram().translate(self.system().page_tables(), address)
+    }
+
+    /// Reads the current address space, with no side effects and whatever the rights are.
+    pub fn read_virtual(&self, address: VirtAddr, bytes: &mut [u8]) -> Option<()> {
+        self.ram().read_virtual(self.system().page_tables(), address, bytes)
+    }
+
+    /// The instruction at `rip`, if its bytes are mapped. There are no side effects.
+    pub fn next_instruction(&self) -> Option<Instruction> {
+        let (rip, mut bytes) = (VirtAddr(self.registers().rip), [0; MAX_LENGTH]);
+        rip.pieces(MAX_LENGTH).find_map(|(at, range)| {
+            let end = range.end;
+            self.read_virtual(at, &mut bytes[range])
+                .map_or(Some(None), |()| decode_at(&bytes[..end], rip.0).map(Some))
+        })?
+    }
+
+    /// The six arithmetic flags: the low byte of `rflags`, with the overflow flag as bit 3.
+    pub fn arithmetic_flags(&self) -> u8 {
+        let flags = self.registers().rflags & flags::ARITHMETIC;
+        (flags | flags >> 8) as u8
+    }
+
+    /// Sets what [`Self::arithmetic_flags`] gives.
+    pub fn set_arithmetic_flags(&mut self, packed: u8) {
+        let unpacked = u64::from(packed) | u64::from(packed) << 8;
+        let rflags = &mut self.state.registers.rflags;
+        *rflags = *rflags & !flags::ARITHMETIC | unpacked & flags::ARITHMETIC;
+    }
+
+    /// Whether the processor would take an interrupt now.
+    pub fn is_interruptible(&self) -> bool {
+        let system = self.system();
+        self.registers().rflags & flags::IF != 0
+            && !system.interrupt_shadow
+            && !system.step_trap_due
+    }
+
+    /// Asks for [`Exit::Interruptible`](crate::Exit::Interruptible) as soon as it is true.
+    pub fn set_interrupt_waiting(&mut self, waiting: bool) {
+        self.interrupt_waiting = waiting;
+    }
+
+    /// Completes the instruction that gave the last [`Exit::Read`](crate::Exit::Read).
+    pub fn supply(&mut self, value: u64) {
+        if let Some(pending) = self.pending.take() {
+            let before = self.begin_instruction();
+            pending.complete(&mut self.state, value);
+            self.retire(before);
+        }
+    }
+
+    /// Enters the kernel.
+    pub fn deliver(&mut self, trap: Trap, observer: &mut dyn Observer) -> Result<(), Shutdown> {
+        let instruction = if trap == Trap::Descriptor { self.next_instruction() } else { None };
+        self.dismiss_trap();
+        self.kernel_count += 1;
+        Interpreter::new(
+            self.profile,
+            &mut self.state,
+            &mut self.memory,
+            &mut Unstoppable(observer),
+        )
+        .deliver(trap, instruction)
+    }
+
+    /// Counts a trap without delivering it, where there is no kernel to enter.
+    pub fn dismiss_trap(&mut self) {
+        self.count = self.count.wrapping_add(1);
+        self.state.system.step_trap_due = false;
+        self.state.system.interrupt_shadow = false;
+        self.units = 0;
+    }
+
+    /// Replaces the breakpoints. They hold in every address space and mode, and change no memory.
+    pub fn set_breakpoints(&mut self, addresses: impl IntoIterator<Item = VirtAddr>) {
+        let sought = self.sought.clone();
+        self.seek(None);
+        self.breakpoints = addresses.into_iter().collect();
+        self.breakpoints.sort_unstable();
+        self.seek(sought);
+    }
+
+    /// Asks for [`Exit::Candidate`](crate::Exit::Candidate) wherever the state fits, or no longer.
+    pub fn seek(&mut self, sought: Option<Sought>) {
+        // Blocks hold the old digest, so they go even if the address stays.
+        self.memory.set_probes(self.breakpoints.clone());
+        if let Some(sought) = &sought {
+            self.memory.set_probes(self.breakpoints.iter().copied().chain([sought.rip]).collect());
+        }
+        self.reported[1] = None;
+        self.sought = sought;
+    }
+
+    /// Asks for [`Exit::Guarded`](crate::Exit::Guarded) before each instruction that uses one of
+    /// these registers. Only the first call with any is expensive.
+    pub fn guard(&mut self, registers: RegisterSet) {
+        if registers != RegisterSet::EMPTY && !std::mem::replace(&mut self.translator.guards, true)
+        {
+            self.flush_code();
+        }
+        self.guarded = registers;
+    }
+
+    /// Throws all translated code away. The guest cannot tell.
+    pub fn flush_code(&mut self) {
+        self.memory.drop_all_code();
+        self.translator.reset();
+    }
+
+    /// Makes new translations check the TLB as they do on another vendor's host, or as on this one's
+    /// again. The guest cannot tell; this lets one host test both.
+    pub fn swap_check_form(&mut self) {
+        self.translator.swap_check_form();
+    }
+}
+
+/// Passes accesses on, but never stops one.
+struct Unstoppable<'a>(&'a mut dyn Observer);
+
+impl Observer for Unstoppable<'_> {
+    fn access(&mut self, ram: &Ram, access: &crate::Access) -> crate::Verdict {
+        match self.0.access(ram, access) {
+            crate::Verdict::Stop => crate::Verdict::Once,
+            verdict => verdict,
+        }
+    }
+
+    fn next_eviction(&mut self) -> Option<crate::Frame> {
+        self.0.next_eviction()
+    }
+}

@@ -1,0 +1,229 @@
+//! The processor's accesses to virtual memory: the TLB first, then a walk that fills it.
+
+use super::walk::Path;
+use super::{CodeId, Memory, watch};
+use crate::bits::{page_fault, pte, vector};
+use crate::{Access, Agent, Exception, Exit, Frame, Kind, Observer, PhysAddr, Verdict, VirtAddr};
+
+/// What physical addresses without RAM or a device read as.
+const OPEN_BUS: u8 = 0xff;
+
+impl Memory {
+    /// The frame that the TLB holds for a data access.
+    #[inline]
+    pub(crate) fn cached(&self, address: VirtAddr, write: bool, user: bool) -> Option<Frame> {
+        self.tlb.data(self.group(user, address), address, write)
+    }
+
+    /// The frame and translations that the TLB holds for a fetch.
+    #[inline]
+    pub(crate) fn cached_code(&self, address: VirtAddr, user: bool) -> Option<(Frame, CodeId)> {
+        let frame = self.tlb.fetch(self.group(user, address), address)?;
+        Some((frame, self.code_id(frame, user)?))
+    }
+
+    /// Resolves an access within one page. The answer need not be RAM.
+    #[inline]
+    pub(crate) fn locate(
+        &mut self,
+        virt: VirtAddr,
+        length: usize,
+        need: Need,
+        user: bool,
+        observer: &mut dyn Observer,
+    ) -> Result<PhysAddr, Exit> {
+        let group = self.group(user, virt);
+        let hit = match need.kind {
+            Kind::Fetch => self.tlb.fetch(group, virt),
+            kind => self.tlb.data(group, virt, kind == Kind::Write),
+        };
+        match hit {
+            Some(frame) => Ok(frame.address() + virt.offset() as u64),
+            None => self.miss(virt, length, need, user, observer),
+        }
+    }
+
+    fn miss(
+        &mut self,
+        virt: VirtAddr,
+        length: usize,
+        need: Need,
+        user: bool,
+        observer: &mut dyn Observer,
+    ) -> Result<PhysAddr, Exit> {
+        let Need { kind, reads } = need;
+        let phys = self.walk(virt, kind, user, observer)?;
+        let frame = phys.frame();
+        if !self.ram.contains(frame) {
+            return Ok(phys);
+        }
+        let generation = self.tables.generation;
+        let agent = if user { Agent::User } else { Agent::Kernel };
+        let verdict = self.report(observer, &Access { kind, reads, agent, virt, phys, length });
+        if verdict == Verdict::Stop {
+            return Err(Exit::Stopped);
+        }
+        let unwatched = kind != Kind::Write || self.before_write(phys, length);
+        // The tables that the walk went through may have lost their watch since.
+        if verdict == Verdict::Cache && unwatched && generation == self.tables.generation {
+            let group = self.group(user, virt);
+            if kind == Kind::Fetch {
+                let id = self.prepare_code(virt, frame, user);
+                let blocks = self.blocks(id).as_ptr() as u64;
+                self.tlb.fill_fetch(group, virt, frame, blocks);
+            } else {
+                let host = self.ram.host_address(frame.address());
+                self.tlb.fill_data(group, virt, frame, host, kind == Kind::Write);
+            }
+        }
+        Ok(phys)
+    }
+
+    /// Walks the page tables as the hardware does. Only a walk that succeeds sets bits in them.
+    fn walk(
+        &mut self,
+        virt: VirtAddr,
+        kind: Kind,
+        user: bool,
+        observer: &mut dyn Observer,
+    ) -> Result<PhysAddr, Exception> {
+        if !virt.is_canonical() {
+            return Err(Exception::PROTECTION);
+        }
+        let rules = self.tables.rules;
+        let path = Path::follow(&self.ram, self.tables.root, virt, rules.no_execute);
+        let walker =
+            |kind, phys| Access { kind, reads: true, agent: Agent::Walker, virt, phys, length: 8 };
+        for &(at, _) in path.entries() {
+            self.report(observer, &walker(Kind::Read, at));
+        }
+        let allowed = path.outcome.and_then(|page| {
+            page.allows(kind, user, rules).then_some(page).ok_or(page_fault::PRESENT)
+        });
+        let page = allowed.map_err(|reason| {
+            let cause = match kind {
+                Kind::Write => page_fault::WRITE,
+                Kind::Fetch if rules.no_execute || rules.smep => page_fault::FETCH,
+                _ => 0,
+            };
+            let error = reason | cause | if user { page_fault::USER } else { 0 };
+            Exception { vector: vector::PAGE_FAULT, error, address: virt }
+        })?;
+        for (depth, &(at, entry)) in path.entries().iter().enumerate() {
+            let dirty = kind == Kind::Write && depth + 1 == path.entries().len();
+            let bits = pte::ACCESSED | if dirty { pte::DIRTY } else { 0 };
+            if entry & bits != bits {
+                self.report(observer, &walker(Kind::Write, at));
+                self.set_entry_bits(at, bits as u8);
+            }
+        }
+        self.watch_path(self.group(user, virt), virt, &path);
+        Ok(page.phys)
+    }
+
+    /// Sets the accessed or dirty bit, which leaves every cached translation right.
+    fn set_entry_bits(&mut self, at: PhysAddr, bits: u8) {
+        if self.frames[at.frame().0 as usize].watch & (watch::CODE | watch::LENT_FOR_EXECUTING) != 0
+        {
+            self.before_write(at, 1);
+        }
+        self.mark_dirty(at.frame());
+        if let Some(page) = self.ram.page_mut(at.frame()) {
+            page[at.offset()] |= bits;
+        }
+    }
+
+    #[inline]
+    pub(super) fn report(&mut self, observer: &mut dyn Observer, access: &Access) -> Verdict {
+        let verdict = observer.access(&self.ram, access);
+        while let Some(frame) = observer.next_eviction() {
+            self.evict(frame);
+        }
+        verdict
+    }
+
+    /// Resolves an access of up to a page, which may straddle two.
+    #[inline]
+    pub(crate) fn reach(
+        &mut self,
+        virt: VirtAddr,
+        length: usize,
+        need: Need,
+        user: bool,
+        observer: &mut dyn Observer,
+    ) -> Result<Reach, Exit> {
+        let split = length.min(crate::PAGE_SIZE - virt.offset());
+        let first = self.locate(virt, split, need, user, observer)?;
+        let second = match length - split {
+            0 => None,
+            rest => Some(self.locate(virt + split as u64, rest, need, user, observer)?),
+        };
+        Ok(Reach { first, second, split })
+    }
+
+    #[inline]
+    pub(crate) fn load(&self, reach: Reach, bytes: &mut [u8]) {
+        let (head, tail) = bytes.split_at_mut(reach.split);
+        let load = |at: PhysAddr, part: &mut [u8]| match self.ram.page(at.frame()) {
+            Some(page) => part.copy_from_slice(&page[at.offset()..][..part.len()]),
+            None => part.fill(OPEN_BUS),
+        };
+        load(reach.first, head);
+        if let Some(second) = reach.second {
+            load(second, tail);
+        }
+    }
+
+    /// Copies within RAM, from one page to one page.
+    #[inline]
+    pub(crate) fn copy(&mut self, from: PhysAddr, to: PhysAddr, length: usize) -> Option<()> {
+        self.ram.page(from.frame())?;
+        self.bytes_mut(to, length)?;
+        self.ram.copy_within(from, to, length);
+        Some(())
+    }
+
+    #[inline]
+    pub(crate) fn store(&mut self, reach: Reach, bytes: &[u8]) {
+        let (head, tail) = bytes.split_at(reach.split);
+        for (at, part) in [(Some(reach.first), head), (reach.second, tail)] {
+            if let Some(target) = at.and_then(|at| self.bytes_mut(at, part.len())) {
+                target.copy_from_slice(part);
+            }
+        }
+    }
+}
+
+/// Where the bytes of an access lie.
+#[derive(Clone, Copy)]
+pub(crate) struct Reach {
+    pub(crate) first: PhysAddr,
+    pub(crate) second: Option<PhysAddr>,
+    /// The number of bytes at `first`.
+    split: usize,
+}
+
+impl Reach {
+    /// A part of an access in one page, or the whole of one that straddles two.
+    pub(crate) fn part(self, skipped: usize, length: usize) -> Self {
+        Self { first: self.first + skipped as u64, split: self.split.min(length), ..self }
+    }
+}
+
+/// What an instruction does with its operand.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Need {
+    pub(crate) kind: Kind,
+    pub(crate) reads: bool,
+}
+
+impl Need {
+    pub(crate) const LOAD: Self = Self { kind: Kind::Read, reads: true };
+    pub(crate) const STORE: Self = Self { kind: Kind::Write, reads: false };
+    pub(crate) const MODIFY: Self = Self { kind: Kind::Write, reads: true };
+    pub(crate) const FETCH: Self = Self { kind: Kind::Fetch, reads: true };
+
+    pub(crate) fn writes(self) -> bool {
+        self.kind == Kind::Write
+    }
+}

@@ -1,0 +1,88 @@
+//! Which frames have been written, and the fingerprint of RAM.
+
+use super::Memory;
+use crate::{Frame, PAGE_SIZE, Page};
+use std::sync::LazyLock;
+use twox_hash::XxHash3_64;
+
+/// The users of dirty sets. Each has a set of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tracker {
+    /// The recorder's checkpoints.
+    Checkpoint,
+    /// A debugger's checkpoints.
+    Debugger,
+    /// A stage.
+    Stage,
+}
+
+const FINGERPRINT: usize = 3;
+const EVER: usize = 4;
+pub(super) const SETS: usize = 5;
+const ALL_SETS: u8 = (1 << SETS) - 1;
+
+/// One frame's share of [`Memory::fingerprint`], which is the wrapping sum. A zero page gives zero.
+pub fn page_fingerprint(frame: Frame, page: &Page) -> u64 {
+    static ZERO: LazyLock<u64> = LazyLock::new(|| XxHash3_64::oneshot(&[0; PAGE_SIZE]));
+    let weight = XxHash3_64::oneshot(&frame.0.to_le_bytes()) | 1;
+    (XxHash3_64::oneshot(page) ^ *ZERO).wrapping_mul(weight)
+}
+
+impl Memory {
+    /// Notes that a frame of RAM may have been written.
+    #[inline]
+    pub fn mark_dirty(&mut self, frame: Frame) {
+        self.add_to_sets(frame, ALL_SETS);
+    }
+
+    /// The same for a frame whose share of the fingerprint is up to date.
+    pub(super) fn mark_hashed_dirty(&mut self, frame: Frame) {
+        self.add_to_sets(frame, ALL_SETS & !(1 << FINGERPRINT));
+    }
+
+    #[inline]
+    fn add_to_sets(&mut self, frame: Frame, sets: u8) {
+        let member = &mut self.frames[frame.0 as usize].dirty;
+        let mut missing = sets & !*member;
+        *member |= sets;
+        while missing != 0 {
+            self.dirty[missing.trailing_zeros() as usize].push(frame);
+            missing &= missing - 1;
+        }
+    }
+
+    /// The frames that may have been written since the last call for this tracker.
+    pub fn take_dirty(&mut self, tracker: Tracker) -> Vec<Frame> {
+        self.take_set(tracker as usize)
+    }
+
+    fn take_set(&mut self, set: usize) -> Vec<Frame> {
+        let frames = std::mem::take(&mut self.dirty[set]);
+        for &frame in &frames {
+            self.frames[frame.0 as usize].dirty &= !(1 << set);
+            self.tlb.protect(frame);
+        }
+        frames
+    }
+
+    /// Every frame that may not be zero.
+    pub fn written(&self) -> &[Frame] {
+        &self.dirty[EVER]
+    }
+
+    /// A hash of all RAM. Only frames written since the last call are read.
+    pub fn fingerprint(&mut self) -> u64 {
+        for frame in self.take_set(FINGERPRINT) {
+            self.rehash(frame);
+        }
+        self.fingerprint
+    }
+
+    /// Brings one frame's share of the fingerprint up to date, and says whether it changed.
+    pub(super) fn rehash(&mut self, frame: Frame) -> bool {
+        let new = self.ram.page(frame).map_or(0, |page| page_fingerprint(frame, page));
+        let old = std::mem::replace(&mut self.frames[frame.0 as usize].hash, new);
+        self.fingerprint = self.fingerprint.wrapping_sub(old).wrapping_add(new);
+        new != old
+    }
+}

@@ -1,0 +1,123 @@
+//! Lends user pages to another engine, which keeps page tables of its own.
+//!
+//! The other engine must never cause an effect that the guest can see, so it gets only pages whose
+//! accessed bit, and for writing whose dirty bit, is already set. It learns from [`Revocation`]s
+//! what to unmap before it runs again.
+
+use super::tlb::{Group, SPACES};
+use super::walk::Path;
+use super::{Memory, watch};
+use crate::bits::pte;
+use crate::{Frame, VirtAddr};
+
+/// Beyond this many queued revocations, whole address spaces are given up.
+const QUEUE_LIMIT: usize = 16_384;
+
+/// A user page that the other engine may map.
+#[derive(Clone, Copy, Debug)]
+pub struct Loan {
+    /// Its frame.
+    pub frame: Frame,
+    /// Whether it may be written, after [`Memory::lend_for_writing`].
+    pub writable: bool,
+    /// Whether it may be executed, after [`Memory::lend_for_executing`].
+    pub executable: bool,
+}
+
+/// What the other engine must unmap.
+#[derive(Clone, Copy, Debug)]
+pub enum Revocation {
+    /// Everything in an address space.
+    Space(usize),
+    /// A number of pages in an address space.
+    Pages(usize, VirtAddr, u64),
+    /// The rights to write and execute a frame, in every address space.
+    Frame(Frame),
+}
+
+#[derive(Default)]
+pub(super) struct Mirror {
+    held: [bool; SPACES],
+    queue: Vec<Revocation>,
+}
+
+impl Mirror {
+    pub(super) fn holds(&self, space: usize) -> bool {
+        self.held[space]
+    }
+
+    pub(super) fn revoke_space(&mut self, space: usize) {
+        if std::mem::take(&mut self.held[space]) {
+            self.queue.push(Revocation::Space(space));
+        }
+    }
+
+    pub(super) fn revoke_pages(&mut self, space: usize, start: VirtAddr, pages: u64) {
+        if self.queue.len() >= QUEUE_LIMIT {
+            self.revoke_space(space);
+        } else if self.held[space] {
+            self.queue.push(Revocation::Pages(space, start, pages));
+        }
+    }
+
+    pub(super) fn revoke_frame(&mut self, frame: Frame) {
+        self.queue.push(Revocation::Frame(frame));
+    }
+}
+
+impl Memory {
+    /// The number of address spaces that can be on loan at once.
+    pub const SPACES: usize = SPACES;
+
+    /// The number, below [`Self::SPACES`], under which the current address space is lent.
+    pub fn space(&self) -> usize {
+        self.tables.space
+    }
+
+    /// Offers a page of the current address space for reading.
+    pub fn lend(&mut self, address: VirtAddr) -> Option<Loan> {
+        let path = Path::follow(&self.ram, self.tables.root, address, self.tables.rules.no_execute);
+        let page = path.outcome.ok().filter(|page| page.user && address.is_canonical())?;
+        let frame = page.phys.frame();
+        if !self.ram.contains(frame)
+            || path.entries().iter().any(|(_, entry)| entry & pte::ACCESSED == 0)
+        {
+            return None;
+        }
+        self.watch_path(Group::user(self.tables.space), address, &path);
+        self.mirror.held[self.tables.space] = true;
+        let dirty = path.entries().last().is_some_and(|(_, entry)| entry & pte::DIRTY != 0);
+        let watched = self.frames[frame.0 as usize].watch & watch::WRITES != 0;
+        Some(Loan {
+            frame,
+            writable: page.writable && dirty && !watched,
+            executable: page.executable,
+        })
+    }
+
+    /// Lets the other engine write a frame until it is revoked. Its writes are not seen: use
+    /// [`Self::settle`] or [`Self::mark_dirty`] before the next fingerprint or checkpoint.
+    pub fn lend_for_writing(&mut self, frame: Frame) {
+        self.frames[frame.0 as usize].watch |= watch::LENT_FOR_WRITING;
+    }
+
+    /// Promises a revocation before the frame next changes.
+    pub fn lend_for_executing(&mut self, frame: Frame) {
+        self.watch(frame, watch::LENT_FOR_EXECUTING);
+    }
+
+    /// Takes account of the other engine's writes to a frame, and says whether it has changed
+    /// since it was last hashed.
+    pub fn settle(&mut self, frame: Frame) -> bool {
+        let changed = self.rehash(frame);
+        if changed {
+            self.mark_hashed_dirty(frame);
+        }
+        changed
+    }
+
+    /// The revocations since the last call, in order.
+    pub fn take_revocations(&mut self) -> Vec<Revocation> {
+        std::mem::take(&mut self.mirror.queue)
+    }
+}

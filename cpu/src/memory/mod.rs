@@ -1,0 +1,196 @@
+//! RAM behind its MMU and caches.
+//!
+//! Every write passes [`Memory::before_write`], or a TLB entry that it approved. That one door keeps
+//! translated code (`code`), cached translations (`tables`), dirty sets (`dirty`) and pages on loan
+//! to another engine (`mirror`) in step with RAM.
+
+mod access;
+mod code;
+mod dirty;
+mod mirror;
+mod tables;
+mod tlb;
+mod walk;
+
+pub(crate) use access::{Need, Reach};
+pub(crate) use code::{Blocks, CodeId};
+pub use dirty::{Tracker, page_fingerprint};
+pub use mirror::{Loan, Revocation};
+pub(crate) use tlb::column;
+pub use walk::Translation;
+
+use crate::mapping::Mapping;
+use crate::native::Slots;
+use crate::{Access, Agent, Error, Frame, Kind, Observer, PhysAddr, Ram, VirtAddr};
+use bytemuck::{Pod, Zeroable};
+use tlb::{Group, Lane, Tlb};
+
+/// Why a frame is special.
+mod watch {
+    pub(super) const CODE: u8 = 1;
+    pub(super) const TABLE: u8 = 1 << 1;
+    /// It is the current top page table.
+    pub(super) const ROOT: u8 = 1 << 2;
+    pub(super) const LENT_FOR_EXECUTING: u8 = 1 << 3;
+    pub(super) const LENT_FOR_WRITING: u8 = 1 << 4;
+    /// The reasons for which each write must be seen.
+    pub(super) const WRITES: u8 = CODE | TABLE | ROOT | LENT_FOR_EXECUTING;
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct FrameInfo {
+    /// Its share of the fingerprint.
+    hash: u64,
+    /// Its [`CodeId`] plus one, for kernel and user mode.
+    code: [u16; 2],
+    watch: u8,
+    /// One bit for each dirty set that holds it.
+    dirty: u8,
+    padding: u16,
+}
+
+/// The guest's RAM, with everything that is cached about it.
+pub struct Memory {
+    ram: Ram,
+    frames: Mapping<FrameInfo>,
+    tlb: Tlb,
+    tables: tables::Tables,
+    code: code::CodePages,
+    mirror: mirror::Mirror,
+    dirty: [Vec<Frame>; dirty::SETS],
+    fingerprint: u64,
+}
+
+impl Memory {
+    pub(crate) fn new(size: u64) -> Result<Self, Error> {
+        let ram = Ram::new(size)?;
+        Ok(Self {
+            frames: Mapping::new(ram.frame_limit())?,
+            tlb: Tlb::new(ram.frame_limit())?,
+            tables: tables::Tables::default(),
+            code: code::CodePages::new()?,
+            mirror: mirror::Mirror::default(),
+            dirty: Default::default(),
+            fingerprint: 0,
+            ram,
+        })
+    }
+
+    /// The contents.
+    pub fn ram(&self) -> &Ram {
+        &self.ram
+    }
+
+    /// Writes to RAM, unobserved. It stops with `None` at the first page that is not RAM.
+    pub fn write(&mut self, at: PhysAddr, bytes: &[u8]) -> Option<()> {
+        at.pieces(bytes.len()).try_for_each(|(at, range)| {
+            self.bytes_mut(at, range.len())?.copy_from_slice(&bytes[range]);
+            Some(())
+        })
+    }
+
+    /// Opens part of one page for writing.
+    #[inline]
+    pub(crate) fn bytes_mut(&mut self, at: PhysAddr, length: usize) -> Option<&mut [u8]> {
+        if self.ram.contains(at.frame()) {
+            self.before_write(at, length);
+        }
+        Some(&mut self.ram.page_mut(at.frame())?[at.offset()..][..length])
+    }
+
+    /// Announces a device's write through [`Ram::regions`]. It stops where RAM ends.
+    pub fn will_write(&mut self, at: PhysAddr, length: u64, observer: &mut dyn Observer) {
+        for (phys, range) in at.pieces(length as usize) {
+            if !self.ram.contains(phys.frame()) {
+                break;
+            }
+            let length = range.len();
+            self.report(
+                observer,
+                &Access {
+                    kind: Kind::Write,
+                    reads: false,
+                    agent: Agent::Device,
+                    virt: VirtAddr(0),
+                    phys,
+                    length,
+                },
+            );
+            self.before_write(phys, length);
+        }
+    }
+
+    /// Makes every access to the frame miss the TLB, so that observers see it again.
+    pub fn evict(&mut self, frame: Frame) {
+        if self.ram.contains(frame) {
+            self.tlb.drop_frame(frame, Lane::Data);
+            self.tlb.drop_frame(frame, Lane::Fetch);
+            if self.frames[frame.0 as usize].watch & (watch::TABLE | watch::ROOT) != 0 {
+                self.evict_table(frame);
+            }
+        }
+    }
+
+    /// Evicts every frame. Translated code is kept.
+    pub fn flush_tlb(&mut self) {
+        Group::all().for_each(|group| self.flush_group(group));
+    }
+
+    /// Makes the next access to each page in the current address space's user mode miss the TLB.
+    pub fn flush_user_entries(&mut self) {
+        self.tlb.flush(Group::user(self.tables.space));
+    }
+
+    /// Prepares for a write within one frame of RAM, and says whether more may follow unseen.
+    #[inline]
+    fn before_write(&mut self, at: PhysAddr, length: usize) -> bool {
+        self.mark_dirty(at.frame());
+        self.frames[at.frame().0 as usize].watch & watch::WRITES == 0
+            || self.before_watched_write(at, length)
+    }
+
+    fn before_watched_write(&mut self, at: PhysAddr, length: usize) -> bool {
+        let frame = at.frame();
+        let reasons = self.frames[frame.0 as usize].watch;
+        if reasons & watch::CODE != 0 {
+            self.drop_code(frame);
+        }
+        if reasons & watch::LENT_FOR_EXECUTING != 0 {
+            self.frames[frame.0 as usize].watch &= !watch::LENT_FOR_EXECUTING;
+            self.mirror.revoke_frame(frame);
+        }
+        if reasons & (watch::TABLE | watch::ROOT) != 0 {
+            self.before_table_write(at, length);
+        }
+        self.frames[frame.0 as usize].watch & watch::WRITES == 0
+    }
+
+    /// Makes every write to the frame go through [`Self::before_write`].
+    fn watch(&mut self, frame: Frame, reason: u8) {
+        let info = &mut self.frames[frame.0 as usize];
+        let before = info.watch;
+        info.watch = (before | reason) & !watch::LENT_FOR_WRITING;
+        if before & watch::WRITES == 0 {
+            self.tlb.protect(frame);
+        }
+        if before & watch::LENT_FOR_WRITING != 0 {
+            self.mirror.revoke_frame(frame);
+        }
+    }
+
+    #[inline]
+    fn group(&self, user: bool, address: VirtAddr) -> Group {
+        match (user, address.is_high()) {
+            (true, _) => Group::user(self.tables.space),
+            (false, true) => Group::KERNEL_HIGH,
+            (false, false) => Group::KERNEL_LOW,
+        }
+    }
+
+    /// The scratch space of translated code, which leads to the mode's TLB entries.
+    #[inline]
+    pub(crate) fn slots(&mut self, user: bool) -> &mut Slots {
+        self.tlb.slots(self.group(user, VirtAddr(0)))
+    }
+}

@@ -1,0 +1,222 @@
+//! Keeps cached translations equal to the guest's page tables.
+//!
+//! Every table that a cached entry came from is watched for writes. So the guest never sees a stale
+//! entry, accessed and dirty bits do not depend on what is cached, and `invlpg` has nothing to do.
+
+use super::tlb::{Group, SPACES};
+use super::walk::{Path, Rules, entry_shift};
+use super::{Memory, watch};
+use crate::bits::{cr0, cr4, efer, pte};
+use crate::{Frame, PAGE_SIZE, PhysAddr, System, VirtAddr};
+use rustc_hash::FxHashMap;
+
+const DIRECTORY_ENTRY_SHIFT: u32 = entry_shift(2);
+
+/// One way in which a frame serves as a page table.
+#[derive(Clone, Copy, PartialEq)]
+struct Use {
+    group: Group,
+    /// The use lapses when the group is flushed.
+    epoch: u64,
+    level: u8,
+    /// The first address that the table maps.
+    base: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Space {
+    root: Option<PhysAddr>,
+    last_used: u64,
+}
+
+pub(super) struct Tables {
+    pub(super) root: PhysAddr,
+    pub(super) rules: Rules,
+    /// The user-mode entries of the current address space.
+    pub(super) space: usize,
+    /// Rises whenever a use is dropped.
+    pub(super) generation: u64,
+    spaces: [Space; SPACES],
+    switches: u64,
+    uses: FxHashMap<Frame, Vec<Use>>,
+    epochs: [u64; Group::COUNT],
+    /// Recent 2 MiB regions whose tables are known to be watched, each plus one.
+    watched_regions: [[u64; 64]; Group::COUNT],
+    /// The entries of the top table that the kernel's upper half has gone through.
+    kernel_slots: Vec<u64>,
+}
+
+impl Default for Tables {
+    fn default() -> Self {
+        let mut spaces = [Space::default(); SPACES];
+        spaces[0].root = Some(PhysAddr(0));
+        Self {
+            root: PhysAddr(0),
+            rules: Rules::default(),
+            space: 0,
+            generation: 0,
+            spaces,
+            switches: 0,
+            uses: FxHashMap::default(),
+            epochs: [0; Group::COUNT],
+            watched_regions: [[0; 64]; Group::COUNT],
+            kernel_slots: Vec::new(),
+        }
+    }
+}
+
+impl Tables {
+    fn region(&mut self, group: Group, address: u64) -> &mut u64 {
+        &mut self.watched_regions[group.index()][(address >> DIRECTORY_ENTRY_SHIFT) as usize % 64]
+    }
+}
+
+impl Memory {
+    /// Follows a change of the control registers.
+    pub(crate) fn configure(&mut self, system: &System) {
+        let rules = Rules {
+            write_protect: system.cr0 & cr0::WP != 0,
+            no_execute: system.efer & efer::NXE != 0,
+            smep: system.cr4 & cr4::SMEP != 0,
+        };
+        if std::mem::replace(&mut self.tables.rules, rules) != rules {
+            self.flush_tlb();
+        }
+        if system.page_tables() != self.tables.root {
+            self.switch_space(system.page_tables());
+        }
+    }
+
+    fn switch_space(&mut self, root: PhysAddr) {
+        let old = std::mem::replace(&mut self.tables.root, root);
+        let differs = |slot: &u64| self.ram.word(old + slot * 8) != self.ram.word(root + slot * 8);
+        if self.tables.kernel_slots.iter().any(differs) {
+            self.flush_group(Group::KERNEL_HIGH);
+        }
+        self.flush_group(Group::KERNEL_LOW);
+        if let Some(info) = self.frames.get_mut(old.frame().0 as usize) {
+            info.watch &= !watch::ROOT;
+        }
+        if self.ram.contains(root.frame()) {
+            self.watch(root.frame(), watch::ROOT);
+        }
+
+        let spaces = &self.tables.spaces;
+        let space = spaces.iter().position(|space| space.root == Some(root)).unwrap_or_else(|| {
+            let worth =
+                |&space: &usize| (self.mirror.holds(space), self.tables.spaces[space].last_used);
+            let victim = (0..SPACES).min_by_key(worth).unwrap_or(0);
+            self.flush_group(Group::user(victim));
+            victim
+        });
+        self.tables.switches += 1;
+        self.tables.spaces[space] = Space { root: Some(root), last_used: self.tables.switches };
+        self.tables.space = space;
+    }
+
+    pub(super) fn flush_group(&mut self, group: Group) {
+        self.tlb.flush(group);
+        self.tables.generation += 1;
+        self.tables.epochs[group.index()] += 1;
+        self.tables.watched_regions[group.index()].fill(0);
+        if group == Group::KERNEL_HIGH {
+            self.tables.kernel_slots.clear();
+        }
+        if let Some(space) = group.space() {
+            self.mirror.revoke_space(space);
+        }
+    }
+
+    /// Watches the tables on a successful walk's path.
+    #[inline]
+    pub(super) fn watch_path(&mut self, group: Group, address: VirtAddr, path: &Path) {
+        let region = (address.0 >> DIRECTORY_ENTRY_SHIFT) + 1;
+        if std::mem::replace(self.tables.region(group, address.0), region) == region {
+            return;
+        }
+        for (&(at, _), level) in path.entries().iter().zip((1..=4).rev()) {
+            if level == 4 && group.space().is_none() {
+                // The kernel's entries outlive the top table, so `switch_space` looks after them.
+                let slot = at.offset() as u64 / 8;
+                if group == Group::KERNEL_HIGH && !self.tables.kernel_slots.contains(&slot) {
+                    self.tables.kernel_slots.push(slot);
+                }
+                self.watch(at.frame(), watch::ROOT);
+                continue;
+            }
+            let base = address.0 & !0 << (entry_shift(level) + 9);
+            let epochs = &self.tables.epochs;
+            let new = Use { group, epoch: epochs[group.index()], level, base };
+            let uses = self.tables.uses.entry(at.frame()).or_default();
+            uses.retain(|old| *old != new && old.epoch == epochs[old.group.index()]);
+            uses.push(new);
+            self.watch(at.frame(), watch::TABLE);
+        }
+    }
+
+    /// Drops what depends on the entries that a write is about to change.
+    pub(super) fn before_table_write(&mut self, at: PhysAddr, length: usize) {
+        let frame = at.frame();
+        for slot in at.offset() as u64 / 8..(at.offset() + length).div_ceil(8) as u64 {
+            let entry = self.ram.word(frame.address() + slot * 8).unwrap_or(0);
+            if entry & pte::PRESENT == 0 {
+                continue;
+            }
+            if frame == self.tables.root.frame() {
+                self.flush_group(if slot < 256 { Group::KERNEL_LOW } else { Group::KERNEL_HIGH });
+            }
+            let mut index = self.tables.uses.get(&frame).map_or(0, Vec::len);
+            while index > 0 {
+                index -= 1;
+                // A table that maps itself loses uses on the way.
+                if let Some(&table) = self.tables.uses[&frame].get(index) {
+                    self.drop_entry(table, slot, entry);
+                }
+            }
+        }
+        let epochs = &self.tables.epochs;
+        let live = |table: &Use| table.epoch == epochs[table.group.index()];
+        if !self.tables.uses.get(&frame).is_some_and(|uses| uses.iter().any(live)) {
+            self.tables.uses.remove(&frame);
+            self.frames[frame.0 as usize].watch &= !watch::TABLE;
+        }
+    }
+
+    fn drop_entry(&mut self, table: Use, slot: u64, entry: u64) {
+        let group = table.group;
+        if table.epoch != self.tables.epochs[group.index()] {
+            return;
+        }
+        if table.level > 2 {
+            return self.flush_group(group);
+        }
+        let start = VirtAddr(table.base + (slot << entry_shift(table.level)));
+        let pages = if table.level == 2 { 512 } else { 1 };
+        for page in 0..pages {
+            self.tlb.drop_page(group, start + page * PAGE_SIZE as u64);
+        }
+        if let Some(space) = group.space() {
+            self.mirror.revoke_pages(space, start, pages);
+        }
+        self.tables.generation += 1;
+        if table.level == 2 {
+            *self.tables.region(group, start.0) = 0;
+            if let Some(uses) = self.tables.uses.get_mut(&PhysAddr(entry & pte::ADDRESS).frame()) {
+                uses.retain(|leaf| *leaf != Use { level: 1, base: start.0, ..table });
+            }
+        }
+    }
+
+    /// Drops every entry that came through the frame, if it is a page table.
+    pub(super) fn evict_table(&mut self, frame: Frame) {
+        if frame == self.tables.root.frame() {
+            self.flush_group(Group::KERNEL_HIGH);
+            self.flush_group(Group::KERNEL_LOW);
+        }
+        for table in self.tables.uses.remove(&frame).unwrap_or_default() {
+            if table.epoch == self.tables.epochs[table.group.index()] {
+                self.flush_group(table.group);
+            }
+        }
+    }
+}

@@ -1,0 +1,248 @@
+//! Entering and leaving translated code. All of this crate's assembly is here.
+//!
+//! Translated code never calls back. It leaves with a [`Reason`] in `ecx`, and after a TLB miss it
+//! is entered again where it left.
+
+mod faults;
+
+use crate::bits::{MXCSR_DEFAULT, flags};
+use crate::{Registers, fpu};
+use bytemuck::{Pod, Zeroable};
+use std::mem::offset_of;
+use std::ops::Range;
+
+/// The host's register units that hold the guest's state. Loading them is the dearest part of an entry.
+pub(crate) mod unit {
+    pub(crate) const VECTOR: u8 = 1;
+    pub(crate) const X87: u8 = 2;
+}
+
+/// What translated code keeps in memory. The host's stack pointer points here.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub(crate) struct Slots {
+    /// The guest registers that have no host register: r9, r10, r11, r14 and r15.
+    pub(crate) spilled: [u64; 5],
+    /// The address that the running block's offsets count from.
+    pub(crate) page: u64,
+    /// The code that leaves.
+    pub(crate) leave: u64,
+    pub(crate) fs_base: u64,
+    pub(crate) gs_base: u64,
+    /// The interrupt flag, in place.
+    pub(crate) interrupt_flag: u64,
+    /// The flags that are neither arithmetic nor the interrupt flag.
+    pub(crate) other_flags: u64,
+    /// Zero if an interrupt is waiting.
+    pub(crate) undisturbed: u64,
+    pub(crate) vector_loaded: u32,
+    pub(crate) x87_loaded: u32,
+    pub(crate) guarded: u64,
+    pub(crate) scratch: [u64; 4],
+    /// Where to enter, and after a miss or fault where it happened.
+    pub(crate) code: u64,
+    /// The registers that translated code calls `ADDRESS` and `ADDEND`.
+    pub(crate) address: u64,
+    pub(crate) addend: u64,
+    /// The register `BUDGET`.
+    pub(crate) budget: u64,
+    /// The [`Reason`] and its detail.
+    pub(crate) reason: u64,
+    /// The arithmetic flags, as `lahf` and `seto al` give them.
+    arithmetic: u64,
+    host_stack: u64,
+    registers: u64,
+    host_mxcsr: u64,
+    padding: [u64; 5],
+    legacy: fpu::Legacy,
+}
+
+/// Why translated code left. The detail, from bit 8 up, is an offset from `page` unless noted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reason {
+    /// Go on at the offset.
+    At,
+    /// Run the instruction at the offset by itself.
+    Step,
+    /// Interpret the instruction at the offset, whose number is in `address`.
+    Interpret,
+    /// Go on at the offset, and point the jump that ends at `address` in the code buffer there.
+    Link,
+    /// The instruction at the offset has jumped to `address`. From bit 24, what it added to `rsp`.
+    Jump,
+    /// The instruction at the offset needs the [`unit`]s given from bit 24.
+    Units,
+    /// The TLB missed `address`; `code` is where to resume. No detail.
+    Miss,
+    /// The host faulted at `code`. The detail is the vector.
+    Fault,
+}
+
+impl Reason {
+    /// Marks a `Jump` that stands even if its target is not canonical.
+    pub(crate) const NO_UNDO: u8 = 0x80;
+
+    pub(crate) fn with(self, offset: u64, extra: u8) -> u32 {
+        self as u32 | u32::from(offset as u16) << 8 | u32::from(extra) << 24
+    }
+
+    pub(crate) fn split(code: u64) -> (Self, u64, u8) {
+        use Reason::*;
+        let reason = [At, Step, Interpret, Link, Jump, Units, Miss, Fault][code as usize % 8];
+        (reason, code >> 8 & 0xffff, (code >> 24) as u8)
+    }
+}
+
+/// Moves the registers that are not loaded by [`enter`] into the slots.
+#[inline]
+pub(crate) fn load(slots: &mut Slots, registers: &Registers, units: u8) {
+    let rflags = registers.rflags;
+    slots.arithmetic = (rflags & 0xff) << 8 | u64::from(rflags & flags::OF != 0);
+    slots.interrupt_flag = rflags & flags::IF;
+    slots.other_flags = rflags & !(flags::ARITHMETIC | flags::IF);
+    (slots.fs_base, slots.gs_base) = (registers.fs_base, registers.gs_base);
+    slots.vector_loaded = u32::from(units != 0);
+    slots.x87_loaded = u32::from(units & unit::X87);
+    slots.host_mxcsr = MXCSR_DEFAULT.into();
+    if slots.x87_loaded != 0 {
+        slots.legacy = fpu::Legacy::new(registers);
+    }
+}
+
+/// The reverse of [`load`].
+#[inline]
+pub(crate) fn unload(slots: &Slots, registers: &mut Registers) {
+    let arithmetic =
+        slots.arithmetic >> 8 & flags::ARITHMETIC & 0xff | ((slots.arithmetic & 1) * flags::OF);
+    registers.rflags = arithmetic | slots.interrupt_flag | slots.other_flags;
+    if slots.x87_loaded != 0 {
+        registers.x87 = slots.legacy.x87();
+    }
+}
+
+/// Installs the handler that turns the host's faults in translated code into exits.
+pub(crate) use faults::install as catch_faults;
+
+/// Runs translated code from `slots.code` until it leaves.
+///
+/// # Safety
+///
+/// `slots` must be those of a TLB set, and `slots.code` the start of a block or the place of a
+/// miss within `buffer`, with `slots.addend` resolving the missed access to memory of the guest's.
+#[inline(always)]
+pub(crate) unsafe fn enter(slots: &mut Slots, registers: &mut Registers, buffer: Range<usize>) {
+    faults::RUNNING.set((buffer.start, buffer.end));
+    // SAFETY: translated code touches only the set, `registers` and guest memory that the TLB
+    // approved, and comes back through `leave`. Every register is restored or declared.
+    unsafe {
+        std::arch::asm!(
+            "push rbx",
+            "push rbp",
+            "mov [rsi + {host_stack}], rsp",
+            "mov rsp, rsi",
+            "mov [rsp + {registers}], rcx",
+            "lea rax, [rip + 3f]",
+            "mov [rsp + {leave}], rax",
+            "cmp dword ptr [rsp + {vector_loaded}], 0",
+            "je 2f",
+            "cmp dword ptr [rsp + {x87_loaded}], 0",
+            "je 5f",
+            "fxrstor64 [rsp + {legacy}]",
+            "5: ldmxcsr [rcx + {mxcsr}]",
+            ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
+            "vmovdqa ymm\\n, [rcx + {ymm} + 32 * \\n]",
+            ".endr",
+            "2:",
+            "mov rax, [rcx + {gpr} + 8 * 9]", "mov [rsp + {spilled}], rax",
+            "mov rax, [rcx + {gpr} + 8 * 10]", "mov [rsp + {spilled} + 8], rax",
+            "mov rax, [rcx + {gpr} + 8 * 11]", "mov [rsp + {spilled} + 16], rax",
+            "mov rax, [rcx + {gpr} + 8 * 14]", "mov [rsp + {spilled} + 24], rax",
+            "mov rax, [rcx + {gpr} + 8 * 15]", "mov [rsp + {spilled} + 32], rax",
+            "mov eax, [rsp + {arithmetic}]",
+            "add al, 0x7f",
+            "sahf",
+            "mov rax, [rcx + {gpr}]",
+            "mov r9, [rcx + {gpr} + 8]",
+            "mov rdx, [rcx + {gpr} + 8 * 2]",
+            "mov rbx, [rcx + {gpr} + 8 * 3]",
+            "mov r10, [rcx + {gpr} + 8 * 4]",
+            "mov r11, [rcx + {gpr} + 8 * 5]",
+            "mov rsi, [rcx + {gpr} + 8 * 6]",
+            "mov rdi, [rcx + {gpr} + 8 * 7]",
+            "mov r8, [rcx + {gpr} + 8 * 8]",
+            "mov r13, [rcx + {gpr} + 8 * 12]",
+            "mov r14, [rcx + {gpr} + 8 * 13]",
+            "mov rbp, [rsp + {address}]",
+            "mov r12, [rsp + {addend}]",
+            "mov r15, [rsp + {budget}]",
+            "jmp [rsp + {code}]",
+
+            "3:",
+            "mov [rsp + {reason}], rcx",
+            "mov [rsp + {address}], rbp",
+            "mov [rsp + {budget}], r15",
+            "mov rcx, [rsp + {registers}]",
+            "mov [rcx + {gpr}], rax",
+            "mov [rcx + {gpr} + 8], r9",
+            "mov [rcx + {gpr} + 8 * 2], rdx",
+            "mov [rcx + {gpr} + 8 * 3], rbx",
+            "mov [rcx + {gpr} + 8 * 4], r10",
+            "mov [rcx + {gpr} + 8 * 5], r11",
+            "mov [rcx + {gpr} + 8 * 6], rsi",
+            "mov [rcx + {gpr} + 8 * 7], rdi",
+            "mov [rcx + {gpr} + 8 * 8], r8",
+            "mov [rcx + {gpr} + 8 * 12], r13",
+            "mov [rcx + {gpr} + 8 * 13], r14",
+            "lahf",
+            "seto al",
+            "mov [rsp + {arithmetic}], rax",
+            "mov rax, [rsp + {spilled}]", "mov [rcx + {gpr} + 8 * 9], rax",
+            "mov rax, [rsp + {spilled} + 8]", "mov [rcx + {gpr} + 8 * 10], rax",
+            "mov rax, [rsp + {spilled} + 16]", "mov [rcx + {gpr} + 8 * 11], rax",
+            "mov rax, [rsp + {spilled} + 24]", "mov [rcx + {gpr} + 8 * 14], rax",
+            "mov rax, [rsp + {spilled} + 32]", "mov [rcx + {gpr} + 8 * 15], rax",
+            "cmp dword ptr [rsp + {vector_loaded}], 0",
+            "je 4f",
+            ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
+            "vmovdqa [rcx + {ymm} + 32 * \\n], ymm\\n",
+            ".endr",
+            "vzeroupper",
+            "stmxcsr [rcx + {mxcsr}]",
+            "cmp dword ptr [rsp + {x87_loaded}], 0",
+            "je 6f",
+            "fxsave64 [rsp + {legacy}]",
+            "fninit",
+            // Rust cares about the control bits alone.
+            "6: mov eax, [rcx + {mxcsr}]",
+            "and eax, -64",
+            "cmp eax, [rsp + {host_mxcsr}]",
+            "je 4f",
+            "ldmxcsr [rsp + {host_mxcsr}]",
+            "4: mov rsp, [rsp + {host_stack}]",
+            "pop rbp",
+            "pop rbx",
+            host_stack = const offset_of!(Slots, host_stack),
+            host_mxcsr = const offset_of!(Slots, host_mxcsr),
+            registers = const offset_of!(Slots, registers),
+            leave = const offset_of!(Slots, leave),
+            vector_loaded = const offset_of!(Slots, vector_loaded),
+            x87_loaded = const offset_of!(Slots, x87_loaded),
+            legacy = const offset_of!(Slots, legacy),
+            spilled = const offset_of!(Slots, spilled),
+            arithmetic = const offset_of!(Slots, arithmetic),
+            address = const offset_of!(Slots, address),
+            addend = const offset_of!(Slots, addend),
+            budget = const offset_of!(Slots, budget),
+            code = const offset_of!(Slots, code),
+            reason = const offset_of!(Slots, reason),
+            mxcsr = const offset_of!(Registers, mxcsr),
+            ymm = const offset_of!(Registers, ymm),
+            gpr = const offset_of!(Registers, gpr),
+            inout("rsi") std::ptr::from_mut(slots) => _,
+            inout("rcx") std::ptr::from_mut(registers) => _,
+            out("r12") _, out("r13") _, out("r14") _, out("r15") _,
+            clobber_abi("sysv64"),
+        );
+    }
+    faults::RUNNING.set((0, 0));
+}

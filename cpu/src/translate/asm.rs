@@ -1,0 +1,223 @@
+//! Encodes the few instruction forms that surround the guest's own. None of them changes a flag.
+
+/// A host register, by its number in the encoding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Reg(pub(super) u8);
+
+/// The register that `loop` and `jrcxz` test. It is free between guest instructions.
+pub(super) const SCRATCH: Reg = Reg(1);
+/// Points at the slots and the TLB.
+pub(super) const SLOTS: Reg = Reg(4);
+/// The guest address being checked. It can be encoded without REX, as `ah` to `bh` need.
+pub(super) const ADDRESS: Reg = Reg(5);
+/// What turns the checked address into the host's.
+pub(super) const ADDEND: Reg = Reg(12);
+/// Counts instructions in steps of 64, up from below zero. Its low bits stay 12, the page shift.
+pub(super) const BUDGET: Reg = Reg(15);
+
+/// A memory operand.
+#[derive(Clone, Copy)]
+pub(super) struct Mem {
+    pub(super) base: Option<Reg>,
+    /// The index register and the binary logarithm of its scale.
+    pub(super) index: Option<(Reg, u8)>,
+    pub(super) displacement: i32,
+}
+
+impl Mem {
+    pub(super) fn at(base: Reg, displacement: i32) -> Self {
+        Self { base: Some(base), index: None, displacement }
+    }
+
+    pub(super) fn indexed(base: Reg, index: Reg, scale: u8, displacement: i32) -> Self {
+        Self { base: Some(base), index: Some((index, scale)), displacement }
+    }
+
+    pub(super) fn slot(offset: usize) -> Self {
+        Self::at(SLOTS, offset as i32)
+    }
+}
+
+/// Code being written for a known place in the code buffer.
+#[derive(Default)]
+pub(super) struct Assembler {
+    pub(super) origin: u32,
+    pub(super) bytes: Vec<u8>,
+}
+
+impl Assembler {
+    /// The place of the next byte.
+    pub(super) fn here(&self) -> u32 {
+        self.origin + self.bytes.len() as u32
+    }
+
+    #[inline]
+    pub(super) fn raw(&mut self, bytes: &[u8]) {
+        self.bytes.extend_from_slice(bytes);
+    }
+
+    fn rex(&mut self, wide: bool, reg: Reg, index: u8, base: u8) {
+        let rex = u8::from(wide) << 3 | (reg.0 >> 3) << 2 | (index >> 3) << 1 | base >> 3;
+        if rex != 0 {
+            self.bytes.push(0x40 | rex);
+        }
+    }
+
+    #[inline]
+    fn with_memory(&mut self, wide: bool, opcode: &[u8], reg: Reg, mem: Mem) {
+        const NO_INDEX: u8 = 4;
+        const NO_BASE: u8 = 5;
+        let (index, scale) = mem.index.map_or((NO_INDEX, 0), |(index, scale)| (index.0, scale));
+        let base = mem.base.map_or(NO_BASE, |base| base.0);
+        self.rex(wide, reg, index, base);
+        self.raw(opcode);
+        let (mode, size) = match mem.displacement {
+            _ if mem.base.is_none() => (0, 4),
+            0 if base & 7 != NO_BASE => (0, 0),
+            -128..128 => (1, 1),
+            _ => (2, 4),
+        };
+        let head = mode << 6 | (reg.0 & 7) << 3;
+        if mem.index.is_some() || mem.base.is_none() || base & 7 == 4 {
+            self.raw(&[head | 4, scale << 6 | (index & 7) << 3 | base & 7]);
+        } else {
+            self.bytes.push(head | base & 7);
+        }
+        self.raw(&mem.displacement.to_le_bytes()[..size]);
+    }
+
+    fn with_register(&mut self, wide: bool, opcode: &[u8], reg: Reg, other: Reg) {
+        self.rex(wide, reg, 0, other.0);
+        self.raw(opcode);
+        self.bytes.push(0xc0 | (reg.0 & 7) << 3 | other.0 & 7);
+    }
+
+    /// A 64-bit VEX instruction on general registers.
+    fn vex(&mut self, map: u8, prefix: u8, opcode: u8, reg: Reg, second: Reg, other: Reg) {
+        let extensions = !((reg.0 >> 3) << 2 | other.0 >> 3) << 5;
+        let modrm = 0xc0 | (reg.0 & 7) << 3 | other.0 & 7;
+        self.raw(&[0xc4, extensions | map, 0x80 | (!second.0 & 15) << 3 | prefix, opcode, modrm]);
+    }
+
+    pub(super) fn lea(&mut self, to: Reg, mem: Mem) {
+        self.with_memory(true, &[0x8d], to, mem);
+    }
+
+    pub(super) fn lea32(&mut self, to: Reg, mem: Mem) {
+        self.with_memory(false, &[0x8d], to, mem);
+    }
+
+    pub(super) fn load(&mut self, to: Reg, mem: Mem) {
+        self.with_memory(true, &[0x8b], to, mem);
+    }
+
+    pub(super) fn load32(&mut self, to: Reg, mem: Mem) {
+        self.with_memory(false, &[0x8b], to, mem);
+    }
+
+    pub(super) fn load8(&mut self, to: Reg, mem: Mem) {
+        self.with_memory(false, &[0x0f, 0xb6], to, mem);
+    }
+
+    pub(super) fn store(&mut self, mem: Mem, from: Reg) {
+        self.with_memory(true, &[0x89], from, mem);
+    }
+
+    pub(super) fn store_constant(&mut self, mem: Mem, value: i32) {
+        self.with_memory(true, &[0xc7], Reg(0), mem);
+        self.raw(&value.to_le_bytes());
+    }
+
+    /// `vmovdqu [rsp + offset], ymm`
+    pub(super) fn store_vector(&mut self, offset: usize, ymm: u8) {
+        self.raw(&[0xc5, (!ymm >> 3 & 1) << 7 | 0x7e, 0x7f, 0x84 | (ymm & 7) << 3, 0x24]);
+        self.raw(&(offset as u32).to_le_bytes());
+    }
+
+    pub(super) fn mov(&mut self, to: Reg, from: Reg) {
+        if to != from {
+            self.with_register(true, &[0x8b], to, from);
+        }
+    }
+
+    pub(super) fn constant(&mut self, to: Reg, value: u64) {
+        let wide = value > u32::MAX.into();
+        self.rex(wide, Reg(0), 0, to.0);
+        self.bytes.push(0xb8 | to.0 & 7);
+        self.raw(&value.to_le_bytes()[..if wide { 8 } else { 4 }]);
+    }
+
+    /// Zero-extends `cl` or `cx` into `rcx`.
+    pub(super) fn keep_low_bytes_of_scratch(&mut self, bytes: u8) {
+        self.with_register(false, &[0x0f, 0xb5 + bytes], SCRATCH, SCRATCH);
+    }
+
+    /// Sign-extends the low 2, 4 or 8 bytes.
+    pub(super) fn sign_extend(&mut self, to: Reg, from: Reg, bytes: usize) {
+        match bytes {
+            2 => self.with_register(true, &[0x0f, 0xbf], to, from),
+            4 => self.with_register(true, &[0x63], to, from),
+            _ => self.mov(to, from),
+        }
+    }
+
+    pub(super) fn shlx(&mut self, to: Reg, from: Reg, count: Reg) {
+        self.vex(2, 1, 0xf7, to, count, from);
+    }
+
+    pub(super) fn sarx(&mut self, to: Reg, from: Reg, count: Reg) {
+        self.vex(2, 2, 0xf7, to, count, from);
+    }
+
+    pub(super) fn shrx(&mut self, to: Reg, from: Reg, count: Reg) {
+        self.vex(2, 3, 0xf7, to, count, from);
+    }
+
+    pub(super) fn pext(&mut self, to: Reg, from: Reg, mask: Reg) {
+        self.vex(2, 2, 0xf5, to, from, mask);
+    }
+
+    pub(super) fn rorx(&mut self, to: Reg, from: Reg, count: u8) {
+        self.vex(3, 3, 0xf0, to, Reg(0), from);
+        self.bytes.push(count);
+    }
+
+    /// An instruction that ends in a 32-bit distance to `target`.
+    pub(super) fn relative(&mut self, opcode: &[u8], target: u32) {
+        self.raw(opcode);
+        self.raw(&target.wrapping_sub(self.here() + 4).to_le_bytes());
+    }
+
+    pub(super) fn jump(&mut self, target: u32) {
+        self.relative(&[JUMP], target);
+    }
+
+    pub(super) fn jump_to_register(&mut self, target: Reg) {
+        self.with_register(false, &[0xff], Reg(4), target);
+    }
+
+    pub(super) fn jump_through(&mut self, mem: Mem) {
+        self.with_memory(false, &[0xff], Reg(4), mem);
+    }
+
+    /// Jumps to `target` if `rcx` is zero.
+    pub(super) fn jump_if_zero(&mut self, target: u32) {
+        self.rarely(JRCXZ, JUMP, target);
+    }
+
+    /// Jumps to `target` unless `rcx` is zero.
+    pub(super) fn jump_unless_zero(&mut self, target: u32) {
+        self.relative(&[JRCXZ, 5, JUMP], target);
+    }
+
+    /// A short branch to a jump or call that hides in the operand of a long `nop`. The usual path
+    /// then takes no branch, although `test` reaches only 127 bytes.
+    pub(super) fn rarely(&mut self, test: u8, opcode: u8, target: u32) {
+        self.relative(&[test, 3, 0x0f, 0x1f, 0x84, opcode], target);
+    }
+}
+
+pub(super) const LOOP: u8 = 0xe2;
+pub(super) const JRCXZ: u8 = 0xe3;
+pub(super) const CALL: u8 = 0xe8;
+pub(super) const JUMP: u8 = 0xe9;

@@ -1,0 +1,274 @@
+//! Writes out one block: its entry tests, its instructions and its ways out.
+
+use super::asm::{ADDEND, ADDRESS, BUDGET, JRCXZ, Mem, Reg, SCRATCH};
+use super::decode::Decoded;
+use super::{Place, Request, Translator, leave};
+use crate::memory::column;
+use crate::native::{Reason, Slots, unit};
+use crate::table::Treatment;
+use crate::{PAGE_SIZE, PhysAddr, RegisterSet, Sought, VirtAddr};
+use std::mem::offset_of;
+
+/// Where a guest's general register lives while translated code runs.
+#[derive(Clone, Copy)]
+pub(super) enum Home {
+    Register(Reg),
+    Slot(Mem),
+}
+
+/// The registers with implicit uses keep their own place, apart from `rcx`, which the checks need.
+pub(super) fn home(guest: usize) -> Home {
+    let slot = |number: usize| Home::Slot(Mem::slot(offset_of!(Slots, spilled) + 8 * number));
+    match guest {
+        1 => Home::Register(Reg(9)),
+        4 => Home::Register(Reg(10)),
+        5 => Home::Register(Reg(11)),
+        9..=11 => slot(guest - 9),
+        12 | 13 => Home::Register(Reg(guest as u8 + 1)),
+        14 | 15 => slot(guest - 11),
+        _ => Home::Register(Reg(guest as u8)),
+    }
+}
+
+pub(super) struct Block<'a> {
+    pub(super) out: &'a mut Translator,
+    pub(super) request: &'a Request<'a>,
+    pub(super) instructions: &'a [Decoded],
+    /// The instruction being written, and its offset in the page.
+    pub(super) index: usize,
+    pub(super) offset: u64,
+    pub(super) start: u32,
+    pub(super) uncounted: u16,
+    /// `ADDEND` serves the accesses of instructions before this one.
+    pub(super) checked_until: usize,
+    units: u8,
+}
+
+impl<'a> Block<'a> {
+    pub(super) fn new(
+        out: &'a mut Translator,
+        request: &'a Request<'a>,
+        instructions: &'a [Decoded],
+    ) -> Self {
+        let units = if request.user { unit::VECTOR } else { 0 };
+        Self {
+            out,
+            request,
+            instructions,
+            index: 0,
+            offset: request.offset as u64,
+            start: 0,
+            uncounted: 0,
+            checked_until: 0,
+            units,
+        }
+    }
+
+    /// Returns where the block starts.
+    pub(super) fn write(mut self) -> u32 {
+        self.start = self.out.hot.here();
+        if self.request.blocks.is_some() {
+            self.check_budget();
+            self.check_guards();
+            self.check_straddler();
+        }
+        for (index, decoded) in self.instructions.iter().enumerate() {
+            (self.index, self.offset) = (index, decoded.instruction.ip());
+            if !self.probe() || !self.instruction(decoded) {
+                return self.start;
+            }
+        }
+        self.count();
+        self.jump_to(
+            self.instructions.last().map_or(self.offset, |last| last.instruction.next_ip()),
+        );
+        self.start
+    }
+
+    /// Writes one instruction, and says whether execution can fall out of it.
+    fn instruction(&mut self, decoded: &Decoded) -> bool {
+        let handled = match decoded.treatment {
+            Treatment::Ignored => true,
+            Treatment::Native => {
+                self.require_units(decoded.used);
+                self.native(decoded)
+            }
+            Treatment::Expanded
+                if decoded.instruction.flow_control() != iced_x86::FlowControl::Next =>
+            {
+                return self.branch(decoded);
+            }
+            Treatment::Expanded => self.expand(decoded),
+            Treatment::Interpreted | Treatment::Undefined => false,
+        };
+        if handled {
+            self.uncounted += 1;
+        } else {
+            self.count();
+            self.out.hot.constant(ADDRESS, self.out.interpreted.len() as u64);
+            self.out.interpreted.push(decoded.instruction);
+            leave(&mut self.out.hot, Reason::Interpret.with(self.offset, 0));
+        }
+        handled
+    }
+
+    pub(super) fn place(&self) -> Place {
+        Place { offset: self.offset as u16, uncounted: self.uncounted }
+    }
+
+    /// Adds the instructions that have run to the budget register.
+    pub(super) fn count(&mut self) {
+        if self.uncounted != 0 {
+            self.out
+                .hot
+                .lea(BUDGET, Mem::at(BUDGET, i32::from(std::mem::take(&mut self.uncounted)) << 6));
+        }
+    }
+
+    /// Writes a way out before the current instruction, off the usual path, and returns where it starts.
+    pub(super) fn side_exit(&mut self, reason: Reason, extra: u8) -> u32 {
+        let cold = &mut self.out.cold;
+        let start = cold.here();
+        if self.uncounted != 0 {
+            cold.lea(BUDGET, Mem::at(BUDGET, i32::from(self.uncounted) << 6));
+        }
+        leave(cold, reason.with(self.offset, extra));
+        start
+    }
+
+    /// The host register that holds a guest's register, loading it into `spare` if it has none.
+    pub(super) fn read(&mut self, guest: usize, spare: Reg) -> Reg {
+        match home(guest) {
+            Home::Register(register) => register,
+            Home::Slot(slot) => {
+                self.out.hot.load(spare, slot);
+                spare
+            }
+        }
+    }
+
+    /// Sets a guest's register.
+    pub(super) fn set(&mut self, guest: usize, value: Reg) {
+        match home(guest) {
+            Home::Register(register) => self.out.hot.mov(register, value),
+            Home::Slot(slot) => self.out.hot.store(slot, value),
+        }
+    }
+
+    /// Leaves unless the whole block fits in the budget, which is so while the register is negative.
+    fn check_budget(&mut self) {
+        const EXIT_SIZE: u32 = 9;
+        let hot = &mut self.out.hot;
+        let exit = (hot.here() + EXIT_SIZE).next_multiple_of(16) - EXIT_SIZE;
+        hot.bytes.resize((exit - hot.origin) as usize, 0);
+        leave(hot, Reason::At.with(self.offset, 0));
+        self.start = hot.here();
+        hot.rorx(SCRATCH, BUDGET, 56);
+        hot.keep_low_bytes_of_scratch(1);
+        hot.raw(&[JRCXZ, exit.wrapping_sub(hot.here() + 2) as u8]);
+    }
+
+    fn check_guards(&mut self) {
+        if self.out.guards {
+            let used = self
+                .instructions
+                .iter()
+                .fold(RegisterSet::EMPTY, |all, decoded| all | decoded.used);
+            let exit = self.side_exit(Reason::Step, 0);
+            let hot = &mut self.out.hot;
+            hot.load(SCRATCH, Mem::slot(offset_of!(Slots, guarded)));
+            hot.constant(ADDRESS, used.0);
+            hot.pext(SCRATCH, SCRATCH, ADDRESS);
+            hot.jump_unless_zero(exit);
+        }
+    }
+
+    /// If the instruction ends in the next page, checks that the same bytes still follow there.
+    fn check_straddler(&mut self) {
+        let end = self.instructions.first().map_or(0, |first| first.instruction.next_ip() as usize);
+        if end <= PAGE_SIZE {
+            return;
+        }
+        let exit = self.side_exit(Reason::Step, 0);
+        self.page_address(ADDRESS, PAGE_SIZE as u64);
+        self.look_up_code(exit);
+        let hot = &mut self.out.hot;
+        hot.shrx(SCRATCH, ADDRESS, BUDGET);
+        hot.keep_low_bytes_of_scratch(2);
+        hot.load32(SCRATCH, Mem::indexed(super::asm::SLOTS, SCRATCH, 2, column::FETCH_FRAME));
+        hot.shlx(SCRATCH, SCRATCH, BUDGET);
+        hot.constant(ADDEND, self.request.ram.host_address(PhysAddr(0)) - PAGE_SIZE as u64);
+        hot.lea(ADDEND, Mem::indexed(ADDEND, SCRATCH, 0, 0));
+        let tail = &self.request.bytes[PAGE_SIZE - self.request.offset..end - self.request.offset];
+        for (at, &byte) in tail.iter().enumerate() {
+            hot.load8(SCRATCH, Mem::at(ADDEND, at as i32));
+            hot.lea32(SCRATCH, Mem::at(SCRATCH, -i32::from(byte)));
+            hot.jump_unless_zero(exit);
+        }
+    }
+
+    /// Hands over to the dispatcher at a breakpoint or a likely landmark; false if it always does.
+    fn probe(&mut self) -> bool {
+        let (request, offset) = (self.request, self.offset as usize);
+        let here =
+            |address: &VirtAddr| address.offset() == offset && request.probes.contains(address);
+        if request.probes.is_empty() {
+            return true;
+        }
+        if request.breakpoints.iter().any(here) {
+            let exit = self.side_exit(Reason::Step, 0);
+            self.out.hot.jump(exit);
+            return false;
+        }
+        if let Some(sought) = request.sought.filter(|sought| request.user && here(&sought.rip)) {
+            self.compare_digest(sought);
+        }
+        true
+    }
+
+    /// Computes [`Sought::digest_of`].
+    fn compare_digest(&mut self, sought: &Sought) {
+        let add = |block: &mut Self, value| {
+            block.out.hot.lea(SCRATCH, Mem::indexed(value, SCRATCH, 1, 0))
+        };
+        self.out.hot.constant(SCRATCH, 0);
+        for guest in 0..16 {
+            let value = self.read(guest, ADDRESS);
+            add(self, value);
+        }
+        for (ymm, lane) in sought.lanes() {
+            self.out.hot.store_vector(offset_of!(Slots, scratch), ymm as u8);
+            self.out.hot.load(ADDRESS, Mem::slot(offset_of!(Slots, scratch) + 8 * lane));
+            add(self, ADDRESS);
+        }
+        for word in sought.words(self.request.ram) {
+            self.out.hot.constant(ADDRESS, self.request.ram.host_address(word));
+            self.out.hot.load(ADDRESS, Mem::at(ADDRESS, 0));
+            add(self, ADDRESS);
+        }
+        let exit = self.side_exit(Reason::Step, 0);
+        let hot = &mut self.out.hot;
+        hot.constant(ADDRESS, sought.digest.wrapping_neg());
+        hot.lea(SCRATCH, Mem::indexed(SCRATCH, ADDRESS, 0, 0));
+        hot.jump_if_zero(exit);
+    }
+
+    /// Leaves unless the host's vector or x87 registers hold the guest's, where they are needed.
+    fn require_units(&mut self, used: RegisterSet) {
+        let (units, slot) = match () {
+            () if used.intersects(RegisterSet::X87) => {
+                (unit::X87 | unit::VECTOR, offset_of!(Slots, x87_loaded))
+            }
+            () if used.intersects(RegisterSet::MXCSR) => {
+                (unit::VECTOR, offset_of!(Slots, vector_loaded))
+            }
+            () => return,
+        };
+        if units & !self.units != 0 {
+            self.units |= units;
+            let exit = self.side_exit(Reason::Units, units);
+            self.out.hot.load32(SCRATCH, Mem::slot(slot));
+            self.out.hot.jump_if_zero(exit);
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! Computes guest addresses, and checks them against the TLB.
+
+use super::asm::{ADDEND, ADDRESS, Assembler, BUDGET, CALL, JRCXZ, LOOP, Mem, Reg, SCRATCH, SLOTS};
+use super::block::{Block, Home, home};
+use super::decode::{Decoded, Simple, Touch};
+use super::{CHECK_SPACING, Check, MISS};
+use crate::PAGE_SIZE;
+use crate::gpr::RSP;
+use crate::memory::{Need, column};
+use crate::native::Slots;
+use iced_x86::{Code, Instruction, Register};
+use std::mem::offset_of;
+
+/// The widest range of bytes that one check covers.
+const MAX_SPAN: i32 = 256;
+
+impl Block<'_> {
+    /// Sets a register to the address of an offset from the block's page.
+    pub(super) fn page_address(&mut self, to: Reg, offset: u64) {
+        page_address(&mut self.out.hot, to, offset);
+    }
+
+    /// Sets `to` to the memory operand's address, without a segment's base, and cut to 32 bits if
+    /// `narrow`. It may use `SCRATCH` and `ADDRESS`.
+    pub(super) fn effective_address(&mut self, to: Reg, instruction: &Instruction, narrow: bool) {
+        let (base, index) = (instruction.memory_base(), instruction.memory_index());
+        let displacement = instruction.memory_displacement64();
+        let narrow = narrow || base.is_gpr32() || index.is_gpr32() || base == Register::EIP;
+        if base.is_ip() {
+            self.page_address(to, if narrow { displacement as i32 as u64 } else { displacement });
+            if narrow {
+                self.out.hot.lea32(to, Mem::at(to, 0));
+            }
+        } else if base == Register::None && index == Register::None {
+            self.out.hot.constant(
+                to,
+                if narrow { displacement & u64::from(u32::MAX) } else { displacement },
+            );
+        } else {
+            let scale = instruction.memory_index_scale().ilog2() as u8;
+            let mem = Mem {
+                base: base.is_gpr().then(|| self.read(base.number(), ADDRESS)),
+                index: index.is_gpr().then(|| (self.read(index.number(), SCRATCH), scale)),
+                displacement: displacement as i32,
+            };
+            if narrow { self.out.hot.lea32(to, mem) } else { self.out.hot.lea(to, mem) }
+        }
+    }
+
+    /// Sets `ADDRESS` to the memory operand's address.
+    pub(super) fn linear_address(&mut self, instruction: &Instruction) {
+        self.effective_address(ADDRESS, instruction, false);
+        let base = match instruction.memory_segment() {
+            Register::FS => offset_of!(Slots, fs_base),
+            Register::GS => offset_of!(Slots, gs_base),
+            _ => return,
+        };
+        self.out.hot.load(SCRATCH, Mem::slot(base));
+        self.out.hot.lea(ADDRESS, Mem::indexed(SCRATCH, ADDRESS, 0, 0));
+    }
+
+    /// Checks the instruction's memory operand, and returns where the host has it.
+    pub(super) fn memory_operand(&mut self, decoded: &Decoded) -> Mem {
+        if let Some(simple) = decoded.simple_operand() {
+            return self.simple_access(simple);
+        }
+        self.linear_address(&decoded.instruction);
+        self.check_address(decoded.instruction.memory_size().size() as u8, decoded.need())
+    }
+
+    /// Checks an access at `ADDRESS`, and returns where the host has it.
+    pub(super) fn check_address(&mut self, size: u8, need: Need) -> Mem {
+        self.check(size, need, 0, 0);
+        Mem::indexed(ADDRESS, ADDEND, 0, 0)
+    }
+
+    /// Checks an access, along with those that follow from the same register, unless an earlier
+    /// check has covered it. Returns where the host has it.
+    pub(super) fn simple_access(&mut self, access: Simple) -> Mem {
+        let covered = self.index < self.checked_until;
+        if !covered {
+            let (low, high, until) = self.span_from(access);
+            let base = self.read(access.base, ADDRESS);
+            self.out.hot.lea(ADDRESS, Mem::at(base, low));
+            let span = if high - low > access.size.into() { high - low - 1 } else { 0 };
+            self.check(access.size, access.need, (access.displacement - low) as u8, span as u8);
+            // A check of just this access may be answered for this access alone.
+            self.checked_until = if span != 0 { until } else { 0 };
+            if let Home::Slot(_) = home(access.base) {
+                return Mem::indexed(ADDRESS, ADDEND, 0, access.displacement - low);
+            }
+        }
+        Mem::indexed(self.read(access.base, ADDRESS), ADDEND, 0, access.displacement)
+    }
+
+    /// The range that one check can cover, from the base register's present value, and the index
+    /// after the last instruction that it serves.
+    fn span_from(&self, first: Simple) -> (i32, i32, usize) {
+        let (mut low, mut high, mut until) =
+            (first.displacement, first.displacement + i32::from(first.size), 0);
+        let mut moved = 0;
+        let rest = self.instructions.iter().enumerate().skip(self.index);
+        for (index, decoded) in rest.take_while(|_| self.request.merge_checks) {
+            match decoded.memory {
+                Touch::Nothing => {}
+                Touch::Simple(next)
+                    if next.base == first.base && (first.need.writes() || !next.need.writes()) =>
+                {
+                    let start = next.displacement + moved;
+                    let (new_low, new_high) =
+                        (low.min(start), high.max(start + i32::from(next.size)));
+                    if new_high.abs_diff(new_low) > MAX_SPAN as u32 {
+                        break;
+                    }
+                    (low, high, until) = (new_low, new_high, index + 1);
+                }
+                _ => break,
+            }
+            if decoded.written & 1 << first.base != 0 {
+                match stack_movement(&decoded.instruction).filter(|_| first.base == RSP) {
+                    Some(bytes) => moved += bytes,
+                    None => break,
+                }
+            }
+        }
+        (low, high, until)
+    }
+
+    fn check(&mut self, size: u8, need: Need, distance: u8, span: u8) {
+        let tags = if need.writes() { column::WRITE } else { column::READ };
+        self.look_up(tags, column::ADDEND, span.max(size - 1), CALL, MISS);
+        let need = Check::NEEDS.iter().position(|&known| known == need).unwrap_or(0) as u8;
+        let end = self.out.hot.here() as usize;
+        self.out.checks[end / CHECK_SPACING] =
+            Check { place: self.place(), size, distance, span, need };
+    }
+
+    /// Sets `ADDEND` to the table of blocks for `ADDRESS`, or jumps to `miss`.
+    pub(super) fn look_up_code(&mut self, miss: u32) {
+        self.look_up(column::FETCH, column::BLOCKS, 0, super::asm::JUMP, miss);
+    }
+
+    /// Loads `ADDEND` from the TLB, and jumps or calls to `miss` unless the entry's tag covers the
+    /// bytes from `ADDRESS` to `last` after it.
+    fn look_up(&mut self, tags: i32, values: i32, last: u8, opcode: u8, miss: u32) {
+        self.checked_until = 0;
+        let (hot, fast_loop) = (&mut self.out.hot, self.out.fast_loop);
+        hot.shrx(SCRATCH, ADDRESS, BUDGET);
+        hot.keep_low_bytes_of_scratch(2);
+        hot.load(ADDEND, Mem::indexed(SLOTS, SCRATCH, 3, values));
+        hot.load(SCRATCH, Mem::indexed(SLOTS, SCRATCH, 3, tags));
+        let hit = if fast_loop { PAGE_SIZE as i32 } else { 0 };
+        hot.lea(SCRATCH, Mem::indexed(SCRATCH, ADDRESS, 0, hit + i32::from(last)));
+        hot.shrx(SCRATCH, SCRATCH, BUDGET);
+        if fast_loop {
+            hot.rarely(LOOP, opcode, miss)
+        } else {
+            hot.relative(&[JRCXZ, 5, opcode], miss)
+        }
+    }
+}
+
+pub(super) fn page_address(code: &mut Assembler, to: Reg, offset: u64) {
+    code.load(to, Mem::slot(offset_of!(Slots, page)));
+    // A 32-bit displacement from the end of a page can need a 33rd bit.
+    let first = (offset as i64).min(i32::MAX.into());
+    for part in [first, offset as i64 - first].into_iter().filter(|&part| part != 0) {
+        code.lea(to, Mem::at(to, part as i32));
+    }
+}
+
+/// What an instruction adds to the stack pointer, if that is a small constant.
+fn stack_movement(instruction: &Instruction) -> Option<i32> {
+    let on_stack_pointer = instruction.op0_register() == Register::RSP;
+    match instruction.code() {
+        Code::Push_r64 | Code::Pushq_imm8 | Code::Pushq_imm32 | Code::Pushfq => Some(-8),
+        Code::Pop_r64 if !on_stack_pointer => Some(8),
+        Code::Add_rm64_imm8 if on_stack_pointer => Some(instruction.immediate8to64() as i32),
+        Code::Sub_rm64_imm8 if on_stack_pointer => Some(-(instruction.immediate8to64() as i32)),
+        _ => None,
+    }
+}

@@ -1,0 +1,182 @@
+//! Instructions that run as themselves, on the host registers that hold their operands.
+
+use super::asm::{ADDEND, ADDRESS, Mem, Reg, SCRATCH};
+use super::block::{Block, Home, home};
+use super::decode::Decoded;
+use crate::gpr::RCX;
+use crate::table::has_memory_operand;
+use iced_x86::{Code, Instruction, Mnemonic as M, OpAccess, OpKind, Register};
+
+impl Block<'_> {
+    /// Writes the instruction, unless it cannot be encoded.
+    pub(super) fn native(&mut self, decoded: &Decoded) -> bool {
+        let mut instruction = decoded.instruction;
+        if self.plain_move(&instruction) {
+            return true;
+        }
+        let operands = (0..instruction.op_count())
+            .filter(|&i| decoded.instruction.op_kind(i) == OpKind::Register);
+        let operands = operands
+            .map(|i| (i, decoded.instruction.op_register(i)))
+            .filter(|(_, register)| register.is_gpr());
+        // `ah` to `bh` exist only without a REX prefix, so then no register above 7 can be named.
+        let legacy = operands.clone().any(|(_, register)| is_high_byte(register));
+        let mut memory = has_memory_operand(&instruction).then(|| self.memory_operand(decoded));
+        if legacy {
+            memory = memory.map(|mem| self.fold(mem));
+        }
+
+        let mut borrowed = [None; 16];
+        if needs_real_rcx(&instruction) || legacy && decoded.used.0 & 1 << RCX != 0 {
+            borrowed[RCX] = Some(SCRATCH);
+        }
+        for (operand, register) in operands.clone() {
+            let guest = register.full_register().number();
+            let host = match (borrowed[guest], home(guest)) {
+                (Some(host), _) => host,
+                (None, Home::Register(host)) if !legacy || host.0 < 8 => host,
+                _ => *borrowed[guest].insert(self.spare(&borrowed.clone(), &mut memory)),
+            };
+            instruction.set_op_register(operand, renamed(register, host));
+        }
+        if let Some(mem) = memory {
+            set_memory(&mut instruction, mem);
+        }
+        // There is one processor, and the host might punish a lock that spans cache lines.
+        instruction.set_has_lock_prefix(false);
+
+        let borrowed = (0..16).filter_map(|guest| Some((guest, borrowed[guest]?)));
+        for (guest, host) in borrowed.clone() {
+            let mut uses =
+                operands.clone().filter(|(_, register)| register.full_register().number() == guest);
+            let replaced = |(operand, register): (u32, Register)| {
+                decoded.operands[operand as usize] == OpAccess::Write && register.size() >= 4
+            };
+            if guest == RCX || !uses.all(replaced) {
+                let value = self.read(guest, host);
+                self.out.hot.mov(host, value);
+            }
+        }
+        if !self.encode(&instruction) {
+            return false;
+        }
+        for (guest, host) in borrowed.filter(|(guest, _)| decoded.written & 1 << guest != 0) {
+            self.set(guest, host);
+        }
+        true
+    }
+
+    /// Writes a host instruction that stands for the current one, and may fault for it.
+    pub(super) fn encode(&mut self, instruction: &Instruction) -> bool {
+        let place = self.place();
+        let out = &mut *self.out;
+        let (start, length) = (out.hot.here(), out.hot.bytes.len());
+        out.encoder.set_buffer(std::mem::take(&mut out.hot.bytes));
+        let encoded = out.encoder.encode(instruction, 0).is_ok();
+        out.hot.bytes = out.encoder.take_buffer();
+        if encoded {
+            out.places.push((start, place));
+        } else {
+            out.hot.bytes.truncate(length);
+        }
+        encoded
+    }
+
+    /// Writes a move between whole registers as one load or store at most.
+    fn plain_move(&mut self, instruction: &Instruction) -> bool {
+        let (to, from) = (instruction.op0_register(), instruction.op1_register());
+        let plain = matches!(instruction.code(), Code::Mov_r64_rm64 | Code::Mov_rm64_r64)
+            && !has_memory_operand(instruction);
+        if plain {
+            let value = self.read(from.number(), self.destination(to.number()));
+            self.set(to.number(), value);
+        }
+        plain
+    }
+
+    /// The host register in which to compute a guest register's new value.
+    pub(super) fn destination(&self, guest: usize) -> Reg {
+        match home(guest) {
+            Home::Register(host) => host,
+            Home::Slot(_) => SCRATCH,
+        }
+    }
+
+    /// Reduces a memory operand to `[ADDRESS]`.
+    fn fold(&mut self, mem: Mem) -> Mem {
+        self.out.hot.lea(ADDRESS, mem);
+        Mem::at(ADDRESS, 0)
+    }
+
+    /// A host register that the instruction does not use yet. No instruction needs more than
+    /// three, or than two beside a memory operand.
+    fn spare(&mut self, borrowed: &[Option<Reg>; 16], memory: &mut Option<Mem>) -> Reg {
+        let free = |host: Reg| {
+            !borrowed.contains(&Some(host)) && memory.is_none_or(|mem| mem.base != Some(host))
+        };
+        [SCRATCH, ADDRESS].into_iter().find(|&host| free(host)).unwrap_or_else(|| {
+            self.checked_until = 0;
+            *memory = memory.map(|mem| self.fold(mem));
+            ADDEND
+        })
+    }
+}
+
+fn is_high_byte(register: Register) -> bool {
+    matches!(register, Register::AH | Register::CH | Register::DH | Register::BH)
+}
+
+/// Whether the encoding leaves no choice but `rcx`.
+fn needs_real_rcx(instruction: &Instruction) -> bool {
+    match instruction.mnemonic() {
+        M::Rol | M::Ror | M::Rcl | M::Rcr | M::Shl | M::Shr | M::Sal | M::Sar => {
+            instruction.op1_register() == Register::CL
+        }
+        M::Shld | M::Shrd => instruction.op2_register() == Register::CL,
+        M::Pcmpestri
+        | M::Pcmpestri64
+        | M::Pcmpistri
+        | M::Vpcmpestri
+        | M::Vpcmpestri64
+        | M::Vpcmpistri => true,
+        M::Cmpxchg8b | M::Cmpxchg16b => true,
+        _ => false,
+    }
+}
+
+/// The part of `host` that `register` is of its own whole.
+pub(super) fn renamed(register: Register, host: Reg) -> Register {
+    let number = u32::from(host.0);
+    match register.size() {
+        1 if is_high_byte(register) => Register::AH + number,
+        1 if number < 4 => Register::AL + number,
+        1 => Register::SPL + (number - 4),
+        2 => Register::AX + number,
+        4 => Register::EAX + number,
+        _ => Register::RAX + number,
+    }
+}
+
+/// Replaces the instruction's memory operand by a host one.
+pub(super) fn set_memory(instruction: &mut Instruction, mem: Mem) {
+    let whole = |register: Option<Reg>| {
+        register.map_or(Register::None, |host| renamed(Register::RAX, host))
+    };
+    instruction.set_code(match instruction.code() {
+        Code::Mov_AL_moffs8 => Code::Mov_r8_rm8,
+        Code::Mov_AX_moffs16 => Code::Mov_r16_rm16,
+        Code::Mov_EAX_moffs32 => Code::Mov_r32_rm32,
+        Code::Mov_RAX_moffs64 => Code::Mov_r64_rm64,
+        Code::Mov_moffs8_AL => Code::Mov_rm8_r8,
+        Code::Mov_moffs16_AX => Code::Mov_rm16_r16,
+        Code::Mov_moffs32_EAX => Code::Mov_rm32_r32,
+        Code::Mov_moffs64_RAX => Code::Mov_rm64_r64,
+        code => code,
+    });
+    instruction.set_segment_prefix(Register::None);
+    instruction.set_memory_base(whole(mem.base));
+    instruction.set_memory_index(whole(mem.index.map(|(index, _)| index)));
+    instruction.set_memory_index_scale(1);
+    instruction.set_memory_displacement64(i64::from(mem.displacement) as u64);
+    instruction.set_memory_displ_size(u32::from(mem.displacement != 0));
+}
