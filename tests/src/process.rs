@@ -26,8 +26,13 @@ impl Running {
     }
 
     fn status_bytes(&self, field: &str) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap_or_default();
-        let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"));
-        value.and_then(|value| value.trim().parse::<u64>().ok()).expect("the program runs") << 10
+        status_bytes(self.pid(), field).expect("the program runs")
     }
+}
+
+/// A size from a process's status, such as `VmHWM:`, while it runs.
+pub fn status_bytes(pid: u32, field: &str) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"))?;
+    Some(value.trim().parse::<u64>().ok()? << 10)
 }

@@ -2,9 +2,10 @@
 
 use std::time::Instant;
 
-use relog_tests::{Mode, Recording, debian_root, relog, source};
-
-const WORKLOADS: &str = "xz,sha,python,sqlite,compile,files,spawn,web";
+use relog_tests::{
+    Mode, Recording, relog,
+    workloads::{self, WORKLOADS},
+};
 
 /// Bytes of log a second, idle and under each workload, and the speed of an idle replay
 #[derive(clap::Args)]
@@ -13,7 +14,7 @@ pub struct Args {
     #[arg(long, default_value_t = 60)]
     idle: u32,
     /// The workloads to record
-    #[arg(long, value_delimiter = ',', num_args = 0.., default_value = WORKLOADS)]
+    #[arg(long, value_delimiter = ',', num_args = 0.., default_values = WORKLOADS)]
     workloads: Vec<String>,
 }
 
@@ -50,9 +51,9 @@ pub fn run(args: Args) {
     let (boot, idle) = (sleep(0), sleep(args.idle));
     Cost::of(&idle).print("idle", &Cost::of(&boot));
     if !args.workloads.is_empty() {
-        let boot = Cost::of(&in_debian(&["true"]));
+        let boot = Cost::of(&in_debian("true"));
         for name in &args.workloads {
-            Cost::of(&in_debian(&["sh", "/workloads.sh", name])).print(name, &boot);
+            Cost::of(&in_debian(&workloads::command(name))).print(name, &boot);
         }
     }
     let (boot, whole) = (replay_seconds(&boot), replay_seconds(&idle));
@@ -66,11 +67,8 @@ pub fn run(args: Args) {
     );
 }
 
-fn in_debian(command: &[&str]) -> Recording {
-    let script = format!("--copy={}:/workloads.sh", source("workloads.sh").display());
-    Recording::with(Mode::Auto, |record| {
-        record.arg("--rootfs").arg(debian_root()).args(["--memory=1G", &script, "--"]).args(command)
-    })
+fn in_debian(command: &str) -> Recording {
+    Recording::with(Mode::Auto, |record| workloads::in_debian(record, command))
 }
 
 /// The best of three.

@@ -4,19 +4,30 @@
 #![forbid(unsafe_code)]
 
 mod log_rate;
+mod measure;
+mod qemu;
 mod soak;
+mod workloads;
+mod worst_cases;
+mod xz;
 
 use clap::Parser;
 
 /// Measures the relog that lies beside this program.
 #[derive(Parser)]
 enum Benchmark {
+    Workloads(workloads::Args),
+    Xz(xz::Args),
+    WorstCases(worst_cases::Args),
     LogRate(log_rate::Args),
     Soak(soak::Args),
 }
 
 fn main() {
     match Benchmark::parse() {
+        Benchmark::Workloads(args) => workloads::run(args),
+        Benchmark::Xz(args) => xz::run(args),
+        Benchmark::WorstCases(args) => worst_cases::run(args),
         Benchmark::LogRate(args) => log_rate::run(args),
         Benchmark::Soak(args) => soak::run(args),
     }
