@@ -23,7 +23,7 @@ pub struct Args {
 
 const SECRET: &str = "hunter2-4711";
 const SCRIPT: &str = "echo \"lucky number $(od -An -N2 -tu2 /dev/urandom)\"; \
-                      echo password=hunter2-4711 >/tmp/login; seq 100000 | gzip | sha256sum";
+                      echo password=hunter2-4711 >/tmp/login; seq 100000 | sha256sum";
 const FILES: [&str; 4] = ["vm.rec", "slice.rec", "pruned.rec", "redacted.rec"];
 
 /// What to say, and the arguments of the command that shows it.

@@ -1,4 +1,10 @@
 //! End-to-end tests of the `relog` binary, a module for each topic. They are one program so that it
 //! links once and shares recordings. Run one topic with `cargo test --test e2e TOPIC::`.
 
+mod demo;
 mod doctor;
+mod exact;
+mod failures;
+mod real_programs;
+mod rootfs;
+mod running;

@@ -1,0 +1,139 @@
+//! The programs of `guests/exact` behave as on the host, and replay exactly, whole and as slices.
+//!
+//! Each mode boots once and runs them all. To add one, put its name in the list at the bottom.
+
+use std::{path::PathBuf, sync::OnceLock};
+
+use relog_tests::{Mode, Recording, Run, compile, relog, scratch, skip_without_kvm};
+
+const MODES: [Mode; 3] = [Mode::Soft, Mode::Kvm, Mode::Chaos(1)];
+/// Programs whose checks hold only on the guest's CPU, with its one core and fixed features.
+const GUEST_ONLY: &[&str] = &["revealing"];
+
+fn index(mode: Mode) -> usize {
+    MODES.iter().position(|&known| known == mode).unwrap()
+}
+
+fn program(name: &str) -> PathBuf {
+    compile(&format!("exact/{name}"))
+}
+
+fn recording(mode: Mode) -> &'static Recording {
+    static RECORDINGS: [OnceLock<Recording>; 3] = [const { OnceLock::new() }; 3];
+    RECORDINGS[index(mode)].get_or_init(|| {
+        let script =
+            format!("for p in {}; do echo \"== $p\"; $p; echo \"== $?\"; done", ALL.join(" "));
+        Recording::of_script(
+            mode,
+            &ALL.iter().map(|name| program(name)).collect::<Vec<_>>(),
+            &script,
+        )
+    })
+}
+
+/// One slice of all the programs, from which each is cut again without replaying the boot.
+fn slice_of_all(mode: Mode) -> &'static PathBuf {
+    static SLICES: [OnceLock<PathBuf>; 3] = [const { OnceLock::new() }; 3];
+    SLICES[index(mode)].get_or_init(|| {
+        let processes = ALL.iter().flat_map(|name| ["--process", name]);
+        recording(mode).stage(&["slice"].into_iter().chain(processes).collect::<Vec<_>>())
+    })
+}
+
+/// What a program printed in the guest, where it must have succeeded.
+fn recorded_output(mode: Mode, name: &str) -> String {
+    let all = recording(mode).output.text();
+    let (_, rest) = all.split_once(&format!("== {name}\n")).expect("the program started");
+    let (output, status) = rest.split_once("== ").expect("the program ended");
+    assert!(status.starts_with("0\n"), "{name} failed under {mode:?}:\n{output}");
+    output.into()
+}
+
+fn stable_lines(output: &str) -> Vec<&str> {
+    output.lines().filter(|line| !line.starts_with('~')).collect()
+}
+
+fn is_skipped(mode: Mode) -> bool {
+    mode == Mode::Kvm && skip_without_kvm()
+}
+
+fn check_program(mode: Mode, name: &str) {
+    if is_skipped(mode) {
+        return;
+    }
+    let recorded = recorded_output(mode, name);
+    if !GUEST_ONLY.contains(&name) {
+        let native = Run::new(program(name)).succeeds().text();
+        let (recorded, native) = (stable_lines(&recorded), stable_lines(&native));
+        recorded.iter().zip(&native).for_each(|(recorded, native)| assert_eq!(recorded, native));
+        assert_eq!(recorded.len(), native.len());
+    }
+    let slice = scratch(name).join("slice.rec");
+    relog!["slice", slice_of_all(mode), "--process", name, "-o", slice].succeeds();
+    assert_eq!(relog!["replay", slice].succeeds().text(), recorded);
+}
+
+#[test]
+fn a_soft_recording_replays() {
+    recording(Mode::Soft).assert_replays();
+    assert_eq!(relog!["info", recording(Mode::Soft).path, "--json"].json()["kvm_seconds"], 0.0);
+}
+
+#[test]
+fn a_kvm_recording_replays() {
+    if skip_without_kvm() {
+        return;
+    }
+    recording(Mode::Kvm).assert_replays();
+    let info = relog!["info", recording(Mode::Kvm).path, "--json"].json();
+    assert!(info["kvm_seconds"].as_f64().unwrap() > 0.0, "{info}");
+}
+
+#[test]
+fn a_chaotic_recording_replays_under_other_chaos() {
+    let recording = recording(Mode::Chaos(1));
+    let replay = Mode::Chaos(2).apply(relog!["replay", recording.path]).succeeds();
+    assert_eq!(replay.text(), recording.output.text());
+}
+
+#[test]
+fn two_runs_of_a_racy_program_differ() {
+    for name in ["race", "clock"] {
+        assert_ne!(recorded_output(Mode::Soft, name), recorded_output(Mode::Chaos(1), name));
+    }
+}
+
+macro_rules! programs {
+    ($($name:ident,)*) => {
+        const ALL: &[&str] = &[$(stringify!($name)),*];
+        $(mod $name {
+            use super::{MODES, check_program};
+            #[test]
+            fn soft() {
+                check_program(MODES[0], stringify!($name));
+            }
+            #[test]
+            fn kvm() {
+                check_program(MODES[1], stringify!($name));
+            }
+            #[test]
+            fn chaos() {
+                check_program(MODES[2], stringify!($name));
+            }
+        })*
+    };
+}
+
+programs! {
+    clock,
+    family,
+    faults,
+    race,
+    revealing,
+    rewrite,
+    shared,
+    timer_heap,
+    timer_memory,
+    timer_rep,
+    timer_vector,
+}

@@ -1,0 +1,100 @@
+//! With a command relog behaves like that command; without one it is the guest's console.
+
+use std::{
+    fs,
+    os::unix::fs::{PermissionsExt, symlink},
+    time::SystemTime,
+};
+
+use relog_images::{Cache, Kernel};
+use relog_tests::{Run, Signal, relog, relog_binary, scratch};
+
+#[test]
+fn streams_pass_through_apart_and_byte_for_byte_and_replay_so() {
+    let file = scratch("streams").join("a näme.rec");
+    let mut random = fastrand::Rng::with_seed(1);
+    let input: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(300_000).collect();
+    let script = r"cat; printf 'a\r\nb\n' >/dev/stderr; kill -ABRT $$";
+    let record = relog!["record", "-o", file, "--memory", "1GiB", "--", "sh", "-c", script];
+    let recorded = record.input(input.clone()).output().with_status(128 + 6);
+    assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
+
+    for output in [recorded.clone(), relog!["replay", file].succeeds()] {
+        assert!(output.stdout == input, "{} of {} bytes", output.stdout.len(), input.len());
+        assert!(output.stderr.ends_with("a\r\nb\n"), "{output}");
+    }
+    let piped =
+        Run::new("bash").args(["-c", r#""$0" replay "$1" | true; echo "${PIPESTATUS[0]}""#]);
+    let piped = piped.arg(relog_binary()).arg(&file).succeeds();
+    assert_eq!((piped.text().as_str(), piped.stderr.as_str()), ("141\n", ""));
+}
+
+#[test]
+fn the_newer_kernel_boots_with_copied_files_and_the_hosts_time() {
+    let cache = Cache::from_environment().unwrap();
+    let kernel = Kernel::from_package(&cache, "linux-image-6.12-cloud-amd64")
+        // From Debian 13 on, it is the default.
+        .or_else(|_| Kernel::from_package(&cache, Kernel::DEFAULT_PACKAGE));
+    let folder = scratch("côpy with spaces");
+    fs::write(folder.join("file"), "content\n").unwrap();
+    symlink("file", folder.join("link")).unwrap();
+
+    let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
+    let script = r#"uname -r; cat "$0/link" /other/file; sleep 1; date +%s; exit 7"#;
+    let started = now();
+    let output = relog!["run", "--kernel", kernel.unwrap().image, "--memory", "256m", "--console"]
+        .args(["--copy".as_ref(), folder.as_os_str()])
+        .args(["--copy", &format!("{}:/other", folder.display()), "--", "sh", "-c", script])
+        .arg(&folder)
+        .output()
+        .with_status(7);
+    let text = output.text();
+    let [version, "content", "content", time] = text.lines().collect::<Vec<_>>()[..] else {
+        panic!("{output}")
+    };
+    assert!(version.starts_with("6.12."), "{output}");
+    assert!((started..=now() + 1).contains(&time.parse().unwrap()), "{output}");
+    assert!(output.stderr.contains("Linux version 6.12."), "{output}");
+}
+
+#[test]
+fn a_closed_output_ends_the_command() {
+    let script = r#""$0" run -- yes | head -n 1; echo "${PIPESTATUS[0]}""#;
+    let output = Run::new("bash").args(["-c", script]).arg(relog_binary()).succeeds();
+    assert_eq!(output.text(), "y\n141\n");
+}
+
+#[test]
+fn a_terminal_becomes_the_console_and_is_restored() {
+    let file = scratch("console").join("vm.rec");
+    // script(1) provides the terminal.
+    let session = r#"was=$(stty -g); "$RELOG" record -o "$FILE"; echo "status $?"
+                     [ "$(stty -g)" = "$was" ] && echo restored"#;
+    let mut terminal = Run::new("script")
+        .args(["--quiet", "--command", session, "/dev/null"])
+        .env("SHELL", "/bin/sh")
+        .env("RELOG", relog_binary())
+        .env("FILE", &file)
+        .spawn();
+    terminal.wait_for("# ");
+    terminal.send("sh -c 'echo sleeping $((6 * 7)); exec sleep 1000'\r");
+    terminal.wait_for("sleeping 42");
+    terminal.send("\x03");
+    terminal.wait_for("^C");
+    terminal.send("exit 3\r");
+    terminal.wait_for("restored");
+    assert!(terminal.wait().with_status(0).text().contains("status 3"));
+    assert!(relog!["replay", file].succeeds().text().contains("sleeping 42"));
+}
+
+#[test]
+fn a_signal_ends_the_guest_and_finishes_the_file() {
+    let file = scratch("signal").join("vm.rec");
+    let script = "echo spinning; while :; do :; done";
+    let mut recorder = relog!["record", "-o", file, "--", "sh", "-c", script].spawn();
+    recorder.wait_for("spinning");
+    recorder.signal(Signal::TERM);
+    recorder.wait().with_status(128 + 15);
+    assert_eq!(relog!["info", file, "--json"].json()["complete"], true);
+    assert_eq!(relog!["replay", file].succeeds().text(), "spinning\n");
+}
