@@ -178,6 +178,7 @@ impl Cpu {
     fn run_single(&mut self, guarded: bool, observer: &mut dyn Observer) -> Result<Next, Exit> {
         let (instruction, bytes) = self.fetch_instruction(observer)?;
         let rip = self.state.registers.rip;
+        self.cover(VirtAddr(rip), instruction.len());
         if guarded
             && self.guarded.0 != 0
             && self.guarded.intersects(self.translator.registers_of(&instruction))
@@ -266,7 +267,7 @@ impl Cpu {
             straddler = (offset + instruction.len() > PAGE_SIZE).then_some(bytes);
         }
         let (ram, page) = (self.memory.ram(), self.memory.code_page(id));
-        let code = self.translator.translate(&Request {
+        let (code, length) = self.translator.translate(&Request {
             bytes: straddler
                 .as_ref()
                 .map_or(&ram.page(frame).ok_or(Exception::INVALID_OPCODE)?[offset..], |bytes| {
@@ -282,6 +283,7 @@ impl Cpu {
             ram,
         });
         self.memory.add_block(id, offset, code);
+        self.cover(rip, length);
         Ok(Some(code))
     }
 

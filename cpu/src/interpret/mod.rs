@@ -118,7 +118,10 @@ impl<'a> Interpreter<'a> {
             _ if moves_all_state(instruction) => self.move_state(instruction)?,
             _ if instruction.is_vsib() => self.gather(instruction)?,
             M::Int => {
-                return Err(Exit::Trap(Trap::Software { vector: instruction.immediate8(), length }));
+                return Err(Exit::Trap(Trap::Software {
+                    vector: instruction.immediate8(),
+                    length,
+                }));
             }
             M::Int1 => {
                 return Err(Exit::Trap(Trap::Software {

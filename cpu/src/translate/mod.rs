@@ -150,12 +150,12 @@ impl Translator {
             || self.cold.origin + BLOCK_ROOM > (HOT_SIZE + COLD_SIZE) as u32
     }
 
-    /// Translates a block, and returns where it starts.
-    pub(crate) fn translate(&mut self, request: &Request) -> u32 {
+    /// Translates a block, and returns where it starts and how many of the guest's bytes it covers.
+    pub(crate) fn translate(&mut self, request: &Request) -> (u32, usize) {
         let instructions = self.decode(request);
         let start = block::Block::new(self, request, &instructions).write();
         self.commit();
-        start
+        (start, instructions.iter().map(|decoded| decoded.instruction.len()).sum())
     }
 
     /// The translation of the one instruction that `bytes` holds, for any address and mode.
@@ -176,7 +176,7 @@ impl Translator {
             merge_checks: false,
             ram,
         };
-        let start = self.translate(&request);
+        let (start, _) = self.translate(&request);
         self.singles.insert(key, start);
         start
     }
