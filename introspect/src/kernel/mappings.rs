@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use relog_cpu::{PAGE_SIZE, PhysAddr, VirtAddr};
 
-use super::{Kernel, Task, walk};
+use super::{Kernel, Task};
 use crate::{Mapping, Program, Rights, SpaceId, Text};
 
 const VM_READ: u64 = 1;
@@ -72,7 +72,7 @@ impl Kernel<'_> {
             (self.u64(mm.0, self.at.mm_arg_start)?, self.u64(mm.0, self.at.mm_arg_end)?);
         let mut bytes = vec![0; end.checked_sub(start)?.min(MAX_ARGUMENT_BYTES) as usize];
         let root = self.page_tables(mm)?;
-        self.read_through(|at| walk(self.ram, root, at), start, &mut bytes)?;
+        self.read_through(|at| Some(self.ram.translate(root, at)?.phys), start, &mut bytes)?;
         Some(bytes.split_inclusive(|&byte| byte == 0).map(Text::until_nul).collect())
     }
 

@@ -9,7 +9,6 @@ mod tasks;
 
 use std::cell::Cell;
 
-use relog_cpu::bits::pte;
 use relog_cpu::{PhysAddr, Ram, VirtAddr};
 
 pub use mappings::{Mm, Usage};
@@ -19,7 +18,7 @@ use crate::image::profile::Offsets;
 use crate::{Profile, Text};
 
 /// How many bytes one [`Kernel`] may read: enough to list 400,000 mappings.
-const FUEL: usize = 256 << 20;
+const FUEL: usize = if cfg!(test) { 256 << 10 } else { 256 << 20 };
 /// What a read costs at least.
 const SMALLEST_READ: usize = 16;
 /// Where all RAM is mapped if the kernel cannot move that mapping.
@@ -54,7 +53,7 @@ impl<'a> Kernel<'a> {
             Some(in_image(address.0))
         } else {
             // Not CR3, which hides the kernel while page-table isolation is on.
-            walk(self.ram, in_image(self.profile.variables.init_top_pgt), address)
+            Some(self.ram.translate(in_image(self.profile.variables.init_top_pgt), address)?.phys)
         }
     }
 
@@ -107,21 +106,4 @@ impl<'a> Kernel<'a> {
 
 fn field(base: u64, offset: u32) -> u64 {
     base.wrapping_add(offset.into())
-}
-
-/// Translates through the page tables at `root`, ignoring rights and setting no accessed bit.
-fn walk(ram: &Ram, root: PhysAddr, address: VirtAddr) -> Option<PhysAddr> {
-    let mut table = root;
-    for shift in [39, 30, 21, 12] {
-        let entry = ram.word(table + 8 * (address.0 >> shift & 0x1ff))?;
-        if entry & pte::PRESENT == 0 {
-            return None;
-        }
-        table = PhysAddr(entry & pte::ADDRESS);
-        if shift == 12 || entry & pte::LARGE != 0 {
-            let inside = (1 << shift) - 1;
-            return Some(PhysAddr(table.0 & !inside | address.0 & inside));
-        }
-    }
-    None
 }

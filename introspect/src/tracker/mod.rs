@@ -4,6 +4,8 @@
 //! the next return to user mode, by comparing a few words with what was last reported.
 
 mod space;
+#[cfg(test)]
+mod tests;
 mod watch;
 
 use std::sync::Arc;
