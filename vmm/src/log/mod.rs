@@ -18,6 +18,8 @@ mod queue;
 mod reader;
 mod schedule;
 mod spool;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 use std::time::Duration;
