@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+mod latency;
 mod log_rate;
 mod measure;
 mod qemu;
@@ -19,6 +20,7 @@ enum Benchmark {
     Workloads(workloads::Args),
     Xz(xz::Args),
     WorstCases(worst_cases::Args),
+    Latency(latency::Args),
     LogRate(log_rate::Args),
     Soak(soak::Args),
 }
@@ -28,6 +30,7 @@ fn main() {
         Benchmark::Workloads(args) => workloads::run(args),
         Benchmark::Xz(args) => xz::run(args),
         Benchmark::WorstCases(args) => worst_cases::run(args),
+        Benchmark::Latency(args) => latency::run(args),
         Benchmark::LogRate(args) => log_rate::run(args),
         Benchmark::Soak(args) => soak::run(args),
     }
