@@ -37,6 +37,8 @@ pub struct Access {
     pub agent: Agent,
     /// The virtual address; for the walker the one being translated, for a device zero.
     pub virt: VirtAddr,
+    /// The top page table of the current address space.
+    pub page_tables: PhysAddr,
     /// The physical address of the first byte.
     pub phys: PhysAddr,
     /// The number of bytes.

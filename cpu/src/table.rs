@@ -72,6 +72,8 @@ impl Profile {
                     || instruction.flow_control() == FlowControl::Exception;
                 !traps && host_may_have(instruction)
             }
+            // With REX.B, AMD's processors take it for an exchange.
+            Treatment::Ignored => instruction.mnemonic() == M::Pause && instruction.len() > 2,
             _ => false,
         }
     }

@@ -262,9 +262,11 @@ impl<'a> Interpreter<'a> {
         words.extend((nesting > 0).then_some(frame));
         words.reverse();
         let top = rsp.wrapping_sub(8 * words.len() as u64);
+        let bottom = top.wrapping_sub(instruction.immediate16().into());
+        self.reach(VirtAddr(bottom), 8, Need::MODIFY)?;
         self.write_bytes(VirtAddr(top), bytemuck::cast_slice(&words))?;
         let gpr = &mut self.state.registers.gpr;
-        (gpr[RBP], gpr[RSP]) = (frame, top.wrapping_sub(instruction.immediate16().into()));
+        (gpr[RBP], gpr[RSP]) = (frame, bottom);
         Ok(())
     }
 }

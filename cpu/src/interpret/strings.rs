@@ -3,10 +3,10 @@
 
 use super::operands::mask;
 use super::{DONE, Interpreter, Outcome, Result};
-use crate::bits::flags;
+use crate::bits::{flags, vector};
 use crate::gpr::{RAX, RCX, RDI, RSI};
-use crate::memory::Need;
-use crate::{Exception, PAGE_SIZE, VirtAddr};
+use crate::memory::{Need, Reach};
+use crate::{Exception, Exit, PAGE_SIZE, Trap, VirtAddr};
 use iced_x86::{Instruction, Mnemonic as M, OpKind, Register};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -94,7 +94,7 @@ impl Interpreter<'_> {
             Move => self.move_chunk(chunk)?,
             Store => self.store_chunk(chunk)?,
             Load => {
-                self.reach(chunk.lowest(chunk.source), chunk.length(), Need::LOAD)?;
+                self.reach_chunk(chunk, chunk.source, Need::LOAD)?;
                 let value =
                     self.read(chunk.source + chunk.distance(chunk.elements - 1), chunk.size)?;
                 let register = [Register::AL, Register::AX, Register::EAX, Register::RAX]
@@ -123,10 +123,19 @@ impl Interpreter<'_> {
         DONE
     }
 
+    /// Resolves one operand. A page fault names the first element, whichever way the chunk goes.
+    #[inline]
+    fn reach_chunk(&mut self, chunk: Chunk, first: VirtAddr, need: Need) -> Result<Reach> {
+        self.reach(chunk.lowest(first), chunk.length(), need).map_err(|exit| match exit {
+            Exit::Trap(Trap::Exception(fault)) if fault.vector == vector::PAGE_FAULT && chunk.elements > 1 => Exception { address: first, ..fault }.into(),
+            other => other,
+        })
+    }
+
     fn move_chunk(&mut self, chunk: Chunk) -> Result<()> {
         let length = chunk.length();
-        let from = self.reach(chunk.lowest(chunk.source), length, Need::LOAD)?;
-        let to = self.reach(chunk.lowest(chunk.destination), length, Need::STORE)?;
+        let from = self.reach_chunk(chunk, chunk.source, Need::LOAD)?;
+        let to = self.reach_chunk(chunk, chunk.destination, Need::STORE)?;
         let whole = from.second.is_none() && to.second.is_none();
         if whole
             && from.first.0.abs_diff(to.first.0) >= length as u64
@@ -146,7 +155,7 @@ impl Interpreter<'_> {
     }
 
     fn store_chunk(&mut self, chunk: Chunk) -> Result<()> {
-        let to = self.reach(chunk.lowest(chunk.destination), chunk.length(), Need::STORE)?;
+        let to = self.reach_chunk(chunk, chunk.destination, Need::STORE)?;
         let value = &self.state.registers.gpr[RAX].to_le_bytes()[..chunk.size];
         if to.second.is_some() {
             self.memory.store(to, value);
@@ -172,10 +181,10 @@ impl Interpreter<'_> {
         let (mut left, mut right, mut ended) =
             (self.state.registers.gpr[RAX] & mask(chunk.size), 0, false);
         for element in 0..chunk.elements {
+            right = self.read(chunk.destination + chunk.distance(element), chunk.size)?;
             if operation == Operation::Compare {
                 left = self.read(chunk.source + chunk.distance(element), chunk.size)?;
             }
-            right = self.read(chunk.destination + chunk.distance(element), chunk.size)?;
             if (left == right) == until_equal {
                 (chunk.elements, ended) = (element + 1, true);
                 break;

@@ -1,0 +1,157 @@
+//! The guest cannot tell what is cached, and stops are exact.
+
+use crate::guest::{CODE, DATA, EXECUTABLE, Guest, WRITABLE};
+use relog_cpu::bits::{pte, vector};
+use relog_cpu::gpr::{RAX, RBX, RCX, RDI, RSI};
+use relog_cpu::{
+    Access, Agent, Exit, Frame, Kind, Observer, Ram, RegisterSet, Sought, Tracker, Trap,
+    Unobserved, Verdict, VirtAddr,
+};
+
+const INT3: Exit = Exit::Trap(Trap::Software { vector: vector::BREAKPOINT, length: 1 });
+/// `l: inc qword [rdi]; dec rcx; jnz l; int3`
+const COUNT_IN_MEMORY: &[u8] = b"\x48\xff\x07\x48\xff\xc9\x75\xf8\xcc";
+
+fn guest(code: &[u8]) -> Guest {
+    let mut guest = Guest::new();
+    guest.map(CODE, Frame(40), EXECUTABLE);
+    guest.map(DATA, Frame(50), WRITABLE);
+    guest.write(CODE, code);
+    let registers = guest.cpu.registers_mut();
+    (registers.rip, registers.gpr[RDI], registers.gpr[RCX]) = (CODE, DATA, 1000);
+    guest
+}
+
+fn run(guest: &mut Guest) -> Exit {
+    guest.cpu.run(u64::MAX, &mut Unobserved)
+}
+
+#[test]
+fn a_run_stops_at_exactly_its_limit() {
+    let mut guest = guest(COUNT_IN_MEMORY);
+    for limit in [1, 2, 50, 51, 700, 2999] {
+        assert_eq!(guest.cpu.run(limit, &mut Unobserved), Exit::Limit);
+        assert_eq!(
+            (guest.cpu.count(), guest.cpu.ram().word(Frame(50).address())),
+            (limit, Some(limit.div_ceil(3)))
+        );
+    }
+}
+
+#[test]
+fn a_store_through_a_second_mapping_changes_the_next_instruction() {
+    // mov byte [rdi + 5], 2; mov al, 1; int3
+    let mut guest = guest(b"\xc6\x47\x05\x02\xb0\x01\xcc");
+    guest.map(DATA, Frame(40), WRITABLE);
+    assert_eq!((run(&mut guest), guest.cpu.registers().gpr[RAX]), (INT3, 2));
+}
+
+#[test]
+fn an_instruction_across_pages_follows_its_second_page() {
+    let mut guest = guest(&[]);
+    guest.write(CODE + 0xffe, b"\x90\xb0");
+    for (frame, value) in [(41, 7), (42, 9), (41, 11)] {
+        guest.map(CODE + 0x1000, Frame(frame), EXECUTABLE);
+        guest.write(CODE + 0x1000, &[value, 0xcc]);
+        for _ in 0..2 {
+            guest.cpu.registers_mut().rip = CODE + 0xffe;
+            assert_eq!((run(&mut guest), guest.cpu.registers().gpr[RAX]), (INT3, value.into()));
+        }
+    }
+}
+
+#[test]
+fn a_changed_page_table_entry_holds_at_once() {
+    // mov rax, [rdi]; mov [rsi], rcx; mov rbx, [rdi]; int3
+    let mut guest = guest(b"\x48\x8b\x07\x48\x89\x0e\x48\x8b\x1f\xcc");
+    let entry = guest.map(DATA, Frame(50), WRITABLE);
+    guest.map(DATA + 0x1000, entry.frame(), WRITABLE);
+    guest.set_word(Frame(50).address(), 5);
+    guest.set_word(Frame(51).address(), 6);
+    let gpr = &mut guest.cpu.registers_mut().gpr;
+    (gpr[RSI], gpr[RCX]) =
+        (DATA + 0x1000 + entry.offset() as u64, Frame(51).address().0 | WRITABLE);
+    assert_eq!(run(&mut guest), INT3);
+    assert_eq!([RAX, RBX].map(|register| guest.cpu.registers().gpr[register]), [5, 6]);
+}
+
+#[test]
+fn cleared_accessed_and_dirty_bits_are_set_again() {
+    let mut guest = guest(COUNT_IN_MEMORY);
+    for round in 1..4 {
+        let entries =
+            [guest.map(CODE, Frame(40), EXECUTABLE), guest.map(DATA, Frame(50), WRITABLE)];
+        guest.cpu.run(300 * round, &mut Unobserved);
+        let bits = entries
+            .map(|entry| guest.cpu.ram().word(entry).unwrap() & (pte::ACCESSED | pte::DIRTY));
+        assert_eq!(bits, [pte::ACCESSED, pte::ACCESSED | pte::DIRTY]);
+    }
+}
+
+#[test]
+fn dirty_sets_and_the_fingerprint_follow_cached_writes() {
+    let mut guest = guest(COUNT_IN_MEMORY);
+    guest.cpu.run(300, &mut Unobserved);
+    let before = guest.cpu.memory_mut().fingerprint();
+    guest.cpu.memory_mut().take_dirty(Tracker::Stage);
+    guest.cpu.run(600, &mut Unobserved);
+    assert_eq!(guest.cpu.memory_mut().take_dirty(Tracker::Stage), [Frame(50)]);
+    assert_ne!(guest.cpu.memory_mut().fingerprint(), before);
+    guest.set_word(Frame(50).address(), 100);
+    assert_eq!(guest.cpu.memory_mut().fingerprint(), before);
+}
+
+#[test]
+fn a_breakpoint_is_reported_once_for_each_pass() {
+    let mut guest = guest(COUNT_IN_MEMORY);
+    guest.cpu.run(300, &mut Unobserved);
+    guest.cpu.set_breakpoints([VirtAddr(CODE + 3)]);
+    for count in [301, 304] {
+        assert_eq!((run(&mut guest), guest.cpu.count()), (Exit::Breakpoint, count));
+    }
+    guest.cpu.set_breakpoints([]);
+    assert_eq!(run(&mut guest), INT3);
+}
+
+#[test]
+fn a_search_tells_passes_apart_by_memory() {
+    // l: inc qword [rdi]; jmp l
+    let [mut ahead, mut behind] = [(); 2].map(|()| guest(b"\x48\xff\x07\xeb\xfb"));
+    ahead.cpu.run(5001, &mut Unobserved);
+    let mut sought = Sought {
+        rip: VirtAddr(CODE + 3),
+        lanes: vec![37],
+        words: vec![Frame(50).address()],
+        digest: 0,
+    };
+    sought.digest = sought.digest_of(ahead.cpu.registers(), ahead.cpu.ram());
+    behind.cpu.seek(Some(sought));
+    assert_eq!((run(&mut behind), behind.cpu.count()), (Exit::Candidate, 5001));
+}
+
+#[test]
+fn a_guard_stops_before_the_first_use() {
+    let mut guest = guest(COUNT_IN_MEMORY);
+    guest.cpu.guard(RegisterSet(1 << RCX));
+    assert_eq!((run(&mut guest), guest.cpu.count()), (Exit::Guarded, 1));
+    assert_eq!(guest.cpu.step(&mut Unobserved), Exit::Limit);
+    guest.cpu.guard(RegisterSet(1 << RBX));
+    assert_eq!((run(&mut guest), guest.cpu.count()), (INT3, 3000));
+}
+
+#[test]
+fn an_observer_sees_each_uncached_write_and_can_stop_one() {
+    struct StopAt(u32);
+    impl Observer for StopAt {
+        fn access(&mut self, _: &Ram, access: &Access) -> Verdict {
+            if (access.agent, access.kind) != (Agent::User, Kind::Write) {
+                return Verdict::Cache;
+            }
+            self.0 -= 1;
+            if self.0 == 0 { Verdict::Stop } else { Verdict::Once }
+        }
+    }
+    let mut guest = guest(COUNT_IN_MEMORY);
+    assert_eq!(guest.cpu.run(u64::MAX, &mut StopAt(100)), Exit::Stopped);
+    assert_eq!((guest.cpu.count(), guest.cpu.ram().word(Frame(50).address())), (297, Some(99)));
+}

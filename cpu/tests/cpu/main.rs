@@ -1,0 +1,8 @@
+//! Tests of the processor through its public interface.
+
+mod caches;
+mod differential;
+mod generate;
+mod guest;
+mod host;
+mod hostile;
