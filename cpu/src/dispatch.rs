@@ -8,7 +8,7 @@ use crate::native::{self, Reason, unit};
 use crate::table::Treatment;
 use crate::translate::{Check, MAX_BLOCK, MAX_LENGTH, Place, Request, decode_at};
 use crate::{Cpu, Exception, Exit, Frame, Observer, PAGE_SIZE, PhysAddr, VirtAddr};
-use iced_x86::{Instruction, Register};
+use iced_x86::{FlowControl, Instruction, Register};
 
 /// Translated code runs for at most this many instructions before the dispatcher looks again.
 const MAX_BUDGET: u64 = 1 << 40;
@@ -348,7 +348,7 @@ impl Cpu {
                 self.interpret(rebased(self.translator.interpreted(address), page), observer)
             }
             Reason::Link => self.link(address as u32),
-            Reason::Jump => self.jump(VirtAddr(address), extra),
+            Reason::Jump => self.jump(VirtAddr(address)),
             Reason::Units => {
                 self.units |= extra;
                 Ok(Next::Blocks)
@@ -421,13 +421,14 @@ impl Cpu {
 
     /// Completes the jump at `rip`, or takes it back and faults if the target is not canonical.
     #[inline]
-    fn jump(&mut self, target: VirtAddr, stack_movement: u8) -> Result<Next, Exit> {
-        if target.is_canonical() || stack_movement == Reason::NO_UNDO {
+    fn jump(&mut self, target: VirtAddr) -> Result<Next, Exit> {
+        let bad = (!target.is_canonical()).then(|| self.next_instruction()).flatten();
+        let Some(branch) = bad.filter(|last| last.flow_control() != FlowControl::Next) else {
             self.state.registers.rip = target.0;
             return Ok(Next::Blocks);
-        }
+        };
         let rsp = &mut self.state.registers.gpr[RSP];
-        *rsp = rsp.wrapping_sub(stack_movement as i8 as u64);
+        *rsp = rsp.wrapping_sub(branch.stack_pointer_increment() as u64);
         self.add_to_count(u64::MAX, self.state.system.is_user());
         Err(Exception::PROTECTION.into())
     }

@@ -2,9 +2,16 @@
 //!
 //! A recording is a checkpoint, then batches of events, with further checkpoints between batches.
 
-use relog_cpu::{PhysAddr, Profile, Registers, State};
+use relog_cpu::{PhysAddr, Profile, Registers, Sought, State, VirtAddr};
 use relog_devices::{BoardState, Input};
 use serde::{Deserialize, Serialize};
+
+/// The unit of corrections to the clock, in nanoseconds.
+pub const CLOCK_STEP: u64 = 1 << 14;
+/// No stretch of user mode between two ticks has more instructions than this.
+pub const MAX_BURST: u64 = 1 << 32;
+/// No batch has more ticks than this.
+pub const MAX_BATCH_TICKS: u64 = 1 << 33;
 
 /// An instant of the machine's execution.
 ///
@@ -53,6 +60,14 @@ pub struct Landmark {
     pub ceiling: u8,
 }
 
+impl Landmark {
+    /// The part that translated code can test.
+    pub(crate) fn sought(&self) -> Sought {
+        let (lanes, words) = (self.lanes.clone(), self.words.clone());
+        Sought { rip: VirtAddr(self.rip), lanes, words, digest: self.digest }
+    }
+}
+
 /// Hashes of the machine's state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fingerprint {
@@ -65,7 +80,7 @@ pub struct Fingerprint {
 /// Something that came from outside.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
-    /// The guest's clock jumps ahead by this many units of [`CLOCK_STEP`](crate::clock::CLOCK_STEP).
+    /// The guest's clock jumps ahead by this many units of [`CLOCK_STEP`].
     Clock(u64),
     /// The result of `rdrand` or `rdseed`.
     Random(u64),

@@ -1,6 +1,24 @@
-//! The `vmm` crate of relog.
+//! The machine: it runs a guest, records it, and replays the recording.
+//!
+//! ```text
+//!  host (disks, network, console, time) --> live::Machine --> log --> replay::Replayer
+//!                                            |       |                    |
+//!                                           kvm      vm (cpu, devices) <--'
+//! ```
+//!
+//! `vm` is deterministic. Everything else reaches it as an [`event::Action`], which the live side
+//! logs and the replay side reads back.
 
 pub mod boot;
+mod chaos;
+mod error;
 pub mod event;
 pub mod host;
+mod live;
 pub mod log;
+mod replay;
+mod vm;
+
+pub use error::Error;
+pub use live::{Accel, Machine, Stopper};
+pub use replay::{Divergence, Replayer, Saved, Stop};

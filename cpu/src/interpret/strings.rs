@@ -127,7 +127,11 @@ impl Interpreter<'_> {
     #[inline]
     fn reach_chunk(&mut self, chunk: Chunk, first: VirtAddr, need: Need) -> Result<Reach> {
         self.reach(chunk.lowest(first), chunk.length(), need).map_err(|exit| match exit {
-            Exit::Trap(Trap::Exception(fault)) if fault.vector == vector::PAGE_FAULT && chunk.elements > 1 => Exception { address: first, ..fault }.into(),
+            Exit::Trap(Trap::Exception(fault))
+                if fault.vector == vector::PAGE_FAULT && chunk.elements > 1 =>
+            {
+                Exception { address: first, ..fault }.into()
+            }
             other => other,
         })
     }

@@ -59,7 +59,10 @@ impl Memory {
         }
         let generation = self.tables.generation;
         let agent = if user { Agent::User } else { Agent::Kernel };
-        let verdict = self.report(observer, &Access { kind, reads, agent, page_tables: self.tables.root, virt, phys, length });
+        let verdict = self.report(
+            observer,
+            &Access { kind, reads, agent, page_tables: self.tables.root, virt, phys, length },
+        );
         if verdict == Verdict::Stop {
             return Err(Exit::Stopped);
         }
@@ -92,8 +95,15 @@ impl Memory {
         }
         let (rules, page_tables) = (self.tables.rules, self.tables.root);
         let path = Path::follow(&self.ram, self.tables.root, virt, rules.no_execute);
-        let walker =
-            |kind, phys| Access { kind, reads: true, agent: Agent::Walker, page_tables, virt, phys, length: 8 };
+        let walker = |kind, phys| Access {
+            kind,
+            reads: true,
+            agent: Agent::Walker,
+            page_tables,
+            virt,
+            phys,
+            length: 8,
+        };
         for &(at, _) in path.entries() {
             self.report(observer, &walker(Kind::Read, at));
         }

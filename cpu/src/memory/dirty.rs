@@ -14,11 +14,13 @@ pub enum Tracker {
     Debugger,
     /// A stage.
     Stage,
+    /// The recorder's choice of a landmark.
+    Landmark,
 }
 
-const FINGERPRINT: usize = 3;
-const EVER: usize = 4;
-pub(super) const SETS: usize = 5;
+const FINGERPRINT: usize = 4;
+const EVER: usize = 5;
+pub(super) const SETS: usize = 6;
 const ALL_SETS: u8 = (1 << SETS) - 1;
 
 /// One frame's share of [`Memory::fingerprint`], which is the wrapping sum. A zero page gives zero.

@@ -111,7 +111,8 @@ impl Memory {
                 &Access {
                     kind: Kind::Write,
                     reads: false,
-                    agent: Agent::Device, page_tables: self.tables.root,
+                    agent: Agent::Device,
+                    page_tables: self.tables.root,
                     virt: VirtAddr(0),
                     phys,
                     length,

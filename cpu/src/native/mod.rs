@@ -68,7 +68,7 @@ pub(crate) enum Reason {
     Interpret,
     /// Go on at the offset, and point the jump that ends at `address` in the code buffer there.
     Link,
-    /// The instruction at the offset has jumped to `address`. From bit 24, what it added to `rsp`.
+    /// The instruction at the offset has jumped to `address`.
     Jump,
     /// The instruction at the offset needs the [`unit`]s given from bit 24.
     Units,
@@ -79,9 +79,6 @@ pub(crate) enum Reason {
 }
 
 impl Reason {
-    /// Marks a `Jump` that stands even if its target is not canonical.
-    pub(crate) const NO_UNDO: u8 = 0x80;
-
     pub(crate) fn with(self, offset: u64, extra: u8) -> u32 {
         self as u32 | u32::from(offset as u16) << 8 | u32::from(extra) << 24
     }

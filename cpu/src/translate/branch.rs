@@ -103,7 +103,7 @@ impl Block<'_> {
             Some(&block) => block,
             None => {
                 let checked_until = self.checked_until;
-                let miss = self.jump_miss();
+                let miss = self.side_exit(Reason::Jump, 0);
                 let stub = self.out.cold.here();
                 std::mem::swap(&mut self.out.hot, &mut self.out.cold);
                 self.page_address(ADDRESS, target);
@@ -118,19 +118,8 @@ impl Block<'_> {
 
     /// Jumps to the guest address in `ADDRESS`.
     fn jump_to_address(&mut self) {
-        let miss = self.jump_miss();
+        let miss = self.side_exit(Reason::Jump, 0);
         self.jump_through_tlb(miss);
-    }
-
-    /// The way out of a jump whose page is not cached, with what it takes to undo a bad one.
-    fn jump_miss(&mut self) -> u32 {
-        let instruction = self.instructions.get(self.index).map(|decoded| &decoded.instruction);
-        let branch = instruction
-            .filter(|instruction| instruction.flow_control() != iced_x86::FlowControl::Next);
-        match branch.and_then(|branch| i8::try_from(branch.stack_pointer_increment()).ok()) {
-            Some(moved) => self.side_exit(Reason::Jump, moved as u8),
-            None => self.side_exit(Reason::Jump, Reason::NO_UNDO),
-        }
     }
 
     fn jump_through_tlb(&mut self, miss: u32) {

@@ -129,7 +129,7 @@ impl Translator {
         self.interpreted.clear();
         self.singles.clear();
         (self.hot.origin, self.cold.origin) = (NO_BLOCK, HOT_SIZE as u32);
-        leave(&mut self.hot, Reason::Jump.with(0, Reason::NO_UNDO));
+        leave(&mut self.hot, Reason::Jump.with(0, 0));
         self.hot.bytes.resize(MISS as usize, 0);
         const POP_SCRATCH: u8 = 0x59;
         self.hot.raw(&[POP_SCRATCH]);

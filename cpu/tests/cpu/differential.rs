@@ -113,7 +113,9 @@ impl Pair {
             return None;
         }
         // Nor do they say whether bytes that a mask leaves out can fault.
-        let masks_bytes = |(_, instruction): &(Vec<u8>, Instruction)| matches!(instruction.mnemonic(), M::Maskmovq | M::Maskmovdqu | M::Vmaskmovdqu);
+        let masks_bytes = |(_, instruction): &(Vec<u8>, Instruction)| {
+            matches!(instruction.mnemonic(), M::Maskmovq | M::Maskmovdqu | M::Vmaskmovdqu)
+        };
         if faulted && program.iter().any(masks_bytes) {
             return None;
         }
@@ -147,6 +149,13 @@ impl Pair {
     /// Whether the instruction's operand is out of reach, and it has another reason to fault.
     fn has_two_faults(&self, instruction: &Instruction) -> bool {
         let registers = self.guest.cpu.registers();
+        if instruction.flow_control() == FlowControl::IndirectCall {
+            return self
+                .guest
+                .cpu
+                .translate(VirtAddr(registers.gpr[4].wrapping_sub(8)))
+                .is_none_or(|top| !top.writable);
+        }
         let operand = instruction.op_kinds().position(|kind| kind == OpKind::Memory);
         let address = operand.and_then(|operand| {
             instruction
@@ -189,7 +198,7 @@ fn comparable(instruction: &Instruction) -> bool {
         && !instruction.is_privileged()
         && !matches!(
             instruction.mnemonic(),
-            M::Syscall | M::Int | M::Int1 | M::Rdtsc | M::Rdtscp | M::Reservednop
+            M::Syscall | M::Int | M::Int1 | M::Int3 | M::Rdtsc | M::Rdtscp | M::Reservednop
         )
         && !matches!(instruction.code(), Code::Enterw_imm16_imm8 | Code::Leavew)
 }

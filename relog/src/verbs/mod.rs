@@ -4,6 +4,8 @@ mod doctor;
 mod dump;
 mod info;
 mod manual;
+mod record;
+mod run;
 
 use std::sync::Arc;
 
@@ -18,6 +20,8 @@ use crate::{
 pub enum Verb {
     Info(info::Args),
     Dump(dump::Args),
+    Run(run::Args),
+    Record(record::Args),
     Doctor(doctor::Args),
     Manual(manual::Args),
 }
@@ -27,6 +31,8 @@ impl Verb {
         match self {
             Self::Info(args) => confined(info::run, args),
             Self::Dump(args) => confined(dump::run, args),
+            Self::Run(args) => run::run(args),
+            Self::Record(args) => record::run(args),
             Self::Doctor(args) => plain(doctor::run, args),
             Self::Manual(args) => plain(manual::run, args),
         }

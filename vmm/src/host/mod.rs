@@ -174,6 +174,11 @@ impl Host {
     }
 }
 
+/// A result for `rdrand`.
+pub(crate) fn random_word() -> u64 {
+    entropy(8).into_iter().fold(0, |word, byte| word << 8 | u64::from(byte))
+}
+
 fn entropy(length: u32) -> Vec<u8> {
     let mut bytes = vec![0; length as usize];
     let flags = rustix::rand::GetRandomFlags::empty();

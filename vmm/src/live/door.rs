@@ -1,0 +1,120 @@
+//! The one door for nondeterminism: whatever reaches the machine from outside is logged here.
+
+use std::time::Duration;
+
+use relog_cpu::{Source, Tracker, Unobserved};
+
+use super::Machine;
+use crate::event::{Action, CLOCK_STEP, Event, Position, Progress};
+use crate::log::EngineTime;
+
+/// A read of the clock is at most this far behind the host's, in nanoseconds.
+const CLOCK_LAG: u64 = 250_000;
+/// The longest batch, which is what a killed recorder can lose.
+const BATCH_TIME: u64 = 700_000_000;
+/// The time between two turns of copying ahead for a checkpoint.
+const COPY_INTERVAL: u64 = 4_000_000;
+/// The translator makes a tick at least this often, far below `MAX_BURST`.
+const LONGEST_BURST: u64 = 1 << 30;
+
+impl Machine {
+    /// Gives the machine what the outside world has for it, and says whether the run goes on.
+    #[inline]
+    pub(super) fn serve(&mut self) -> bool {
+        let now = self.now();
+        if self.held.is_none() {
+            self.held = self.host.poll(&self.vm.board);
+        }
+        let ending = now >= self.end || self.alarm.is_stopped();
+        let timer =
+            self.vm.board.deadline().is_some_and(|deadline| {
+                !self.vm.halted && deadline.saturating_add(CLOCK_STEP) <= now
+            });
+        let spinning = self.vm.is_user() && self.vm.burst() > LONGEST_BURST;
+        if ending || timer || spinning || self.held.is_some() || now >= self.next_duty() {
+            self.catch_up(now, ending);
+        }
+        !ending
+    }
+
+    /// The host's time by which [`Self::serve`] has work even without input or timers.
+    pub(super) fn next_duty(&self) -> u64 {
+        let Some(writer) = &self.writer else { return self.end };
+        let copy = if writer.checkpoint_is_due(self.vm.time()) { self.next_copy } else { u64::MAX };
+        let batch = if writer.batch_is_full() { 0 } else { self.batch_began + BATCH_TIME };
+        self.end.min(copy).min(batch)
+    }
+
+    fn catch_up(&mut self, now: u64, ending: bool) {
+        self.act(Action::Clock(self.lag(now) / CLOCK_STEP));
+        while let Some(input) = self.held.take() {
+            self.act(Action::Input(input));
+            self.pass_outputs();
+            if !self.writer.as_ref().is_some_and(|writer| writer.batch_is_full()) {
+                self.held = self.host.poll(&self.vm.board);
+            }
+        }
+
+        let Some(writer) = &mut self.writer else { return };
+        let mut checkpoint = false;
+        if writer.checkpoint_is_due(self.vm.time()) && now >= self.next_copy {
+            writer.mark_changed(self.vm.cpu.memory_mut().take_dirty(Tracker::Checkpoint));
+            checkpoint = writer.copy_ahead(self.vm.cpu.ram());
+            self.next_copy = now + COPY_INTERVAL;
+        }
+        if ending || checkpoint || writer.batch_is_full() || now >= self.batch_began + BATCH_TIME {
+            self.end_batch(now, checkpoint);
+        }
+    }
+
+    fn end_batch(&mut self, now: u64, checkpoint: bool) {
+        let check = self.vm.check();
+        self.act(Action::Check(check));
+        self.batch_began = now;
+        let Some(writer) = &mut self.writer else { return };
+        let busy = Duration::from_nanos(now).saturating_sub(self.idle);
+        writer.end_batch(self.vm.time(), EngineTime { kvm: Duration::ZERO, translator: busy });
+        if checkpoint {
+            writer.mark_changed(self.vm.cpu.memory_mut().take_dirty(Tracker::Checkpoint));
+            writer.checkpoint(self.vm.cpu.ram(), self.vm.state());
+        }
+    }
+
+    /// How far the guest's clock is behind the host's.
+    fn lag(&self, now: u64) -> u64 {
+        now.saturating_sub(self.vm.time())
+    }
+
+    /// Completes an instruction that reads from outside.
+    pub(super) fn read(&mut self, source: Source) {
+        let mut random = 0;
+        match source {
+            Source::Random => {
+                random = crate::host::random_word();
+                self.act_at(Progress::Read, Action::Random(random));
+            }
+            Source::Clock => match self.lag(self.now()) {
+                ..CLOCK_LAG => {}
+                lag => self.act_at(Progress::Read, Action::Clock(lag / CLOCK_STEP)),
+            },
+            Source::Device(_) => {}
+        }
+        self.vm.read(source, random);
+    }
+
+    fn act(&mut self, action: Action) {
+        match self.vm.is_user() {
+            true => self.act_at(Progress::Count(self.vm.burst()), action),
+            false if action == Action::Clock(0) => {}
+            false => self.act_at(Progress::Kernel, action),
+        }
+    }
+
+    fn act_at(&mut self, progress: Progress, action: Action) {
+        let position = Position { ticks: self.vm.ticks(), progress };
+        self.vm.apply(&action, position.progress == Progress::Read, &mut Unobserved);
+        if let Some(writer) = &mut self.writer {
+            writer.event(Event { position, action });
+        }
+    }
+}

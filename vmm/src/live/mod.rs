@@ -1,0 +1,175 @@
+//! Runs a guest against the outside world. `door` is the only way from there into the machine.
+
+mod alarm;
+mod door;
+
+use std::io::Write;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use relog_cpu::{Cpu, Exit, Profile, Trap, Unobserved};
+use relog_devices::{Board, Ending, Input, Output};
+use relog_recording::Header;
+
+pub use alarm::Stopper;
+
+use crate::Error;
+use crate::boot::{self, BootImage};
+use crate::event::CLOCK_STEP;
+use crate::host::{Host, Report};
+use crate::log::{self, Saver, Writer};
+use crate::vm::{Lent, Vm};
+use alarm::Alarm;
+
+/// The translator looks at the outside world after this many instructions.
+const QUANTUM: u64 = 100_000;
+/// A panicked kernel gets this long to finish its message and reset the machine, in nanoseconds.
+const PANIC_GRACE: u64 = 1_000_000_000;
+
+/// Whether user code runs in KVM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Accel {
+    /// If KVM can be used; a warning is logged if not.
+    Auto,
+    /// Yes, or the machine does not start.
+    Kvm,
+    /// No, everything runs in the translator.
+    Soft,
+}
+
+/// A guest with its devices and the host behind them.
+pub struct Machine {
+    vm: Vm,
+    host: Host,
+    writer: Option<Writer>,
+    alarm: Arc<Alarm>,
+    /// The host's instant at which the guest's time was zero.
+    epoch: Instant,
+    /// An input that the host has given and the guest has not had yet.
+    held: Option<Input>,
+    /// The host's time at which the current batch began, and at which checkpoints next get a turn.
+    batch_began: u64,
+    next_copy: u64,
+    /// The host's time at which the run ends.
+    end: u64,
+    /// The host's time that the guest has spent idle.
+    idle: Duration,
+}
+
+impl Machine {
+    /// Loads a kernel, ready to run.
+    pub fn boot(image: &BootImage, mut host: Host, _accel: Accel) -> Result<Self, Error> {
+        let config = host.board_config();
+        let mut cpu = Cpu::new(Profile::host(), config.memory)?;
+        let state = boot::load(image, &config, &mut Lent(cpu.memory_mut(), &mut Unobserved))?;
+        cpu.set_state(state);
+        let alarm = Arc::new(Alarm::default());
+        let ringer = alarm.clone();
+        host.set_waker(Arc::new(move || ringer.ring()));
+        Ok(Self {
+            vm: Vm::new(cpu, Board::new(&config)),
+            host,
+            writer: None,
+            alarm,
+            epoch: Instant::now(),
+            held: None,
+            batch_began: 0,
+            next_copy: 0,
+            end: u64::MAX,
+            idle: Duration::ZERO,
+        })
+    }
+
+    /// Records the run in `output`. A flight recorder comes with a way to save its window.
+    pub fn record(
+        &mut self,
+        output: impl Write + Send + 'static,
+        mut header: Header,
+        options: log::Options,
+    ) -> Result<Option<Saver>, Error> {
+        header.host_cpu = format!("{} {}", relog_cpu::host_vendor(), relog_cpu::host_model());
+        relog_recording::encode(&self.vm.cpu.profile(), &mut header.cpu_profile)?;
+        let used = self.vm.cpu.memory_mut().take_dirty(relog_cpu::Tracker::Checkpoint);
+        let writer =
+            Writer::start(output, &header, options, self.vm.cpu.ram(), self.vm.state(), used)?;
+        Ok(self.writer.insert(writer).saver())
+    }
+
+    /// What ends the run from another thread.
+    pub fn stopper(&self) -> Stopper {
+        Stopper(self.alarm.clone())
+    }
+
+    /// Runs the guest until it ends or is stopped, and completes the recording.
+    pub fn run(mut self) -> Result<Report, Error> {
+        self.epoch = Instant::now();
+        while self.serve() {
+            if self.vm.interrupt_is_due() {
+                let trap = self.vm.acknowledge();
+                self.enter(trap);
+            } else if self.vm.halted {
+                self.wait();
+            } else {
+                self.execute();
+            }
+        }
+        let recorded = self.writer.take().map_or(Ok(()), Writer::finish);
+        let report = self.host.finish()?;
+        Ok(recorded.map(|()| report)?)
+    }
+
+    /// The host's time, in the guest's terms.
+    fn now(&self) -> u64 {
+        self.epoch.elapsed().as_nanos() as u64
+    }
+
+    fn execute(&mut self) {
+        match self.vm.run(self.vm.cpu.count() + QUANTUM, &mut Unobserved) {
+            Exit::Trap(trap) => self.enter(trap),
+            Exit::Read(source) => self.read(source),
+            Exit::Write(..) => self.pass_outputs(),
+            _ => {}
+        }
+    }
+
+    fn enter(&mut self, trap: Trap) {
+        if let Some(writer) = &mut self.writer {
+            writer.entry_flags(self.vm.cpu.arithmetic_flags());
+        }
+        if self.vm.deliver(trap, &mut Unobserved).is_err() {
+            self.pass_output(Output::Reset);
+        }
+    }
+
+    fn pass_outputs(&mut self) {
+        while let Some(output) = self.vm.board.take_output() {
+            self.pass_output(output);
+        }
+    }
+
+    fn pass_output(&mut self, output: Output) {
+        if matches!(output, Output::PowerOff | Output::Reset) {
+            self.end = 0;
+        }
+        self.host.submit(output);
+        if self.end == u64::MAX && matches!(self.host.ending(), Some(Ending::Panicked(_))) {
+            self.end = self.now() + PANIC_GRACE;
+        }
+    }
+
+    /// Sleeps until the guest's next timer, an input, or the end of the batch.
+    fn wait(&mut self) {
+        if !self.vm.cpu.is_interruptible() {
+            // This is how Linux halts for good.
+            return self.pass_output(Output::PowerOff);
+        }
+        let (now, timer) = (self.now(), self.vm.board.deadline().unwrap_or(u64::MAX));
+        if timer <= now {
+            self.vm.idle();
+        } else {
+            let until = timer.min(self.next_duty()).max(now + CLOCK_STEP);
+            self.alarm.sleep(Duration::from_nanos(until - now));
+            self.idle += Duration::from_nanos(self.now() - now);
+        }
+    }
+}
