@@ -3,7 +3,7 @@
 use std::{
     fs,
     hash::{DefaultHasher, Hash, Hasher},
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -44,4 +44,16 @@ pub fn debian_root_with(packages: &str) -> PathBuf {
         Ok(())
     });
     entry.expect("the cache is writable").join("root")
+}
+
+/// A shell command that runs natively in `root`, with `tmp` as /tmp and a loopback network of its own.
+pub fn chroot(root: &Path, tmp: &Path, command: &str) -> Run {
+    let enter = r#"set -e; export PATH=/usr/sbin:/usr/bin:/sbin:/bin; ip link set lo up
+        mount --bind "$1" "$0/tmp"; mount --rbind /dev "$0/dev"; mount -t proc proc "$0/proc"
+        exec env -i PATH="$PATH" chroot "$0" sh -c "$2""#;
+    Run::new("unshare")
+        .args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"))
+        .args(["--mount", "--net", "--pid", "--kill-child", "sh", "-c", enter])
+        .args([root, tmp])
+        .arg(command)
 }

@@ -16,7 +16,7 @@ mod web;
 pub mod workloads;
 
 pub use client::{connect, free_address, http_get};
-pub use debian::{debian_root, debian_root_with};
+pub use debian::{chroot, debian_root, debian_root_with};
 pub use files::{compile, relog_binary, scratch, source};
 pub use process::status_bytes;
 pub use recording::{Mode, Recording, skip, skip_without_kvm};

@@ -4,7 +4,7 @@
 
 use std::fs;
 
-use crate::{Run, debian_root, scratch, source};
+use crate::{Run, chroot, debian_root, scratch, source};
 
 /// The names of the workloads.
 pub const WORKLOADS: [&str; 8] =
@@ -32,16 +32,9 @@ pub fn in_debian(run: Run, command: &str) -> Run {
         .args(["--memory=1G", "--", "sh", "-c", command])
 }
 
-/// The workload in a chroot, with a /tmp and a loopback network of its own.
+/// The workload in a chroot.
 pub fn native(name: &str) -> Run {
     let tmp = scratch("tmp");
     fs::copy(source("workloads.sh"), tmp.join("workloads.sh")).expect("a writable folder");
-    let enter = r#"set -e; export PATH=/usr/sbin:/usr/bin:/sbin:/bin; ip link set lo up
-        mount --bind "$1" "$0/tmp"; mount --rbind /dev "$0/dev"; mount -t proc proc "$0/proc"
-        exec env -i PATH="$PATH" chroot "$0" sh -c "$2""#;
-    Run::new("unshare")
-        .args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"))
-        .args(["--mount", "--net", "--pid", "--kill-child", "sh", "-c", enter])
-        .args([debian_root(), tmp])
-        .arg(command(name))
+    chroot(&debian_root(), &tmp, &command(name))
 }

@@ -2,9 +2,9 @@
 //!
 //! Each mode boots once and runs them all. To add one, put its name in the list at the bottom.
 
-use std::{path::PathBuf, sync::OnceLock};
+use std::{env, fs, path::PathBuf, sync::OnceLock, thread, time::Duration};
 
-use relog_tests::{Mode, Recording, Run, compile, relog, scratch, skip_without_kvm};
+use relog_tests::{Mode, Recording, Run, Signal, compile, relog, scratch, skip_without_kvm};
 
 const MODES: [Mode; 3] = [Mode::Soft, Mode::Kvm, Mode::Chaos(1)];
 /// Programs whose checks hold only on the guest's CPU, with its one core and fixed features.
@@ -20,15 +20,14 @@ fn program(name: &str) -> PathBuf {
 
 fn recording(mode: Mode) -> &'static Recording {
     static RECORDINGS: [OnceLock<Recording>; 3] = [const { OnceLock::new() }; 3];
-    RECORDINGS[index(mode)].get_or_init(|| {
-        let script =
-            format!("for p in {}; do echo \"== $p\"; $p; echo \"== $?\"; done", ALL.join(" "));
-        Recording::of_script(
-            mode,
-            &ALL.iter().map(|name| program(name)).collect::<Vec<_>>(),
-            &script,
-        )
-    })
+    RECORDINGS[index(mode)].get_or_init(|| Recording::with(mode, run_all))
+}
+
+/// Adds a guest that runs every program, each between its name and its status.
+fn run_all(record: Run) -> Run {
+    let script = format!("for p in {}; do echo \"== $p\"; $p; echo \"== $?\"; done", ALL.join(" "));
+    let copies = ALL.iter().map(|name| format!("--copy={}:/bin/", program(name).display()));
+    record.args(copies).args(["--", "sh", "-c", &script])
 }
 
 /// One slice of all the programs, from which each is cut again without replaying the boot.
@@ -100,6 +99,28 @@ fn a_chaotic_recording_replays_under_other_chaos() {
 fn two_runs_of_a_racy_program_differ() {
     for name in ["race", "clock"] {
         assert_ne!(recorded_output(Mode::Soft, name), recorded_output(Mode::Chaos(1), name));
+    }
+}
+
+/// A round is one program, recorded and verified. `RELOG_ROUNDS` changes their number.
+#[test]
+#[ignore = "takes many minutes"]
+fn a_thousand_rounds_of_chaos_on_a_busy_host_verify() {
+    let rounds = env::var("RELOG_ROUNDS").map_or(1000, |rounds| rounds.parse::<usize>().unwrap());
+    let _busy = Run::new("sh").args(["-c", "while :; do :; done"]).spawn();
+    for _ in 0..rounds.div_ceil(ALL.len()) {
+        let (seed, file) = (fastrand::u32(..).into(), scratch("round").join("vm.rec"));
+        let recorder = run_all(Mode::Chaos(seed).apply(relog!["record", "-o", file])).spawn();
+        for _ in 0..20 {
+            thread::sleep(Duration::from_millis(fastrand::u64(..500)));
+            recorder.signal(Signal::STOP);
+            thread::sleep(Duration::from_millis(fastrand::u64(..50)));
+            recorder.signal(Signal::CONT);
+        }
+        let output = recorder.wait().with_status(0);
+        assert_eq!(output.text().matches("== 0\n").count(), ALL.len(), "{output}");
+        Mode::Chaos(seed + 1).apply(relog!["verify", file]).succeeds();
+        fs::remove_file(file).unwrap();
     }
 }
 

@@ -5,6 +5,7 @@ mod demo;
 mod doctor;
 mod exact;
 mod failures;
+mod outside;
 mod real_programs;
 mod rootfs;
 mod running;
