@@ -11,6 +11,7 @@ mod output;
 mod progress;
 mod sandbox;
 mod signals;
+mod stage;
 mod text;
 mod units;
 mod verbs;

@@ -10,7 +10,7 @@ use std::{
 };
 
 use signal_hook::iterator::Signals;
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempPath};
 
 use crate::error::{About, Error, Result};
 
@@ -93,8 +93,27 @@ impl Draft {
 
     /// Gives the draft the output's name.
     pub fn commit(self) -> Result {
+        let target = self.target.clone();
+        self.close_as(target)?.commit().map(drop)
+    }
+
+    /// Closes the draft, for an output in the same folder that gets its name later.
+    pub fn close_as(self, target: OutputArgs) -> Result<Finished> {
+        self.file.as_file().sync_data().about(&target.path)?;
+        Ok(Finished { file: self.file.into_temp_path(), target })
+    }
+}
+
+/// A draft that is whole, and holds no descriptor.
+pub struct Finished {
+    file: TempPath,
+    target: OutputArgs,
+}
+
+impl Finished {
+    /// Gives the draft the output's name, and returns that.
+    pub fn commit(self) -> Result<PathBuf> {
         let Self { file, target } = self;
-        file.as_file().sync_data().about(&target.path)?;
         let moved = if target.force {
             file.persist(&target.path)
         } else {
@@ -102,7 +121,7 @@ impl Draft {
         };
         match moved.map_err(io::Error::from) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Err(target.exists()),
-            moved => moved.map(drop).about(&target.path),
+            moved => moved.about(&target.path).map(|()| target.path),
         }
     }
 }

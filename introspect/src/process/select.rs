@@ -42,6 +42,16 @@ impl FromStr for Selector {
     }
 }
 
+impl Selector {
+    /// Whether `process` has the pid or, at present, the name.
+    pub fn fits(&self, process: &Process) -> bool {
+        match self {
+            Self::Pid(pid) | Self::PidAt(pid, _) => process.id.pid == *pid,
+            Self::Name(Text(name)) => process.name.0 == name[..name.len().min(NAME_LENGTH)],
+        }
+    }
+}
+
 impl fmt::Display for Selector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -123,10 +133,7 @@ impl ProcessTable {
                 .min_by_key(|process| process.start.abs_diff(time))
                 .into_iter()
                 .collect(),
-            Selector::Name(Text(ref name)) => {
-                let kept = &name[..name.len().min(NAME_LENGTH)];
-                self.processes().iter().filter(|process| process.name.0 == kept).collect()
-            }
+            Selector::Name(_) => self.processes().iter().filter(|one| selector.fits(one)).collect(),
         };
         if found.is_empty() { Err(SelectError::Unknown(selector.clone())) } else { Ok(found) }
     }

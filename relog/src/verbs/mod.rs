@@ -4,8 +4,12 @@ mod doctor;
 mod dump;
 mod info;
 mod manual;
+mod prune;
 mod record;
+mod replay;
 mod run;
+mod slice;
+mod verify;
 
 use std::sync::Arc;
 
@@ -22,6 +26,10 @@ pub enum Verb {
     Dump(dump::Args),
     Run(run::Args),
     Record(record::Args),
+    Replay(replay::Args),
+    Verify(verify::Args),
+    Slice(slice::Args),
+    Prune(prune::Args),
     Doctor(doctor::Args),
     Manual(manual::Args),
 }
@@ -33,6 +41,10 @@ impl Verb {
             Self::Dump(args) => confined(dump::run, args),
             Self::Run(args) => run::run(args),
             Self::Record(args) => record::run(args),
+            Self::Replay(args) => confined(replay::run, args),
+            Self::Verify(args) => confined(verify::run, args),
+            Self::Slice(args) => confined(slice::run, args),
+            Self::Prune(args) => confined(prune::run, args),
             Self::Doctor(args) => plain(doctor::run, args),
             Self::Manual(args) => plain(manual::run, args),
         }

@@ -41,12 +41,12 @@ pub fn run(Args { file, console }: Args) -> Result {
 
 fn print(Output { stream, bytes, .. }: &Output, kernel_messages: bool) -> io::Result<()> {
     match stream {
-        Stream::Console | Stream::Stdout => {
+        Stream::Stdout => {
             let mut stdout = io::stdout().lock();
             stdout.write_all(bytes)?;
             stdout.flush()
         }
-        Stream::Serial if !kernel_messages => Ok(()),
-        Stream::Stderr | Stream::Serial => io::stderr().write_all(bytes),
+        Stream::Kernel if !kernel_messages => Ok(()),
+        Stream::Stderr | Stream::Kernel => io::stderr().write_all(bytes),
     }
 }

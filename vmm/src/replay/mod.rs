@@ -3,7 +3,7 @@
 mod cursor;
 mod divergence;
 
-use relog_cpu::{Cpu, Exit, Observer, Source, Trap};
+use relog_cpu::{Cpu, Exit, Observer, Source, Target, Trap};
 use relog_devices::{Board, Output};
 use relog_recording::Reader;
 
@@ -35,7 +35,8 @@ pub enum Stop {
     Returned,
     /// The last instruction read this value from outside.
     Supplied(Source, u64),
-    /// An event was applied: the time, RAM or the arithmetic flags may have changed.
+    /// An event was applied, or a device was set to work: the time, RAM or the arithmetic flags
+    /// may have changed.
     Input,
     /// A device sent this.
     Output(Output),
@@ -191,6 +192,7 @@ impl Replayer {
                 )
             };
             return Ok(match exit {
+                Exit::Write(Target::Mmio { .. }, _) => Stop::Input,
                 Exit::Limit
                 | Exit::Write(..)
                 | Exit::Halt

@@ -1,0 +1,160 @@
+//! `relog slice`.
+
+use std::{
+    collections::{HashMap, HashSet},
+    fs::{self, DirBuilder, File},
+    io,
+    ops::Range,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use relog_introspect::{Process, ProcessId, Selector};
+use relog_recording::Reader;
+use relog_slicers::{Outputs, Seconds, Selection, Span};
+
+use crate::{
+    error::{About, Error, Result},
+    input,
+    output::{Draft, Finished, OutputArgs},
+    stage::{Bars, explain},
+    units,
+};
+
+const EXAMPLES: &str = "Examples:
+  relog slice vm.rec --process xz -o xz.rec
+  relog slice vm.rec --process 412 --last 1s -o crash.rec
+  relog slice vm.rec --time 2..3 --time 8..9.5 -o two.rec
+  relog slice vm.rec --process make --children --each -o slices";
+
+/// Keep some of a recording's processes or times
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+#[command(group = clap::ArgGroup::new("what").required(true).multiple(true))]
+pub struct Args {
+    /// The recording
+    file: PathBuf,
+    #[command(flatten)]
+    output: OutputArgs,
+    /// Keep this process, by pid or by its last name; may be repeated
+    #[arg(long = "process", value_name = "P", group = "what")]
+    processes: Vec<Selector>,
+    /// Keep the descendants of those processes too
+    #[arg(long, requires = "processes")]
+    children: bool,
+    /// Keep this range of time, such as 1.5..2s; may be repeated
+    #[arg(long = "time", value_name = "RANGE", value_parser = units::range, group = "what")]
+    ranges: Vec<Range<u64>>,
+    /// Keep this much before the end of the processes, or else of the recording
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    #[arg(conflicts_with = "ranges", group = "what")]
+    last: Option<u64>,
+    /// Write a slice for each process into the folder OUT; without --process, for all
+    #[arg(long, group = "what")]
+    each: bool,
+    /// After a gap, store whole pages: faster, but data from the gap may come along
+    #[arg(long)]
+    whole_pages: bool,
+}
+
+pub fn run(args: Args) -> Result {
+    let Args { file, output, processes, children, ranges, last, each, whole_pages } = args;
+    let span = match last {
+        Some(length) => Span::Last(length),
+        None if ranges.is_empty() => Span::All,
+        None => Span::Ranges(ranges),
+    };
+    let selection = Selection { processes, children, span, whole_pages };
+    let recording = input::open(&file)?;
+    if each {
+        return slice_each(&file, &recording, &selection, &output);
+    }
+    let draft = output.create(&[&file])?;
+    relog_slicers::slice(&recording, &selection, &draft.file()?, &mut Bars::default())
+        .map_err(|error| explain(error, &file, &output.path))?;
+    draft.commit()
+}
+
+/// No slice gets its name until all are whole.
+fn slice_each(file: &Path, input: &Reader, selection: &Selection, folder: &OutputArgs) -> Result {
+    let created = !folder.path.is_dir();
+    if created {
+        DirBuilder::new().mode(0o700).create(&folder.path).about(&folder.path)?;
+    }
+    let (drafts, finished, names, refusal) = Default::default();
+    let mut slices = Slices { input: file, folder, drafts, finished, names, refusal };
+    let sliced = relog_slicers::slice_each(input, selection, &mut slices, &mut Bars::default());
+    if let Err(error) = sliced {
+        let error = slices.refusal.take().unwrap_or_else(|| explain(error, file, &folder.path));
+        drop(slices);
+        if created {
+            _ = fs::remove_dir(&folder.path);
+        }
+        return Err(error);
+    }
+    let paths = slices.finished.into_iter().map(Finished::commit).collect::<Result<Vec<_>>>()?;
+    paths.iter().for_each(|path| println!("{}", path.display()));
+    Ok(())
+}
+
+struct Slices<'a> {
+    input: &'a Path,
+    folder: &'a OutputArgs,
+    drafts: HashMap<ProcessId, Draft>,
+    finished: Vec<Finished>,
+    names: HashSet<String>,
+    /// Why a file could not be provided.
+    refusal: Option<Error>,
+}
+
+impl Slices<'_> {
+    fn output(&self, name: &str) -> OutputArgs {
+        OutputArgs { path: self.folder.path.join(name), force: self.folder.force }
+    }
+
+    fn refuse(&mut self, error: Error) -> io::Error {
+        self.refusal = Some(error);
+        io::ErrorKind::Other.into()
+    }
+}
+
+impl Outputs for Slices<'_> {
+    fn create(&mut self, process: &Process) -> io::Result<File> {
+        let opened = self.output(".unnamed").create(&[]).and_then(|new| Ok((new.file()?, new)));
+        let (file, draft) = opened.map_err(|error| self.refuse(error))?;
+        self.drafts.insert(process.id, draft);
+        Ok(file)
+    }
+
+    fn finish(&mut self, process: &Process) -> io::Result<()> {
+        let Some(draft) = self.drafts.remove(&process.id) else { return Ok(()) };
+        let mut name = format!("{}-{}.rec", file_name(&process.name.0), process.id.pid);
+        if !self.names.insert(name.clone()) {
+            name.insert_str(name.len() - ".rec".len(), &format!("@{}", Seconds(process.start)));
+        }
+        let output = self.output(&name);
+        let finished = output.check(&[self.input]).and_then(|()| draft.close_as(output));
+        let finished = finished.map_err(|error| self.refuse(error))?;
+        self.finished.push(finished);
+        Ok(())
+    }
+}
+
+/// A guest chooses its processes' names, so only plain characters are kept.
+fn file_name(name: &[u8]) -> String {
+    let plain = |(index, &byte): (usize, &u8)| match byte {
+        b'.' | b'-' | b'+' if index > 0 => char::from(byte),
+        _ if byte.is_ascii_alphanumeric() => char::from(byte),
+        _ => '_',
+    };
+    let name: String = name.iter().take(64).enumerate().map(plain).collect();
+    if name.is_empty() { "_".into() } else { name }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_process_name_cannot_leave_the_folder_or_hide() {
+        assert_eq!(super::file_name(b"../a.b-c\n"), "_._a.b-c_");
+    }
+}

@@ -1,0 +1,19 @@
+//! The recordings that stages write, and their player. docs/excerpts.md is the specification.
+//!
+//! ```text
+//! State: Start | Memory ...: the snapshot | Events ... Gap | Memory ...: a stitch | Events ... End
+//! ```
+//!
+//! After the first chunk, the payloads in file order are one stream of [`Record`]s.
+
+mod cursor;
+mod inject;
+mod player;
+mod record;
+mod tables;
+mod writer;
+
+pub(crate) use player::{Player, Saved};
+pub(crate) use record::{Check, Edit, OUTPUT_RANGES, Record, Start, user_system};
+pub(crate) use tables::FIRST_DATA_FRAME;
+pub(crate) use writer::{ExcerptWriter, When};

@@ -1,0 +1,227 @@
+//! The address spaces of a process slice: which frame the player has at each page.
+//!
+//! A page is mapped when it is first used, and mapped anew when an access finds another frame
+//! there. So shared memory, second mappings and copy-on-write need no knowledge of system calls.
+//! Pages are unmapped only so that a debugger is not shown memory that the process no longer has.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+use std::ops::Range;
+
+use relog_cpu::{Frame, PhysAddr, VirtAddr};
+use relog_introspect::{Mapping, ProcessId, SpaceId};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::ledger::{Hint, Input, Ledger, Need};
+use crate::excerpt::{Edit, When};
+
+/// With more new mappings than this, no further page goes into the opening.
+const NEW_MAPPINGS: usize = 256;
+/// How many address spaces are searched for the page that another was copied from.
+const RELATIVES: usize = 4;
+/// Under page-table isolation, user mode's top table follows the kernel's.
+const ISOLATION_BIT: u64 = 1 << 12;
+
+#[derive(Default)]
+pub(super) struct Spaces {
+    spaces: BTreeMap<SpaceId, Space>,
+    /// Each mapping again, by frame.
+    mappers: BTreeSet<(Frame, SpaceId, VirtAddr)>,
+    /// The space that each kept process last ran in.
+    owners: FxHashMap<ProcessId, SpaceId>,
+    /// Spaces that a process has left, and that may have no owner.
+    left: Vec<SpaceId>,
+    /// The page tables that kept threads were the last to run on.
+    roots: FxHashMap<PhysAddr, Root>,
+    /// The addresses that have been given a new meaning since the opening.
+    new_mappings: Vec<Range<u64>>,
+}
+
+struct Root {
+    space: SpaceId,
+    /// Cleared when the table is written, as it may then have gone to another process.
+    trusted: bool,
+}
+
+#[derive(Default)]
+struct Space {
+    pages: BTreeMap<VirtAddr, Frame>,
+    /// Pages to look at when a thread next returns to this space.
+    suspect: BTreeSet<VirtAddr>,
+    /// Pages that were unmapped since the opening.
+    unmapped: FxHashSet<VirtAddr>,
+}
+
+impl Spaces {
+    /// Begins a snapshot or a stitch. Any page may have been replaced in the gap.
+    pub fn open(&mut self) {
+        self.new_mappings.clear();
+        self.roots.clear();
+        for space in self.spaces.values_mut() {
+            space.unmapped.clear();
+            space.suspect = space.pages.keys().copied().collect();
+        }
+    }
+
+    /// Notes that a kept thread runs on `page_tables`. Returns whether the TLB must be flushed,
+    /// because it may hold entries that were made for a thread that is not kept.
+    pub fn enter(&mut self, process: ProcessId, space: SpaceId, page_tables: PhysAddr) -> bool {
+        self.left.extend(self.owners.insert(process, space).filter(|&old| old != space));
+        let old = self.roots.insert(page_tables, Root { space, trusted: true });
+        old.is_none_or(|old| old.space != space || !old.trusted)
+    }
+
+    /// Notes that a thread that is not kept runs on `page_tables`, as the parent of a `vfork` does.
+    /// Returns whether the TLB must be flushed, because it would let that thread write unseen.
+    pub fn enter_foreign(&mut self, page_tables: PhysAddr) -> bool {
+        self.roots.remove(&page_tables).is_some()
+    }
+
+    /// The kept space that the kernel is working in, if any.
+    pub fn kept_space(&self, page_tables: PhysAddr) -> Option<SpaceId> {
+        let isolated = || self.roots.get(&PhysAddr(page_tables.0 | ISOLATION_BIT));
+        let root = self.roots.get(&page_tables).or_else(isolated)?;
+        root.trusted.then_some(root.space)
+    }
+
+    /// Notes a write by the kernel, in case the frame is a top page table.
+    pub fn note_kernel_write(&mut self, frame: Frame) {
+        if let Some(root) = self.roots.get_mut(&frame.address()) {
+            root.trusted = false;
+        }
+    }
+
+    pub fn note_exit(&mut self, process: ProcessId) {
+        self.left.extend(self.owners.remove(&process));
+    }
+
+    /// Notes that a process now has only `mappings` in `range`.
+    pub fn note_mappings(&mut self, process: ProcessId, range: &Range<u64>, mappings: &[Mapping]) {
+        let mut start = range.start;
+        for mapping in mappings {
+            self.suspect(process, start..mapping.range.start);
+            start = start.max(mapping.range.end);
+            // These two only grow, so their pages keep their meaning.
+            if !matches!(&mapping.path.0[..], b"[heap]" | b"[stack]") {
+                self.new_mappings.push(mapping.range.clone());
+            }
+        }
+        self.suspect(process, start..range.end);
+        if self.new_mappings.len() > NEW_MAPPINGS {
+            self.new_mappings.splice(.., std::iter::once(0..u64::MAX));
+        }
+    }
+
+    /// Has the pages of `range` looked at when the process next returns.
+    pub fn suspect(&mut self, process: ProcessId, range: Range<u64>) {
+        if let Some(space) = self.owners.get(&process).and_then(|id| self.spaces.get_mut(id))
+            && !range.is_empty()
+        {
+            let pages = space.pages.range(VirtAddr(range.start)..VirtAddr(range.end));
+            space.suspect.extend(pages.map(|(&page, _)| page));
+        }
+    }
+
+    /// Like [`Ledger::provide`], for an access through a page of `space`.
+    #[inline]
+    pub fn provide(
+        &mut self,
+        ledger: &mut Ledger,
+        input: Input,
+        (space, page): (SpaceId, VirtAddr),
+        frame: Frame,
+        need: Need,
+    ) -> bool {
+        let mut hint = Hint { address: Some((space, page)), ..Hint::default() };
+        if ledger.get(frame).is_some_and(|held| held.mapped_at == hint.address) {
+            return ledger.provide(input, frame, need, hint);
+        }
+        let pages = self.spaces.entry(space).or_default();
+        let old = pages.pages.insert(page, frame);
+        if old == Some(frame) {
+            return ledger.provide(input, frame, need, hint);
+        }
+        let at_opening = ledger.is_as_at_opening(frame)
+            && old.is_none()
+            && !pages.unmapped.contains(&page)
+            && !self.new_mappings.iter().any(|range| range.contains(&page.0));
+        let relatives = self.spaces.iter().filter(|(id, _)| **id != space).take(RELATIVES);
+        let like =
+            old.or_else(|| relatives.flat_map(|(_, other)| other.pages.get(&page)).next().copied());
+        // The copy is made at the last stop, so the running thread must not have written it since.
+        hint.like = like.filter(|&like| {
+            let mut mappers = mappers_of(&self.mappers, like).take(RELATIVES + 1).enumerate();
+            mappers.all(|(index, (id, at))| index < RELATIVES && (id != space || at == page))
+        });
+        hint.only_now = !at_opening;
+        let whole = ledger.provide(input, frame, need, hint);
+
+        self.mappers.insert((frame, space, page));
+        if let Some(held) = ledger.get_mut(frame) {
+            held.mapped_at = hint.address;
+            let (when, frame) =
+                (if at_opening { When::Opening } else { When::Now }, Some(held.slot));
+            ledger.out.edit(when, Edit::Map { space, page, frame });
+        }
+        old.into_iter().for_each(|old| self.unlink(ledger, old, space, page));
+        whole
+    }
+
+    /// Brings the player's view of `space` up to date, as a thread is about to run in it.
+    pub fn sync(&mut self, ledger: &mut Ledger, input: Input, id: SpaceId, page_tables: PhysAddr) {
+        self.drop_abandoned(ledger);
+        for frame in ledger.take_stale() {
+            if mappers_of(&self.mappers, frame).next().is_none() {
+                ledger.release(frame);
+            }
+            for (id, page) in mappers_of(&self.mappers, frame) {
+                self.spaces.entry(id).or_default().suspect.insert(page);
+            }
+        }
+        for page in mem::take(&mut self.spaces.entry(id).or_default().suspect) {
+            let space = self.spaces.entry(id).or_default();
+            let Some(&frame) = space.pages.get(&page) else { continue };
+            // A stale frame that is no longer there may hold another process's data by now.
+            if input.ram.translate(page_tables, page).is_some_and(|to| to.phys.frame() == frame) {
+                ledger.sync(input, frame, Some((id, page)));
+                continue;
+            }
+            space.pages.remove(&page);
+            if ledger.out.is_open() {
+                space.unmapped.insert(page);
+            }
+            ledger.out.edit(When::Now, Edit::Map { space: id, page, frame: None });
+            self.unlink(ledger, frame, id, page);
+        }
+    }
+
+    fn drop_abandoned(&mut self, ledger: &mut Ledger) {
+        for id in mem::take(&mut self.left) {
+            if !self.owners.values().any(|&owned| owned == id)
+                && let Some(space) = self.spaces.remove(&id)
+            {
+                ledger.out.edit(When::Now, Edit::Drop(id));
+                self.roots.values_mut().for_each(|root| root.trusted &= root.space != id);
+                space.pages.into_iter().for_each(|(page, old)| self.unlink(ledger, old, id, page));
+            }
+        }
+    }
+
+    /// A frame that is no longer mapped stays until it is written, as `mremap` may have moved it.
+    fn unlink(&mut self, ledger: &mut Ledger, frame: Frame, space: SpaceId, page: VirtAddr) {
+        self.mappers.remove(&(frame, space, page));
+        let other = mappers_of(&self.mappers, frame).next();
+        ledger.get_mut(frame).into_iter().for_each(|held| held.mapped_at = other);
+        if other.is_none() {
+            ledger.release(frame);
+        }
+    }
+}
+
+fn mappers_of(
+    mappers: &BTreeSet<(Frame, SpaceId, VirtAddr)>,
+    frame: Frame,
+) -> impl Iterator<Item = (SpaceId, VirtAddr)> {
+    let from = mappers.range((frame, SpaceId(0), VirtAddr(0))..);
+    from.take_while(move |mapper| mapper.0 == frame).map(|&(_, space, page)| (space, page))
+}

@@ -1,0 +1,91 @@
+//! What the two sources of a replay are given to work with.
+
+use std::sync::Arc;
+
+use relog_cpu::{Access, Agent, Frame, Observer, Ram, RegisterSet, Verdict};
+
+use crate::roster::Roster;
+use crate::{Injected, Known};
+
+/// How far to go.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pace {
+    pub limit: u64,
+    /// Whether to ignore guards and breakpoints. The limit is then the next count.
+    pub step: bool,
+}
+
+/// What a replay knows besides its processor and RAM.
+#[derive(Clone)]
+pub(crate) struct Scene {
+    pub known: Arc<Known>,
+    pub roster: Roster,
+    /// The registers that the last injection left out.
+    pub hidden_registers: RegisterSet,
+    /// What was written from outside since the last stop.
+    pub injected: Vec<Injected>,
+    /// The frames that went out of date since the last stop, without being written.
+    pub hidden_frames: Vec<Frame>,
+}
+
+impl Scene {
+    pub fn new(known: Known) -> Self {
+        Self {
+            known: Arc::new(known),
+            roster: Roster::default(),
+            hidden_registers: RegisterSet::EMPTY,
+            injected: Vec::new(),
+            hidden_frames: Vec::new(),
+        }
+    }
+
+    pub fn changes(&self) -> usize {
+        self.injected.len() + self.hidden_frames.len()
+    }
+
+    pub fn clear_changes(&mut self) {
+        self.injected.clear();
+        self.hidden_frames.clear();
+    }
+}
+
+/// An [`Observer`] that is also told which memory is known.
+pub(crate) trait Watcher {
+    fn access(&mut self, ram: &Ram, known: &Known, access: &Access) -> Verdict;
+    fn next_eviction(&mut self) -> Option<Frame>;
+}
+
+/// An observer as a watcher.
+pub(crate) struct Plain<'a>(pub &'a mut dyn Observer);
+
+impl Watcher for Plain<'_> {
+    fn access(&mut self, ram: &Ram, _: &Known, access: &Access) -> Verdict {
+        self.0.access(ram, access)
+    }
+
+    fn next_eviction(&mut self) -> Option<Frame> {
+        self.0.next_eviction()
+    }
+}
+
+/// A watcher as an observer.
+pub(crate) struct Watching<'a, W> {
+    pub watcher: &'a mut W,
+    pub known: &'a Known,
+    /// Where to note the writes of devices.
+    pub injected: Option<&'a mut Vec<Injected>>,
+}
+
+impl<W: Watcher> Observer for Watching<'_, W> {
+    fn access(&mut self, ram: &Ram, access: &Access) -> Verdict {
+        if let (Agent::Device, Some(injected)) = (access.agent, &mut self.injected) {
+            let &Access { phys, length, .. } = access;
+            injected.push(Injected { phys, length, virt: None, changed: true, copied_from: None });
+        }
+        self.watcher.access(ram, self.known, access)
+    }
+
+    fn next_eviction(&mut self) -> Option<Frame> {
+        self.watcher.next_eviction()
+    }
+}

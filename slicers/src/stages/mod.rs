@@ -1,0 +1,72 @@
+//! The stages `slice` and `prune`. Each tells the relogger what to keep, and verifies the result.
+
+mod each;
+mod selection;
+mod slice;
+mod survey;
+mod window;
+
+use std::fs::File;
+use std::ops::Range;
+
+use relog_cpu::Unobserved;
+use relog_recording::Reader;
+
+use crate::{Error, Options, Relogger, Replay, Result, Stop, verify};
+pub use each::{Outputs, slice_each};
+pub use selection::{Selection, Span};
+pub use slice::slice;
+
+/// A pass over a recording.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Task {
+    /// Finding out which processes are meant.
+    Surveying,
+    /// Writing the output.
+    Writing,
+    /// Replaying the output.
+    Verifying,
+}
+
+/// Is told how far a stage has come. `()` ignores it.
+pub trait Progress {
+    /// A pass begins, which will cover at most these guest times.
+    fn begin(&mut self, _: Task, _times: Range<u64>) {}
+
+    /// The pass has come to this guest time.
+    fn advance(&mut self, _time: u64) {}
+}
+
+impl Progress for () {}
+
+/// Writes all of a recording to the empty file `output`, with only the memory that it uses.
+pub fn prune(input: &Reader, output: &File, progress: &mut dyn Progress) -> Result<()> {
+    let mut replay = Replay::open(input, 0)?;
+    let options = Options { context: true, ..Options::like(&replay, "prune") };
+    let mut relogger = Relogger::new(&replay, duplicate(output)?, options)?;
+    progress.begin(Task::Writing, extent(input));
+    relogger.keep(&mut replay);
+    while relogger.run(&mut replay, u64::MAX, &mut Unobserved)? != Stop::End {
+        progress.advance(replay.time());
+    }
+    relogger.finish(&mut replay, &mut Unobserved)?;
+    drop(replay);
+    verify_output(output, progress)
+}
+
+fn verify_output(output: &File, progress: &mut dyn Progress) -> Result<()> {
+    let recording = Reader::from_file(duplicate(output)?).map_err(Error::Output)?;
+    progress.begin(Task::Verifying, extent(&recording));
+    let verified = verify(&recording, &mut |time| progress.advance(time));
+    verified.map(drop).map_err(|error| Error::Unverified(Box::new(error)))
+}
+
+fn duplicate(output: &File) -> Result<File> {
+    output.try_clone().map_err(Error::output)
+}
+
+/// The times from a recording's start to its end.
+fn extent(recording: &Reader) -> Range<u64> {
+    let kept = &recording.summary().intervals;
+    kept.first().map_or(0, |first| first.start)..kept.last().map_or(0, |last| last.end)
+}

@@ -1,0 +1,144 @@
+//! `slice`: keeps some times, some processes, or both.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Seek;
+
+use relog_cpu::Unobserved;
+use relog_introspect::{Change, ProcessEvent, ProcessId, ProcessTable};
+use relog_recording::Reader;
+
+use super::survey::{Plan, Survey};
+use super::window::Window;
+use super::{Progress, Selection, Task, duplicate, verify_output};
+use crate::{Error, Options, Relogger, Replay, Result, Scope, Stop};
+
+/// Writes a slice of `input` to the empty file `output`, and verifies it.
+pub fn slice(
+    input: &Reader,
+    selection: &Selection,
+    mut output: &File,
+    progress: &mut dyn Progress,
+) -> Result<()> {
+    let mut plan = Survey { input, selection, progress }.plan(true)?;
+    while let Some(table) = Pass::new(input, selection, &plan)?.write(output, progress)? {
+        output.set_len(0).and_then(|()| output.rewind()).map_err(Error::output)?;
+        match selection.choose(&table) {
+            Ok(processes) => plan = Plan::new(plan.ranges, processes, table, true),
+            Err(_) => plan = Survey { input, selection, progress }.plan(false)?,
+        }
+    }
+    verify_output(output, progress)
+}
+
+struct Pass<'a> {
+    selection: &'a Selection,
+    plan: &'a Plan,
+    replay: Replay,
+    window: Window<'a>,
+    /// The plan's processes, and those that have joined its guess.
+    processes: BTreeSet<ProcessId>,
+    /// Those of them that have not ended.
+    remaining: BTreeSet<ProcessId>,
+}
+
+impl<'a> Pass<'a> {
+    fn new(input: &Reader, selection: &'a Selection, plan: &'a Plan) -> Result<Self> {
+        let mut replay = Replay::open(input, plan.from)?;
+        let window = Window::new(&plan.ranges, &mut replay);
+        let (processes, remaining) = (plan.processes.clone(), plan.processes.clone());
+        Ok(Self { selection, plan, replay, window, processes, remaining })
+    }
+
+    fn is_guess(&self) -> bool {
+        !self.processes.is_empty() && self.plan.certain.is_none()
+    }
+
+    /// Writes the slice. If the plan was a wrong guess, returns a table to choose from instead.
+    fn write(mut self, output: &File, progress: &mut dyn Progress) -> Result<Option<ProcessTable>> {
+        let mut options = Options::like(&self.replay, self.selection.to_string());
+        (options.whole_snapshot, options.context) = (true, true);
+        if !self.processes.is_empty() {
+            options.scope = Scope::Processes(self.processes.clone());
+        }
+        let mut relogger = Relogger::new(&self.replay, duplicate(output)?, options)?;
+        let filter = &mut self.selection.filter();
+        progress.begin(Task::Writing, self.plan.times(&self.replay));
+        while !self.window.is_over() {
+            match relogger.run(&mut self.replay, u64::MAX, filter)? {
+                Stop::Time => {
+                    self.window.cross(&mut self.replay);
+                    if !self.window.is_inside() {
+                        relogger.cut(&mut self.replay, filter)?;
+                    }
+                    self.keep_if_wanted(&mut relogger);
+                }
+                Stop::Process(event) if !self.processes.is_empty() => {
+                    if self.is_guess() && !self.follow_guess(&event, &mut relogger) {
+                        return self.run_out(progress).map(Some);
+                    }
+                    if let Change::Started { .. } = event.change {
+                        self.keep_if_wanted(&mut relogger);
+                    } else if let Change::Exited(_) = event.change {
+                        self.remaining.remove(&event.process);
+                        if self.remaining.is_empty() && !self.is_guess() {
+                            break;
+                        }
+                    }
+                }
+                Stop::End => break,
+                _ => progress.advance(self.replay.time()),
+            }
+        }
+
+        let table = self.plan.certain.as_ref().unwrap_or(self.replay.processes());
+        if self.is_guess() && self.selection.choose(table).ok().as_ref() != Some(&self.processes) {
+            return Ok(Some(table.clone()));
+        }
+        self.selection.check_ran(table, relogger.processes_that_ran(), &self.plan.ranges)?;
+        relogger.finish(&mut self.replay, filter).map(|_| None)
+    }
+
+    /// A slice of processes begins when the first of them exists.
+    fn keep_if_wanted(&mut self, relogger: &mut Relogger) {
+        let table = self.replay.processes();
+        let exists = self.remaining.iter().any(|&id| table.get(id).is_some());
+        if self.window.is_inside() && (exists || self.processes.is_empty()) {
+            relogger.keep(&mut self.replay);
+        }
+    }
+
+    /// Takes in a new process that fits. Returns false if the guess has become unlikely to hold,
+    /// as a process has gained or lost a name that was asked for.
+    fn follow_guess(&mut self, event: &ProcessEvent, relogger: &mut Relogger) -> bool {
+        let Some(process) = self.replay.processes().get(event.process) else { return true };
+        let inherits = process.parent.is_some_and(|parent| self.processes.contains(&parent));
+        let wanted = self.selection.children && inherits
+            || self.selection.processes.iter().any(|selector| selector.fits(process));
+        match event.change {
+            Change::Started { .. } if wanted => {
+                self.processes.insert(process.id);
+                self.remaining.insert(process.id);
+                relogger.add_process(process.id);
+                true
+            }
+            Change::Exec { .. } | Change::Renamed(_) => {
+                wanted == self.processes.contains(&process.id)
+            }
+            _ => true,
+        }
+    }
+
+    /// Replays to the end of the last range without writing.
+    fn run_out(mut self, progress: &mut dyn Progress) -> Result<ProcessTable> {
+        progress.begin(Task::Surveying, self.plan.times(&self.replay));
+        while !self.window.is_over() {
+            match self.replay.run(u64::MAX, &mut Unobserved)? {
+                Stop::Time => self.window.cross(&mut self.replay),
+                Stop::End => break,
+                _ => progress.advance(self.replay.time()),
+            }
+        }
+        Ok(self.replay.processes().clone())
+    }
+}

@@ -1,0 +1,141 @@
+//! Finds out which processes and times a selection means, with as little replay as will do.
+//!
+//! A name means a process's last name, and a slice starts at the process's creation, so the choice
+//! depends on what happens later. Rather than replay everything twice, a survey may stop at the
+//! first process that fits and offer a guess, which the pass that writes the slice then checks.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use relog_cpu::Unobserved;
+use relog_introspect::{ProcessId, ProcessTable, Selector};
+use relog_recording::Reader;
+
+use super::{Progress, Selection, Span, Task, extent, window};
+use crate::{Replay, Result, Stop};
+
+/// What to keep.
+pub(super) struct Plan {
+    /// In order, and not empty. The last may be open.
+    pub ranges: Vec<Range<u64>>,
+    /// The time at which to open the recording.
+    pub from: u64,
+    pub processes: BTreeSet<ProcessId>,
+    /// The table that the processes were chosen from, unless they are a guess.
+    pub certain: Option<ProcessTable>,
+}
+
+impl Plan {
+    pub fn new(
+        ranges: Vec<Range<u64>>,
+        processes: BTreeSet<ProcessId>,
+        table: ProcessTable,
+        certain: bool,
+    ) -> Self {
+        let births = processes.iter().filter_map(|&id| table.get(id)).map(|process| process.start);
+        let from = births.min().max(ranges.first().map(|first| first.start)).unwrap_or(0);
+        // A checkpoint at the very time of a birth may lie after it.
+        Self { ranges, from: from.saturating_sub(1), processes, certain: certain.then_some(table) }
+    }
+
+    /// The times that a pass covers, from where `replay` is.
+    pub fn times(&self, replay: &Replay) -> Range<u64> {
+        replay.time()..horizon(&self.ranges).min(extent(replay.recording()).end)
+    }
+}
+
+pub(super) struct Survey<'a> {
+    pub input: &'a Reader,
+    pub selection: &'a Selection,
+    pub progress: &'a mut dyn Progress,
+}
+
+impl Survey<'_> {
+    pub fn plan(&mut self, may_guess: bool) -> Result<Plan> {
+        let Range { start, end } = extent(self.input);
+        let named = !self.selection.processes.is_empty();
+        let ranges = match self.selection.span {
+            Span::All => onward(start),
+            Span::Ranges(ref ranges) => window::merge(ranges, &self.input.summary().intervals)?,
+            Span::Last(length) if named => return self.plan_last(length),
+            Span::Last(length) => onward(end.saturating_sub(length).max(start)),
+        };
+        let from = ranges.first().map_or(start, |first| first.start);
+        if !named {
+            return Ok(Plan { ranges, from, processes: BTreeSet::new(), certain: None });
+        }
+        // The line from an ancestor to a descendant may run through processes that ended long ago.
+        let scan_from = if self.selection.children { start } else { from };
+        let guess = may_guess && scan_from == from;
+        let (_, mut table) = self.scan(scan_from, horizon(&ranges), guess)?;
+        let found = self.selection.choose(&table).is_ok();
+        if !found && (scan_from > start || horizon(&ranges) < u64::MAX) {
+            table = self.scan(start, u64::MAX, false)?.1;
+        }
+        let processes = self.selection.choose(&table)?;
+        Ok(Plan::new(ranges, processes, table, !guess || !found))
+    }
+
+    /// Looks back from the end, twice as far each time, until the processes' last moments are seen.
+    fn plan_last(&mut self, length: u64) -> Result<Plan> {
+        let Range { start, end } = extent(self.input);
+        let mut distance = if self.selection.children { u64::MAX } else { length.max(1) };
+        loop {
+            let (opened, table) = self.scan(end.saturating_sub(distance), u64::MAX, false)?;
+            let seen_all = opened <= start || distance >= end;
+            match self.selection.choose(&table) {
+                Ok(processes) => {
+                    let ends = processes.iter().map(|&id| table.get(id).and_then(|one| one.end));
+                    let last = ends.map(|time| time.unwrap_or(end)).max().unwrap_or(end);
+                    let from = last.saturating_sub(length).max(start);
+                    if seen_all || opened <= from {
+                        return Ok(Plan::new(onward(from), processes, table, true));
+                    }
+                    distance = (end - from).max(distance + 1);
+                }
+                Err(error) if seen_all => return Err(error),
+                Err(_) => distance = distance.max(end.saturating_sub(opened)).saturating_mul(2),
+            }
+        }
+    }
+
+    /// Replays from `from` or before until `until`, or if `hurried` until each selector fits some
+    /// process. Returns the time at which it began, and the processes.
+    fn scan(&mut self, from: u64, until: u64, hurried: bool) -> Result<(u64, ProcessTable)> {
+        let mut replay = Replay::open(self.input, from)?;
+        replay.require_processes()?;
+        let opened = replay.time();
+        self.progress.begin(Task::Surveying, opened..until.min(extent(self.input).end));
+        let mut missing: Vec<&Selector> = self.selection.processes.iter().collect();
+        let mut changed: Vec<_> = replay.processes().processes().iter().map(|one| one.id).collect();
+        replay.stop_at_time(Some(until));
+        loop {
+            let table = replay.processes();
+            for process in changed.into_iter().filter_map(|id| table.get(id)) {
+                missing.retain(|selector| !selector.fits(process));
+            }
+            if hurried && missing.is_empty() {
+                if self.selection.choose(table).is_ok() {
+                    break;
+                }
+                // One has changed its name again, or a pid was used twice.
+                missing = self.selection.processes.iter().collect();
+            }
+            changed = match replay.run(u64::MAX, &mut Unobserved)? {
+                Stop::Time | Stop::End => break,
+                Stop::Process(event) => vec![event.process],
+                _ => Vec::new(),
+            };
+            self.progress.advance(replay.time());
+        }
+        Ok((opened, replay.processes().clone()))
+    }
+}
+
+fn onward(start: u64) -> Vec<Range<u64>> {
+    std::iter::once(start..u64::MAX).collect()
+}
+
+fn horizon(ranges: &[Range<u64>]) -> u64 {
+    ranges.last().map_or(u64::MAX, |last| last.end)
+}
