@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use super::encoder::Encoder;
 use super::spool::{Spool, Window};
 
 /// Longer than a batch, unless the recorder is stuck or has stopped.
-const BATCH_WAIT: Duration = Duration::from_secs(1);
+const BATCH_WAIT: Duration = Duration::from_secs(2);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 
 /// What a flight recorder keeps, and where.
@@ -39,6 +40,8 @@ struct Shared {
     header: Header,
     spool: Mutex<Spool>,
     written: Condvar,
+    /// The time of the last batch that ended. It may still be on its way to the spool.
+    ended: AtomicU64,
     /// Whether the last save used the spool up. Held during each save, so that the spool can forget
     /// between two of them.
     used_up: Mutex<bool>,
@@ -50,6 +53,7 @@ impl Saver {
             header: header.clone(),
             spool: Mutex::new(Spool::new(keep, frame_limit)?),
             written: Condvar::new(),
+            ended: AtomicU64::new(0),
             used_up: Mutex::new(false),
         })))
     }
@@ -62,9 +66,8 @@ impl Saver {
             return Err(io::Error::other("recording has ended").into());
         }
         // The present moment is in the batch that has yet to end.
-        let spool = lock(&self.0.spool);
-        let asked = spool.now();
-        let waited = self.0.written.wait_timeout_while(spool, BATCH_WAIT, |s| s.now() == asked);
+        let (asked, spool) = (self.0.ended.load(Ordering::Relaxed), lock(&self.0.spool));
+        let waited = self.0.written.wait_timeout_while(spool, BATCH_WAIT, |s| s.now() <= asked);
         let window = waited.unwrap_or_else(PoisonError::into_inner).0.window()?;
         encode(&window, Encoder::new(output, &self.0.header)?)
     }
@@ -75,6 +78,10 @@ impl Saver {
         let mut window = lock(&self.0.spool).window()?;
         window.frees_pages = disk_is_full;
         encode(&window, encoder)
+    }
+
+    pub(super) fn batch_ended(&self, now: u64) {
+        self.0.ended.store(now, Ordering::Relaxed);
     }
 
     pub(super) fn write(&self, message: Message) -> Result<()> {

@@ -253,8 +253,11 @@ fn a_flight_recorder_saves_its_window_in_bounded_space() {
     (0..50).for_each(|_| run.step());
     let saved = Disk::with_room(usize::MAX);
     thread::scope(|scope| {
-        scope.spawn(|| saver.save(saved.clone()).unwrap());
-        (0..10).for_each(|_| run.step());
+        let saving = scope.spawn(|| saver.save(saved.clone()).unwrap());
+        for _ in (0..10).take_while(|_| !saving.is_finished()) {
+            run.step();
+            thread::sleep(Duration::from_millis(2));
+        }
     });
     (0..400).for_each(|_| run.step());
     run.writer.finish().unwrap();

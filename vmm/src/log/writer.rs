@@ -116,6 +116,9 @@ impl Writer {
     pub fn end_batch(&mut self, now: u64, engines: EngineTime) {
         let batch = Batch { time: now, ..mem::take(&mut self.batch) };
         let bytes = size_of::<Message>() + mem::take(&mut self.batch_bytes);
+        if let Some(saver) = &self.saver {
+            saver.batch_ended(now);
+        }
         self.queue.send(Message::Batch(batch, engines), bytes);
     }
 
