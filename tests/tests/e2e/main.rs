@@ -3,8 +3,10 @@
 
 mod demo;
 mod doctor;
+mod durability;
 mod exact;
 mod failures;
+mod format;
 mod outside;
 mod real_programs;
 mod rootfs;

@@ -1,0 +1,164 @@
+//! Recording for a long time: checkpoints, the flight recorder, and a recorder or disk that fails.
+
+use std::{
+    fs::{self, File},
+    io::{self, Read},
+    path::PathBuf,
+    thread::{self, sleep},
+    time::Duration,
+};
+
+use relog_cpu::Unobserved;
+use relog_recording::Reader;
+use relog_slicers::{Replay, Stop};
+use relog_tests::{Run, Running, Signal, compile, relog, scratch};
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
+/// A recorder whose guest flushes a rising number to a disk, and prints it.
+struct Ledger {
+    recorder: Running,
+    file: PathBuf,
+    disk: PathBuf,
+}
+
+impl Ledger {
+    fn start(options: &[&str]) -> Self {
+        let folder = scratch("ledger");
+        let (file, disk, program) =
+            (folder.join("vm.rec"), folder.join("disk.img"), compile("log/ledger"));
+        fs::write(&disk, vec![0; 1 << 20]).unwrap();
+        let record = relog!["record", "-o", file, "--disk", disk, "--copy", program];
+        let mut recorder = record.args(options).arg("--").arg(program).spawn();
+        recorder.wait_for("entry 1\n");
+        Self { recorder, file, disk }
+    }
+
+    /// Waits for `count` more entries, which take at least 30 ms each.
+    fn run_for(&mut self, count: u64) {
+        let entry = last_entry(&self.recorder.stdout()) + count;
+        self.recorder.wait_for(&format!("entry {entry}\n"));
+    }
+}
+
+fn last_entry(output: &str) -> u64 {
+    let mut lines = output.split_inclusive('\n').rev();
+    lines
+        .find_map(|line| line.strip_prefix("entry ")?.strip_suffix('\n')?.parse().ok())
+        .unwrap_or(0)
+}
+
+fn kill_at_a_random_moment(seed: u64) {
+    let mut ledger = Ledger::start(&["--checkpoint-every", "700ms"]);
+    sleep(Duration::from_millis(fastrand::Rng::with_seed(seed).u64(..1500)));
+    ledger.run_for(1);
+    let a_second_before = last_entry(&ledger.recorder.stdout());
+    sleep(Duration::from_secs(1));
+    ledger.recorder.signal(Signal::KILL);
+    let printed = ledger.recorder.wait().text();
+
+    let flushed = (1..=last_entry(&printed)).flat_map(u64::to_le_bytes).collect::<Vec<_>>();
+    assert!(fs::read(&ledger.disk).unwrap().starts_with(&flushed), "seed {seed}");
+    assert_eq!(relog!["info", ledger.file, "--json"].json()["complete"], false);
+    let replay = relog!["replay", ledger.file].succeeds();
+    assert!(replay.stderr.contains("cut short"), "{replay}");
+    assert!(last_entry(&replay.text()) >= a_second_before, "seed {seed}: {replay}");
+}
+
+#[test]
+fn a_killed_recorder_loses_at_most_a_second_and_no_flushed_write() {
+    kill_at_a_random_moment(0);
+}
+
+#[test]
+#[ignore = "long"]
+fn a_recorder_killed_at_many_moments() {
+    (1..=20).for_each(kill_at_a_random_moment);
+}
+
+#[test]
+fn when_the_disk_fills_the_guest_runs_on_and_what_was_written_replays() {
+    let mut ledger = Ledger::start(&[]);
+    ledger.run_for(40);
+    // To the recorder, a limit on the size of files is a disk that fills in the middle of a chunk.
+    let room = Some(fs::metadata(&ledger.file).unwrap().len() + 100);
+    let recorder = Pid::from_raw(ledger.recorder.pid() as i32);
+    prlimit(recorder, Resource::Fsize, Rlimit { current: room, maximum: room }).unwrap();
+    ledger.recorder.wait_for("recording stopped");
+    ledger.run_for(20);
+    ledger.recorder.signal(Signal::TERM);
+    let recorded = ledger.recorder.wait().with_status(125);
+
+    let replay = relog!["replay", ledger.file].succeeds();
+    assert!(last_entry(&replay.text()) > 0 && recorded.stdout.starts_with(&replay.stdout));
+}
+
+#[test]
+#[ignore = "long"]
+fn on_a_slow_disk_memory_stays_bounded() {
+    let folder = scratch("slow-disk");
+    let (file, disk) = (folder.join("vm.rec"), folder.join("disk.img"));
+    let mut blocks = vec![0; 600 << 20];
+    fastrand::Rng::with_seed(0).fill(&mut blocks);
+    fs::write(&disk, blocks).unwrap();
+    let pipe = folder.join("pipe");
+    Run::new("mkfifo").arg(&pipe).succeeds();
+    let mut recorder = relog!["record", "-o", pipe, "--memory=128M", "--disk", disk]
+        .args(["--", "sh", "-c", "dd if=/dev/vda of=/dev/null bs=1M && echo done && cat"])
+        .spawn();
+    let mut copy = File::create(&file).unwrap();
+    let twenty_megabytes_a_second = thread::spawn(move || {
+        let mut pipe = File::open(pipe).unwrap();
+        while io::copy(&mut (&mut pipe).take(1 << 20), &mut copy).unwrap() > 0 {
+            sleep(Duration::from_millis(50));
+        }
+    });
+    recorder.wait_for("done");
+    assert!(recorder.peak_bytes() < (128 << 20) + 300_000_000, "{}", recorder.peak_bytes());
+    recorder.wait().with_status(0);
+    twenty_megabytes_a_second.join().unwrap();
+    relog!["verify", file].succeeds();
+    fs::remove_dir_all(folder).unwrap();
+}
+
+#[test]
+fn replay_from_any_checkpoint_reaches_the_same_end() {
+    let mut ledger = Ledger::start(&["--checkpoint-every", "250ms"]);
+    ledger.run_for(40);
+    ledger.recorder.signal(Signal::TERM);
+    ledger.recorder.wait();
+    fs::remove_file(&ledger.disk).unwrap();
+
+    let file = Reader::open(&ledger.file).unwrap();
+    let checkpoints = &file.states()[1..];
+    assert!(checkpoints.len() >= 4, "{checkpoints:?}");
+    let mut ends = checkpoints.iter().rev().take(4).map(|checkpoint| {
+        let mut replay = Replay::open(&file, checkpoint.time).unwrap();
+        assert_eq!(replay.time(), checkpoint.time);
+        while !matches!(replay.run(u64::MAX, &mut Unobserved).unwrap(), Stop::End) {}
+        (replay.time(), replay.cpu().registers().gpr)
+    });
+    let end = ends.next().unwrap();
+    assert!(ends.all(|other| other == end));
+}
+
+#[test]
+fn a_flight_recorder_saves_windows_that_stand_alone() {
+    let mut ledger = Ledger::start(&["--keep-last", "1s"]);
+    let windows = ["rec.1", "rec.2", "rec"].map(|extension| ledger.file.with_extension(extension));
+    let mut entries = Vec::new();
+    for signal in [Signal::USR1, Signal::USR1, Signal::TERM] {
+        ledger.run_for(50);
+        entries.push(last_entry(&ledger.recorder.stdout()));
+        ledger.recorder.signal(signal);
+    }
+    let printed = ledger.recorder.wait().text();
+    fs::remove_file(&ledger.disk).unwrap();
+
+    for (window, entry) in windows.iter().zip(entries) {
+        let info = relog!["info", window, "--json"].json();
+        assert!(info["complete"] == true && info["duration"].as_f64() >= Some(1.0), "{info}");
+        assert!(info["intervals"][0][0].as_f64() > Some(0.0), "nothing was forgotten: {info}");
+        let replayed = relog!["replay", window].succeeds().text();
+        assert!(printed.contains(&replayed) && last_entry(&replayed) >= entry, "{replayed}");
+    }
+}

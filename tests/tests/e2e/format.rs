@@ -1,0 +1,150 @@
+//! The file as users meet it: `info`, `dump`, damage, forgery, limits and old files.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::LazyLock,
+};
+
+use relog_recording::{Effort, Kind, Reader, Writer, limits};
+use relog_tests::{Mode, Recording, Run, compile, relog, relog_binary, scratch, source};
+
+const NAME: &str = "someone\n";
+
+fn record_tiny_guest(mode: Mode) -> Recording {
+    Recording::with(mode, |record| {
+        record
+            .args(["--memory=32M", "--checkpoint-every=30ms", "--initrd=/dev/null", "--kernel"])
+            .arg(compile("tiny/kernel"))
+            .input(NAME)
+    })
+}
+
+static TINY: LazyLock<Recording> = LazyLock::new(|| record_tiny_guest(Mode::Auto));
+
+fn save(bytes: &[u8]) -> PathBuf {
+    let path = scratch("altered").join("vm.rec");
+    fs::write(&path, bytes).unwrap();
+    path
+}
+
+/// A copy of a recording with valid checksums, in which `alter` has had its way with each payload.
+fn forge(path: &Path, mut alter: impl FnMut(Kind, &mut Vec<u8>)) -> PathBuf {
+    let original = Reader::open(path).unwrap();
+    let mut copy = Writer::new(Vec::new(), original.header(), Effort::Fast).unwrap();
+    for chunk in original.chunks().map(Result::unwrap) {
+        let mut payload = original.read(&chunk).unwrap();
+        alter(chunk.kind, &mut payload);
+        copy.append(chunk.kind, chunk.time, &payload).unwrap();
+    }
+    save(&copy.finish(original.summary()).unwrap())
+}
+
+fn find(bytes: &[u8], text: &str) -> Option<usize> {
+    bytes.windows(text.len()).position(|window| window == text.as_bytes())
+}
+
+/// `relog verify` with its heap and private mappings limited to 1 GiB.
+fn verify_under_a_cap(path: &Path) -> Run {
+    Run::new("prlimit").arg("--data=1073741824").arg(relog_binary()).arg("verify").arg(path)
+}
+
+#[test]
+fn info_accounts_for_the_whole_file() {
+    let info = relog!["info", TINY.path, "--json"].json();
+    assert_eq!((&info["format_version"], &info["level"]), (&1.into(), &"machine".into()));
+    assert!(info["complete"] == true && info["stages"] == serde_json::json!([]), "{info}");
+    assert!(info["duration"].as_f64() > Some(0.08), "{info}");
+    assert!(info["translator_seconds"].as_f64() > Some(0.0) && info["kvm_seconds"].is_f64());
+    assert!(info["snapshot_bytes"].as_u64() > Some(0) && info["log_bytes"].as_u64() > Some(0));
+    let parts = info["bytes"].as_object().unwrap().values().map(|bytes| bytes.as_u64().unwrap());
+    assert_eq!(parts.sum::<u64>(), fs::metadata(&TINY.path).unwrap().len());
+    assert!(relog!["info", TINY.path].succeeds().text().contains("machine (original)"));
+}
+
+#[test]
+fn info_lists_the_intervals_and_stages_of_an_excerpt() {
+    let slice = TINY.stage(&["slice", "--time", "10ms..20ms", "--time", "50ms..70ms"]);
+    let info = relog!["info", slice, "--json"].json();
+    assert_eq!(info["intervals"].as_array().unwrap().len(), 2, "{info}");
+    assert!(info["stages"][0].as_str().unwrap().starts_with("slice"), "{info}");
+    assert!(info.get("kvm_seconds").is_none());
+}
+
+#[test]
+fn dump_shows_memory_and_input() {
+    let dump = relog!["dump", TINY.path].succeeds().stdout;
+    assert!(find(&dump, "0123456789abcdef").is_some() && find(&dump, NAME).is_some());
+}
+
+#[test]
+fn an_altered_input_is_a_divergence_with_a_position() {
+    relog!["verify", forge(&TINY.path, |_, _| {})].succeeds();
+    let mut altered = 0;
+    let forged = forge(&TINY.path, |kind, payload| {
+        if let Some(at) = find(payload, NAME).filter(|_| kind == Kind::Events) {
+            payload[at] = b'S';
+            altered += 1;
+        }
+    });
+    assert_eq!(altered, 1);
+    let output = relog!["verify", forged].fails(1, "diverged");
+    assert!(output.stderr.contains("at position"), "{output}");
+}
+
+#[test]
+fn flipped_bits_are_reported() {
+    let (bytes, mut rng) = (fs::read(&TINY.path).unwrap(), fastrand::Rng::with_seed(0));
+    for at in (0..40).map(|_| rng.usize(12..bytes.len())).chain([bytes.len() - 1]) {
+        let mut damaged = bytes.clone();
+        damaged[at] ^= 1 << (at % 8);
+        relog!["verify", save(&damaged)].fails(1, "damaged at byte");
+    }
+}
+
+#[test]
+fn other_files_and_newer_versions_are_refused_by_name() {
+    let mut newer = fs::read(&TINY.path).unwrap();
+    newer[8] = 2;
+    for verb in ["info", "dump", "verify"] {
+        relog![verb, save(&newer)].fails(1, "format version 2");
+        relog![verb, save(b"")].fails(1, "not a recording");
+        relog![verb, source("guests")].fails(1, "not a recording");
+    }
+}
+
+#[test]
+fn sizes_and_counts_are_refused_under_a_cap_on_memory() {
+    verify_under_a_cap(&TINY.path).succeeds();
+    // Each of these is a few hundred bytes in the file.
+    let many_events = [&[0][..], &[0; limits::CHUNK_BYTES - 1]].concat();
+    let huge_disk_read = [&[0, 0, 0, 2, 4, 0, 0, 1, 0][..], &[0xff; 8], &[0x3f]].concat();
+    let cases = [
+        (Kind::Events, many_events),
+        (Kind::Events, huge_disk_read),
+        (Kind::State, vec![0; limits::CHUNK_BYTES]),
+    ];
+    for (victim, bomb) in cases {
+        let forged = forge(&TINY.path, |kind, payload| {
+            if kind == victim {
+                payload.clone_from(&bomb);
+            }
+        });
+        verify_under_a_cap(&forged).fails(1, "over the limit");
+    }
+}
+
+#[test]
+fn forged_payloads_end_in_an_answer() {
+    for seed in 0..40 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let forged = forge(&TINY.path, |kind, payload| {
+            if kind != Kind::Memory && rng.u8(..4) == 0 {
+                let at = rng.usize(..payload.len());
+                payload[at] = rng.u8(..);
+            }
+        });
+        let output = verify_under_a_cap(&forged).output();
+        assert!(matches!(output.status, 0 | 1), "seed {seed}: {output}");
+    }
+}
