@@ -5,8 +5,12 @@ use bytemuck::Pod;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
-/// A zeroed slice in a mapping of its own, between two guard pages.
+const HUGE_PAGE: usize = 2 << 20;
+const MARGINS: usize = HUGE_PAGE + PAGE_SIZE;
+
+/// A zeroed slice in a mapping of its own, aligned for huge pages and between two guard pages.
 pub(crate) struct Mapping<T> {
+    outer: NonNull<libc::c_void>,
     start: NonNull<T>,
     length: usize,
 }
@@ -31,11 +35,13 @@ impl<T: Pod> Mapping<T> {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         // SAFETY: a new anonymous mapping aliases nothing.
         let outer = unsafe {
-            libc::mmap(std::ptr::null_mut(), bytes + 2 * PAGE_SIZE, libc::PROT_NONE, flags, -1, 0)
+            libc::mmap(std::ptr::null_mut(), bytes + MARGINS, libc::PROT_NONE, flags, -1, 0)
         };
         let outer = NonNull::new(outer).filter(|_| outer != libc::MAP_FAILED).ok_or_else(failed)?;
-        // SAFETY: the mapping is at least two pages long.
-        let mapping = Self { start: unsafe { outer.byte_add(PAGE_SIZE) }.cast(), length };
+        let skipped =
+            (outer.addr().get() + PAGE_SIZE).next_multiple_of(HUGE_PAGE) - outer.addr().get();
+        // SAFETY: the margins leave room for this.
+        let mapping = Self { outer, start: unsafe { outer.byte_add(skipped) }.cast(), length };
         // SAFETY: the range lies inside the new mapping.
         match unsafe { libc::mprotect(mapping.start.as_ptr().cast(), bytes, protection) } {
             0 => Ok(mapping),
@@ -81,9 +87,6 @@ impl<T> DerefMut for Mapping<T> {
 impl<T> Drop for Mapping<T> {
     fn drop(&mut self) {
         // SAFETY: this is the range that `with_protection` mapped, and no borrow of it is left.
-        unsafe {
-            let outer = self.start.byte_sub(PAGE_SIZE).as_ptr().cast();
-            libc::munmap(outer, Self::bytes(self.length) + 2 * PAGE_SIZE);
-        }
+        unsafe { libc::munmap(self.outer.as_ptr(), Self::bytes(self.length) + MARGINS) };
     }
 }

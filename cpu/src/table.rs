@@ -65,7 +65,10 @@ impl Profile {
     /// translator's. Instructions that trap there are harmless, since the translator runs them again.
     pub fn differs_natively(self, instruction: &Instruction) -> bool {
         match self.treatment(instruction) {
-            Treatment::Interpreted => reveals_host(instruction),
+            Treatment::Interpreted => {
+                reveals_host(instruction)
+                    || instruction.mnemonic() == M::Syscall && instruction.len() > 2
+            }
             Treatment::Undefined => {
                 let traps = instruction.is_invalid()
                     || instruction.is_privileged()

@@ -19,7 +19,6 @@ impl Chaos {
         self.0.u64(1..=1 << length)
     }
 
-    #[expect(dead_code)]
     pub(crate) fn one_in(&mut self, odds: u32) -> bool {
         self.0.u32(..odds) == 0
     }

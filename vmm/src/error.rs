@@ -16,7 +16,9 @@ pub enum Error {
     #[error(transparent)]
     Host(#[from] host::Error),
     /// KVM cannot be used.
-    #[error("cannot use KVM: {action}: {source}; `--accel soft` runs without it")]
+    #[error(
+        "cannot use KVM: {action}: {source}; `relog doctor` says more, and `--accel soft` does without"
+    )]
     Kvm {
         /// What was being done.
         action: &'static str,

@@ -14,6 +14,7 @@ mod chaos;
 mod error;
 pub mod event;
 pub mod host;
+mod kvm;
 mod live;
 pub mod log;
 mod replay;

@@ -31,8 +31,10 @@ pub enum Revocation {
     Space(usize),
     /// A number of pages in an address space.
     Pages(usize, VirtAddr, u64),
-    /// The rights to write and execute a frame, in every address space.
-    Frame(Frame),
+    /// The right to write a frame, in every address space.
+    Writing(Frame),
+    /// The right to execute a frame, whose contents may have changed.
+    Executing(Frame),
 }
 
 #[derive(Default)]
@@ -60,8 +62,8 @@ impl Mirror {
         }
     }
 
-    pub(super) fn revoke_frame(&mut self, frame: Frame) {
-        self.queue.push(Revocation::Frame(frame));
+    pub(super) fn revoke(&mut self, revocation: Revocation) {
+        self.queue.push(revocation);
     }
 }
 

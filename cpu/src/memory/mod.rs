@@ -159,7 +159,7 @@ impl Memory {
         }
         if reasons & watch::LENT_FOR_EXECUTING != 0 {
             self.frames[frame.0 as usize].watch &= !watch::LENT_FOR_EXECUTING;
-            self.mirror.revoke_frame(frame);
+            self.mirror.revoke(Revocation::Executing(frame));
         }
         if reasons & (watch::TABLE | watch::ROOT) != 0 {
             self.before_table_write(at, length);
@@ -176,7 +176,7 @@ impl Memory {
             self.tlb.protect(frame);
         }
         if before & watch::LENT_FOR_WRITING != 0 {
-            self.mirror.revoke_frame(frame);
+            self.mirror.revoke(Revocation::Writing(frame));
         }
     }
 

@@ -1,27 +1,53 @@
 //! How other threads get the attention of the vCPU's thread.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+
+use crate::kvm::Kicker;
 
 #[derive(Default)]
 pub(super) struct Alarm {
     stop: AtomicBool,
-    rung: Mutex<bool>,
+    state: Mutex<State>,
     bell: Condvar,
 }
 
+#[derive(Default)]
+struct State {
+    rung: bool,
+    /// Set while the vCPU's thread is in KVM.
+    kicker: Option<Kicker>,
+}
+
 impl Alarm {
-    /// Ends the vCPU's sleep, or its next one.
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Ends the vCPU's sleep or its stay in KVM, or else the next one.
     pub(super) fn ring(&self) {
-        *self.rung.lock().unwrap_or_else(PoisonError::into_inner) = true;
+        let mut state = self.state();
+        state.rung = true;
+        if let Some(kicker) = state.kicker.take() {
+            kicker.kick();
+        }
+        drop(state);
         self.bell.notify_one();
     }
 
     pub(super) fn sleep(&self, at_most: Duration) {
-        let rung = self.rung.lock().unwrap_or_else(PoisonError::into_inner);
-        let woken = self.bell.wait_timeout_while(rung, at_most, |rung| !*rung);
-        *woken.unwrap_or_else(PoisonError::into_inner).0 = false;
+        let woken = self.bell.wait_timeout_while(self.state(), at_most, |state| !state.rung);
+        woken.unwrap_or_else(PoisonError::into_inner).0.rung = false;
+    }
+
+    /// Does `work`, which `kicker` can end, unless the alarm has rung.
+    pub(super) fn unless_rung<T>(&self, kicker: Kicker, work: impl FnOnce() -> T) -> Option<T> {
+        let rung =
+            std::mem::replace(&mut *self.state(), State { rung: false, kicker: Some(kicker) }).rung;
+        let result = (!rung).then(work);
+        *self.state() = State::default();
+        result
     }
 
     pub(super) fn is_stopped(&self) -> bool {

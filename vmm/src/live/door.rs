@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use relog_cpu::{Source, Tracker, Unobserved};
+use relog_devices::Input;
 
-use super::Machine;
+use super::{Machine, landmark};
 use crate::event::{Action, CLOCK_STEP, Event, Position, Progress};
 use crate::log::EngineTime;
 
@@ -26,15 +27,70 @@ impl Machine {
             self.held = self.host.poll(&self.vm.board);
         }
         let ending = now >= self.end || self.alarm.is_stopped();
-        let timer =
-            self.vm.board.deadline().is_some_and(|deadline| {
-                !self.vm.halted && deadline.saturating_add(CLOCK_STEP) <= now
-            });
-        let spinning = self.vm.is_user() && self.vm.burst() > LONGEST_BURST;
-        if ending || timer || spinning || self.held.is_some() || now >= self.next_duty() {
+        let Some(native) = self.uncounted() else {
+            let late =
+                |deadline: u64| !self.vm.halted && deadline.saturating_add(CLOCK_STEP) <= now;
+            let spinning = self.vm.is_user() && self.vm.burst() > LONGEST_BURST;
+            if ending
+                || spinning
+                || self.held.is_some()
+                || self.vm.board.deadline().is_some_and(late)
+                || now >= self.next_duty()
+            {
+                self.act(Action::Clock(self.lag(now) / CLOCK_STEP));
+                self.catch_up(now, ending);
+            }
+            return !ending;
+        };
+        let forced = ending
+            || now >= self.burst_deadline()
+            || self.vm.chaos.as_mut().is_some_and(|chaos| chaos.one_in(8));
+        if forced && self.force_tick(now, native) {
             self.catch_up(now, ending);
+            return !ending;
         }
-        !ending
+        true
+    }
+
+    /// Corrects the clock in a burst that has been in KVM for `native` nanoseconds, unless the burst
+    /// ends by itself on the way to the landmark.
+    fn force_tick(&mut self, now: u64, native: u64) -> bool {
+        let sought = match landmark::approach(&mut self.vm) {
+            Ok(sought) => sought,
+            Err(exit) => {
+                self.handle(exit);
+                return false;
+            }
+        };
+        let mut progress = Progress::Count(0);
+        if self.is_recording() {
+            self.settle();
+            let fingerprint = self.vm.fingerprint();
+            progress = Progress::Landmark(Box::new(landmark::landmark(
+                &self.vm,
+                sought,
+                fingerprint,
+                native,
+            )));
+        }
+        let later = self.now();
+        self.act_at(progress, Action::Clock(self.lag(later) / CLOCK_STEP));
+        if let Some(native) = &mut self.native {
+            // One slow landmark may be the host's doing.
+            native.landmark_cost = (later - now).min(2 * native.landmark_cost + CLOCK_LAG);
+        }
+        true
+    }
+
+    fn is_recording(&self) -> bool {
+        self.writer.as_ref().is_some_and(|writer| !writer.has_stopped())
+    }
+
+    /// Takes account of what KVM has written, as every fingerprint needs.
+    fn settle(&mut self) {
+        if let Some(native) = &mut self.native {
+            native.engine.settle(self.vm.cpu.memory_mut());
+        }
     }
 
     /// The host's time by which [`Self::serve`] has work even without input or timers.
@@ -46,8 +102,10 @@ impl Machine {
     }
 
     fn catch_up(&mut self, now: u64, ending: bool) {
-        self.act(Action::Clock(self.lag(now) / CLOCK_STEP));
         while let Some(input) = self.held.take() {
+            if let (Input::Frame { .. }, Some(native)) = (&input, &mut self.native) {
+                native.note_request(now);
+            }
             self.act(Action::Input(input));
             self.pass_outputs();
             if !self.writer.as_ref().is_some_and(|writer| writer.batch_is_full()) {
@@ -68,13 +126,18 @@ impl Machine {
     }
 
     fn end_batch(&mut self, now: u64, checkpoint: bool) {
+        self.settle();
         let check = self.vm.check();
         self.act(Action::Check(check));
         self.batch_began = now;
         let Some(writer) = &mut self.writer else { return };
         let busy = Duration::from_nanos(now).saturating_sub(self.idle);
-        writer.end_batch(self.vm.time(), EngineTime { kvm: Duration::ZERO, translator: busy });
+        let kvm = self.native.as_ref().map_or(Duration::ZERO, |native| native.time);
+        writer.end_batch(self.vm.time(), EngineTime { kvm, translator: busy.saturating_sub(kvm) });
         if checkpoint {
+            if let Some(native) = &self.native {
+                native.engine.mark_dirty(self.vm.cpu.memory_mut());
+            }
             writer.mark_changed(self.vm.cpu.memory_mut().take_dirty(Tracker::Checkpoint));
             writer.checkpoint(self.vm.cpu.ram(), self.vm.state());
         }

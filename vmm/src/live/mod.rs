@@ -2,6 +2,9 @@
 
 mod alarm;
 mod door;
+mod landmark;
+mod native;
+mod pacing;
 
 use std::io::Write;
 use std::sync::Arc;
@@ -17,9 +20,11 @@ use crate::Error;
 use crate::boot::{self, BootImage};
 use crate::event::CLOCK_STEP;
 use crate::host::{Host, Report};
+use crate::kvm::Engine;
 use crate::log::{self, Saver, Writer};
 use crate::vm::{Lent, Vm};
 use alarm::Alarm;
+use native::Native;
 
 /// The translator looks at the outside world after this many instructions.
 const QUANTUM: u64 = 100_000;
@@ -39,6 +44,8 @@ pub enum Accel {
 
 /// A guest with its devices and the host behind them.
 pub struct Machine {
+    // Before `vm`, whose RAM it shares.
+    native: Option<Native>,
     vm: Vm,
     host: Host,
     writer: Option<Writer>,
@@ -58,15 +65,21 @@ pub struct Machine {
 
 impl Machine {
     /// Loads a kernel, ready to run.
-    pub fn boot(image: &BootImage, mut host: Host, _accel: Accel) -> Result<Self, Error> {
+    pub fn boot(image: &BootImage, mut host: Host, accel: Accel) -> Result<Self, Error> {
         let config = host.board_config();
         let mut cpu = Cpu::new(Profile::host(), config.memory)?;
         let state = boot::load(image, &config, &mut Lent(cpu.memory_mut(), &mut Unobserved))?;
         cpu.set_state(state);
+        let engine = match accel {
+            Accel::Soft => None,
+            Accel::Kvm => Some(Engine::new(&cpu)?),
+            Accel::Auto => Engine::new(&cpu).inspect_err(|error| tracing::warn!("{error}")).ok(),
+        };
         let alarm = Arc::new(Alarm::default());
         let ringer = alarm.clone();
         host.set_waker(Arc::new(move || ringer.ring()));
         Ok(Self {
+            native: engine.map(Native::new),
             vm: Vm::new(cpu, Board::new(&config)),
             host,
             writer: None,
@@ -103,19 +116,35 @@ impl Machine {
     /// Runs the guest until it ends or is stopped, and completes the recording.
     pub fn run(mut self) -> Result<Report, Error> {
         self.epoch = Instant::now();
+        let ran = self.run_to_end();
+        let recorded = self.writer.take().map_or(Ok(()), Writer::finish);
+        let report = self.host.finish();
+        ran?;
+        recorded?;
+        Ok(report?)
+    }
+
+    fn run_to_end(&mut self) -> Result<(), Error> {
         while self.serve() {
+            let switch_at = self
+                .native
+                .as_ref()
+                .filter(|_| self.vm.is_user())
+                .map_or(u64::MAX, |native| native.pacing.switch_at);
             if self.vm.interrupt_is_due() {
                 let trap = self.vm.acknowledge();
                 self.enter(trap);
             } else if self.vm.halted {
                 self.wait();
+            } else if self.vm.cpu.count() >= switch_at {
+                self.run_native()?;
             } else {
-                self.execute();
+                let exit =
+                    self.vm.run(switch_at.min(self.vm.cpu.count() + QUANTUM), &mut Unobserved);
+                self.handle(exit);
             }
         }
-        let recorded = self.writer.take().map_or(Ok(()), Writer::finish);
-        let report = self.host.finish()?;
-        Ok(recorded.map(|()| report)?)
+        Ok(())
     }
 
     /// The host's time, in the guest's terms.
@@ -123,12 +152,16 @@ impl Machine {
         self.epoch.elapsed().as_nanos() as u64
     }
 
-    fn execute(&mut self) {
-        match self.vm.run(self.vm.cpu.count() + QUANTUM, &mut Unobserved) {
+    fn handle(&mut self, exit: Exit) {
+        match exit {
             Exit::Trap(trap) => self.enter(trap),
             Exit::Read(source) => self.read(source),
             Exit::Write(..) => self.pass_outputs(),
-            _ => {}
+            Exit::Returned => {}
+            _ => return,
+        }
+        if self.vm.is_user() {
+            self.start_in_translator();
         }
     }
 

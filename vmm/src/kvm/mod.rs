@@ -1,0 +1,168 @@
+//! The KVM engine: the guest's user code at native speed, counting nothing.
+//!
+//! It never causes an effect of its own. It maps only pages that the guest's tables allow and that
+//! `scan` clears, and at anything else it stops before the instruction, for the translator to run.
+
+mod kick;
+mod monitor;
+mod sandbox;
+mod scan;
+mod shadow;
+mod tables;
+
+use std::time::Instant;
+
+use relog_cpu::bits::{efer, flags, vector, xstate};
+use relog_cpu::{Cpu, Memory, VirtAddr};
+
+pub(crate) use kick::Kicker;
+
+use crate::Error;
+use sandbox::{Sandbox, Stop, failed};
+use shadow::Shadow;
+
+/// More page tables than one fill makes.
+const TABLES_FOR_A_FILL: u64 = 8;
+
+/// Why the engine handed back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Left {
+    /// Its time was up, or another thread kicked it.
+    Kicked,
+    /// The next instruction is `syscall`, which has already written `rcx` and `r11`. The caller
+    /// must deliver it before anything looks at the state.
+    Syscall,
+    /// The next instruction needs the translator.
+    Stuck,
+}
+
+pub(crate) struct Engine {
+    sandbox: Sandbox,
+    shadow: Shadow,
+    /// How often the sandbox has been entered.
+    pub(crate) entries: u64,
+}
+
+impl Engine {
+    /// The engine shares the processor's RAM, and must be dropped before it.
+    pub(crate) fn new(cpu: &Cpu) -> Result<Self, Error> {
+        Ok(Self { sandbox: Sandbox::new(cpu.ram())?, shadow: Shadow::default(), entries: 0 })
+    }
+
+    pub(crate) fn kicker(&self) -> Kicker {
+        self.sandbox.timer.kicker
+    }
+
+    /// Whether the processor is in a state that the sandbox can take on.
+    pub(crate) fn accepts(cpu: &Cpu) -> bool {
+        const LINUX: u64 = efer::SCE | efer::NXE;
+        let system = cpu.system();
+        (system.cs, system.ss, system.xcr0) == (monitor::USER_CS, monitor::USER_SS, xstate::ALL)
+            && system.efer & LINUX == LINUX
+            && cpu.registers().rflags
+                & (flags::TF | flags::AC | flags::NT | flags::ID | flags::IOPL)
+                == 0
+            && cpu.is_interruptible()
+    }
+
+    /// Runs user code until `until` at the latest.
+    pub(crate) fn run(&mut self, cpu: &mut Cpu, until: Instant) -> Result<Left, Error> {
+        self.make_room(cpu.memory_mut())?;
+        let rip = VirtAddr(cpu.registers().rip);
+        if !self.shadow.can_execute(&mut self.sandbox.monitor, cpu, rip) {
+            return Ok(Left::Stuck);
+        }
+        self.sandbox.load_vectors(cpu.registers())?;
+        let left = self.run_and_fill(cpu, until)?;
+        self.sandbox.store_vectors(cpu.registers_mut())?;
+        Ok(left)
+    }
+
+    fn run_and_fill(&mut self, cpu: &mut Cpu, until: Instant) -> Result<Left, Error> {
+        let space = cpu.memory().space();
+        loop {
+            // A fill can itself bring revocations, when it finds a new page table or page of code.
+            self.make_room(cpu.memory_mut())?;
+            let tree = &mut self.shadow.trees[space];
+            let root = tree.root(&mut self.sandbox.monitor);
+            self.entries += 1 + u64::from(!tree.stale.is_empty());
+            self.sandbox.rewrite(&std::mem::take(&mut tree.stale), root)?;
+            let now = Instant::now();
+            if now >= until {
+                return Ok(Left::Kicked);
+            }
+            self.sandbox.timer.set(now, until).map_err(failed("setting a timer"))?;
+            self.shadow.ran[space] = true;
+            match self.sandbox.run(cpu.registers_mut(), root)? {
+                Stop::Kicked => return Ok(Left::Kicked),
+                Stop::Syscall => return Ok(Left::Syscall),
+                Stop::PageFault(address, error)
+                    if self.shadow.fill(&mut self.sandbox.monitor, cpu, address, error) => {}
+                Stop::PageFault(..) => return Ok(Left::Stuck),
+                Stop::Exception(vector) => {
+                    undo_trap(cpu, vector);
+                    return Ok(Left::Stuck);
+                }
+            }
+        }
+    }
+
+    /// Applies revocations, and starts afresh where that is cheaper or the tables have run out.
+    fn make_room(&mut self, memory: &mut Memory) -> Result<(), Error> {
+        self.shadow.revoke(&self.sandbox.monitor, memory);
+        if self.sandbox.monitor.free_tables() < TABLES_FOR_A_FILL {
+            return self.forget_everything(memory);
+        }
+        for space in 0..Memory::SPACES {
+            let tree = &self.shadow.trees[space];
+            // Rewriting an entry costs about twice as much as touching a page afresh.
+            if tree.stale.len() > 64 + tree.pages / 2 {
+                self.shadow.drop_space(memory, space);
+            }
+        }
+        Ok(())
+    }
+
+    /// Unmaps every page.
+    pub(crate) fn forget_everything(&mut self, memory: &mut Memory) -> Result<(), Error> {
+        std::mem::take(&mut self.shadow).mark_dirty(memory);
+        self.sandbox.forget_tables()
+    }
+
+    /// Unmaps the current address space's pages.
+    pub(crate) fn forget_space(&mut self, memory: &mut Memory) {
+        self.shadow.drop_space(memory, memory.space());
+    }
+
+    /// The number of frames that the sandbox can write, each of which a fingerprint must hash.
+    pub(crate) fn writable_frames(&self) -> usize {
+        self.shadow.writable_frames()
+    }
+
+    /// Brings the fingerprint up to date with what the sandbox wrote.
+    pub(crate) fn settle(&mut self, memory: &mut Memory) {
+        self.shadow.revoke(&self.sandbox.monitor, memory);
+        self.shadow.settle(&self.sandbox.monitor, memory);
+    }
+
+    /// Makes the next checkpoint copy whatever the sandbox may have written.
+    pub(crate) fn mark_dirty(&self, memory: &mut Memory) {
+        self.shadow.mark_dirty(memory);
+    }
+}
+
+/// Moves `rip` back to an `int` instruction that has just raised `vector`.
+fn undo_trap(cpu: &mut Cpu, vector: u8) {
+    const OVERFLOW: u8 = 4;
+    let rip = VirtAddr(cpu.registers().rip);
+    let before = |distance: u64| {
+        let mut byte = [0];
+        cpu.read_virtual(rip + distance.wrapping_neg(), &mut byte).map(|()| byte[0])
+    };
+    let length = match (vector, before(2), before(1)) {
+        (vector::BREAKPOINT, _, Some(0xcc)) | (vector::DEBUG, _, Some(0xf1)) => 1,
+        (vector::BREAKPOINT | OVERFLOW, Some(0xcd), Some(operand)) if operand == vector => 2,
+        _ => 0,
+    };
+    cpu.registers_mut().rip -= length;
+}

@@ -1,0 +1,88 @@
+//! Names an instant in a burst that KVM has run part of, where there is no count to name it by.
+
+use relog_cpu::{
+    Access, Agent, Exit, Frame, Kind, Observer, Page, PhysAddr, Ram, Sought, Tracker, Verdict,
+    VirtAddr,
+};
+
+use crate::event::{Fingerprint, Landmark};
+use crate::vm::Vm;
+
+/// KVM may have stopped inside a `rep`, where replay never does, so the translator runs on a little.
+const RUN_ON: u64 = 400;
+const MOST_PAGES: usize = 8;
+/// No processor runs more instructions than this in a nanosecond.
+const MOST_INSTRUCTIONS_A_NANOSECOND: u64 = 32;
+
+/// The first pages that user code wrote, as they were before.
+#[derive(Default)]
+struct Written(Vec<(Frame, Page)>);
+
+impl Observer for Written {
+    fn access(&mut self, ram: &Ram, access: &Access) -> Verdict {
+        let frame = access.phys.frame();
+        if (access.kind, access.agent) == (Kind::Write, Agent::User)
+            && self.0.len() < MOST_PAGES
+            && self.0.iter().all(|(known, _)| *known != frame)
+        {
+            self.0.extend(ram.page(frame).map(|page| (frame, *page)));
+        }
+        Verdict::Cache
+    }
+}
+
+impl Written {
+    /// Words that have changed, taking from each page in turn.
+    fn changed_words(&self, ram: &Ram) -> Vec<PhysAddr> {
+        let mut ranked = Vec::new();
+        for (frame, before) in &self.0 {
+            let words =
+                (0..).step_by(8).map(|offset| frame.address() + offset).zip(before.as_chunks().0);
+            let changed = words.filter(|&(at, old)| ram.word(at) != Some(u64::from_le_bytes(*old)));
+            ranked.extend(changed.map(|(at, _)| at).enumerate().take(Sought::MAX_HINTS));
+        }
+        ranked.sort_by_key(|&(rank, _)| rank);
+        ranked.into_iter().map(|(_, at)| at).take(Sought::MAX_HINTS).collect()
+    }
+}
+
+/// Runs on to an instant that replay passes too, and describes it by what changed on the way. If
+/// something happens first, that makes a tick and no landmark is needed.
+pub(super) fn approach(vm: &mut Vm) -> Result<Sought, Exit> {
+    vm.cpu.memory_mut().take_dirty(Tracker::Landmark);
+    let lanes = |vm: &Vm| bytemuck::cast::<_, [u64; 64]>(vm.cpu.registers().ymm);
+    let (before, mut written) = (lanes(vm), Written::default());
+    match vm.run(vm.cpu.count() + RUN_ON, &mut written) {
+        Exit::Limit => {}
+        exit => return Err(exit),
+    }
+    let (after, cpu) = (lanes(vm), &vm.cpu);
+    let mut lanes: Vec<u8> =
+        (0..64).filter(|&lane| before[usize::from(lane)] != after[usize::from(lane)]).collect();
+    lanes.sort_by_key(|lane| lane % 4);
+    lanes.truncate(Sought::MAX_HINTS);
+    let mut sought = Sought {
+        rip: VirtAddr(cpu.registers().rip),
+        lanes,
+        words: written.changed_words(cpu.ram()),
+        digest: 0,
+    };
+    sought.digest = sought.digest_of(cpu.registers(), cpu.ram());
+    Ok(sought)
+}
+
+/// The landmark for the present instant, in a burst that has had `native` nanoseconds in KVM.
+pub(super) fn landmark(vm: &Vm, sought: Sought, fingerprint: Fingerprint, native: u64) -> Landmark {
+    let most = vm.burst() + native * MOST_INSTRUCTIONS_A_NANOSECOND;
+    let Sought { rip, lanes, words, digest } = sought;
+    let ceiling = (most + 1).next_power_of_two().ilog2() as u8;
+    Landmark {
+        rip: rip.0,
+        flags: vm.cpu.arithmetic_flags(),
+        words,
+        lanes,
+        digest,
+        fingerprint,
+        ceiling,
+    }
+}

@@ -1,0 +1,144 @@
+//! Runs bursts of user code in KVM, and bounds how long the outside world waits for one to end.
+//!
+//! Most interrupts wait for the next system call or fault, where the position is known for free.
+//! Forcing one in takes a landmark, whose cost grows with the memory that the burst can write.
+
+use std::time::Duration;
+
+use relog_cpu::Trap;
+
+use super::Machine;
+use super::pacing::Pacing;
+use crate::Error;
+use crate::kvm::{Engine, Left};
+
+const MILLISECOND: u64 = 1_000_000;
+/// No burst goes longer without a tick.
+const LONGEST_BURST: u64 = 100 * MILLISECOND;
+/// A timer waits for this many times the last landmark's cost, and at least `TIMER_WAIT`.
+const TIMER_WAIT_IN_LANDMARKS: u64 = 16;
+const TIMER_WAIT: u64 = 8 * MILLISECOND;
+/// Input waits until the burst has run for a few times that cost, and at most `INPUT_WAIT`.
+const INPUT_WAIT_IN_LANDMARKS: u64 = 4;
+const INPUT_WAIT: u64 = 6 * MILLISECOND;
+/// The most frames that a landmark may have to hash before translating is the better way, and the
+/// same for a guest that has had input within `QUIET`.
+const MOST_WRITABLE: usize = 160 << 10;
+const MOST_WRITABLE_WHEN_SERVING: usize = 40 << 10;
+const QUIET: u64 = 1000 * MILLISECOND;
+
+pub(super) struct Native {
+    pub(super) engine: Engine,
+    pub(super) pacing: Pacing,
+    /// The burst that KVM last ran part of.
+    burst: Burst,
+    /// What the last landmark cost, in nanoseconds.
+    pub(super) landmark_cost: u64,
+    /// The host's time until which the guest counts as serving.
+    serving_until: u64,
+    /// All the time spent in KVM.
+    pub(super) time: Duration,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Burst {
+    ticks: Option<u64>,
+    /// The host's time at which it first entered KVM.
+    began: u64,
+    /// Its nanoseconds there.
+    native: u64,
+}
+
+impl Native {
+    pub(super) fn new(engine: Engine) -> Self {
+        Self {
+            engine,
+            pacing: Pacing::default(),
+            burst: Burst::default(),
+            landmark_cost: 0,
+            serving_until: 0,
+            time: Duration::ZERO,
+        }
+    }
+
+    /// Notes a request from outside.
+    pub(super) fn note_request(&mut self, now: u64) {
+        self.serving_until = now + QUIET;
+    }
+}
+
+impl Machine {
+    /// The nanoseconds that the present burst has had in KVM, if it has been there.
+    pub(super) fn uncounted(&self) -> Option<u64> {
+        let burst = self.native.as_ref()?.burst;
+        (burst.ticks == Some(self.vm.ticks())).then_some(burst.native)
+    }
+
+    /// The host's time at which a burst that has been in KVM is ended by force.
+    pub(super) fn burst_deadline(&self) -> u64 {
+        let Some(Native { burst, landmark_cost, .. }) = self.native else { return 0 };
+        let timer = self.vm.board.deadline().map(|deadline| {
+            deadline.saturating_add(TIMER_WAIT.max(TIMER_WAIT_IN_LANDMARKS * landmark_cost))
+        });
+        let input = self
+            .held
+            .as_ref()
+            .map(|_| burst.began + INPUT_WAIT.min(INPUT_WAIT_IN_LANDMARKS * landmark_cost));
+        let duty = self.next_duty().max(burst.began + TIMER_WAIT);
+        [timer, input, Some(duty)].into_iter().flatten().fold(burst.began + LONGEST_BURST, u64::min)
+    }
+
+    /// Gives KVM a turn at user code.
+    pub(super) fn run_native(&mut self) -> Result<(), Error> {
+        let (start, fresh) = (self.now(), self.uncounted().is_none());
+        let (Some(native), cpu) = (&mut self.native, &mut self.vm.cpu) else { return Ok(()) };
+        let most =
+            if start < native.serving_until { MOST_WRITABLE_WHEN_SERVING } else { MOST_WRITABLE };
+        if self.writer.is_some() && native.engine.writable_frames() > most {
+            native.engine.forget_space(cpu.memory_mut());
+            native.pacing.ban(cpu, start);
+        }
+        if !Engine::accepts(cpu) || native.pacing.is_banned(cpu, start) {
+            native.pacing.switch_at = cpu.count() + super::QUANTUM;
+            return Ok(());
+        }
+        if fresh {
+            native.burst = Burst { ticks: Some(self.vm.ticks()), began: start, native: 0 };
+        }
+
+        let mut wait = self.burst_deadline().saturating_sub(start);
+        let (Some(native), cpu) = (&mut self.native, &mut self.vm.cpu) else { return Ok(()) };
+        if let Some(chaos) = &mut self.vm.chaos {
+            wait = wait.min(20_000 + chaos.up_to(24));
+            if chaos.one_in(500) {
+                native.engine.forget_everything(cpu.memory_mut())?;
+            }
+        }
+        let (until, entries) =
+            (self.epoch + Duration::from_nanos(start + wait), native.engine.entries);
+        let left = self.alarm.unless_rung(native.engine.kicker(), || native.engine.run(cpu, until));
+        let left = left.transpose()?.unwrap_or(Left::Kicked);
+
+        let elapsed = (self.epoch.elapsed().as_nanos() as u64).saturating_sub(start);
+        let trips = native.engine.entries - entries;
+        native.burst.native += elapsed;
+        native.burst.ticks = native.burst.ticks.filter(|_| !fresh || trips > 0);
+        native.time += Duration::from_nanos(elapsed);
+        native.pacing.learn(cpu, elapsed, trips, left == Left::Kicked);
+        match left {
+            Left::Syscall => self.enter(Trap::Syscall),
+            Left::Kicked if self.vm.chaos.is_none() => {}
+            Left::Kicked | Left::Stuck => self.start_in_translator(),
+        }
+        Ok(())
+    }
+
+    /// Lets the translator run user code for a while before KVM may.
+    pub(super) fn start_in_translator(&mut self) {
+        let Some(native) = &mut self.native else { return };
+        native.pacing.wait(&self.vm.cpu);
+        if let Some(chaos) = &mut self.vm.chaos {
+            native.pacing.switch_at = self.vm.cpu.count() + chaos.up_to(22);
+        }
+    }
+}
