@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::retry_on_intr;
 
 use super::Error;
@@ -27,6 +27,10 @@ impl Bell {
     pub fn clear(&self) {
         // This fails only if it has not been rung.
         let _ = rustix::io::read(self, &mut [0; 8]);
+    }
+
+    pub fn rings_within(&self, limit: Timespec) -> bool {
+        retry_on_intr(|| poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&limit))) != Ok(0)
     }
 
     /// Waits for something to read from `source`. Once the bell is rung, reads as its end.

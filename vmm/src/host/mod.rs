@@ -26,7 +26,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::SystemTime;
 
-use relog_devices::{Board, BoardConfig, Ending, Input, NetworkConfig, Output};
+use relog_devices::{Board, BoardConfig, ConsolePort, Ending, Input, NetworkConfig, Output};
 
 pub use config::{Disk, DiskMode, HostConfig, Publish, StdinTarget};
 pub use error::Error;
@@ -111,7 +111,7 @@ impl Host {
                     StdinReader::start(stdin, config.stdin_target, host.inbox.narrow_lane());
                 host.stdin = Some(reader?);
             }
-            None => host.inbox.push(stdin::end_of_input(StdinTarget::Command)),
+            None => host.inbox.push(Input::ConsoleClosed(ConsolePort::Stdin)),
         }
         Ok(host)
     }

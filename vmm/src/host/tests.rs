@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
-use relog_devices::{ConsoleOutput, ConsolePort, DiskOperation, DiskRequest};
+use relog_devices::{ConsoleOutput, DiskOperation, DiskRequest};
 
 use super::*;
 
@@ -134,4 +134,15 @@ fn an_open_stdin_does_not_hold_up_the_end() {
         Input::Console { port: ConsolePort::Stdin, bytes: b"typed".into() }
     );
     assert_eq!(rig.host.finish().unwrap().ending, None);
+}
+
+#[test]
+fn text_piped_to_a_terminal_is_followed_by_its_end_key() {
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    writer.write_all(b"ls\n").unwrap();
+    drop(writer);
+    let (stdin, stdin_target) = (Some(reader.into()), StdinTarget::Serial);
+    let mut rig = Rig::new(HostConfig { stdin, stdin_target, ..HostConfig::new(0) });
+    let inputs = [rig.expect(Some), rig.expect(Some)];
+    assert_eq!(inputs, [Input::Serial(b"ls\n".into()), Input::Serial(vec![4])]);
 }
