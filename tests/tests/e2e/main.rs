@@ -11,3 +11,7 @@ mod outside;
 mod real_programs;
 mod rootfs;
 mod running;
+mod disks;
+mod large_memory;
+mod network;
+mod web;
