@@ -141,8 +141,10 @@ impl Interpreter<'_> {
         let from = self.reach_chunk(chunk, chunk.source, Need::LOAD)?;
         let to = self.reach_chunk(chunk, chunk.destination, Need::STORE)?;
         let whole = from.second.is_none() && to.second.is_none();
+        // An overlap matters only where the destination runs ahead of the source.
+        let (ahead, behind) = if chunk.backwards { (from, to) } else { (to, from) };
         if whole
-            && from.first.0.abs_diff(to.first.0) >= length as u64
+            && ahead.first.0.wrapping_sub(behind.first.0) >= length as u64
             && self.memory.copy(from.first, to.first, length).is_some()
         {
             return Ok(());

@@ -5,9 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use relog_tests::{
-    Mode, Recording, Run, debian_root_with, disk_image, relog, scratch,
-};
+use relog_tests::{Mode, Recording, Run, debian_root_with, disk_image, relog, scratch};
 
 const MIB: usize = 1 << 20;
 
@@ -32,10 +30,9 @@ fn disks_are_locked_read_and_written_and_each_block_is_recorded_once() {
         if echo x >/dev/vda; then exit 1; fi
         cat";
     let path = source.with_file_name("vm.rec");
-    let mut recorder =
-        relog!["record", "-o", path, "--disk", read_only(&source), "--disk", target]
-            .args(["--", "sh", "-c", script])
-            .spawn();
+    let mut recorder = relog!["record", "-o", path, "--disk", read_only(&source), "--disk", target]
+        .args(["--", "sh", "-c", script])
+        .spawn();
     recorder.wait_for("records out");
     let in_use = format!("{} is in use", target.display());
     relog!["run", "--disk", read_only(&target), "--", "true"].fails(125, &in_use);

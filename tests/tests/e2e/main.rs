@@ -2,16 +2,16 @@
 //! links once and shares recordings. Run one topic with `cargo test --test e2e TOPIC::`.
 
 mod demo;
+mod disks;
 mod doctor;
 mod durability;
 mod exact;
 mod failures;
 mod format;
+mod large_memory;
+mod network;
 mod outside;
 mod real_programs;
 mod rootfs;
 mod running;
-mod disks;
-mod large_memory;
-mod network;
 mod web;
