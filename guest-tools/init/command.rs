@@ -48,10 +48,11 @@ pub fn run(words: &[OsString]) -> Result<u8, Failure> {
 }
 
 /// Runs a shell on the terminal and returns its status.
-pub fn run_shell() -> io::Result<u8> {
+pub fn run_shell(window: [u16; 2]) -> io::Result<u8> {
     let path = Path::new("/dev/hvc0");
     crate::wait_for_device(path)?;
     let terminal = File::options().read(true).write(true).open(path).context("opening hvc0")?;
+    sys::set_window_size(&terminal, window)?;
     let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
     let pid = command(shell.as_ref(), true)
         .env("TERM", "xterm")

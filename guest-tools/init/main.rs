@@ -19,7 +19,7 @@ use std::{
     io::{self, Write},
     path::Path,
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use job::{JOB_PATH, Job};
@@ -80,22 +80,22 @@ fn boot(control: &mut Option<File>) -> Result<u8, Failure> {
         }
     }
     root::mount_conveniences()?;
-    if job.command.is_empty() { Ok(command::run_shell()?) } else { command::run(&job.command) }
+    if job.command.is_empty() {
+        Ok(command::run_shell(job.window)?)
+    } else {
+        command::run(&job.command)
+    }
 }
 
-/// Waits for something that a driver makes in the background.
+/// Waits about three seconds for something that a driver makes in the background. It counts its
+/// pauses and not the time, which also passes while the host does not run the guest.
 fn wait_for<T>(mut find: impl FnMut() -> Option<T>) -> Option<T> {
-    const PATIENCE: Duration = Duration::from_secs(10);
-    let start = Instant::now();
-    let mut pause = Duration::from_micros(200);
+    let mut pauses = (0..14).map(|doublings| Duration::from_micros(200 << doublings));
     loop {
-        let late = start.elapsed() > PATIENCE;
-        let found = find();
-        if found.is_some() || late {
-            return found;
+        match find() {
+            None => thread::sleep(pauses.next()?),
+            found => return found,
         }
-        thread::sleep(pause);
-        pause *= 2;
     }
 }
 

@@ -107,6 +107,11 @@ pub fn drain_terminal(terminal: impl AsFd) {
     _ = call(IOCTL, [raw(&terminal), TCSBRK, 1]);
 }
 
+pub fn set_window_size(terminal: &File, [rows, columns]: [u16; 2]) -> io::Result<()> {
+    const TIOCSWINSZ: usize = 0x5414;
+    call(IOCTL, [raw(terminal), TIOCSWINSZ, at(&[rows, columns, 0, 0])]).map(drop)
+}
+
 /// Starts a session with no signal blocked, perhaps with standard input as its terminal.
 pub fn start_session(on_terminal: bool) -> io::Result<()> {
     const TIOCSCTTY: usize = 0x540e;

@@ -24,15 +24,17 @@ pub struct Job {
     pub root: Option<PathBuf>,
     /// The command and its arguments; if empty, a shell runs on the console.
     pub command: Vec<OsString>,
+    /// The rows and columns of the console, or zeros if they are unknown.
+    pub window: [u16; 2],
 }
 
 impl Job {
-    /// Encodes the job as records of a tag byte, a value and a NUL.
+    /// Encodes the job as the window, then records of a tag byte, a value and a NUL.
     pub fn encode(&self) -> Vec<u8> {
         let modules = self.modules.iter().map(|path| (b'm', path.as_os_str()));
         let root = self.root.iter().map(|path| (b'r', path.as_os_str()));
         let command = self.command.iter().map(|word| (b'c', word.as_os_str()));
-        let mut bytes = Vec::new();
+        let mut bytes = self.window.map(u16::to_le_bytes).concat();
         for (tag, value) in modules.chain(root).chain(command) {
             bytes.push(tag);
             bytes.extend(value.as_bytes());
@@ -44,7 +46,8 @@ impl Job {
 
     /// The reverse of [`Job::encode`]; `None` if the bytes are cut short or are no job.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let mut job = Self::default();
+        let (&[a, b, c, d], bytes) = bytes.split_first_chunk()?;
+        let mut job = Self { window: [[a, b], [c, d]].map(u16::from_le_bytes), ..Self::default() };
         for record in bytes.strip_suffix(b".")?.split_inclusive(|&byte| byte == 0) {
             let (tag, value) = record.strip_suffix(b"\0")?.split_first()?;
             let value = OsStr::from_bytes(value);
@@ -70,6 +73,7 @@ mod tests {
             modules: vec!["/a.ko".into()],
             root: Some("/dev/vdb".into()),
             command: command.into(),
+            window: [50, 300],
         };
         let bytes = job.encode();
         assert_eq!(Job::decode(&bytes), Some(job));

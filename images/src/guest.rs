@@ -53,6 +53,8 @@ pub struct Guest {
     pub network: bool,
     /// The command to run; if empty, a shell runs on the console.
     pub command: Vec<OsString>,
+    /// The rows and columns of that console, or zeros if they are unknown.
+    pub window: [u16; 2],
 }
 
 /// What the machine boots.
@@ -122,6 +124,7 @@ impl Guest {
             modules: Vec::new(),
             root: self.rootfs.as_ref().map(|_| disk_device(self.disks)),
             command: self.command.clone(),
+            window: self.window,
         };
         let mut initramfs = Initramfs::default();
         // A kernel without modules may well have the drivers built in.

@@ -103,6 +103,7 @@ impl GuestArgs {
             disks: self.disk.len(),
             network: !self.publish.is_empty() || self.tap.is_some(),
             command: self.command.clone(),
+            window: super::terminal::window(),
         }
     }
 }

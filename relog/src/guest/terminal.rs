@@ -15,6 +15,11 @@ pub fn may_read() -> bool {
     !termios::tcgetpgrp(io::stdin()).is_ok_and(|foreground| foreground != getpgrp())
 }
 
+/// The terminal's rows and columns, or zeros.
+pub fn window() -> [u16; 2] {
+    termios::tcgetwinsize(io::stdin()).map_or([0; 2], |size| [size.ws_row, size.ws_col])
+}
+
 /// Keeps the terminal in raw mode until it is dropped.
 pub struct Raw(Termios);
 

@@ -68,7 +68,7 @@ fn a_closed_output_ends_the_command() {
 fn a_terminal_becomes_the_console_and_is_restored() {
     let file = scratch("console").join("vm.rec");
     // script(1) provides the terminal.
-    let session = r#"was=$(stty -g); "$RELOG" record -o "$FILE"; echo "status $?"
+    let session = r#"stty rows 42 cols 200; was=$(stty -g); "$RELOG" record -o "$FILE"; echo "status $?"
                      [ "$(stty -g)" = "$was" ] && echo restored"#;
     let mut terminal = Run::new("script")
         .args(["--quiet", "--command", session, "/dev/null"])
@@ -77,14 +77,20 @@ fn a_terminal_becomes_the_console_and_is_restored() {
         .env("FILE", &file)
         .spawn();
     terminal.wait_for("# ");
-    terminal.send("sh -c 'echo sleeping $((6 * 7)); exec sleep 1000'\r");
-    terminal.wait_for("sleeping 42");
+    terminal.send("sh -c 'echo sleeping $(stty size); exec sleep 1000'\r");
+    terminal.wait_for("sleeping 42 200");
     terminal.send("\x03");
     terminal.wait_for("^C");
     terminal.send("exit 3\r");
     terminal.wait_for("restored");
     assert!(terminal.wait().with_status(0).text().contains("status 3"));
     assert!(relog!["replay", file].succeeds().text().contains("sleeping 42"));
+}
+
+#[test]
+fn the_shell_ends_with_its_input() {
+    let output = relog!["run"].input("echo $((6 * 7)); sleep 0.3\n(exit 5)\n").output();
+    assert!(output.with_status(5).text().contains("42\r\n"));
 }
 
 #[test]
