@@ -182,8 +182,9 @@ impl Running {
         }
     }
 
+    /// Waits until `done`, which the message of a timeout calls `what`.
     #[track_caller]
-    fn wait_until(&mut self, what: &str, mut done: impl FnMut(&mut Self) -> bool) {
+    pub fn wait_until(&mut self, what: &str, mut done: impl FnMut(&mut Self) -> bool) {
         while !done(self) {
             assert!(
                 Instant::now() < self.deadline,

@@ -2,7 +2,10 @@
 
 use std::{
     fs,
+    io::Read,
     os::unix::fs::{PermissionsExt, symlink},
+    path::Path,
+    process::Stdio,
     time::SystemTime,
 };
 
@@ -23,10 +26,31 @@ fn streams_pass_through_apart_and_byte_for_byte_and_replay_so() {
         assert!(output.stdout == input, "{} of {} bytes", output.stdout.len(), input.len());
         assert!(output.stderr.ends_with("a\r\nb\n"), "{output}");
     }
-    let piped =
-        Run::new("bash").args(["-c", r#""$0" replay "$1" | true; echo "${PIPESTATUS[0]}""#]);
-    let piped = piped.arg(relog_binary()).arg(&file).succeeds();
-    assert_eq!((piped.text().as_str(), piped.stderr.as_str()), ("141\n", ""));
+    assert_replay_is_confined_and_ends_with_its_reader(&file);
+    assert_interrupted_stage_leaves_nothing(&file);
+}
+
+/// The recording's output must be larger than a pipe holds.
+fn assert_replay_is_confined_and_ends_with_its_reader(file: &Path) {
+    let mut replay = relog!["replay", file].into_command();
+    let mut replay = replay.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut stdout = replay.stdout.take().unwrap();
+    stdout.read_exact(&mut [0]).unwrap();
+    let status = fs::read_to_string(format!("/proc/{}/status", replay.id())).unwrap();
+    drop(stdout);
+    let output = replay.wait_with_output().unwrap();
+    assert!(status.contains("NoNewPrivs:\t1") && status.contains("Seccomp:\t2"), "{status}");
+    assert_eq!((output.status.code(), output.stderr), (Some(141), Vec::new()));
+}
+
+fn assert_interrupted_stage_leaves_nothing(file: &Path) {
+    let folder = scratch("interrupted");
+    let is_empty = || fs::read_dir(&folder).unwrap().next().is_none();
+    let mut stage = relog!["prune", file, "-o", folder.join("out.rec")].spawn();
+    stage.wait_until("its draft", |_| !is_empty());
+    stage.signal(Signal::INT);
+    stage.wait().with_status(-2);
+    assert!(is_empty());
 }
 
 #[test]
