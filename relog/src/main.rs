@@ -8,6 +8,7 @@ mod guest;
 mod input;
 mod logging;
 mod output;
+mod processes;
 mod progress;
 mod sandbox;
 mod signals;

@@ -4,7 +4,7 @@ use std::{ops::Range, path::Path};
 
 use relog_slicers::Task;
 
-use crate::{error::Error, progress::Progress};
+use crate::{error::Error, processes::select_error, progress::Progress};
 
 /// A progress bar for each of a stage's passes.
 #[derive(Default)]
@@ -31,9 +31,7 @@ impl relog_slicers::Progress for Bars {
 pub fn explain(error: relog_slicers::Error, input: &Path, output: &Path) -> Error {
     let file = if error.is_about_output() { output } else { input }.display();
     match error {
-        relog_slicers::Error::Select(error) => Error::failure(format_args!(
-            "{file} {error}; the processes are listed by: relog ps {file}"
-        )),
+        relog_slicers::Error::Select(error) => select_error(input, error),
         relog_slicers::Error::EmptyRange { .. } => Error::usage(format_args!("{file}: {error}")),
         _ => Error::failure(format_args!("{file}: {error}")),
     }

@@ -1,6 +1,6 @@
 //! Prints results, and keeps the guest's text from acting on the terminal.
 
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 
 use crate::error::Result;
 
@@ -32,6 +32,44 @@ pub fn seconds(nanoseconds: u64) -> f64 {
 /// Prints the result of `--json`.
 pub fn print_json(value: &serde_json::Value) -> Result {
     Ok(writeln!(io::stdout(), "{value:#}")?)
+}
+
+/// Prints results as they come, as lines or as a JSON array, for lists that may not fit in memory.
+pub struct Results {
+    out: BufWriter<io::Stdout>,
+    json: bool,
+    is_empty: bool,
+    status: io::Result<()>,
+}
+
+impl Results {
+    pub fn new(json: bool) -> Self {
+        Self { out: BufWriter::new(io::stdout()), json, is_empty: true, status: Ok(()) }
+    }
+
+    /// Prints one result, in whichever form is wanted.
+    pub fn print(
+        &mut self,
+        line: impl FnOnce() -> String,
+        json: impl FnOnce() -> serde_json::Value,
+    ) {
+        let separator = if std::mem::take(&mut self.is_empty) { '[' } else { ',' };
+        if self.status.is_ok() {
+            self.status = match self.json {
+                true => write!(self.out, "{separator}\n{}", json()),
+                false => writeln!(self.out, "{}", line()),
+            };
+        }
+    }
+
+    /// Ends the list, and reports the first failure to print.
+    pub fn finish(mut self) -> Result {
+        self.status?;
+        if self.json {
+            writeln!(self.out, "{}", if self.is_empty { "[]" } else { "\n]" })?;
+        }
+        Ok(self.out.flush()?)
+    }
 }
 
 #[cfg(test)]

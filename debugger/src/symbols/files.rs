@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use relog_introspect::{Process, Text};
+use relog_introspect::{Mapping, Process, Program, Text};
 
 use super::Module;
 use super::debuginfod::Debuginfod;
@@ -81,11 +81,15 @@ impl Files {
     pub fn modules(&mut self, process: &Process) -> Vec<Module> {
         let mut modules: Vec<Module> = Vec::new();
         for mapping in process.mappings.values().filter(|m| m.is_file() && m.rights.execute) {
-            let module = self.find(&mapping.path, &mapping.build_id);
-            modules.extend(module.and_then(|elf| Module::new(elf, mapping, &process.program)));
+            modules.extend(self.module(mapping, &process.program));
         }
         modules.dedup();
         modules
+    }
+
+    /// The file of an executable mapping, if it is found.
+    pub(crate) fn module(&mut self, mapping: &Mapping, program: &Program) -> Option<Module> {
+        Module::new(self.find(&mapping.path, &mapping.build_id)?, mapping, program)
     }
 
     /// What went wrong since the last call. Each file is named once.

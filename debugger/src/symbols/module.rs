@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::rc::Rc;
 
+use object::elf::{DT_DEBUG, DT_NULL};
 use relog_cpu::VirtAddr;
 use relog_introspect::{Mapping, Program};
 
@@ -57,6 +58,20 @@ impl Module {
     /// The address of the dynamic section in the process, or zero.
     pub(crate) fn dynamic(&self) -> u64 {
         self.elf.dynamic.map_or(0, |dynamic| dynamic.address.wrapping_add(self.bias))
+    }
+
+    /// Where the loader tells debuggers of its list of libraries: the value of the `DT_DEBUG` entry.
+    pub(crate) fn debug_slot(&self) -> Option<u64> {
+        const ENTRY: usize = 16;
+        const MAX_ENTRIES: usize = 1024;
+        let mut entries = [[0; ENTRY]; MAX_ENTRIES];
+        self.elf.read(self.elf.dynamic?.offset, entries.as_flattened_mut());
+        let mut tags = entries
+            .map(|entry| u128::from_le_bytes(entry) as i64)
+            .into_iter()
+            .take_while(|&tag| tag != DT_NULL.0);
+        let index = tags.position(|tag| tag == DT_DEBUG.0)?;
+        Some(self.dynamic().wrapping_add((ENTRY * index + 8) as u64))
     }
 
     /// Reads code or constants from the file, and returns how many leading bytes it has.

@@ -1,14 +1,19 @@
 //! The verbs. The doc comment of each one's `Args` is its help.
 
+mod core;
 mod doctor;
 mod dump;
+mod index;
 mod info;
 mod manual;
 mod prune;
+mod ps;
+mod query;
 mod record;
 mod replay;
 mod run;
 mod slice;
+mod strace;
 mod verify;
 
 use std::sync::Arc;
@@ -28,8 +33,13 @@ pub enum Verb {
     Record(record::Args),
     Replay(replay::Args),
     Verify(verify::Args),
+    Ps(ps::Args),
+    Strace(strace::Args),
     Slice(slice::Args),
     Prune(prune::Args),
+    Core(core::Args),
+    Index(index::Args),
+    Query(query::Args),
     Doctor(doctor::Args),
     Manual(manual::Args),
 }
@@ -43,8 +53,13 @@ impl Verb {
             Self::Record(args) => record::run(args),
             Self::Replay(args) => confined(replay::run, args),
             Self::Verify(args) => confined(verify::run, args),
+            Self::Ps(args) => confined(ps::run, args),
+            Self::Strace(args) => confined(strace::run, args),
             Self::Slice(args) => confined(slice::run, args),
             Self::Prune(args) => confined(prune::run, args),
+            Self::Core(args) => plain(core::run, args),
+            Self::Index(args) => confined(index::run, args),
+            Self::Query(args) => plain(query::run, args),
             Self::Doctor(args) => plain(doctor::run, args),
             Self::Manual(args) => plain(manual::run, args),
         }

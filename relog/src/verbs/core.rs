@@ -1,0 +1,64 @@
+//! `relog core`.
+
+use std::{io::BufWriter, path::PathBuf};
+
+use relog_debugger::{Core, CoreError, Files};
+use relog_introspect::Selector;
+
+use crate::{
+    error::{About, Error, Result},
+    input,
+    output::OutputArgs,
+    processes,
+    progress::Progress,
+    sandbox,
+    text::seconds,
+    units,
+};
+
+/// Write an ELF core file of a process, at its end or at any time
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  relog core crash.rec -o core && gdb ./server core\n  \
+                        relog core vm.rec -o core --process 412 --at 90s")]
+pub struct Args {
+    /// The recording
+    file: PathBuf,
+    #[command(flatten)]
+    output: OutputArgs,
+    /// A pid or a name [default: the only process, or the only one that crashed]
+    #[arg(long, value_name = "P")]
+    process: Option<Selector>,
+    /// When, counted from the start of the original recording [default: the process's end]
+    #[arg(long, value_name = "TIME", value_parser = units::time)]
+    at: Option<u64>,
+    /// A folder with the guest's programs and libraries, if this host has other builds
+    #[arg(long, value_name = "DIR")]
+    sysroot: Option<PathBuf>,
+}
+
+pub fn run(args: Args) -> Result {
+    let (file, mut files) = (&args.file, Files::new(args.sysroot));
+    sandbox::enter()?;
+    let recording = input::open(file)?;
+    let draft = args.output.create(&[file])?;
+    let progress = Progress::over("replaying", &recording);
+    let core = match args.at {
+        Some(time) => Core::at(&recording, args.process.as_ref(), time),
+        None => Core::at_end(&recording, args.process.as_ref(), &mut |time| progress.set(time)),
+    };
+    let core = match core {
+        Err(CoreError::Select(error)) => {
+            let when = args.at.map(|time| format!(" at {} s", seconds(time))).unwrap_or_default();
+            return Err(processes::select_error(file, format_args!("{error}{when}")));
+        }
+        Err(error @ CoreError::Unchosen(_)) => {
+            let file = file.display();
+            return Err(Error::usage(format_args!(
+                "{file} {error}; they are listed by: relog ps {file}"
+            )));
+        }
+        core => core.about(file)?,
+    };
+    core.write(&mut files, BufWriter::new(draft.file()?)).about(&args.output.path)?;
+    draft.commit()
+}

@@ -1,0 +1,33 @@
+//! `relog index`.
+
+use std::path::PathBuf;
+
+use relog_debugger::{IndexError, build_index};
+
+use crate::{
+    error::{About, Result},
+    input,
+    output::OutputArgs,
+    progress::Progress,
+};
+
+/// Index a process slice's history of writes and calls, for `relog query`
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  relog index crash.rec -o crash.db")]
+pub struct Args {
+    /// The process slice
+    file: PathBuf,
+    #[command(flatten)]
+    output: OutputArgs,
+}
+
+pub fn run(args: Args) -> Result {
+    let file = &args.file;
+    let recording = input::open(file)?;
+    let draft = args.output.create(&[file])?;
+    let progress = Progress::over("indexing", &recording);
+    let built = build_index(&recording, file, draft.path(), &mut |time| progress.set(time));
+    let writing = matches!(built, Err(IndexError::Database(_) | IndexError::Io(_)));
+    built.about(if writing { &args.output.path } else { file })?;
+    draft.commit()
+}

@@ -1,0 +1,125 @@
+//! `relog ps`.
+
+use std::{collections::HashMap, path::PathBuf};
+
+use relog_introspect::{ExitStatus, Process, ProcessId, ProcessTable, Text, signal_name};
+use serde_json::{Value, json};
+
+use crate::{
+    error::Result,
+    input, processes,
+    text::{print_json, seconds},
+};
+
+/// Deeper generations are not indented further.
+const MAX_DEPTH: usize = 24;
+/// Longer command lines are cut in the table, though not in JSON.
+const MAX_COMMAND: usize = 200;
+
+/// List the processes of a recording as a tree, with their times and exit statuses
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  relog ps vm.rec\n  relog ps vm.rec --json")]
+pub struct Args {
+    /// The recording
+    file: PathBuf,
+    /// Print an array of objects
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> Result {
+    let table = processes::scan(&args.file, &input::open(&args.file)?)?;
+    let mut processes: Vec<&Process> = table.processes().iter().collect();
+    processes.sort_by_key(|process| (process.id.birth, process.id.pid));
+    if args.json {
+        return print_json(&processes.into_iter().map(to_json).collect());
+    }
+    print_table(&table, &tree(&processes));
+    Ok(())
+}
+
+fn to_json(process: &Process) -> Value {
+    let signal = match process.status {
+        Some(ExitStatus::Killed(signal)) => Some(signal_name(signal.into())),
+        _ => None,
+    };
+    json!({
+        "pid": process.id.pid,
+        "ppid": process.parent.map_or(0, |parent| parent.pid),
+        "name": process.name.lossy(),
+        "argv": process.program.argv.iter().map(Text::lossy).collect::<Vec<_>>(),
+        "path": process.program.path.lossy(),
+        "start": seconds(process.start),
+        "end": process.end.map(seconds),
+        "cpu": seconds(process.cpu_time),
+        "status": process.status.map(ExitStatus::shell_code),
+        "signal": signal,
+    })
+}
+
+/// Puts each process under its parent, and draws the branches that lead to it.
+fn tree<'a>(oldest_first: &[&'a Process]) -> Vec<(String, &'a Process)> {
+    // A parent counts only if it is older, so even a forged table is a tree.
+    let mut children: HashMap<Option<ProcessId>, Vec<&Process>> = HashMap::new();
+    for &process in oldest_first {
+        let parent = process.parent.filter(|&parent| children.contains_key(&Some(parent)));
+        children.entry(parent).or_default().push(process);
+        children.insert(Some(process.id), Vec::new());
+    }
+
+    let roots = children.remove(&None).unwrap_or_default();
+    let mut stack: Vec<_> = roots.into_iter().rev().map(|root| (root, String::new(), "")).collect();
+    let mut rows = Vec::new();
+    while let Some((process, mut indent, branch)) = stack.pop() {
+        rows.push((format!("{indent}{branch}"), process));
+        if !branch.is_empty() && indent.chars().count() < 3 * MAX_DEPTH {
+            indent += if branch == "├─ " { "│  " } else { "   " };
+        }
+        let branches = std::iter::once("└─ ").chain(std::iter::repeat("├─ "));
+        let youngest_first = children[&Some(process.id)].iter().rev().zip(branches);
+        stack.extend(youngest_first.map(|(&child, branch)| (child, indent.clone(), branch)));
+    }
+    rows
+}
+
+fn print_table(table: &ProcessTable, tree: &[(String, &Process)]) {
+    let time = |time: u64| format!("{:.3}", seconds(time));
+    let unknown = || "-".to_owned();
+    let mut uses: HashMap<u32, usize> = HashMap::new();
+    tree.iter().for_each(|(_, process)| *uses.entry(process.id.pid).or_default() += 1);
+
+    let mut rows =
+        vec![["PID", "START", "END", "CPU", "STATUS", "NAME", "COMMAND"].map(String::from)];
+    rows.extend(tree.iter().map(|(branches, process)| {
+        let pid = process.id.pid;
+        [
+            if uses[&pid] > 1 { table.selector_for(process).to_string() } else { pid.to_string() },
+            time(process.start),
+            process.end.map_or_else(unknown, time),
+            time(process.cpu_time),
+            process.status.map_or_else(unknown, |status| status.to_string()),
+            format!("{branches}{}", process.name),
+            command_line(&process.program.argv),
+        ]
+    }));
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let [a, b, c, d, e, f] = std::array::from_fn(width);
+    for [pid, start, end, cpu, status, name, command] in &rows {
+        println!(
+            "{pid:>a$}  {start:>b$}  {end:>c$}  {cpu:>d$}  {status:>e$}  {name:<f$}  {command}"
+        );
+    }
+}
+
+fn command_line(argv: &[Text]) -> String {
+    let quoted = |argument: &Text| match argument.0.is_empty() || argument.0.contains(&b' ') {
+        true => format!("'{argument}'"),
+        false => argument.to_string(),
+    };
+    let mut line = argv.iter().map(quoted).collect::<Vec<_>>().join(" ");
+    if let Some((cut, _)) = line.char_indices().nth(MAX_COMMAND) {
+        line.replace_range(cut.., "...");
+    }
+    line
+}

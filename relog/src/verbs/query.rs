@@ -1,0 +1,145 @@
+//! `relog query`.
+
+use std::{fmt::Write, path::PathBuf};
+
+use relog_debugger::{Action, Answer, Before, Files, Index, Location, Target};
+use serde_json::{Value, json};
+
+use crate::{
+    error::{About, Error, Result},
+    sandbox,
+    text::{Results, escape, seconds},
+    units,
+};
+
+/// Longer values are cut in text, though not in JSON.
+const SHOWN_BYTES: usize = 64;
+
+/// Ask an index who wrote some memory, or who called a function
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  relog query crash.db last-write session+8:4\n  \
+                        relog query crash.db writes 0x7ffc1000:8 --before 1.5s\n  \
+                        relog query crash.db calls parse_header --json")]
+pub struct Args {
+    /// The file that `relog index` wrote
+    #[arg(value_name = "DB")]
+    file: PathBuf,
+    /// What to ask
+    question: Question,
+    /// A symbol or a hexadecimal address, with an optional +OFFSET and :LENGTH
+    target: Target,
+    /// Only what happened before this time, or before a position such as @81234
+    #[arg(long, value_name = "TIME", value_parser = before)]
+    before: Option<Before>,
+    /// A folder with the guest's programs and libraries, if this host has other builds
+    #[arg(long, value_name = "DIR")]
+    sysroot: Option<PathBuf>,
+    /// Print an array of objects
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Question {
+    /// The last write to any of the target's bytes
+    LastWrite,
+    /// All writes to them
+    Writes,
+    /// All calls of the function
+    Calls,
+}
+
+fn before(text: &str) -> std::result::Result<Before, String> {
+    Ok(match text.strip_prefix('@').map(str::parse) {
+        Some(position) => {
+            Before { position: position.or(Err("a position looks like @81234"))?, ..Before::END }
+        }
+        None => Before { time: units::time(text)?, ..Before::END },
+    })
+}
+
+pub fn run(args: Args) -> Result {
+    let Args { file, target, .. } = &args;
+    let files = Files::new(args.sysroot.clone());
+    sandbox::enter()?;
+    let mut index = Index::open(file, files).about(file)?;
+    index.take_warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+
+    let before = args.before.unwrap_or(Before::END);
+    let mut results = Results::new(args.json);
+    let report = &mut |answer| results.print(|| to_text(&answer), || to_json(&answer));
+    match args.question {
+        Question::Writes => index.writes(target, before, report).about(file)?,
+        Question::Calls => index.calls(target, before, report).about(file)?,
+        Question::LastWrite => match index.last_write(target, before).about(file)? {
+            Some(answer) => report(answer),
+            None if args.json => {}
+            None => {
+                return Err(Error::failure(format_args!(
+                    "{}: nothing in the slice wrote there",
+                    file.display()
+                )));
+            }
+        },
+    }
+    results.finish()
+}
+
+/// Bytes that fit a register as a little-endian number, and others as a string.
+fn value(bytes: &[u8]) -> String {
+    match bytes.len() {
+        1 | 2 | 4 | 8 => {
+            format!("{:#x}", bytes.iter().rfold(0, |number, &byte| number << 8 | u64::from(byte)))
+        }
+        ..=SHOWN_BYTES => format!("\"{}\"", bytes.escape_ascii()),
+        _ => format!("\"{}\"...", bytes[..SHOWN_BYTES].escape_ascii()),
+    }
+}
+
+fn to_text(answer: &Answer) -> String {
+    let Answer { position, thread, pc, location: Location { function, file, line }, .. } = answer;
+    let mut text = format!("@{position}  {:.6}  thread {thread}  ", seconds(answer.time));
+    text += &match &answer.action {
+        Action::Write { address, value: bytes, outside } => {
+            let who = if *outside { "kernel wrote" } else { "wrote" };
+            format!("{who} {address:#x}:{} = {}", bytes.len(), value(bytes))
+        }
+        Action::Call { arguments: [first, second, third, ..] } => {
+            format!("called({first:#x}, {second:#x}, {third:#x})")
+        }
+    };
+    _ = write!(text, "  in {}", function.as_ref().map_or_else(|| format!("{pc:#x}"), escape));
+    if let (Some(file), Some(line)) = (file, line) {
+        _ = write!(text, " at {}:{line}", escape(file));
+    }
+    if let Some(via) = &answer.via {
+        _ = write!(text, " via {}", escape(via));
+    }
+    text
+}
+
+fn to_json(answer: &Answer) -> Value {
+    let hex = |number: &u64| format!("{number:#x}");
+    let mut object = json!({
+        "position": format!("@{}", answer.position),
+        "time": seconds(answer.time),
+        "pid": answer.pid,
+        "tid": answer.thread.0,
+        "pc": hex(&answer.pc),
+        "function": answer.location.function,
+        "file": answer.location.file,
+        "line": answer.location.line,
+        "via": answer.via,
+    });
+    match &answer.action {
+        Action::Write { address, value: bytes, outside } => {
+            object["address"] = hex(address).into();
+            object["value"] = value(bytes).into();
+            object["bytes"] =
+                bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>().into();
+            object["kernel"] = (*outside).into();
+        }
+        Action::Call { arguments } => object["arguments"] = arguments.iter().map(hex).collect(),
+    }
+    object
+}

@@ -1,0 +1,130 @@
+//! `relog strace`.
+
+use std::{collections::BTreeSet, ops::Range, path::PathBuf};
+
+use relog_cpu::{Trap, Unobserved, VirtAddr};
+use relog_introspect::{
+    ProcessId, Selector, signal_name,
+    strace::{Line, Outcome, Tracer, What},
+};
+use relog_slicers::{Replay, Stop};
+use serde_json::{Value, json};
+
+use crate::{
+    error::{About, Result},
+    input, processes, stage,
+    text::{Results, seconds},
+    units,
+};
+
+/// Print the system calls, signals and exits of a recording's processes
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  relog strace xz.rec\n  relog strace vm.rec --process nginx --time 4..5"
+)]
+pub struct Args {
+    /// The recording
+    file: PathBuf,
+    /// Only this process: a pid, or a name for all that have it
+    #[arg(long, value_name = "P")]
+    process: Vec<Selector>,
+    /// Only what began in this range, such as 1.5..2 or 90s..
+    #[arg(long, value_name = "RANGE", value_parser = units::range)]
+    time: Option<Range<u64>>,
+    /// How many bytes of each buffer to show
+    #[arg(short = 's', long, value_name = "BYTES", default_value_t = 32)]
+    buffer_limit: u16,
+    /// Print an array of objects
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> Result {
+    let file = &args.file;
+    let recording = input::open(file)?;
+    let range = args.time.clone().unwrap_or(0..u64::MAX);
+    let kept = &recording.summary().intervals;
+    if args.time.is_some()
+        && !kept.iter().any(|kept| kept.start < range.end && range.start <= kept.end)
+    {
+        let error = relog_slicers::Error::EmptyRange { range, kept: kept.clone() };
+        return Err(stage::explain(error, file, file));
+    }
+    let selected = match &args.process[..] {
+        [] => None,
+        // A process goes by its last name, which is known only at the end.
+        selectors => Some(processes::scan(file, &recording)?.select(selectors)),
+    };
+    let selected = selected.transpose().map_err(|error| processes::select_error(file, error))?;
+
+    let mut replay = Replay::open(&recording, range.start).about(file)?;
+    replay.require_processes().about(file)?;
+    let mut tracer = Tracer::new(args.buffer_limit.into());
+    let mut results = Results::new(args.json);
+    loop {
+        let stop = replay.run(u64::MAX, &mut Unobserved).about(file)?;
+        let ended = matches!(stop, Stop::End) || replay.time() >= range.end;
+        if ended {
+            tracer.interrupt();
+        } else {
+            trace(&mut tracer, &replay, &stop, selected.as_ref());
+        }
+        for line in tracer.lines().filter(|line| range.contains(&line.time)) {
+            results.print(|| to_text(&line), || to_json(&line));
+        }
+        if ended {
+            return results.finish();
+        }
+    }
+}
+
+/// Tells the tracer about a stop, if it concerns a selected process.
+fn trace(
+    tracer: &mut Tracer,
+    replay: &Replay,
+    stop: &Stop,
+    selected: Option<&BTreeSet<ProcessId>>,
+) {
+    let wanted = |process| selected.is_none_or(|selected| selected.contains(&process));
+    let running = replay.running().filter(|running| wanted(running.process));
+    let memory = |at: VirtAddr, bytes: &mut [u8]| {
+        let tables = running.and_then(|running| replay.page_tables(running.process));
+        tables.filter(|_| !at.is_high()).map_or(0, |tables| replay.read(tables, at, bytes))
+    };
+    let registers = replay.cpu().registers();
+    match (stop, running) {
+        (Stop::Entering(Trap::Syscall), Some(who)) => {
+            tracer.enter(replay.time(), who, registers, &memory)
+        }
+        (Stop::Returned, Some(who)) => tracer.resume(who, registers, &memory),
+        (Stop::Process(event), _) if wanted(event.process) => tracer.event(replay.time(), event),
+        (Stop::Gap(_), _) => tracer.interrupt(),
+        _ => {}
+    }
+}
+
+fn to_text(line: &Line) -> String {
+    format!("{:10.6} {:>5} {}", seconds(line.time), line.thread, line.what)
+}
+
+fn to_json(line: &Line) -> Value {
+    let mut object = match &line.what {
+        What::Call(call) => {
+            let (result, error) = match &call.outcome {
+                Outcome::Returned(value) => (json!(value), None),
+                Outcome::Failed { name, .. } => (json!(-1), Some(name)),
+                Outcome::Restarted | Outcome::Unfinished => (Value::Null, None),
+            };
+            json!({ "type": "call", "name": call.name, "args": call.arguments, "result": result, "error": error })
+        }
+        What::Signal(signal) => {
+            let address = signal.address.map(|address| format!("{address:#x}"));
+            json!({ "type": "signal", "name": signal_name(signal.number.into()), "address": address })
+        }
+        What::Exit(status) => json!({ "type": "exit", "status": status.shell_code() }),
+    };
+    object["time"] = seconds(line.time).into();
+    object["pid"] = line.process.pid.into();
+    object["tid"] = line.thread.0.into();
+    object
+}
