@@ -49,12 +49,17 @@ pub struct WebService {
 impl WebService {
     /// Boots the service and waits until it serves. `options` adds to `relog record`.
     pub fn record(options: impl FnOnce(Run) -> Run) -> Self {
+        Self::record_after(None, options)
+    }
+
+    /// Like [`Self::record`], with a shell command that runs before the service starts.
+    pub fn record_after(command: Option<&str>, options: impl FnOnce(Run) -> Run) -> Self {
         let (address, image) = (free_address(), disk_image(&debian_root()));
         let path = scratch("web").join("vm.rec");
         let record = relog!["record", "-o", path, "--disk", image, "--cmdline", "root=/dev/vda"]
             .arg(format!("--publish={address}:80"))
             .arg(format!("--copy={}:/srv/web", source("guests/web").display()));
-        let mut recorder = options(record).args(["--", "/srv/web/serve.sh"]).spawn();
+        let mut recorder = options(record).args(["--", "/srv/web/serve.sh"]).args(command).spawn();
         recorder.wait_for("serving");
         Self { address, recorder, path, image }
     }

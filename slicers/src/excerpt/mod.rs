@@ -11,6 +11,8 @@ mod inject;
 mod player;
 mod record;
 mod tables;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 pub(crate) use player::{Player, Saved};

@@ -11,7 +11,7 @@ use relog_recording::{Kind, Level, Reader};
 use super::cursor::Cursor;
 use super::inject::{Address, Injector};
 use super::tables::Tables;
-use super::{Check, FIRST_DATA_FRAME, Record, Start, user_system};
+use super::{Check, Edit, FIRST_DATA_FRAME, Record, Start, user_system};
 use crate::registers::Delta;
 use crate::replay::scene::{Pace, Plain, Scene, Watcher, Watching};
 use crate::roster::Parked;
@@ -273,6 +273,11 @@ impl Player {
             Record::Returned => return Ok(Some(Stop::Returned)),
             Record::Resume(delta) => return self.resume(&delta, scene).map(Some),
             Record::Edit(edit) => {
+                if let Edit::Drop(space) = edit
+                    && self.page_tables(space) == Some(self.cpu.system().page_tables())
+                {
+                    self.cpu.set_system(user_system(self.cpu.system(), PhysAddr(0)));
+                }
                 let Progress { tables, address, .. } = &mut self.progress;
                 let (level, memory) = (self.level, self.cpu.memory_mut());
                 Injector { level, memory, tables, address, scene, watcher }.apply(edit)?;

@@ -79,6 +79,9 @@ impl Relogger {
         let secret = hidden_registers(replay, filter).intersects(RegisterSet::FLAGS);
         entering.flags = if secret { 0 } else { replay.cpu().arithmetic_flags() };
         let trap = entering.trap;
+        if self.unrepeatable {
+            self.ledger.pause(input(replay, filter));
+        }
         if self.level == Level::Process {
             self.park_thread(replay, filter);
             self.note_call(replay, trap);
@@ -94,8 +97,7 @@ impl Relogger {
         if let Some(Entering { trap, flags }) = self.entering.take_if(|_| ran > 0)
             && kept > 0
         {
-            // An instruction that trapped before the stitch has not shown what memory it needs.
-            let raised = is_raised(trap, self.level) && !self.just_stitched;
+            let raised = is_raised(trap, self.level) && !self.unrepeatable;
             self.push(&Record::Enter { trap, flags, raised });
             if self.thread.take().is_some() {
                 kept = 1;
@@ -105,7 +107,7 @@ impl Relogger {
         // A supplied instruction is counted by its own record.
         let supplied = matches!(stop, Stop::Supplied(..)) && plain > 0;
         self.ledger.out.now.count += plain - u64::from(supplied);
-        self.just_stitched &= ran == 0;
+        self.unrepeatable &= ran == 0;
         self.totals.kept += kept;
         self.totals.cut += ran - kept;
         for &frame in replay.hidden_frames() {
@@ -143,7 +145,7 @@ impl Relogger {
         }
         let attempt =
             matches!(stop, Stop::Stopped | Stop::Time | Stop::Entering(Trap::Exception(_)));
-        self.ledger.settle(!attempt);
+        self.unrepeatable |= self.ledger.settle(!attempt);
         match stop {
             Stop::Process(event) => self.write_event(event, filter),
             Stop::Output(output) => self.write_output(replay, filter, &output),

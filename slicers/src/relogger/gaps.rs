@@ -48,6 +48,16 @@ impl Relogger {
         }
     }
 
+    /// After a cut, goes over from one replay of an original to another that was opened further on.
+    pub(crate) fn jump(&mut self, from: &Replay, to: &Replay) {
+        let (old, new) = (from.cpu().ram(), to.cpu().ram());
+        let frames = (0..old.frame_limit() as u32).map(Frame);
+        for frame in frames.filter(|&frame| old.page(frame) != new.page(frame)) {
+            self.ledger.note_foreign_write(old, frame, false);
+        }
+        (self.count, self.entering) = (to.count(), None);
+    }
+
     fn write_gap(&mut self, nanos: u64) {
         self.totals.gaps += 1;
         self.push(&Record::Gap { nanos });
@@ -73,7 +83,7 @@ impl Relogger {
             self.push(&Record::System(Box::new(cpu.system().clone())));
         }
         self.push(&Record::Stitched);
-        (self.phase, self.just_stitched) = (Phase::Keeping, true);
+        (self.phase, self.unrepeatable) = (Phase::Keeping, true);
     }
 
     fn begin_interval(&mut self, replay: &Replay, filter: &dyn Filter) {

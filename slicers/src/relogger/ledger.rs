@@ -170,7 +170,10 @@ impl Ledger {
         self.hold(frame, when);
         if replaces_all {
             self.written_in_gap.remove(&frame);
-            self.edit(input, frame, When::Now, |held, edits| held.clear(edits.out));
+            // What a current frame holds may have been read since the last stop, and must stay.
+            if self.frames.get(&frame).is_some_and(|held| held.before.is_some()) {
+                self.edit(input, frame, When::Now, |held, edits| held.clear(edits.out));
+            }
         } else {
             self.store(input, frame, &need, when, hint);
         }
@@ -362,8 +365,10 @@ impl Ledger {
     }
 
     /// Tells the player of the unknown bytes that were written since the last stop. If the last
-    /// instruction was not `completed`, its stores may not have happened.
-    pub fn settle(&mut self, completed: bool) {
+    /// instruction was not `completed`, its stores may not have happened, so the latest are
+    /// forgotten. Returns whether any were.
+    pub fn settle(&mut self, completed: bool) -> bool {
+        let forgets = !completed && !self.last_stores.is_empty();
         for (frame, range) in self.last_stores.drain(..).filter(|_| !completed) {
             if let Some(held) = self.frames.get_mut(&frame) {
                 held.note_write(range, false);
@@ -373,6 +378,7 @@ impl Ledger {
         for frame in self.unsettled.drain(..) {
             self.frames.get_mut(&frame).into_iter().for_each(|held| held.settle(&mut self.out));
         }
+        forgets
     }
 
     /// Makes the player's memory exact where its processor is stopped: an instruction that was

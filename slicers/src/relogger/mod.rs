@@ -131,8 +131,9 @@ pub struct Relogger {
     stop: Option<Stop>,
     /// A kernel entry that was announced and has not happened yet.
     entering: Option<Entering>,
-    /// Whether nothing has run since the last stitch.
-    just_stitched: bool,
+    /// Whether the player may lack what it takes to try the next instruction, should that trap: it
+    /// was tried before a stitch, or bytes have been forgotten since.
+    unrepeatable: bool,
     /// The output's count and number of records at the last check.
     checked: (u64, u64),
 
@@ -177,7 +178,7 @@ impl Relogger {
             count: replay.count(),
             stop: None,
             entering: replay.entering().map(Entering::new),
-            just_stitched: false,
+            unrepeatable: false,
             checked: (0, 0),
             roster: Roster::default(),
             system: match level {

@@ -1,6 +1,6 @@
 //! Sorts the replay's accesses into those that the output repeats and those that it must be told of.
 
-use relog_cpu::{Access, Agent, Frame, Kind, PAGE_SIZE, Ram, Verdict};
+use relog_cpu::{Access, Agent, Frame, Kind, PAGE_SIZE, Ram, Verdict, VirtAddr};
 use relog_introspect::SpaceId;
 use relog_recording::Level;
 
@@ -76,7 +76,8 @@ impl Relogger {
             // An instruction such as `sgdt` reaches memory while its trap is delivered.
             (Agent::User, None) => self.foreign(input, access) && self.entering.is_none(),
             (Agent::Kernel | Agent::Device, _) => {
-                let user_address = !access.virt.is_high() && access.kind != Kind::Fetch;
+                // A real device has no virtual address; a process slice's injection may.
+                let user_address = !access.virt.is_high() && access.virt != VirtAddr(0);
                 let space = user_address.then(|| self.spaces.kept_space(access.page_tables));
                 let whole =
                     space.flatten().is_none_or(|space| self.on_behalf(input, access, space));

@@ -53,7 +53,7 @@ pub fn slice_each(
             Stop::End => break,
             _ => progress.advance(replay.time()),
         }
-        // A slice begins when its process first runs, so kernel threads get none.
+        // A slice begins when its process first runs, so one that only sleeps gets none.
         if let Some(running) = replay.running().filter(|_| window.is_inside())
             && (plan.certain.is_none() || plan.processes.contains(&running.process))
             && ran.insert(running.process)

@@ -70,6 +70,7 @@ impl<'a> Pass<'a> {
                     self.window.cross(&mut self.replay);
                     if !self.window.is_inside() {
                         relogger.cut(&mut self.replay, filter)?;
+                        self.leap(&mut relogger)?;
                     }
                     self.keep_if_wanted(&mut relogger);
                 }
@@ -97,6 +98,17 @@ impl<'a> Pass<'a> {
         }
         self.selection.check_ran(table, relogger.processes_that_ran(), &self.plan.ranges)?;
         relogger.finish(&mut self.replay, filter).map(|_| None)
+    }
+
+    /// Skips most of a long gap, unless a guess has to be checked against what happens in it.
+    fn leap(&mut self, relogger: &mut Relogger) -> Result<()> {
+        if !self.is_guess()
+            && let Some(later) = self.window.leap(&self.replay)?
+        {
+            relogger.jump(&self.replay, &later);
+            self.replay = later;
+        }
+        Ok(())
     }
 
     /// A slice of processes begins when the first of them exists.

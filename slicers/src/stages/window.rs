@@ -61,6 +61,19 @@ impl<'a> Window<'a> {
         self.set_alarm(replay);
     }
 
+    /// Opens the recording anew if that spares replaying at least the time between two checkpoints
+    /// on the way to the next range.
+    pub fn leap(&self, replay: &Replay) -> Result<Option<Replay>> {
+        let Some(next) = self.ranges.first().filter(|_| !self.inside) else { return Ok(None) };
+        let (recording, gap) = (replay.recording(), replay.time()..next.start);
+        if recording.states().iter().filter(|state| gap.contains(&state.time)).nth(1).is_none() {
+            return Ok(None);
+        }
+        let mut later = Replay::open(recording, next.start - 1)?;
+        self.set_alarm(&mut later);
+        Ok(Some(later))
+    }
+
     fn set_alarm(&self, replay: &mut Replay) {
         let next = self.ranges.first();
         replay.stop_at_time(next.map(|range| if self.inside { range.end } else { range.start }));

@@ -1,6 +1,8 @@
 #!/bin/sh
 # Serves this folder with nginx until standard input ends, then prints what the database holds.
+# An argument is a shell command to run first.
 set -eu
+[ $# -eq 0 ] || sh -c "$1"
 cd /srv/web
 sqlite3 visits.db 'CREATE TABLE visits (id INTEGER PRIMARY KEY, name TEXT)'
 seq 20000 >numbers.txt

@@ -14,4 +14,5 @@ mod outside;
 mod real_programs;
 mod rootfs;
 mod running;
+mod stages;
 mod web;

@@ -8,6 +8,7 @@ mod log_rate;
 mod measure;
 mod qemu;
 mod soak;
+mod stages;
 mod workloads;
 mod worst_cases;
 mod xz;
@@ -23,6 +24,7 @@ enum Benchmark {
     Latency(latency::Args),
     LogRate(log_rate::Args),
     Soak(soak::Args),
+    Stages(stages::Args),
 }
 
 fn main() {
@@ -33,5 +35,6 @@ fn main() {
         Benchmark::Latency(args) => latency::run(args),
         Benchmark::LogRate(args) => log_rate::run(args),
         Benchmark::Soak(args) => soak::run(args),
+        Benchmark::Stages(args) => stages::run(args),
     }
 }

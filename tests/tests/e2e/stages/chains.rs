@@ -170,7 +170,9 @@ fn chained_stages_end_each_interval_as_the_original_does() {
         println!("round {round} of seed {seed} cuts in a {spot:?}");
         let (mut file, mut time) = (RECORDING.path.clone(), random.choice(times).copied());
         for &step in CHAINS[round % CHAINS.len()] {
-            let Some(output) = run_step(&mut random, &open(&file), step, time.take()) else { break };
+            let Some(output) = run_step(&mut random, &open(&file), step, time.take()) else {
+                break;
+            };
             expected.extend(endings(&output));
             file = output;
         }
@@ -219,7 +221,8 @@ fn thousands_of_gaps_at_exact_counts_replay_and_can_be_sliced() {
             let path = scratch("gaps").join("out.rec");
             let mut replay = Replay::open(&open(&input), 0).unwrap();
             let options = Options::like(&replay, "gaps");
-            let mut relogger = Relogger::new(&replay, File::create(&path).unwrap(), options).unwrap();
+            let mut relogger =
+                Relogger::new(&replay, File::create(&path).unwrap(), options).unwrap();
             relogger.keep(&mut replay);
             loop {
                 let limit = replay.count() + (1 << random.u32(..15));

@@ -31,7 +31,9 @@ fn processes_that_are_not_there() {
     let early = format!("..{}", Seconds(process("uring").start));
     let lifetime = format!("it existed during {}..", Seconds(process("traced").start));
     refused(&["--process", "traced", "--time", &early], 1, &lifetime);
-    refused(&["--process", "kthreadd"], 1, "process kthreadd never ran");
+    let woken = process("sleep").end.unwrap();
+    let asleep = format!("{}..{}", Seconds(woken - 20_000_000), Seconds(woken - 19_000_000));
+    refused(&["--process", "sleep", "--time", &asleep], 1, "process sleep never ran in");
 }
 
 #[test]

@@ -69,3 +69,15 @@ fn overlapping_ranges_merge() {
     let merged = stage(&AFTER_BOOT, &["slice", &range(2000, 9000), &range(0, 5000)]);
     assert!(open(&merged).summary().intervals.iter().eq([&(start..start + 9000)]));
 }
+
+#[test]
+fn a_long_gap_is_skipped_by_way_of_checkpoints() {
+    let (early, late) = (process("mkswap").start, process("cold_heap").end.unwrap() - 20_000_000);
+    let recording = open(&RECORDING.path);
+    let between = recording.states().iter().filter(|state| (early..late).contains(&state.time));
+    assert!(between.count() >= 2);
+    let first = format!("--time={}..{}", Seconds(early), Seconds(early + 1_000_000));
+    let stitched = RECORDING.stage(&["slice", &first, &format!("--time={}..", Seconds(late))]);
+    assert!(replayed(&stitched).ends_with("crashed with 139\n"));
+    assert!(!stores(&stitched, GAP_TEXT));
+}

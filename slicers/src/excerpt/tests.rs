@@ -1,0 +1,121 @@
+//! The player on excerpts that are written by hand, whole and damaged.
+
+use relog_cpu::{Frame, Profile, RegisterSet, Registers, Trap, Unobserved, VirtAddr, gpr};
+use relog_introspect::{Change, ProcessEvent, ProcessId, SpaceId, Tid};
+use relog_recording::{Effort, Header, Kind, Level, Origin, Reader, Summary, Writer, encode};
+
+use super::{Check, Edit, FIRST_DATA_FRAME, Record, Start};
+use crate::registers::Delta;
+use crate::{Error, Replay, Stop, Stream, verify};
+
+const CODE: VirtAddr = VirtAddr(0x40_0000);
+/// `mov ecx, 10; again: add rbx, rcx; dec ecx; jnz again; syscall`, and then some text.
+const PROGRAM: &[u8] = b"\xb9\x0a\0\0\0\x48\x01\xcb\xff\xc9\x75\xf9\x0f\x05hi";
+const SYSCALL_OFFSET: u64 = 12;
+const INSTRUCTIONS: u64 = 31;
+
+/// A process that adds up to 55, of which the recording claims that it came to `sum`.
+fn payload(sum: u64, instructions: u64) -> Vec<u8> {
+    let (process, space, thread) = (ProcessId { pid: 7, birth: 0 }, SpaceId(1), Tid(7));
+    let event = |change| Record::Process(ProcessEvent { process, change });
+    let (name, program, threads) = ("adder".into(), Box::default(), vec![thread]);
+    let (frame, none) = (FIRST_DATA_FRAME, RegisterSet::EMPTY);
+    let first = Registers { rip: CODE.0, ..Registers::default() };
+    let mut last = Registers { rip: CODE.0 + SYSCALL_OFFSET, ..Registers::default() };
+    last.gpr[gpr::RBX] = sum;
+    let mut page = [0; 4096];
+    page[..PROGRAM.len()].copy_from_slice(PROGRAM);
+    let memory = relog_cpu::page_fingerprint(frame, &page);
+    let records = [
+        event(Change::Started { parent: None, name, program, threads, since: None }),
+        Record::Edit(Edit::Page { frame, bytes: PROGRAM }),
+        Record::Edit(Edit::Map { space, page: CODE, frame: Some(frame) }),
+        Record::Stitched,
+        event(Change::Running { thread, space }),
+        Record::Resume(Delta::new(&Registers::default(), none, &first, none)),
+        Record::Advance { instructions: 1, nanos: 0 },
+        Record::Check(Check::new(memory, None)),
+        Record::Advance { instructions: instructions - 1, nanos: 500 },
+        Record::Check(Check::new(memory, Some((&last, none)))),
+        Record::Enter { trap: Trap::Syscall, flags: 0, raised: true },
+        Record::Edit(Edit::Forget { frame, offset: 15, length: 1 }),
+        Record::Output { stream: Stream::Stdout, ranges: vec![(frame.address() + 14, 2)] },
+        Record::Gap { nanos: 100 },
+        Record::Edit(Edit::Copy { from: frame, to: Frame(frame.0 + 1) }),
+        Record::Edit(Edit::Hide(frame)),
+        Record::Edit(Edit::Drop(space)),
+        Record::Stitched,
+    ];
+    let mut payload = Vec::new();
+    records.iter().for_each(|record| encode(record, &mut payload).unwrap());
+    payload
+}
+
+fn excerpt(level: Level, payload: &[u8]) -> Reader {
+    let header = Header::new(level, Origin::Excerpt);
+    let mut writer = Writer::new(Vec::new(), &header, Effort::Fast).unwrap();
+    let ram_size = FIRST_DATA_FRAME.address().0 + (1 << 20);
+    let start = Start { profile: Profile::host(), ram_size, time: 1000 };
+    writer.append_value(Kind::State, 1000, &start).unwrap();
+    writer.append(Kind::Events, 1600, payload).unwrap();
+    Reader::from_bytes(writer.finish(&Summary::default()).unwrap()).unwrap()
+}
+
+/// Every stop but the limits, with its count, when running `stride` instructions at a time.
+fn stops(replay: &mut Replay, stride: u64) -> Vec<(u64, Stop)> {
+    let mut stops = Vec::new();
+    while stops.last().is_none_or(|(_, stop)| *stop != Stop::End) {
+        match replay.run(replay.count() + stride, &mut Unobserved).unwrap() {
+            Stop::Limit => {}
+            stop => stops.push((replay.count(), stop)),
+        }
+    }
+    stops
+}
+
+#[test]
+fn stops_do_not_depend_on_limits() {
+    let recording = excerpt(Level::Process, &payload(55, INSTRUCTIONS));
+    let all = [1, 7, 1000].map(|stride| stops(&mut Replay::plain(&recording).unwrap(), stride));
+    assert!(all[0] == all[1] && all[0] == all[2], "{all:#?}");
+    assert!(all[0].contains(&(INSTRUCTIONS, Stop::Entering(Trap::Syscall))));
+    assert!(all[0].contains(&(INSTRUCTIONS + 1, Stop::Gap(1500..1600))));
+    assert!(all[0].iter().any(|(_, stop)| matches!(stop, Stop::Output(out) if out.bytes == b"h*")));
+}
+
+#[test]
+fn a_divergence_names_its_place_its_register_and_its_process() {
+    let message = |sum, instructions| {
+        let recording = excerpt(Level::Process, &payload(sum, instructions));
+        verify(&recording, &mut |_| {}).unwrap_err().to_string()
+    };
+    assert_eq!(
+        message(56, INSTRUCTIONS),
+        "the replay diverged at position 31 (time 0.000001): there is a difference in rbx; \
+         it last matched at position 1 (time 0.000001); the process was 7 (adder)"
+    );
+    assert!(message(55, INSTRUCTIONS + 5).contains("a system call at 0x40000c is not in the"));
+}
+
+#[test]
+fn damaged_records_fail_or_replay_but_never_panic() {
+    let (mut random, mut failures) = (fastrand::Rng::with_seed(3), 0);
+    for round in 0..600 {
+        let mut payload = payload(55, INSTRUCTIONS);
+        for _ in 0..random.usize(1..4) {
+            let at = random.usize(..payload.len());
+            match random.u8(..4) {
+                0 => payload.insert(at, 0xff),
+                1 => payload[at] = random.u8(..16),
+                _ => payload[at] = random.u8(..),
+            }
+        }
+        let level = if round % 8 == 0 { Level::Machine } else { Level::Process };
+        let replayed = Replay::plain(&excerpt(level, &payload)).and_then(|mut replay| {
+            while !matches!(replay.run(100_000, &mut Unobserved)?, Stop::End | Stop::Limit) {}
+            Ok::<_, Error>(())
+        });
+        failures += usize::from(replayed.is_err());
+    }
+    assert!(failures > 400, "only {failures} were noticed");
+}
