@@ -149,25 +149,24 @@ impl<'a> Player<'a> {
         Watch { target, on_hit, hit: false, last: 0..0 }
     }
 
-    /// Runs through the epoch without stopping at writes, and returns a position shortly before the
-    /// last of them.
-    pub fn approach_last_write(mut self) -> Result<Option<u64>> {
+    /// Runs through the epoch without stopping at writes, and returns the few positions that hold
+    /// the last of them.
+    pub fn approach_last_write(mut self) -> Result<Option<Range<u64>>> {
         let mut last = None;
         loop {
             let (from, mut watch) = (self.position(), self.watch(Verdict::Once));
-            let stopped_early = self.advance(from.saturating_add(STRIDE), &mut watch)?.is_some();
+            let stride = from..from.saturating_add(STRIDE);
+            let stopped = self.advance(stride.end, &mut watch)?.is_some();
+            let (position, in_time) = (self.position(), self.replay.time() < self.end.time);
             if watch.hit {
-                last = Some(from);
+                last = Some(stride);
             }
-            if self.replay.time() >= self.end.time {
-                return Ok(last);
+            while let Some(write) =
+                self.outside.pop_front_if(|write| write.position < position && in_time)
+            {
+                last = Some(write.position..write.position.saturating_add(STRIDE));
             }
-            while let Some(write) = self.outside.pop_front_if(|write| {
-                write.position < self.origin.wrapping_add(self.replay.count())
-            }) {
-                last = last.max(Some(write.position));
-            }
-            if !stopped_early && self.position() == from {
+            if !in_time || !stopped && position == from {
                 return Ok(last);
             }
         }

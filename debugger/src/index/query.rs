@@ -91,10 +91,11 @@ impl Index {
     pub fn last_write(&mut self, target: &Target, before: Before) -> Result<Option<Answer>> {
         let places = self.places(target)?;
         for epoch in self.epochs("written", &places, before)?.into_iter().rev() {
-            let open = || Player::open(&self.database, epoch, &places, before);
-            let Some(position) = open()?.approach_last_write()? else { continue };
-            let (mut player, mut last) = (open()?, None);
-            player.skip_to(position)?;
+            let open = |before| Player::open(&self.database, epoch, &places, before);
+            let Some(window) = open(before)?.approach_last_write()? else { continue };
+            let position = before.position.min(window.end);
+            let (mut player, mut last) = (open(Before { position, ..before })?, None);
+            player.skip_to(window.start)?;
             while let Some(hit) = player.next_write()? {
                 last = Some(answer(&mut self.sources, &player, hit));
             }

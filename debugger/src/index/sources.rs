@@ -24,9 +24,15 @@ struct Source {
 }
 
 impl Source {
-    /// The address that `symbols` has for one in another placement of the same file.
-    fn own_address(&self, module: &Module, address: u64) -> u64 {
-        address.wrapping_sub(module.bias).wrapping_add(self.symbols.module().bias)
+    /// What is at an address of `module`, which is this file at any of its places.
+    fn locate(&mut self, module: &Module, address: u64) -> Location {
+        let address = address.wrapping_sub(module.bias).wrapping_add(self.symbols.module().bias);
+        // The C library's lines help nobody, and unpacking them takes longer than a query.
+        let locate = || match is_c_library(module) {
+            true => Location { function: self.symbols.name_at(address), ..Location::default() },
+            false => self.symbols.locate(address),
+        };
+        self.locations.entry(address).or_insert_with(locate).clone()
     }
 }
 
@@ -97,13 +103,8 @@ impl Sources {
                 break;
             };
             let source = self.source(&module);
-            let address = source.own_address(&module, frame.pc);
-            let location = source
-                .locations
-                .entry(address)
-                .or_insert_with(|| source.symbols.locate(address))
-                .clone();
-            if location.line.is_some() && !is_c_library(&module) {
+            let location = source.locate(&module, frame.pc);
+            if location.line.is_some() {
                 return (location, innermost.map(|(_, name)| name));
             }
             innermost.get_or_insert_with(|| {

@@ -59,6 +59,22 @@ impl Symbols {
         })
     }
 
+    /// The shortest name of the symbol that holds `address`. This reads no debug information.
+    pub(crate) fn name_at(&self, address: u64) -> Option<String> {
+        let address = address.wrapping_sub(self.module.bias);
+        [&*self.module.elf].into_iter().chain(&self.separate).find_map(|elf| {
+            elf.with_tables(|file| {
+                let symbols = file.symbols().chain(file.dynamic_symbols());
+                let holders =
+                    symbols.filter(|symbol| address.wrapping_sub(symbol.address()) < symbol.size());
+                holders
+                    .filter_map(|symbol| symbol.name().ok())
+                    .min_by_key(|name| name.len())
+                    .map(str::to_owned)
+            })
+        })
+    }
+
     /// What is known about the instruction at `address`.
     pub fn locate(&self, address: u64) -> Location {
         let path = &self.separate.as_ref().unwrap_or(&self.module.elf).path;

@@ -2,11 +2,11 @@
 
 use std::{fmt::Write, path::PathBuf};
 
-use relog_debugger::{Action, Answer, Before, Files, Index, Location, Target};
+use relog_debugger::{Action, Answer, Before, Files, Index, Location, Target, Warning};
 use serde_json::{Value, json};
 
 use crate::{
-    error::{About, Error, Result},
+    error::{About, Result},
     sandbox,
     text::{Results, escape, seconds},
     units,
@@ -59,30 +59,38 @@ fn before(text: &str) -> std::result::Result<Before, String> {
 }
 
 pub fn run(args: Args) -> Result {
-    let Args { file, target, .. } = &args;
     let files = Files::new(args.sysroot.clone());
     sandbox::enter()?;
-    let mut index = Index::open(file, files).about(file)?;
-    index.take_warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+    let mut index = Index::open(&args.file, files).about(&args.file)?;
+    let (mut results, mut all_located) = (Results::new(args.json), true);
+    let asked = ask(&mut index, &args, &mut |answer| {
+        all_located &= answer.location.line.is_some();
+        results.print(|| to_text(&answer), || to_json(&answer));
+    });
+    // Most slices begin as a shell that is about to exec, and nobody misses its symbols.
+    let lacking = asked.is_err() || !all_located;
+    for warning in index.take_warnings() {
+        if lacking || !matches!(warning, Warning::Missing { .. }) {
+            tracing::warn!("{warning}");
+        }
+    }
+    asked?;
+    results.finish()
+}
 
-    let before = args.before.unwrap_or(Before::END);
-    let mut results = Results::new(args.json);
-    let report = &mut |answer| results.print(|| to_text(&answer), || to_json(&answer));
+fn ask(index: &mut Index, args: &Args, report: &mut dyn FnMut(Answer)) -> Result {
+    let (Args { file, target, .. }, before) = (args, args.before.unwrap_or(Before::END));
     match args.question {
-        Question::Writes => index.writes(target, before, report).about(file)?,
-        Question::Calls => index.calls(target, before, report).about(file)?,
+        Question::Writes => index.writes(target, before, report).about(file),
+        Question::Calls => index.calls(target, before, report).about(file),
         Question::LastWrite => match index.last_write(target, before).about(file)? {
-            Some(answer) => report(answer),
-            None if args.json => {}
-            None => {
-                return Err(Error::failure(format_args!(
-                    "{}: nothing in the slice wrote there",
-                    file.display()
-                )));
+            None if !args.json => Err("nothing in the slice wrote there").about(file),
+            answer => {
+                answer.into_iter().for_each(report);
+                Ok(())
             }
         },
     }
-    results.finish()
 }
 
 /// Bytes that fit a register as a little-endian number, and others as a string.

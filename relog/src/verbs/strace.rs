@@ -63,7 +63,7 @@ pub fn run(args: Args) -> Result {
     let mut results = Results::new(args.json);
     loop {
         let stop = replay.run(u64::MAX, &mut Unobserved).about(file)?;
-        let ended = matches!(stop, Stop::End) || replay.time() >= range.end;
+        let ended = matches!(stop, Stop::End) || replay.time() > range.end;
         if ended {
             tracer.interrupt();
         } else {

@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+mod index;
 mod latency;
 mod log_rate;
 mod measure;
@@ -23,6 +24,7 @@ enum Benchmark {
     WorstCases(worst_cases::Args),
     Latency(latency::Args),
     LogRate(log_rate::Args),
+    Index(index::Args),
     Soak(soak::Args),
     Stages(stages::Args),
 }
@@ -34,6 +36,7 @@ fn main() {
         Benchmark::WorstCases(args) => worst_cases::run(args),
         Benchmark::Latency(args) => latency::run(args),
         Benchmark::LogRate(args) => log_rate::run(args),
+        Benchmark::Index(args) => index::run(args),
         Benchmark::Soak(args) => soak::run(args),
         Benchmark::Stages(args) => stages::run(args),
     }

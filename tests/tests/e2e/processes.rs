@@ -1,0 +1,284 @@
+//! `ps`, `strace` and the tracker behind them, on both kernels and at both levels.
+
+use std::{path::Path, sync::LazyLock};
+
+use relog_cpu::{Trap, Unobserved, gpr};
+use relog_images::{Cache, Kernel};
+use relog_introspect::{Mapping, Process};
+use relog_recording::Reader;
+use relog_slicers::{Replay, Stop};
+use relog_tests::{Mode, Recording, Run, compile, relog, scratch};
+use serde_json::{Value, json};
+
+const SCRIPT: &str = "family; calls; mappings >&2; true";
+
+static LINUX_6_1: LazyLock<Recording> = LazyLock::new(|| record(Kernel::DEFAULT_PACKAGE));
+static LINUX_6_12: LazyLock<Recording> = LazyLock::new(|| record("linux-image-6.12-cloud-amd64"));
+
+fn kernel(package: &str) -> Kernel {
+    Kernel::from_package(&Cache::from_environment().unwrap(), package).unwrap()
+}
+
+fn record(package: &str) -> Recording {
+    let copy = |name| {
+        let program = compile(&format!("processes/{name}"));
+        format!("--copy={}:/usr/local/bin/{name}", program.display())
+    };
+    Recording::with(Mode::Auto, |run| {
+        run.args(["family", "calls", "mappings"].map(copy))
+            .args(["--memory", "256M", "--checkpoint-every", "100ms", "--kernel"])
+            .arg(kernel(package).image)
+            .args(["--", "sh", "-c", SCRIPT])
+    })
+}
+
+fn ps(file: &Path) -> Vec<Value> {
+    serde_json::from_value(relog!["ps", file, "--json"].json()).unwrap()
+}
+
+fn check_ps(recording: &Recording) {
+    let processes = ps(&recording.path);
+    let printed = recording.output.text();
+    let pid = |name: &str| -> u32 {
+        let line = printed.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
+        line.unwrap().parse().unwrap()
+    };
+    let find = |key: &str, value: Value| {
+        let found: Vec<_> = processes.iter().filter(|process| process[key] == value).collect();
+        assert_eq!(found.len(), 1, "{key} {value} in {processes:#?}");
+        found[0]
+    };
+    let family = find("pid", json!(pid("family")));
+    assert_eq!(family["path"], "/usr/local/bin/family");
+    assert_eq!(find("argv", json!(["sh", "-c", SCRIPT]))["ppid"], 1);
+    assert_eq!(find("pid", json!(1))["end"], Value::Null);
+
+    let statuses = [
+        ("fails", 42),
+        ("crashes", 139),
+        ("killed", 137),
+        ("outlives", 9),
+        ("first-owner", 42),
+        ("second-owner", 137),
+    ];
+    for (name, status) in statuses {
+        let process = find("name", json!(name));
+        assert_eq!((&process["pid"], &process["status"]), (&json!(pid(name)), &json!(status)));
+        assert_eq!(process["ppid"], family["pid"]);
+        let times = [&family["start"], &process["start"], &process["end"], &family["end"]];
+        assert!(times.map(|time| time.as_f64().unwrap()).is_sorted(), "{process}");
+    }
+    assert_eq!(pid("first-owner"), pid("second-owner"));
+
+    for (name, argv) in [
+        ("exec-thread", json!(["second", "--exit", "a b"])),
+        ("vforked", json!(["vforked", "--exit"])),
+    ] {
+        let process = find("pid", json!(pid(name)));
+        assert_eq!(
+            [&process["name"], &process["argv"], &process["status"]],
+            [&json!("family"), &argv, &json!(7)]
+        );
+    }
+    let inner = find("name", json!("inner-init"));
+    assert_eq!(
+        [&inner["pid"], &inner["ppid"], &inner["status"]],
+        [pid("inner-init"), pid("unshares"), 11]
+    );
+    assert!(find("name", json!("spins"))["cpu"].as_f64().unwrap() >= 0.05);
+    find("name", json!("\x1b[2J\n\u{fffd}"));
+}
+
+/// Compares the tracked mappings with what the guest read from /proc/self/maps.
+fn check_mappings(recording: &Recording) {
+    let line = |mapping: &Mapping| {
+        let Mapping { range, rights, offset, path, .. } = mapping;
+        format!("{:08x}-{:08x} {rights} {offset:08x} {path}", range.start, range.end)
+    };
+    let without_inode = |line: &str| {
+        let fields: Vec<_> = line.split_whitespace().chain([""]).collect();
+        [fields[0], fields[1], fields[2], fields[5]].join(" ")
+    };
+    let printed = recording.output.stderr.to_string();
+    let mut lists = printed.split_terminator("\n\n");
+    let notes = Run::new("readelf").arg("-n").arg(compile("processes/mappings")).succeeds().text();
+
+    let mut replay = Replay::open(&Reader::open(&recording.path).unwrap(), 0).unwrap();
+    while let Some(process) = run_to_mark(&mut replay) {
+        let list = lists
+            .next()
+            .unwrap()
+            .lines()
+            .filter(|line| line.contains('-') && !line.contains("vsyscall"));
+        let expected: Vec<_> =
+            list.skip_while(|line| !line.contains(" r--p ")).map(without_inode).collect();
+        assert_eq!(process.mappings.values().map(line).collect::<Vec<_>>(), expected);
+        let own = process.mappings.values().find(|mapping| mapping.path == process.program.path);
+        let build_id: String =
+            own.unwrap().build_id.iter().map(|byte| format!("{byte:02x}")).collect();
+        assert!(notes.contains(&format!("Build ID: {build_id}\n")), "{build_id} in {notes}");
+    }
+    assert_eq!(lists.next(), None);
+}
+
+fn run_to_mark(replay: &mut Replay) -> Option<Process> {
+    loop {
+        match replay.run(u64::MAX, &mut Unobserved).unwrap() {
+            Stop::End => return None,
+            Stop::Entering(Trap::Syscall)
+                if replay.cpu().registers().gpr[gpr::RAX] == libc::SYS_getppid as u64 =>
+            {
+                let process = replay.processes().get(replay.running()?.process)?;
+                if process.name == "mappings".into() {
+                    return Some(process.clone());
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+#[track_caller]
+fn assert_trace_of_calls(trace: &str) {
+    let mut lines = trace.lines();
+    for expected in [
+        r#"openat(AT_FDCWD, "/no/such file", O_RDONLY|O_CLOEXEC) = -1 ENOENT (No such file or directory)"#,
+        "pipe2([3, 4], O_NONBLOCK) = 0",
+        r#"writev(4, ["one ", "two\n"], 2) = 8"#,
+        r#"read(3, "one two\n", 64) = 8"#,
+        "pause() = -1 EINTR (Interrupted system call)",
+        "--- SIGALRM ---",
+        "--- SIGSEGV at 0x1000 ---",
+        "+++ killed by SIGSEGV +++",
+    ] {
+        assert!(
+            lines.any(|line| line.ends_with(expected)),
+            "{expected} is not in order in\n{trace}"
+        );
+    }
+}
+
+#[test]
+fn follows_linux_6_1() {
+    check_ps(&LINUX_6_1);
+    check_mappings(&LINUX_6_1);
+}
+
+#[test]
+fn follows_linux_6_12() {
+    check_ps(&LINUX_6_12);
+    check_mappings(&LINUX_6_12);
+    assert_trace_of_calls(&relog!["strace", LINUX_6_12.path].succeeds().text());
+}
+
+#[test]
+fn a_replay_from_a_checkpoint_finds_the_same_processes() {
+    for recording in [&LINUX_6_1, &LINUX_6_12] {
+        let reader = Reader::open(&recording.path).unwrap();
+        let mut whole = Replay::open(&reader, 0).unwrap();
+        let mut compared = 0;
+        for state in &reader.states()[1..] {
+            let mut late = Replay::open(&reader, state.time).unwrap();
+            // Only at a return to user mode has a tracker caught up with the kernel.
+            let run_to_return = |replay: &mut Replay| loop {
+                match replay.run(u64::MAX, &mut Unobserved).unwrap() {
+                    Stop::Returned if replay.time() > state.time => break true,
+                    Stop::End => break false,
+                    _ => {}
+                }
+            };
+            if whole.time() > state.time || !run_to_return(&mut whole) || !run_to_return(&mut late)
+            {
+                continue;
+            }
+            assert_eq!(late.running(), whole.running());
+            let id = whole.running().unwrap().process;
+            let (found, seen) =
+                (late.processes().get(id).unwrap(), whole.processes().get(id).unwrap());
+            assert_eq!(
+                (&found.name, &found.program, &found.threads),
+                (&seen.name, &seen.program, &seen.threads)
+            );
+            assert_eq!(found.mappings, seen.mappings);
+            assert!(
+                found.start.abs_diff(seen.start) < 50_000_000,
+                "{} for {}",
+                found.start,
+                seen.start
+            );
+            let alive = |replay: &Replay| {
+                let alive =
+                    replay.processes().processes().iter().filter(|process| process.end.is_none());
+                alive.map(|process| process.id).collect::<std::collections::BTreeSet<_>>()
+            };
+            assert_eq!(alive(&late), alive(&whole));
+            compared += 1;
+        }
+        assert!(compared > 0);
+    }
+}
+
+#[test]
+fn the_tree_shows_guest_text_as_text_and_says_how_to_choose_a_reused_pid() {
+    let group = LINUX_6_1.stage(&["slice", "--process", "family", "--children"]);
+    let tree = relog!["ps", group].succeeds().text();
+    for part in
+        ["SIGSEGV  ├─ crashes", "│  └─ inner-init", r"├─ \u{1b}[2J\n\xff", "second --exit 'a b'"]
+    {
+        assert!(tree.contains(part), "{part} is not in\n{tree}");
+    }
+
+    let row = tree.lines().find(|row| row.contains("second-owner")).unwrap();
+    let choice = row.split_whitespace().next().unwrap();
+    let (pid, _) = choice.split_once('@').unwrap();
+    relog!["strace", group, "--process", pid].fails(1, &format!("{choice} (second-owner)"));
+    let trace = relog!["strace", group, "--process", choice].succeeds().text();
+    assert!(trace.ends_with("+++ killed by SIGKILL +++\n") && !trace.contains("exited"), "{trace}");
+    relog!["strace", group, "--process", "99999"]
+        .fails(1, "has no process 99999; the processes are listed by: relog ps");
+}
+
+#[test]
+fn a_process_slice_has_the_same_trace_as_its_machine() {
+    let slice = LINUX_6_1.stage(&["slice", "--process", "calls"]);
+    assert_trace_of_calls(&relog!["strace", slice].succeeds().text());
+
+    let lines = relog!["strace", slice, "--json"].json();
+    assert_eq!(lines, relog!["strace", LINUX_6_1.path, "--process", "calls", "--json"].json());
+    let call =
+        |name: &str| lines.as_array().unwrap().iter().rfind(|line| line["name"] == name).unwrap();
+    let (open, read) = (call("openat"), call("read"));
+    assert_eq!(
+        [&open["args"][1], &open["result"], &open["error"]],
+        [&json!("/no/such file"), &json!(-1), &json!("ENOENT")]
+    );
+    assert_eq!([&read["args"], &read["result"]], [&json!([3, "one two\n", 64]), &json!(8)]);
+
+    let seconds = |line: &Value| format!("{:.9}", line["time"].as_f64().unwrap());
+    let range = format!("{}..{}", seconds(call("pipe2")), seconds(read));
+    assert_eq!(
+        relog!["strace", slice, "--time", range, "--json"].json(),
+        json!([call("pipe2"), call("writev")])
+    );
+    relog!["strace", slice, "--time", "1h.."].fails(2, "within");
+}
+
+#[test]
+fn a_kernel_without_btf_records_and_replays_and_ps_says_why_it_cannot_work() {
+    let stock = kernel(Kernel::DEFAULT_PACKAGE);
+    let mut image = std::fs::read(stock.vmlinux).unwrap();
+    let name = image.windows(6).rposition(|name| name == b"\0.BTF\0").unwrap();
+    image[name + 2] = b'X';
+    let vmlinux = scratch("no-btf").join("vmlinux");
+    std::fs::write(&vmlinux, image).unwrap();
+
+    let recording = Recording::with(Mode::Auto, |run| {
+        run.arg("--kernel")
+            .arg(&vmlinux)
+            .arg("--modules")
+            .arg(stock.modules.unwrap())
+            .args(["--", "echo", "hello"])
+    });
+    recording.assert_replays();
+    relog!["ps", recording.path].fails(1, "CONFIG_DEBUG_INFO_BTF");
+}
