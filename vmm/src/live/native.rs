@@ -121,6 +121,7 @@ impl Machine {
 
         let elapsed = (self.epoch.elapsed().as_nanos() as u64).saturating_sub(start);
         let trips = native.engine.entries - entries;
+        tracing::trace!(?left, elapsed, trips, rip = format_args!("{:#x}", cpu.registers().rip));
         native.burst.native += elapsed;
         native.burst.ticks = native.burst.ticks.filter(|_| !fresh || trips > 0);
         native.time += Duration::from_nanos(elapsed);
