@@ -167,15 +167,29 @@ impl Vm {
 
     /// Runs the translator, no further than the next timer.
     #[inline]
-    pub(crate) fn run(&mut self, mut limit: u64, observer: &mut dyn Observer) -> Exit {
+    pub(crate) fn run(&mut self, limit: u64, observer: &mut dyn Observer) -> Exit {
+        let limit = self.nearest_limit(limit);
+        let exit = self.cpu.run(limit, observer);
+        self.follow(exit, observer)
+    }
+
+    /// The same, but user code may pass the limit a little.
+    #[inline]
+    pub(crate) fn run_about(&mut self, limit: u64, observer: &mut dyn Observer) -> Exit {
+        let limit = self.nearest_limit(limit);
+        let exit = self.cpu.run_about(limit, observer);
+        self.follow(exit, observer)
+    }
+
+    #[inline]
+    fn nearest_limit(&mut self, mut limit: u64) -> u64 {
         if let Some(deadline) = self.board.deadline().filter(|_| !self.is_user()) {
             limit = limit.min(self.count_at(deadline));
         }
         if let Some(chaos) = &mut self.chaos {
             limit = limit.min(chaos.disturb(&mut self.cpu));
         }
-        let exit = self.cpu.run(limit, observer);
-        self.follow(exit, observer)
+        limit
     }
 
     /// Runs one instruction, whatever the breakpoints and guards.

@@ -12,7 +12,7 @@ mod vectors;
 use crate::bits::{cr4, flags};
 use crate::gpr::{RAX, RBP, RBX, RCX, RDX, RSP};
 use crate::memory::Need;
-use crate::table::{Treatment, moves_all_state, uses_descriptors};
+use crate::table::{moves_all_state, uses_descriptors};
 use crate::translate::reads_flags_only;
 use crate::{Exception, Exit, Memory, Observer, Profile, Source, State, Target, Trap, VirtAddr};
 use iced_x86::{Code, Instruction, Mnemonic as M, OpKind, Register};
@@ -109,9 +109,7 @@ impl<'a> Interpreter<'a> {
         let length = instruction.len() as u8;
         match instruction.mnemonic() {
             M::Syscall => return self.syscall(instruction),
-            _ if self.profile.treatment(instruction) == Treatment::Undefined => {
-                return Err(Exception::INVALID_OPCODE.into());
-            }
+            M::INVALID => return Err(Exception::INVALID_OPCODE.into()),
             _ if uses_descriptors(instruction) && user => return Err(Exit::Trap(Trap::Descriptor)),
             _ if uses_descriptors(instruction) => return self.segment_instruction(instruction),
             _ if instruction.is_privileged() => return self.privileged(instruction),

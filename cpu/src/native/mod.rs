@@ -21,6 +21,8 @@ pub(crate) mod unit {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub(crate) struct Slots {
+    /// Where a host call that stands for the guest's leaves its return address.
+    discarded: u64,
     /// The guest registers that have no host register: r9, r10, r11, r14 and r15.
     pub(crate) spilled: [u64; 5],
     /// The address that the running block's offsets count from.
@@ -46,14 +48,16 @@ pub(crate) struct Slots {
     pub(crate) addend: u64,
     /// The register `BUDGET`.
     pub(crate) budget: u64,
-    /// The [`Reason`] and its detail.
+    /// The [`Reason`] and its detail. On entry, zero unless a miss is being resumed.
     pub(crate) reason: u64,
     /// The arithmetic flags, as `lahf` and `seto al` give them.
     arithmetic: u64,
     host_stack: u64,
     registers: u64,
     host_mxcsr: u64,
-    padding: [u64; 5],
+    /// The direction flag, in place.
+    pub(crate) backwards: u64,
+    padding: [u64; 3],
     legacy: fpu::Legacy,
 }
 
@@ -66,7 +70,7 @@ pub(crate) enum Reason {
     Step,
     /// Interpret the instruction at the offset, whose number is in `address`.
     Interpret,
-    /// Go on at the offset, and point the jump that ends at `address` in the code buffer there.
+    /// Go on at the offset, and point the link whose number is in `address` there.
     Link,
     /// The instruction at the offset has jumped to `address`.
     Jump,
@@ -95,6 +99,8 @@ impl Reason {
 pub(crate) fn load(slots: &mut Slots, registers: &Registers, units: u8) {
     let rflags = registers.rflags;
     slots.arithmetic = (rflags & 0xff) << 8 | u64::from(rflags & flags::OF != 0);
+    slots.reason = 0;
+    slots.backwards = rflags & flags::DF;
     slots.interrupt_flag = rflags & flags::IF;
     slots.other_flags = rflags & !(flags::ARITHMETIC | flags::IF);
     (slots.fs_base, slots.gs_base) = (registers.fs_base, registers.gs_base);
@@ -169,10 +175,15 @@ pub(crate) unsafe fn enter(slots: &mut Slots, registers: &mut Registers, buffer:
             "mov r8, [rcx + {gpr} + 8 * 8]",
             "mov r13, [rcx + {gpr} + 8 * 12]",
             "mov r14, [rcx + {gpr} + 8 * 13]",
+            "mov rcx, [rsp + {reason}]",
             "mov rbp, [rsp + {address}]",
             "mov r12, [rsp + {addend}]",
             "mov r15, [rsp + {budget}]",
-            "jmp [rsp + {code}]",
+            // A miss came here by a call, and the host expects the return.
+            "jrcxz 7f",
+            "push qword ptr [rsp + {code}]",
+            "ret",
+            "7: jmp [rsp + {code}]",
 
             "3:",
             "mov [rsp + {reason}], rcx",

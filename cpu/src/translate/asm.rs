@@ -43,6 +43,8 @@ impl Mem {
 pub(super) struct Assembler {
     pub(super) origin: u32,
     pub(super) bytes: Vec<u8>,
+    /// Whether `loop` is as fast as `jrcxz`, as it is on AMD's processors.
+    pub(super) fast_loop: bool,
 }
 
 impl Assembler {
@@ -147,9 +149,9 @@ impl Assembler {
         self.raw(&value.to_le_bytes()[..if wide { 8 } else { 4 }]);
     }
 
-    /// Zero-extends `cl` or `cx` into `rcx`.
-    pub(super) fn keep_low_bytes_of_scratch(&mut self, bytes: u8) {
-        self.with_register(false, &[0x0f, 0xb5 + bytes], SCRATCH, SCRATCH);
+    /// Zero-extends `cx` into `rcx`.
+    pub(super) fn keep_low_word_of_scratch(&mut self) {
+        self.with_register(false, &[0x0f, 0xb7], SCRATCH, SCRATCH);
     }
 
     /// Sign-extends the low 2, 4 or 8 bytes.
@@ -192,6 +194,10 @@ impl Assembler {
         self.relative(&[JUMP], target);
     }
 
+    pub(super) fn call(&mut self, target: u32) {
+        self.relative(&[CALL], target);
+    }
+
     pub(super) fn jump_to_register(&mut self, target: Reg) {
         self.with_register(false, &[0xff], Reg(4), target);
     }
@@ -210,9 +216,24 @@ impl Assembler {
         self.relative(&[JRCXZ, 5, JUMP], target);
     }
 
+    /// The value of `rcx` that [`Self::unless_expected`] passes.
+    pub(super) fn expected(&self) -> i32 {
+        self.fast_loop.into()
+    }
+
+    /// Jumps or calls to `target` unless `rcx` has the expected value. This is the common test, and
+    /// taken branches are what slows translated code, so it has none where `loop` is fast.
+    pub(super) fn unless_expected(&mut self, opcode: u8, target: u32) {
+        if self.fast_loop {
+            self.rarely(LOOP, opcode, target)
+        } else {
+            self.relative(&[JRCXZ, 5, opcode], target)
+        }
+    }
+
     /// A short branch to a jump or call that hides in the operand of a long `nop`. The usual path
     /// then takes no branch, although `test` reaches only 127 bytes.
-    pub(super) fn rarely(&mut self, test: u8, opcode: u8, target: u32) {
+    fn rarely(&mut self, test: u8, opcode: u8, target: u32) {
         self.relative(&[test, 3, 0x0f, 0x1f, 0x84, opcode], target);
     }
 }
@@ -221,3 +242,4 @@ pub(super) const LOOP: u8 = 0xe2;
 pub(super) const JRCXZ: u8 = 0xe3;
 pub(super) const CALL: u8 = 0xe8;
 pub(super) const JUMP: u8 = 0xe9;
+pub(super) const RETURN: u8 = 0xc3;

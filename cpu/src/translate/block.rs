@@ -1,7 +1,8 @@
 //! Writes out one block: its entry tests, its instructions and its ways out.
 
-use super::asm::{ADDEND, ADDRESS, BUDGET, JRCXZ, Mem, Reg, SCRATCH};
+use super::asm::{ADDEND, ADDRESS, BUDGET, JUMP, Mem, Reg, SCRATCH};
 use super::decode::Decoded;
+use super::operand::LookUp;
 use super::{Place, Request, Translator, leave};
 use crate::memory::column;
 use crate::native::{Reason, Slots, unit};
@@ -41,6 +42,8 @@ pub(super) struct Block<'a> {
     pub(super) uncounted: u16,
     /// `ADDEND` serves the accesses of instructions before this one.
     pub(super) checked_until: usize,
+    /// Whether the last thing written is a host call.
+    pub(super) ends_in_call: bool,
     units: u8,
 }
 
@@ -50,6 +53,7 @@ impl<'a> Block<'a> {
         request: &'a Request<'a>,
         instructions: &'a [Decoded],
     ) -> Self {
+        let start = out.hot.here();
         let units = if request.user { unit::VECTOR } else { 0 };
         Self {
             out,
@@ -57,16 +61,16 @@ impl<'a> Block<'a> {
             instructions,
             index: 0,
             offset: request.offset as u64,
-            start: 0,
+            start,
+            ends_in_call: false,
             uncounted: 0,
             checked_until: 0,
             units,
         }
     }
 
-    /// Returns where the block starts.
-    pub(super) fn write(mut self) -> u32 {
-        self.start = self.out.hot.here();
+    /// Says whether the block ends in a host call.
+    pub(super) fn write(mut self) -> bool {
         if self.request.blocks.is_some() {
             self.check_budget();
             self.check_guards();
@@ -75,14 +79,14 @@ impl<'a> Block<'a> {
         for (index, decoded) in self.instructions.iter().enumerate() {
             (self.index, self.offset) = (index, decoded.instruction.ip());
             if !self.probe() || !self.instruction(decoded) {
-                return self.start;
+                return self.ends_in_call;
             }
         }
         self.count();
         self.jump_to(
             self.instructions.last().map_or(self.offset, |last| last.instruction.next_ip()),
         );
-        self.start
+        false
     }
 
     /// Writes one instruction, and says whether execution can fall out of it.
@@ -104,12 +108,20 @@ impl<'a> Block<'a> {
         if handled {
             self.uncounted += 1;
         } else {
-            self.count();
-            self.out.hot.constant(ADDRESS, self.out.interpreted.len() as u64);
-            self.out.interpreted.push(decoded.instruction);
-            leave(&mut self.out.hot, Reason::Interpret.with(self.offset, 0));
+            let exit = self.interpreter_exit(decoded);
+            self.out.hot.jump(exit);
         }
         handled
+    }
+
+    /// Writes a way out that hands the instruction to the interpreter.
+    pub(super) fn interpreter_exit(&mut self, decoded: &Decoded) -> u32 {
+        let start = self.out.cold.here();
+        self.out.cold.constant(ADDRESS, self.out.interpreted.len() as u64);
+        let defined = matches!(decoded.treatment, Treatment::Interpreted | Treatment::Expanded);
+        self.out.interpreted.push(if defined { decoded.instruction } else { Default::default() });
+        self.side_exit(Reason::Interpret, 0);
+        start
     }
 
     pub(super) fn place(&self) -> Place {
@@ -155,17 +167,12 @@ impl<'a> Block<'a> {
         }
     }
 
-    /// Leaves unless the whole block fits in the budget, which is so while the register is negative.
+    /// Leaves once the budget register is no longer negative. It is then below one page's worth,
+    /// because no block has 64 instructions.
     fn check_budget(&mut self) {
-        const EXIT_SIZE: u32 = 9;
-        let hot = &mut self.out.hot;
-        let exit = (hot.here() + EXIT_SIZE).next_multiple_of(16) - EXIT_SIZE;
-        hot.bytes.resize((exit - hot.origin) as usize, 0);
-        leave(hot, Reason::At.with(self.offset, 0));
-        self.start = hot.here();
-        hot.rorx(SCRATCH, BUDGET, 56);
-        hot.keep_low_bytes_of_scratch(1);
-        hot.raw(&[JRCXZ, exit.wrapping_sub(hot.here() + 2) as u8]);
+        let exit = self.side_exit(Reason::At, 0);
+        self.out.hot.shrx(SCRATCH, BUDGET, BUDGET);
+        self.out.hot.jump_if_zero(exit);
     }
 
     fn check_guards(&mut self) {
@@ -191,10 +198,10 @@ impl<'a> Block<'a> {
         }
         let exit = self.side_exit(Reason::Step, 0);
         self.page_address(ADDRESS, PAGE_SIZE as u64);
-        self.look_up_code(exit);
         let hot = &mut self.out.hot;
+        LookUp::CODE.write(hot, JUMP, exit);
         hot.shrx(SCRATCH, ADDRESS, BUDGET);
-        hot.keep_low_bytes_of_scratch(2);
+        hot.keep_low_word_of_scratch();
         hot.load32(SCRATCH, Mem::indexed(super::asm::SLOTS, SCRATCH, 2, column::FETCH_FRAME));
         hot.shlx(SCRATCH, SCRATCH, BUDGET);
         hot.constant(ADDEND, self.request.ram.host_address(PhysAddr(0)) - PAGE_SIZE as u64);

@@ -1,14 +1,25 @@
 //! Jumps, calls and returns. Within a page they are linked; otherwise they go through the TLB.
 
-use super::asm::{ADDEND, ADDRESS, BUDGET, JRCXZ, JUMP, LOOP, Mem, SCRATCH};
+use super::asm::{
+    ADDEND, ADDRESS, Assembler, BUDGET, CALL, JRCXZ, JUMP, LOOP, Mem, RETURN, SCRATCH,
+};
 use super::block::Block;
 use super::decode::{Decoded, Simple};
 use super::expand::KEPT;
-use super::{NO_BLOCK, leave};
+use super::operand::LookUp;
+use super::routines::NO_BLOCK;
+use super::{Link, leave};
+use crate::PAGE_SIZE;
 use crate::gpr::{RCX, RSP};
 use crate::native::{Reason, Slots};
 use iced_x86::{Code, ConditionCode, Instruction};
 use std::mem::offset_of;
+
+const PUSH_SCRATCH: u8 = 0x51;
+const LEA_ADDEND_FROM_RIP: &[u8] = &[0x4c, 0x8d, 0x25];
+/// Calls after `lea rsp, [rsp + 8]`, so that the stack pointer ends where it was.
+const CALL_AT_SLOTS: &[u8] = &[0x48, 0x8d, 0x64, 0x24, 8, CALL];
+const CALL_SCRATCH_AT_SLOTS: &[u8] = &[0x48, 0x8d, 0x64, 0x24, 8, 0xff, 0xd1];
 
 impl Block<'_> {
     /// Writes the branch, and says whether execution can fall out of it.
@@ -42,10 +53,12 @@ impl Block<'_> {
         self.count();
         let target = instruction.near_branch64();
         match instruction.code() {
-            Code::Call_rm64 | Code::Jmp_rm64 | Code::Retnq | Code::Retnq_imm16 => {
-                self.jump_to_address()
+            Code::Call_rm64 | Code::Call_rel32_64 => self.call(instruction),
+            Code::Jmp_rm64 => self.jump_to_address(|code| code.jump_to_register(SCRATCH)),
+            Code::Retnq | Code::Retnq_imm16 => {
+                self.jump_to_address(|code| code.raw(&[PUSH_SCRATCH, RETURN]))
             }
-            Code::Call_rel32_64 | Code::Jmp_rel8_64 | Code::Jmp_rel32_64 => self.jump_to(target),
+            Code::Jmp_rel8_64 | Code::Jmp_rel32_64 => self.jump_to(target),
             code if code.is_jcc_short_or_near() => {
                 self.jump_if(&[0x0f, 0x80 | (instruction.condition_code() as u8 - 1)], target)
             }
@@ -79,62 +92,116 @@ impl Block<'_> {
         self.set(RCX, SCRATCH);
     }
 
-    /// Jumps to an offset from the page.
-    pub(super) fn jump_to(&mut self, target: u64) {
-        if self.request.blocks.is_some_and(|blocks| target < blocks.len() as u64) {
-            self.jump_if(&[JUMP], target);
-        } else {
-            self.page_address(ADDRESS, target);
-            self.jump_to_address();
+    /// Makes a host call of the guest's, which keeps nothing on the host's stack but lets the host
+    /// predict the return. All translations of one call share the host's.
+    fn call(&mut self, instruction: &Instruction) {
+        let after =
+            self.request.blocks.and_then(|blocks| blocks.get(instruction.next_ip() as usize));
+        let shared = after.and_then(|after| self.out.calls.get(after));
+        if let Some(&(_, start)) = shared.filter(|(offset, _)| *offset == self.offset) {
+            return self.out.hot.jump(start);
         }
+        let start = self.out.hot.here();
+        if instruction.is_call_near() {
+            self.transfer(CALL_AT_SLOTS, instruction.near_branch64());
+        } else {
+            self.jump_to_address(|code| code.raw(CALL_SCRATCH_AT_SLOTS));
+        }
+        self.out.calls.insert(self.out.hot.here(), (self.offset, start));
+        self.ends_in_call = true;
     }
 
-    /// Writes a jump with the given opcode to an offset from the page.
+    /// Jumps to an offset from the page.
+    pub(super) fn jump_to(&mut self, target: u64) {
+        self.transfer(&[JUMP], target);
+    }
+
+    /// The block for an offset, or [`NO_BLOCK`]; `None` if the offset is not in the page.
+    fn block_at(&self, target: u64) -> Option<u32> {
+        let block = *self.request.blocks?.get(target as usize)?;
+        Some(if target == self.request.offset as u64 { self.start } else { block })
+    }
+
+    /// Writes an unconditional jump or call to an offset from the page.
+    fn transfer(&mut self, opcode: &[u8], target: u64) {
+        if self.block_at(target).is_some() {
+            return self.jump_if(opcode, target);
+        }
+        let exits = self.far_exits(target);
+        self.transfer_far(opcode, target, exits);
+    }
+
+    /// Writes a branch with the given opcode to an offset from the page.
     fn jump_if(&mut self, opcode: &[u8], target: u64) {
-        let end = self.out.hot.here() + opcode.len() as u32 + 4;
-        let stub = self.out.cold.here();
-        let destination = match self.request.blocks.and_then(|blocks| blocks.get(target as usize)) {
-            Some(_) if target == self.request.offset as u64 => self.start,
-            Some(&NO_BLOCK) => {
-                self.out.cold.constant(ADDRESS, end.into());
-                leave(&mut self.out.cold, Reason::Link.with(target, 0));
-                stub
-            }
-            Some(&block) => block,
+        let destination = match self.block_at(target) {
+            Some(NO_BLOCK) => self.link_exit(target),
+            Some(block) => block,
             None => {
-                let checked_until = self.checked_until;
-                let miss = self.side_exit(Reason::Jump, 0);
-                let stub = self.out.cold.here();
+                let exits = self.far_exits(target);
+                let start = self.out.cold.here();
                 std::mem::swap(&mut self.out.hot, &mut self.out.cold);
-                self.page_address(ADDRESS, target);
-                self.jump_through_tlb(miss);
+                self.transfer_far(&[JUMP], target, exits);
                 std::mem::swap(&mut self.out.hot, &mut self.out.cold);
-                self.checked_until = checked_until;
-                stub
+                start
             }
         };
         self.out.hot.relative(opcode, destination);
-    }
-
-    /// Jumps to the guest address in `ADDRESS`.
-    fn jump_to_address(&mut self) {
-        let miss = self.side_exit(Reason::Jump, 0);
-        self.jump_through_tlb(miss);
-    }
-
-    fn jump_through_tlb(&mut self, miss: u32) {
-        if self.request.blocks.is_none() {
-            return self.out.hot.jump(miss);
+        if self.block_at(target) == Some(NO_BLOCK) {
+            self.out.links.push(Link { end: self.out.hot.here(), guess: None });
         }
-        self.look_up_code(miss);
+    }
+
+    /// Writes the way out that asks for the next entry of `links` to be pointed at an offset.
+    fn link_exit(&mut self, target: u64) -> u32 {
+        let start = self.out.cold.here();
+        self.out.cold.constant(ADDRESS, self.out.links.len() as u64);
+        leave(&mut self.out.cold, Reason::Link.with(target % PAGE_SIZE as u64, 0));
+        start
+    }
+
+    /// The ways out of a branch to another page: if the page is not cached, and if the block is new.
+    fn far_exits(&mut self, target: u64) -> [u32; 2] {
+        [self.side_exit(Reason::Jump, 0), self.link_exit(target)]
+    }
+
+    /// Looks the target up, and branches straight to it if it is the block that it was last time.
+    /// The host recovers sooner from a direct branch that it has forgotten than from an indirect one.
+    fn transfer_far(&mut self, opcode: &[u8], target: u64, [miss, link]: [u32; 2]) {
+        self.page_address(ADDRESS, target);
+        if self.enter_page(miss) {
+            let hot = &mut self.out.hot;
+            hot.lea32(SCRATCH, Mem::at(SCRATCH, i32::MAX));
+            let guess = Some((hot.here(), hot.expected()));
+            hot.unless_expected(JUMP, link);
+            hot.relative(opcode, link);
+            self.out.links.push(Link { end: hot.here(), guess });
+        }
+    }
+
+    /// Goes to the guest address in `ADDRESS`, with code that goes to the host address in `SCRATCH`.
+    fn jump_to_address(&mut self, go: impl FnOnce(&mut Assembler)) {
+        let miss = self.side_exit(Reason::Jump, 0);
+        if self.enter_page(miss) {
+            let hot = &mut self.out.hot;
+            hot.relative(LEA_ADDEND_FROM_RIP, 0);
+            hot.lea(SCRATCH, Mem::indexed(SCRATCH, ADDEND, 0, 0));
+            go(hot);
+        }
+    }
+
+    /// Makes the page of `ADDRESS` current and sets `SCRATCH` to the block for it, or goes to `miss`.
+    /// A single instruction always does that, and then this gives false.
+    fn enter_page(&mut self, miss: u32) -> bool {
         let hot = &mut self.out.hot;
+        if self.request.blocks.is_none() {
+            hot.jump(miss);
+            return false;
+        }
+        LookUp::CODE.write(hot, JUMP, miss);
         hot.shrx(SCRATCH, ADDRESS, BUDGET);
         hot.shlx(SCRATCH, SCRATCH, BUDGET);
         hot.store(Mem::slot(offset_of!(Slots, page)), SCRATCH);
         hot.load32(SCRATCH, Mem::indexed(ADDEND, ADDRESS, 2, 0));
-        const LEA_ADDEND_FROM_RIP: [u8; 3] = [0x4c, 0x8d, 0x25];
-        hot.relative(&LEA_ADDEND_FROM_RIP, 0);
-        hot.lea(SCRATCH, Mem::indexed(SCRATCH, ADDEND, 0, 0));
-        hot.jump_to_register(SCRATCH);
+        true
     }
 }

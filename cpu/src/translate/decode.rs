@@ -67,6 +67,7 @@ impl Decoded {
         match (self.treatment, explicit, instruction.stack_pointer_increment()) {
             (Treatment::Ignored, ..) => Touch::Nothing,
             (Treatment::Interpreted | Treatment::Undefined, ..) => Touch::Other,
+            _ if instruction.is_string_instruction() => Touch::Other,
             _ if instruction.code() == Code::Leaveq => Touch::Simple(Simple::LEAVE),
             (_, false, 0) if !instruction.is_stack_instruction() => Touch::Nothing,
             (_, false, ..0) => Touch::Simple(Simple::PUSH),
@@ -106,6 +107,14 @@ pub(crate) fn reads_flags_only(following: &[u8]) -> bool {
     matches!(following, [0x58..=0x5f, ..] | [0x41, 0x58..=0x5f, ..])
 }
 
+/// Whether it is a `rep stos` or `rep movs` with no other prefix that matters.
+fn is_plain_fill_or_copy(instruction: &Instruction) -> bool {
+    instruction.has_rep_prefix()
+        && instruction.op0_kind() == OpKind::MemoryESRDI
+        && !instruction.has_segment_prefix()
+        && !instruction.is_privileged()
+}
+
 impl Translator {
     pub(super) fn decode(&mut self, request: &Request) -> Vec<Decoded> {
         let mut decoder =
@@ -123,6 +132,9 @@ impl Translator {
             let treatment = match instruction.code() {
                 Code::Cli | Code::Sti if inline => Treatment::Expanded,
                 Code::Pushfq if inline && reads_flags_only(following) => Treatment::Expanded,
+                _ if request.blocks.is_some() && is_plain_fill_or_copy(&instruction) => {
+                    Treatment::Expanded
+                }
                 _ => self.profile.treatment(&instruction),
             };
             let info = self.info.info(&instruction);

@@ -1,4 +1,4 @@
-//! Instructions that become a few others: the stack, `lea`, bit strings and the interrupt flag.
+//! Instructions that become a few others: the stack, `lea`, strings, bit strings and the interrupt flag.
 
 use super::asm::{ADDEND, ADDRESS, Mem, Reg, SCRATCH};
 use super::block::Block;
@@ -41,6 +41,14 @@ impl Block<'_> {
             }),
             Code::Pop_r64 => self.pop(Simple::POP, register),
             Code::Leaveq => self.pop(Simple::LEAVE, RBP),
+            _ if instruction.is_string_instruction() => {
+                let (exit, copies) =
+                    (self.interpreter_exit(decoded), instruction.op1_kind() != OpKind::Register);
+                self.out
+                    .hot
+                    .call(super::routines::string(copies, instruction.memory_size().size()));
+                self.out.hot.jump_unless_zero(exit);
+            }
             Code::Cli => self.out.hot.store_constant(Mem::slot(INTERRUPT_FLAG), 0),
             Code::Sti => {
                 let exit = self.side_exit(Reason::Step, 0);

@@ -3,7 +3,8 @@
 //! A block is a run of instructions within one page, which goes on past conditional branches. It
 //! knows its offset in the page but not the page's address. `decode` finds its instructions, and
 //! `block` writes them out with the help of `operand` (TLB checks), `rename` (instructions that run
-//! as themselves), `expand` (the stack) and `branch`. The guest's flags are always in the host's.
+//! as themselves), `expand` (the stack) and `branch`. They share `routines`.
+//! The guest's flags are always in the host's.
 
 mod asm;
 mod block;
@@ -12,15 +13,15 @@ mod decode;
 mod expand;
 mod operand;
 mod rename;
+mod routines;
 
 pub(crate) use decode::{MAX_BLOCK, MAX_LENGTH, decode_at, reads_flags_only};
 
 use crate::mapping::Mapping;
 use crate::memory::{Blocks, Need};
-use crate::native::{Reason, Slots};
+use crate::native::Slots;
 use crate::{Error, Profile, Ram, RegisterSet, Sought, VirtAddr};
 use asm::{Assembler, Mem, SCRATCH};
-use bytemuck::{Pod, Zeroable};
 use iced_x86::{Encoder, Instruction, InstructionInfoFactory};
 use rustc_hash::FxHashMap;
 use std::mem::offset_of;
@@ -29,16 +30,9 @@ const HOT_SIZE: usize = 56 << 20;
 const COLD_SIZE: usize = 16 << 20;
 /// More than any block needs in either part.
 const BLOCK_ROOM: u32 = 32 << 10;
-/// An empty entry in a table of blocks leads here.
-const NO_BLOCK: u32 = 0;
-const MISS: u32 = 16;
-const FIRST_BLOCK: u32 = 64;
-/// No two TLB checks end within this many bytes.
-const CHECK_SPACING: usize = 32;
 
 /// What the dispatcher needs to know about a TLB check that missed.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
+#[derive(Clone, Copy)]
 pub(crate) struct Check {
     pub(crate) place: Place,
     /// The size of the instruction's access.
@@ -47,20 +41,11 @@ pub(crate) struct Check {
     pub(crate) distance: u8,
     /// If the check covers later accesses too, the distance to the last byte; otherwise zero.
     pub(crate) span: u8,
-    need: u8,
-}
-
-impl Check {
-    const NEEDS: [Need; 3] = [Need::LOAD, Need::STORE, Need::MODIFY];
-
-    pub(crate) fn need(&self) -> Need {
-        Self::NEEDS[usize::from(self.need)]
-    }
+    pub(crate) need: Need,
 }
 
 /// A guest instruction within a block.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
+#[derive(Clone, Copy)]
 pub(crate) struct Place {
     pub(crate) offset: u16,
     /// The instructions before it that have run and are not yet in the budget register.
@@ -82,6 +67,27 @@ pub(crate) struct Request<'a> {
     pub(crate) ram: &'a Ram,
 }
 
+/// A branch to a block that may not exist yet.
+#[derive(Clone, Copy)]
+struct Link {
+    /// Where the branch ends.
+    end: u32,
+    /// For another page, where the constant ends that is added to the block that was looked up, and
+    /// the sum that the test after it expects.
+    guess: Option<(u32, i32)>,
+}
+
+/// A block that has been translated.
+#[derive(Clone, Copy)]
+pub(crate) struct Translated {
+    pub(crate) start: u32,
+    /// The number of the guest's bytes that it covers.
+    pub(crate) length: usize,
+    /// Whether it ends in a host call. The host then predicts the return if the block for the
+    /// guest's next instruction is translated next.
+    pub(crate) is_call: bool,
+}
+
 /// The translator and the code that it has written.
 pub(crate) struct Translator {
     profile: Profile,
@@ -89,15 +95,17 @@ pub(crate) struct Translator {
     /// The usual paths, and the ways out of them.
     hot: Assembler,
     cold: Assembler,
-    checks: Mapping<Check>,
+    /// The TLB checks, by where they end.
+    checks: FxHashMap<u32, Check>,
+    links: Vec<Link>,
+    /// The host calls that stand for the guest's, by where they end: the guest's offset, and their start.
+    calls: FxHashMap<u32, (u64, u32)>,
     /// The guest instructions that run as themselves, by where they start.
     places: Vec<(u32, Place)>,
     interpreted: Vec<Instruction>,
     singles: FxHashMap<[u8; MAX_LENGTH + 1], u32>,
     /// Whether blocks test for guarded registers.
     pub(crate) guards: bool,
-    /// Whether `loop` is as fast as `jrcxz`, as it is on AMD's processors.
-    fast_loop: bool,
     encoder: Encoder,
     info: InstructionInfoFactory,
 }
@@ -109,16 +117,20 @@ impl Translator {
             buffer: Mapping::executable(HOT_SIZE + COLD_SIZE)?,
             hot: Assembler::default(),
             cold: Assembler::default(),
-            checks: Mapping::new(HOT_SIZE / CHECK_SPACING)?,
+            checks: FxHashMap::default(),
+            links: Vec::new(),
+            calls: FxHashMap::default(),
             places: Vec::new(),
             interpreted: Vec::new(),
             singles: FxHashMap::default(),
             guards: false,
-            fast_loop: crate::host_vendor() == "AuthenticAMD",
             encoder: Encoder::new(64),
             info: InstructionInfoFactory::new(),
         };
         translator.buffer.prefer_huge_pages();
+        if crate::host_vendor() == "AuthenticAMD" {
+            translator.swap_check_form();
+        }
         translator.reset();
         Ok(translator)
     }
@@ -128,20 +140,18 @@ impl Translator {
         self.places.clear();
         self.interpreted.clear();
         self.singles.clear();
-        (self.hot.origin, self.cold.origin) = (NO_BLOCK, HOT_SIZE as u32);
-        leave(&mut self.hot, Reason::Jump.with(0, 0));
-        self.hot.bytes.resize(MISS as usize, 0);
-        const POP_SCRATCH: u8 = 0x59;
-        self.hot.raw(&[POP_SCRATCH]);
-        self.hot.store(Mem::slot(offset_of!(Slots, code)), SCRATCH);
-        leave(&mut self.hot, Reason::Miss.with(0, 0));
-        self.hot.bytes.resize(FIRST_BLOCK as usize, 0);
+        self.checks.clear();
+        self.links.clear();
+        self.calls.clear();
+        (self.hot.origin, self.cold.origin) = (0, HOT_SIZE as u32);
+        routines::write(&mut self.hot);
         self.commit();
     }
 
     /// Uses the form of the TLB check that other vendors' processors get, or this vendor's again.
     pub(crate) fn swap_check_form(&mut self) {
-        self.fast_loop = !self.fast_loop;
+        self.hot.fast_loop ^= true;
+        self.cold.fast_loop ^= true;
     }
 
     /// Whether it must be reset before the next translation.
@@ -150,12 +160,17 @@ impl Translator {
             || self.cold.origin + BLOCK_ROOM > (HOT_SIZE + COLD_SIZE) as u32
     }
 
-    /// Translates a block, and returns where it starts and how many of the guest's bytes it covers.
-    pub(crate) fn translate(&mut self, request: &Request) -> (u32, usize) {
+    /// Translates a block.
+    pub(crate) fn translate(&mut self, request: &Request) -> Translated {
         let instructions = self.decode(request);
-        let start = block::Block::new(self, request, &instructions).write();
+        let start = self.hot.here();
+        let is_call = block::Block::new(self, request, &instructions).write();
         self.commit();
-        (start, instructions.iter().map(|decoded| decoded.instruction.len()).sum())
+        Translated {
+            start,
+            length: instructions.iter().map(|decoded| decoded.instruction.len()).sum(),
+            is_call,
+        }
     }
 
     /// The translation of the one instruction that `bytes` holds, for any address and mode.
@@ -176,7 +191,7 @@ impl Translator {
             merge_checks: false,
             ram,
         };
-        let (start, _) = self.translate(&request);
+        let start = self.translate(&request).start;
         self.singles.insert(key, start);
         start
     }
@@ -189,10 +204,29 @@ impl Translator {
         }
     }
 
-    /// Points the jump that ends at `end` to `target`.
-    pub(crate) fn link(&mut self, end: u32, target: u32) {
-        self.buffer[end as usize - 4..][..4]
-            .copy_from_slice(&target.wrapping_sub(end).to_le_bytes());
+    /// Points a branch at a block.
+    pub(crate) fn link(&mut self, number: u64, block: u32) {
+        let Link { end, guess } = self.links[number as usize];
+        let mut patch = |end: u32, value: u32| {
+            self.buffer[end as usize - 4..][..4].copy_from_slice(&value.to_le_bytes())
+        };
+        patch(end, block.wrapping_sub(end));
+        if let Some((end, expected)) = guess {
+            patch(end, (expected as u32).wrapping_sub(block));
+        }
+    }
+
+    /// Removes a jump if it is the last thing written, so that the next block takes its place.
+    pub(crate) fn fall_through(&mut self, number: u64) -> bool {
+        let Link { end, guess } = self.links[number as usize];
+        let last = guess.is_none()
+            && end == self.hot.origin
+            && self.buffer[end as usize - 5] == asm::JUMP
+            && !self.is_full();
+        if last {
+            self.hot.origin -= 5;
+        }
+        last
     }
 
     /// The host addresses of the code buffer.
@@ -203,13 +237,17 @@ impl Translator {
 
     /// The TLB check that ends at a host address.
     pub(crate) fn check_before(&self, code: u64) -> Check {
-        self.checks[(code as usize - self.bounds().start) / CHECK_SPACING]
+        self.checks[&self.offset_of(code)]
     }
 
     /// The guest instruction that faulted at a host address.
     pub(crate) fn place_at(&self, code: u64) -> Place {
-        let code = (code as usize - self.bounds().start) as u32;
+        let code = self.offset_of(code);
         self.places[self.places.partition_point(|&(start, _)| start <= code) - 1].1
+    }
+
+    fn offset_of(&self, code: u64) -> u32 {
+        (code as usize - self.bounds().start) as u32
     }
 
     /// An instruction that a block left to the interpreter, decoded at its offset in the page.

@@ -1,9 +1,10 @@
 //! Computes guest addresses, and checks them against the TLB.
 
-use super::asm::{ADDEND, ADDRESS, Assembler, BUDGET, CALL, JRCXZ, LOOP, Mem, Reg, SCRATCH, SLOTS};
+use super::Check;
+use super::asm::{ADDEND, ADDRESS, Assembler, BUDGET, CALL, Mem, Reg, SCRATCH, SLOTS};
 use super::block::{Block, Home, home};
 use super::decode::{Decoded, Simple, Touch};
-use super::{CHECK_SPACING, Check, MISS};
+use super::routines::MISS;
 use crate::PAGE_SIZE;
 use crate::gpr::RSP;
 use crate::memory::{Need, column};
@@ -127,40 +128,53 @@ impl Block<'_> {
     }
 
     fn check(&mut self, size: u8, need: Need, distance: u8, span: u8) {
-        let tags = if need.writes() { column::WRITE } else { column::READ };
-        self.look_up(tags, column::ADDEND, span.max(size - 1), CALL, MISS);
-        let need = Check::NEEDS.iter().position(|&known| known == need).unwrap_or(0) as u8;
-        let end = self.out.hot.here() as usize;
-        self.out.checks[end / CHECK_SPACING] =
-            Check { place: self.place(), size, distance, span, need };
-    }
-
-    /// Sets `ADDEND` to the table of blocks for `ADDRESS`, or jumps to `miss`.
-    pub(super) fn look_up_code(&mut self, miss: u32) {
-        self.look_up(column::FETCH, column::BLOCKS, 0, super::asm::JUMP, miss);
-    }
-
-    /// Loads `ADDEND` from the TLB, and jumps or calls to `miss` unless the entry's tag covers the
-    /// bytes from `ADDRESS` to `last` after it.
-    fn look_up(&mut self, tags: i32, values: i32, last: u8, opcode: u8, miss: u32) {
+        LookUp::data(need.writes(), span.max(size - 1)).write(&mut self.out.hot, CALL, MISS);
         self.checked_until = 0;
-        let (hot, fast_loop) = (&mut self.out.hot, self.out.fast_loop);
-        hot.shrx(SCRATCH, ADDRESS, BUDGET);
-        hot.keep_low_bytes_of_scratch(2);
-        hot.load(ADDEND, Mem::indexed(SLOTS, SCRATCH, 3, values));
-        hot.load(SCRATCH, Mem::indexed(SLOTS, SCRATCH, 3, tags));
-        let hit = if fast_loop { PAGE_SIZE as i32 } else { 0 };
-        hot.lea(SCRATCH, Mem::indexed(SCRATCH, ADDRESS, 0, hit + i32::from(last)));
-        hot.shrx(SCRATCH, SCRATCH, BUDGET);
-        if fast_loop {
-            hot.rarely(LOOP, opcode, miss)
-        } else {
-            hot.relative(&[JRCXZ, 5, opcode], miss)
-        }
+        self.out
+            .checks
+            .insert(self.out.hot.here(), Check { place: self.place(), size, distance, span, need });
     }
 }
 
-pub(super) fn page_address(code: &mut Assembler, to: Reg, offset: u64) {
+/// A look-up in the TLB.
+pub(super) struct LookUp {
+    /// The columns of the tag, and of the value that goes to `ADDEND`.
+    tags: i32,
+    values: i32,
+    /// The distance to the last byte that the entry must cover.
+    last: u8,
+}
+
+impl LookUp {
+    pub(super) const CODE: Self = Self { tags: column::FETCH, values: column::BLOCKS, last: 0 };
+
+    pub(super) fn data(write: bool, last: u8) -> Self {
+        Self {
+            tags: if write { column::WRITE } else { column::READ },
+            values: column::ADDEND,
+            last,
+        }
+    }
+
+    /// Looks `ADDRESS` up, with a jump or call to `miss`.
+    pub(super) fn write(&self, code: &mut Assembler, opcode: u8, miss: u32) {
+        self.load(code, ADDRESS, 0);
+        let hit = code.expected() * PAGE_SIZE as i32;
+        code.lea(SCRATCH, Mem::indexed(SCRATCH, ADDRESS, 0, hit + i32::from(self.last)));
+        code.shrx(SCRATCH, SCRATCH, BUDGET);
+        code.unless_expected(opcode, miss);
+    }
+
+    /// Loads an address's entry into `ADDEND` and `SCRATCH`, with `depth` bytes on the host's stack.
+    pub(super) fn load(&self, code: &mut Assembler, address: Reg, depth: i32) {
+        code.shrx(SCRATCH, address, BUDGET);
+        code.keep_low_word_of_scratch();
+        code.load(ADDEND, Mem::indexed(SLOTS, SCRATCH, 3, self.values + depth));
+        code.load(SCRATCH, Mem::indexed(SLOTS, SCRATCH, 3, self.tags + depth));
+    }
+}
+
+fn page_address(code: &mut Assembler, to: Reg, offset: u64) {
     code.load(to, Mem::slot(offset_of!(Slots, page)));
     // A 32-bit displacement from the end of a page can need a 33rd bit.
     let first = (offset as i64).min(i32::MAX.into());

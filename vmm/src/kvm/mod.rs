@@ -21,8 +21,8 @@ use crate::Error;
 use sandbox::{Sandbox, Stop, failed};
 use shadow::Shadow;
 
-/// More page tables than one fill makes.
-const TABLES_FOR_A_FILL: u64 = 8;
+/// More page tables than a few fills make.
+const TABLES_FOR_A_FILL: u64 = 16;
 
 /// Why the engine handed back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +39,8 @@ pub(crate) enum Left {
 pub(crate) struct Engine {
     sandbox: Sandbox,
     shadow: Shadow,
+    /// The last page fault that the guest had to deal with: its address space, address and error code.
+    unserved: Option<(usize, VirtAddr, u32)>,
     /// How often the sandbox has been entered.
     pub(crate) entries: u64,
 }
@@ -46,7 +48,12 @@ pub(crate) struct Engine {
 impl Engine {
     /// The engine shares the processor's RAM, and must be dropped before it.
     pub(crate) fn new(cpu: &Cpu) -> Result<Self, Error> {
-        Ok(Self { sandbox: Sandbox::new(cpu.ram())?, shadow: Shadow::default(), entries: 0 })
+        Ok(Self {
+            sandbox: Sandbox::new(cpu.ram())?,
+            shadow: Shadow::default(),
+            unserved: None,
+            entries: 0,
+        })
     }
 
     pub(crate) fn kicker(&self) -> Kicker {
@@ -71,6 +78,12 @@ impl Engine {
         let rip = VirtAddr(cpu.registers().rip);
         if !self.shadow.can_execute(&mut self.sandbox.monitor, cpu, rip) {
             return Ok(Left::Stuck);
+        }
+        // The guest has probably mapped that page by now, and will use it again.
+        if let Some((_, address, error)) =
+            self.unserved.take_if(|(space, ..)| *space == cpu.memory().space())
+        {
+            self.shadow.fill(&mut self.sandbox.monitor, cpu, address, error);
         }
         self.sandbox.load_vectors(cpu.registers())?;
         let left = self.run_and_fill(cpu, until)?;
@@ -98,7 +111,10 @@ impl Engine {
                 Stop::Syscall => return Ok(Left::Syscall),
                 Stop::PageFault(address, error)
                     if self.shadow.fill(&mut self.sandbox.monitor, cpu, address, error) => {}
-                Stop::PageFault(..) => return Ok(Left::Stuck),
+                Stop::PageFault(address, error) => {
+                    self.unserved = Some((space, address, error));
+                    return Ok(Left::Stuck);
+                }
                 Stop::Exception(vector) => {
                     undo_trap(cpu, vector);
                     return Ok(Left::Stuck);

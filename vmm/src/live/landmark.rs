@@ -52,7 +52,7 @@ pub(super) fn approach(vm: &mut Vm) -> Result<Sought, Exit> {
     vm.cpu.memory_mut().take_dirty(Tracker::Landmark);
     let lanes = |vm: &Vm| bytemuck::cast::<_, [u64; 64]>(vm.cpu.registers().ymm);
     let (before, mut written) = (lanes(vm), Written::default());
-    match vm.run(vm.cpu.count() + RUN_ON, &mut written) {
+    match vm.run_about(vm.cpu.count() + RUN_ON, &mut written) {
         Exit::Limit => {}
         exit => return Err(exit),
     }

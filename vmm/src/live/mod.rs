@@ -139,8 +139,9 @@ impl Machine {
             } else if self.vm.cpu.count() >= switch_at {
                 self.run_native()?;
             } else {
-                let exit =
-                    self.vm.run(switch_at.min(self.vm.cpu.count() + QUANTUM), &mut Unobserved);
+                let exit = self
+                    .vm
+                    .run_about(switch_at.min(self.vm.cpu.count() + QUANTUM), &mut Unobserved);
                 self.handle(exit);
             }
         }

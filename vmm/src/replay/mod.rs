@@ -226,7 +226,7 @@ impl Replayer {
             match (position.ticks.checked_sub(ticks), self.vm.is_user(), &position.progress) {
                 (None, ..) => None,
                 (Some(0), false, Progress::Kernel) => Some(0),
-                (Some(ahead), false, Progress::Read) => Some(ahead.saturating_add(1)),
+                (Some(ahead), false, Progress::Read) => Some(ahead.saturating_add(Cpu::SLACK)),
                 (Some(0), false, _) | (Some(0), true, Progress::Kernel) => None,
                 (Some(ahead), false, _) => Some(ahead),
                 (Some(0), true, Progress::Count(count)) => {

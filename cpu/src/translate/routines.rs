@@ -1,0 +1,91 @@
+//! The code at the start of the buffer that all blocks share.
+
+use super::asm::{ADDEND, ADDRESS, Assembler, BUDGET, JRCXZ, Mem, RETURN, Reg, SCRATCH, SLOTS};
+use super::leave;
+use super::operand::LookUp;
+use crate::native::{Reason, Slots};
+use std::mem::offset_of;
+
+/// Leaves for the guest address in `ADDRESS`. An empty entry in a table of blocks leads here.
+pub(super) const NO_BLOCK: u32 = 0;
+/// Called when a check has missed. The dispatcher returns to the caller.
+pub(super) const MISS: u32 = 32;
+const STRINGS: u32 = 64;
+const STRING_SIZE: u32 = 256;
+const END: u32 = STRINGS + 8 * STRING_SIZE;
+
+/// Inside a routine, the stack pointer is below the slots by the return address.
+const DEPTH: i32 = 8;
+
+/// Runs a `rep movs` or `rep stos` that is a single chunk in cached pages, and then gives zero in
+/// `SCRATCH`. Otherwise it does nothing.
+pub(super) fn string(copies: bool, size: usize) -> u32 {
+    STRINGS + (u32::from(copies) << 2 | size.ilog2()) * STRING_SIZE
+}
+
+fn slot(offset: usize) -> Mem {
+    Mem::at(SLOTS, offset as i32 + DEPTH)
+}
+
+/// Writes all routines, from the start of the buffer.
+pub(super) fn write(code: &mut Assembler) {
+    let start = |code: &mut Assembler, at: u32| {
+        assert!(code.here() <= at, "a routine has outgrown its room");
+        code.bytes.resize(at as usize, 0xcc);
+    };
+    leave(code, Reason::Jump.with(0, 0));
+
+    start(code, MISS);
+    const POP_SCRATCH: u8 = 0x59;
+    code.raw(&[POP_SCRATCH]);
+    code.store(Mem::slot(offset_of!(Slots, code)), SCRATCH);
+    leave(code, Reason::Miss.with(0, 0));
+
+    for (copies, size) in
+        [false, true].into_iter().flat_map(|copies| [1, 2, 4, 8].map(|size| (copies, size)))
+    {
+        start(code, string(copies, size));
+        write_string(code, copies, size);
+    }
+    start(code, END);
+}
+
+fn write_string(code: &mut Assembler, copies: bool, size: usize) {
+    // Where the guest's `rsi`, `rdi` and `rcx` live.
+    let (source, destination, count) = (Reg(6), Reg(7), Reg(9));
+    let give_up_unless_zero = |code: &mut Assembler| code.raw(&[JRCXZ, 1, RETURN]);
+    code.load(SCRATCH, slot(offset_of!(Slots, backwards)));
+    give_up_unless_zero(code);
+    // The distance to the last element, and then to the last byte, must be within a page.
+    for scale in [0, size.ilog2() as u8] {
+        code.lea(ADDRESS, Mem { base: None, index: Some((count, scale)), displacement: -1 });
+        code.shrx(SCRATCH, ADDRESS, BUDGET);
+        give_up_unless_zero(code);
+    }
+    let operands = [(destination, true), (source, false)];
+    let operands = operands[..1 + usize::from(copies)].iter().enumerate();
+    let kept = |index: usize| slot(offset_of!(Slots, scratch) + 8 * index);
+    for (index, &(register, write)) in operands.clone() {
+        LookUp::data(write, 0).load(code, register, DEPTH);
+        code.lea(SCRATCH, Mem::indexed(SCRATCH, register, 0, 0));
+        code.lea(SCRATCH, Mem::indexed(SCRATCH, ADDRESS, 0, 0));
+        code.shrx(SCRATCH, SCRATCH, BUDGET);
+        give_up_unless_zero(code);
+        code.store(kept(index), ADDEND);
+    }
+    for (index, &(register, _)) in operands.clone() {
+        code.load(ADDEND, kept(index));
+        code.lea(SCRATCH, Mem::indexed(register, ADDRESS, 0, 1));
+        code.store(kept(index), SCRATCH);
+        code.lea(register, Mem::indexed(register, ADDEND, 0, 0));
+    }
+    code.mov(SCRATCH, count);
+    let prefixes: [&[u8]; 4] = [&[0xf3], &[0x66, 0xf3], &[0xf3], &[0xf3, 0x48]];
+    code.raw(prefixes[size.ilog2() as usize]);
+    code.raw(&[if copies { 0xa4 } else { 0xaa } | u8::from(size > 1)]);
+    code.mov(count, SCRATCH);
+    for (index, &(register, _)) in operands {
+        code.load(register, kept(index));
+    }
+    code.raw(&[RETURN]);
+}
