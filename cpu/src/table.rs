@@ -220,6 +220,9 @@ fn host_may_have(instruction: &Instruction) -> bool {
         EncodingKind::D3NOW => false,
         EncodingKind::XOP => is_x86_feature_detected!("tbm"),
         EncodingKind::EVEX => is_x86_feature_detected!("avx512f"),
+        _ if matches!(instruction.mnemonic(), M::Xbegin | M::Xend | M::Xabort | M::Xtest) => {
+            is_x86_feature_detected!("rtm")
+        }
         _ if masks => is_x86_feature_detected!("avx512f"),
         _ => true,
     }

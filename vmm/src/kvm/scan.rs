@@ -4,10 +4,8 @@
 //! holds one is left to the translator. Nothing marks where instructions start, so this is a
 //! heuristic: code that beats it makes the replay report a divergence.
 
-use iced_x86::{
-    Decoder, DecoderError, DecoderOptions, FlowControl, Instruction, Mnemonic, OpCodeTableKind,
-};
-use relog_cpu::{PAGE_SIZE, Page, Profile, Treatment};
+use iced_x86::{Decoder, DecoderError, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind};
+use relog_cpu::{PAGE_SIZE, Page, Profile};
 
 const MAX_LENGTH: usize = 15;
 /// Bytes that decode as nonsense make this many instructions after them look like data.
@@ -38,27 +36,25 @@ struct Scan<'a> {
     tails: Vec<usize>,
 }
 
-/// Scans a page, in which execution is known to have reached `entries`.
-pub(super) fn clear(profile: Profile, page: &Page, entries: &[u16]) -> Option<Cleared> {
+/// Scans a page, in which execution is known to have reached `entries`. The error is an offender.
+pub(super) fn clear(
+    profile: Profile,
+    page: &Page,
+    entries: &[u16],
+) -> Result<Cleared, Instruction> {
     let decoder = Decoder::new(64, page, DecoderOptions::NONE);
     let mut scan = Scan { profile, decoder, seen: [false; PAGE_SIZE], tails: Vec::new() };
     let mut guesses: Vec<usize> = (1..MAX_LENGTH).collect();
-    if scan.sweep_finds_one(&mut guesses) {
-        return None;
-    }
+    scan.sweep(&mut guesses)?;
     guesses.extend(
         (PADDING..PAGE_SIZE).filter(|&at| page[at] != 0 && page[at - PADDING..at] == [0; PADDING]),
     );
-    if guesses.into_iter().any(|start| scan.follow(start, false)) {
-        return None;
-    }
+    guesses.into_iter().try_for_each(|start| scan.follow(start, false))?;
     scan.seen.fill(false);
-    if entries.iter().any(|&start| scan.follow(start.into(), true)) {
-        return None;
-    }
+    entries.iter().try_for_each(|&start| scan.follow(start.into(), true))?;
     scan.tails.sort_unstable();
     scan.tails.dedup();
-    Some(Cleared { tails: scan.tails })
+    Ok(Cleared { tails: scan.tails })
 }
 
 impl Scan<'_> {
@@ -77,46 +73,42 @@ impl Scan<'_> {
         Some(instruction)
     }
 
-    /// Whether it is one of the offenders whose encoding is too long to turn up by chance.
-    fn is_unmistakable(&self, instruction: &Instruction) -> bool {
-        self.profile.treatment(instruction) == Treatment::Interpreted
-            && instruction.op_code().table() != OpCodeTableKind::Normal
-    }
-
     /// Decodes the page from its start, and adds the targets of its branches to `guesses`. Tables
     /// of constants lie among code, so an offender with a short encoding counts only if it is
     /// neither just after nonsense nor on the way into it.
-    fn sweep_finds_one(&mut self, guesses: &mut Vec<usize>) -> bool {
-        let (mut at, mut since_nonsense, mut suspected) = (0, DATA_REACH, false);
+    fn sweep(&mut self, guesses: &mut Vec<usize>) -> Result<(), Instruction> {
+        let (mut at, mut since_nonsense, mut suspected) = (0, DATA_REACH, None);
         while let Some(instruction) = self.decode(at) {
             since_nonsense += 1;
             if is_nonsense(&instruction) {
-                (since_nonsense, suspected) = (0, false);
+                (since_nonsense, suspected) = (0, None);
             }
             if self.profile.differs_natively(&instruction) {
-                if self.is_unmistakable(&instruction) {
-                    return true;
+                if is_unmistakable(&instruction) {
+                    return Err(instruction);
                 }
                 // The first bytes may be the rest of an instruction from the page before.
-                suspected |= since_nonsense > DATA_REACH && at >= MAX_LENGTH;
-            } else if suspected && ends_run(&instruction) {
-                return true;
+                if since_nonsense > DATA_REACH && at >= 2 * MAX_LENGTH {
+                    suspected = Some(instruction);
+                }
+            } else if suspected.is_some() && ends_run(&instruction) {
+                break;
             }
             guesses.extend(
                 Some(instruction.near_branch_target() as usize).filter(|&target| target != 0),
             );
             at += if instruction.is_invalid() { 1 } else { instruction.len() };
         }
-        suspected
+        suspected.map_or(Ok(()), Err)
     }
 
-    /// Decodes on from an offset, and says whether that meets an offender.
-    fn follow(&mut self, mut at: usize, certain: bool) -> bool {
+    /// Decodes on from an offset, which is `certain` to start an instruction or only a guess.
+    fn follow(&mut self, mut at: usize, certain: bool) -> Result<(), Instruction> {
         while let Some(instruction) = self.decode(at) {
             if self.profile.differs_natively(&instruction)
-                && (certain || self.is_unmistakable(&instruction))
+                && (certain || is_unmistakable(&instruction))
             {
-                return true;
+                return Err(instruction);
             }
             if instruction.is_invalid()
                 || certain && (ends_run(&instruction) || instruction.is_call_near())
@@ -125,7 +117,19 @@ impl Scan<'_> {
             }
             at += instruction.len();
         }
-        false
+        Ok(())
+    }
+}
+
+/// Whether it is one of the offenders whose encoding is too long to turn up by chance.
+fn is_unmistakable(instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    match instruction.mnemonic() {
+        Cpuid | Rdrand | Rdseed | Rdpid | Xgetbv => true,
+        Fxsave | Fxsave64 | Fxrstor | Fxrstor64 | Xsave | Xsave64 | Xrstor | Xrstor64 => true,
+        // With a memory operand, they are what the middle of a displacement looks like.
+        Lsl | Lar => instruction.op1_kind() == OpKind::Register,
+        _ => instruction.is_vsib(),
     }
 }
 
@@ -151,7 +155,7 @@ mod tests {
     }
 
     fn is_cleared(page: &Page, entries: &[u16]) -> bool {
-        clear(Profile::host(), page, entries).is_some()
+        clear(Profile::host(), page, entries).is_ok()
     }
 
     #[test]
@@ -168,6 +172,7 @@ mod tests {
 
     #[test]
     fn operands_and_tables_are_not_instructions() {
+        assert!(is_cleared(&page(0x90, 0, b"\x0f\x00\x00"), &[]), "the end of a displacement");
         assert!(is_cleared(&page(0x90, 100, b"\xb8\x0f\xa2\x00\x00\xc3"), &[]));
         assert!(is_cleared(&page(0x90, 100, b"\xc3\x06\x9d\x8c\xc0\xcf\xc3"), &[]));
     }

@@ -117,11 +117,12 @@ impl Shadow {
         cpu.memory_mut().lend_for_executing(frame);
         let mut entries = cpu.memory().entry_points(frame).to_vec();
         entries.extend((cpu.registers().rip == entered.0).then_some(entered.offset() as u16));
-        let cleared =
-            cpu.ram().page(frame).and_then(|page| scan::clear(cpu.profile(), page, &entries));
-        if cleared.is_none() {
-            tracing::debug!(page = %entered.page(), "barred from KVM");
-        }
+        let barred =
+            |offender: &_| tracing::debug!(page = %entered.page(), %offender, "barred from KVM");
+        let cleared = cpu
+            .ram()
+            .page(frame)
+            .and_then(|page| scan::clear(cpu.profile(), page, &entries).inspect_err(barred).ok());
         self.code.insert(frame, Code { cleared, holders: Vec::new() });
     }
 
