@@ -4,6 +4,7 @@
 
 use relog_cpu::{PhysAddr, Profile, Registers, Sought, State, VirtAddr};
 use relog_devices::{BoardState, Input};
+use relog_recording::at_most;
 use serde::{Deserialize, Serialize};
 
 /// The unit of corrections to the clock, in nanoseconds.
@@ -49,8 +50,10 @@ pub struct Landmark {
     /// The arithmetic flags, which replay adopts.
     pub flags: u8,
     /// Words of RAM that were changing. They let translated code reject most candidates.
+    #[serde(deserialize_with = "at_most::<{ Sought::MAX_HINTS }, _, _>")]
     pub words: Vec<PhysAddr>,
     /// The same for the 64-bit lanes of the vector registers, numbered from 0 to 63.
+    #[serde(deserialize_with = "at_most::<{ Sought::MAX_HINTS }, _, _>")]
     pub lanes: Vec<u8>,
     /// The digest of the general registers, `words` and `lanes` that translated code computes.
     pub digest: u64,

@@ -160,11 +160,6 @@ impl Engine {
         self.shadow.revoke(&self.sandbox.monitor, memory);
         self.shadow.settle(&self.sandbox.monitor, memory);
     }
-
-    /// Makes the next checkpoint copy whatever the sandbox may have written.
-    pub(crate) fn mark_dirty(&self, memory: &mut Memory) {
-        self.shadow.mark_dirty(memory);
-    }
 }
 
 /// Moves `rip` back to an `int` instruction that has just raised `vector`.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use relog_cpu::{Source, Tracker, Unobserved};
+use relog_cpu::{Source, Unobserved};
 use relog_devices::Input;
 
 use super::{Machine, landmark};
@@ -113,16 +113,24 @@ impl Machine {
             }
         }
 
-        let Some(writer) = &mut self.writer else { return };
+        let Some(writer) = &self.writer else { return };
+        let full = writer.batch_is_full();
         let mut checkpoint = false;
         if writer.checkpoint_is_due(self.vm.time()) && now >= self.next_copy {
-            writer.mark_changed(self.vm.cpu.memory_mut().take_dirty(Tracker::Checkpoint));
-            checkpoint = writer.copy_ahead(self.vm.cpu.ram());
+            // KVM's writes are costly to find, so look for them only once all others are copied.
+            checkpoint = self.copy_ahead() && {
+                self.settle();
+                self.copy_ahead()
+            };
             self.next_copy = now + COPY_INTERVAL;
         }
-        if ending || checkpoint || writer.batch_is_full() || now >= self.batch_began + BATCH_TIME {
+        if ending || checkpoint || full || now >= self.batch_began + BATCH_TIME {
             self.end_batch(now, checkpoint);
         }
+    }
+
+    fn copy_ahead(&mut self) -> bool {
+        self.writer.as_mut().is_some_and(|writer| writer.copy_ahead(self.vm.cpu.memory_mut()))
     }
 
     fn end_batch(&mut self, now: u64, checkpoint: bool) {
@@ -135,11 +143,8 @@ impl Machine {
         let kvm = self.native.as_ref().map_or(Duration::ZERO, |native| native.time);
         writer.end_batch(self.vm.time(), EngineTime { kvm, translator: busy.saturating_sub(kvm) });
         if checkpoint {
-            if let Some(native) = &self.native {
-                native.engine.mark_dirty(self.vm.cpu.memory_mut());
-            }
-            writer.mark_changed(self.vm.cpu.memory_mut().take_dirty(Tracker::Checkpoint));
-            writer.checkpoint(self.vm.cpu.ram(), self.vm.state());
+            let state = self.vm.state();
+            writer.checkpoint(self.vm.cpu.memory_mut(), state);
         }
     }
 

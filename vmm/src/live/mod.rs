@@ -102,9 +102,8 @@ impl Machine {
     ) -> Result<Option<Saver>, Error> {
         header.host_cpu = format!("{} {}", relog_cpu::host_vendor(), relog_cpu::host_model());
         relog_recording::encode(&self.vm.cpu.profile(), &mut header.cpu_profile)?;
-        let used = self.vm.cpu.memory_mut().take_dirty(relog_cpu::Tracker::Checkpoint);
-        let writer =
-            Writer::start(output, &header, options, self.vm.cpu.ram(), self.vm.state(), used)?;
+        let state = self.vm.state();
+        let writer = Writer::start(output, &header, options, self.vm.cpu.memory_mut(), state)?;
         Ok(self.writer.insert(writer).saver())
     }
 

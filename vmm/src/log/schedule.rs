@@ -8,6 +8,8 @@ use relog_cpu::Frame;
 /// So many pages are copied in a few milliseconds.
 const FEW_FRAMES: usize = 4096;
 
+const MOST_SWEEPS: u32 = 8;
+
 /// A guest whose checkpoints pause it for long gets them seldom enough to run this much longer.
 const RUN_TO_PAUSE: u64 = 10;
 
@@ -22,6 +24,7 @@ pub struct Schedule {
     cursor: usize,
     /// The changed frames at the start of this sweep, if one has started.
     sweep: Option<usize>,
+    sweeps: u32,
     /// Whether the guest changes frames about as fast as they are copied.
     outrun: bool,
 }
@@ -29,7 +32,16 @@ pub struct Schedule {
 impl Schedule {
     pub fn new(interval: Option<u64>, frame_limit: usize) -> Self {
         let changed = vec![0; frame_limit.div_ceil(64)];
-        Self { interval, due: 0, changed, count: 0, cursor: 0, sweep: None, outrun: false }
+        Self {
+            interval,
+            due: 0,
+            changed,
+            count: 0,
+            cursor: 0,
+            sweep: None,
+            sweeps: 0,
+            outrun: false,
+        }
     }
 
     pub fn is_due(&self, now: u64) -> bool {
@@ -40,7 +52,7 @@ impl Schedule {
     pub fn restart(&mut self, now: u64, pause: u64) {
         let least = if self.outrun { pause.saturating_mul(1 + RUN_TO_PAUSE) } else { 0 };
         self.due = now.saturating_add(self.interval.unwrap_or(0).max(least));
-        (self.cursor, self.sweep, self.outrun) = (0, None, false);
+        (self.cursor, self.sweep, self.sweeps, self.outrun) = (0, None, 0, false);
     }
 
     pub fn mark(&mut self, frame: Frame) {
@@ -83,6 +95,8 @@ impl Schedule {
     fn advance(&mut self, at_start: usize) {
         self.cursor += 1;
         if self.cursor == self.changed.len() {
+            self.sweeps += 1;
+            self.outrun |= self.sweeps == MOST_SWEEPS;
             self.outrun |= self.count > FEW_FRAMES.max(at_start / 4 * 3);
             (self.cursor, self.sweep) = (0, Some(self.count));
         }

@@ -8,9 +8,10 @@ use std::thread;
 use std::time::Duration;
 
 use fastrand::Rng;
-use relog_cpu::{Cpu, Frame, PAGE_SIZE, Page, Profile, State};
+use relog_cpu::{Cpu, Frame, Memory, PAGE_SIZE, Page, Profile, State};
 use relog_devices::{Board, BoardConfig, DiskCompletion, Input};
 use relog_recording::{Effort, Error, Header, Kind, Level, Origin, Reader};
+use vm_memory::{Bytes, GuestAddress};
 
 use super::*;
 use crate::event::{Action, Event, Position, Progress};
@@ -96,9 +97,9 @@ struct Expected {
 
 impl Run {
     fn new(seed: u64, output: impl Write + Send + 'static, options: Options) -> Self {
-        let cpu = Cpu::new(Profile::host(), RAM_SIZE).unwrap();
+        let mut cpu = Cpu::new(Profile::host(), RAM_SIZE).unwrap();
         let header = Header::new(Level::Machine, Origin::Original);
-        let writer = Writer::start(output, &header, options, cpu.ram(), state(0), []).unwrap();
+        let writer = Writer::start(output, &header, options, cpu.memory_mut(), state(0)).unwrap();
         let expected = Expected { checkpoints: [(0, Pages::new())].into(), batches: Vec::new() };
         Self { rng: Rng::with_seed(seed), cpu, writer, now: 0, ram: Pages::new(), expected }
     }
@@ -111,7 +112,6 @@ impl Run {
             _ => noise(self.rng.u64(..), PAGE_SIZE).try_into().unwrap(),
         };
         self.cpu.memory_mut().write(frame.address(), &page).unwrap();
-        self.writer.mark_changed([frame]);
         self.ram.insert(frame, page);
         self.ram.retain(|_, page| !content::is_zero(page));
     }
@@ -132,7 +132,7 @@ impl Run {
         }
         self.send(batch);
         if self.writer.checkpoint_is_due(self.now) {
-            self.writer.checkpoint(self.cpu.ram(), state(self.now));
+            self.writer.checkpoint(self.cpu.memory_mut(), state(self.now));
             self.expected.checkpoints.insert(self.now, self.ram.clone());
         }
     }
@@ -186,10 +186,29 @@ fn a_block_is_stored_once_however_often_it_is_read_or_cached() {
         run.send(Batch { time, events: vec![disk_read(time, blocks.clone())], ..Batch::default() });
     }
     run.cpu.memory_mut().write(Frame(0).address(), &blocks).unwrap();
-    run.writer.mark_changed((0..64).map(Frame));
-    run.writer.checkpoint(run.cpu.ram(), state(run.now));
+    run.writer.checkpoint(run.cpu.memory_mut(), state(run.now));
     run.writer.finish().unwrap();
     assert!(disk.open().file_bytes() < blocks.len() as u64 + 3000);
+}
+
+#[test]
+fn a_frame_that_kvm_changes_back_after_it_was_copied_ahead_is_copied_again() {
+    let disk = Disk::with_room(usize::MAX);
+    let mut cpu = Cpu::new(Profile::host(), 32 << 20).unwrap();
+    let (memory, header) = (cpu.memory_mut(), Header::new(Level::Machine, Origin::Original));
+    let mut writer = Writer::start(disk.clone(), &header, options(), memory, state(0)).unwrap();
+    let write_unseen = |memory: &Memory, byte: u8| {
+        memory.ram().regions().write_obj(byte, GuestAddress(0)).unwrap();
+    };
+    (0..5000).for_each(|frame| memory.mark_dirty(Frame(frame)));
+    write_unseen(memory, 1);
+    while !writer.copy_ahead(memory) {}
+    write_unseen(memory, 0);
+    memory.settle(Frame(0));
+    writer.checkpoint(memory, state(1));
+    writer.finish().unwrap();
+    let checkpoint = Checkpoint::before(&disk.open(), 1).unwrap();
+    checkpoint.load_pages(|frame, _| panic!("{frame:?} is not zero")).unwrap();
 }
 
 #[test]

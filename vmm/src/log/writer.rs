@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{iter, mem};
 
-use relog_cpu::{Frame, PAGE_SIZE, Ram};
+use relog_cpu::{Memory, PAGE_SIZE, Tracker};
 use relog_recording::{Error, Header, Result};
 
 use super::encoder::Encoder;
@@ -56,18 +56,19 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// Starts a recording in the empty `output` with a snapshot of `state` and `ram`, whose frames
-    /// are zero apart from those that are `used`.
+    /// Starts a recording in the empty `output` with a snapshot of `state` and `memory`.
+    ///
+    /// The writer follows changes to `memory` with [`Tracker::Checkpoint`], which must be unused.
     pub fn start(
         output: impl Write + Send + 'static,
         header: &Header,
         options: Options,
-        ram: &Ram,
+        memory: &mut Memory,
         state: MachineState,
-        used: impl IntoIterator<Item = Frame>,
     ) -> Result<Self> {
-        let schedule = Schedule::new(options.checkpoint_interval().map(nanos), ram.frame_limit());
-        let saver = options.keep_last.map(|keep| Saver::new(keep, header, ram.frame_limit()));
+        let frame_limit = memory.ram().frame_limit();
+        let schedule = Schedule::new(options.checkpoint_interval().map(nanos), frame_limit);
+        let saver = options.keep_last.map(|keep| Saver::new(keep, header, frame_limit));
         let saver = saver.transpose()?;
         let stopped = Arc::new(AtomicBool::new(false));
         let log = LogThread {
@@ -80,8 +81,7 @@ impl Writer {
         let thread = thread::Builder::new().name("log".into()).spawn(|| log.run(messages))?;
         let batch = Batch::default();
         let mut writer = Self { queue, thread, stopped, saver, batch, batch_bytes: 0, schedule };
-        writer.mark_changed(used);
-        writer.checkpoint(ram, state);
+        writer.checkpoint(memory, state);
         Ok(writer)
     }
 
@@ -127,15 +127,10 @@ impl Writer {
         self.schedule.is_due(now) && !self.has_stopped()
     }
 
-    /// Names frames that may have been written. A checkpoint misses any write that is not named
-    /// after it happened.
-    pub fn mark_changed(&mut self, frames: impl IntoIterator<Item = Frame>) {
-        frames.into_iter().for_each(|frame| self.schedule.mark(frame));
-    }
-
     /// Copies a few megabytes of the changed frames, without ever waiting for the disk. Returns
     /// whether now is the time for the [`checkpoint`](Self::checkpoint).
-    pub fn copy_ahead(&mut self, ram: &Ram) -> bool {
+    pub fn copy_ahead(&mut self, memory: &mut Memory) -> bool {
+        self.note_changes(memory);
         for _ in 0..MESSAGES_AHEAD_AT_ONCE {
             if self.queue.backlog() >= AHEAD_BYTES {
                 return false;
@@ -143,17 +138,20 @@ impl Writer {
             if self.schedule.is_ready() {
                 return true;
             }
-            self.copy_pages(ram);
+            self.copy_pages(memory);
         }
         false
     }
 
-    /// Takes a checkpoint, which must come right after [`end_batch`](Self::end_batch).
-    pub fn checkpoint(&mut self, ram: &Ram, state: MachineState) {
+    /// Takes a checkpoint, which must come right after [`end_batch`](Self::end_batch), with
+    /// every write of the other engine [settled](Memory::settle).
+    pub fn checkpoint(&mut self, memory: &mut Memory, state: MachineState) {
         debug_assert_eq!(self.batch_bytes, 0, "checkpoints lie between batches");
-        let (started, now, pages) = (Instant::now(), state.time(), self.schedule.remaining());
+        let started = Instant::now();
+        self.note_changes(memory);
+        let (now, pages) = (state.time(), self.schedule.remaining());
         while self.schedule.remaining() > 0 && !self.has_stopped() {
-            self.copy_pages(ram);
+            self.copy_pages(memory);
         }
         self.queue.send(Message::Checkpoint(Box::new(state)), size_of::<MachineState>());
         let pause = nanos(started.elapsed());
@@ -167,14 +165,24 @@ impl Writer {
         self.thread.join().unwrap_or_else(|_| Err(io::Error::other("the log thread died").into()))
     }
 
-    fn copy_pages(&mut self, ram: &Ram) {
+    fn note_changes(&mut self, memory: &mut Memory) {
+        let changed = memory.take_dirty(Tracker::Checkpoint);
+        changed.into_iter().for_each(|frame| self.schedule.mark(frame));
+    }
+
+    fn copy_pages(&mut self, memory: &mut Memory) {
         let mut pages = Vec::with_capacity(PAGES_IN_MESSAGE.min(self.schedule.remaining()));
         let frames = iter::from_fn(|| self.schedule.next_frame()).take(PAGES_IN_MESSAGE);
         for frame in frames {
-            if let Some(page) = ram.page(frame) {
+            // KVM's writes show only as a changed hash. If that were not the hash of this copy, the
+            // frame could change back unseen.
+            memory.settle(frame);
+            if let Some(page) = memory.ram().page(frame) {
                 pages.push((frame, *page));
             }
         }
+        // What settling found is in the copies.
+        memory.take_dirty(Tracker::Checkpoint);
         let bytes = pages.len() * PAGE_SIZE;
         self.queue.send(Message::Pages(pages), bytes);
     }
