@@ -31,7 +31,7 @@ pub fn run(Args { file, console }: Args) -> Result {
             Stop::Output(output) => print(&output, console)?,
             Stop::Gap(gap) if !gap.is_empty() => {
                 let (start, end) = (text::seconds(gap.start), text::seconds(gap.end));
-                tracing::info!("skipping from {start:.6} s to {end:.6} s");
+                eprintln!("relog: skipping from {start:.6} s to {end:.6} s");
             }
             Stop::End => return Ok(()),
             _ => {}

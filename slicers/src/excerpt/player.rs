@@ -261,7 +261,8 @@ impl Player {
     ) -> Result<Option<Stop>> {
         match record {
             Record::Advance { instructions, nanos } => self.aim(instructions, nanos)?,
-            Record::Enter { trap, flags, .. } => {
+            Record::Enter { trap, flags, raised } => {
+                scene.entry_imposed = !raised;
                 if let Some(exit) = blocked.filter(|&exit| exit != Exit::Trap(trap)) {
                     return Err(self.unexpected(scene, exit));
                 }
@@ -304,7 +305,10 @@ impl Player {
                 let registers = delta.apply(&Registers::default());
                 scene.roster.park(thread, Parked { registers, hidden: delta.hidden() });
             }
-            Record::Stitched => return Ok(Some(Stop::Stitched)),
+            Record::Stitched { in_thread } => {
+                scene.starts_in_thread = in_thread && self.level == Level::Machine;
+                return Ok(Some(Stop::Stitched));
+            }
         }
         Ok(None)
     }

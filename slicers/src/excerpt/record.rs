@@ -58,8 +58,9 @@ pub(crate) enum Record<'a> {
     System(Box<System>),
     /// A thread that is not running has these registers, relative to those after a reset.
     Parked(Tid, Delta),
-    /// The snapshot or stitch is complete.
-    Stitched,
+    /// The snapshot or stitch is complete. A machine may be in the table's running thread there, or
+    /// in the kernel, or in user mode with the return still to be reported.
+    Stitched { in_thread: bool },
 }
 
 /// A change to memory. Unknown bytes are zero, except in a hidden frame.

@@ -30,7 +30,7 @@ fn payload(sum: u64, instructions: u64) -> Vec<u8> {
         event(Change::Started { parent: None, name, program, threads, since: None }),
         Record::Edit(Edit::Page { frame, bytes: PROGRAM }),
         Record::Edit(Edit::Map { space, page: CODE, frame: Some(frame) }),
-        Record::Stitched,
+        Record::Stitched { in_thread: false },
         event(Change::Running { thread, space }),
         Record::Resume(Delta::new(&Registers::default(), none, &first, none)),
         Record::Advance { instructions: 1, nanos: 0 },
@@ -44,7 +44,7 @@ fn payload(sum: u64, instructions: u64) -> Vec<u8> {
         Record::Edit(Edit::Copy { from: frame, to: Frame(frame.0 + 1) }),
         Record::Edit(Edit::Hide(frame)),
         Record::Edit(Edit::Drop(space)),
-        Record::Stitched,
+        Record::Stitched { in_thread: false },
     ];
     let mut payload = Vec::new();
     records.iter().for_each(|record| encode(record, &mut payload).unwrap());

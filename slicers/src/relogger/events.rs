@@ -114,7 +114,10 @@ impl Relogger {
             self.ledger.make_stale(replay.cpu().ram(), frame);
         }
         match stop {
-            Stop::Entering(trap) => self.entering = Some(Entering::new(*trap)),
+            Stop::Entering(trap) => {
+                self.entering = Some(Entering::new(*trap));
+                self.unrepeatable |= replay.was_entry_imposed() && is_raised(*trap, self.level);
+            }
             Stop::Gap(gap) => self.input_gap = Some(gap.clone()),
             Stop::Stitched => self.input_gap = None,
             _ => {}

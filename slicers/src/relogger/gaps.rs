@@ -82,7 +82,7 @@ impl Relogger {
             self.push(&Record::Registers(delta));
             self.push(&Record::System(Box::new(cpu.system().clone())));
         }
-        self.push(&Record::Stitched);
+        self.push(&Record::Stitched { in_thread: replay.running().is_some() });
         (self.phase, self.unrepeatable) = (Phase::Keeping, true);
     }
 

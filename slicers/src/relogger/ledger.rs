@@ -38,13 +38,13 @@ impl<'a> Input<'a> {
         self.ram.page(frame).unwrap_or(&[0; PAGE_SIZE])
     }
 
-    /// The bytes that the input has and the filter allows.
-    fn usable(&self, frame: Frame) -> ByteSet {
+    /// The bytes that the input has and the filter allows. It has any that are being `modified`.
+    fn usable(&self, frame: Frame, modified: Range<usize>) -> ByteSet {
         let present = if self.known.is_whole(frame) || self.known.is_hidden(frame) {
             self.known.bytes(frame)
         } else {
             // The input learns of the bytes that its instructions wrote only at its next stop.
-            self.known.bytes(frame) | ByteSet::nonzero(self.page(frame))
+            self.known.bytes(frame) | ByteSet::nonzero(self.page(frame)) | ByteSet::of(modified)
         };
         self.filter.secret(frame).map_or(present, |secret| present & !secret)
     }
@@ -202,7 +202,8 @@ impl Ledger {
     }
 
     fn store(&mut self, input: Input, frame: Frame, need: &Need, when: When, hint: Hint) {
-        let (usable, page) = (input.usable(frame), input.page(frame));
+        let modified = if let Need::Modify(range) = need { range.clone() } else { 0..0 };
+        let (usable, page) = (input.usable(frame, modified), input.page(frame));
         // A page of zeros shows nothing of the gap.
         let from_gap = self.written_in_gap.contains(&frame) && *page != [0; PAGE_SIZE];
         let by_page = |from_gap| input.filter.granularity(frame, from_gap) == Granularity::Page;
@@ -295,9 +296,6 @@ impl Ledger {
     /// Notes that something that is not kept is about to write a frame. `replaces_all` says that
     /// nothing of its old contents will be left.
     pub fn note_foreign_write(&mut self, ram: &Ram, frame: Frame, replaces_all: bool) {
-        if self.out.is_open() {
-            self.moved.insert(frame);
-        }
         if self.in_gap {
             self.written_in_gap.insert(frame);
         } else if replaces_all {
@@ -307,6 +305,9 @@ impl Ledger {
     }
 
     pub fn make_stale(&mut self, ram: &Ram, frame: Frame) {
+        if self.out.is_open() {
+            self.moved.insert(frame);
+        }
         if let (Some(held @ Held { before: None, .. }), Some(page)) =
             (self.frames.get_mut(&frame), ram.page(frame))
         {
@@ -346,7 +347,7 @@ impl Ledger {
         let store_changes = input.filter.granularity(frame, false) == Granularity::Page;
         self.edit(input, frame, When::Now, |held, edits| {
             name_address(held, edits, address);
-            held.renew(edits, input.usable(frame), store_changes);
+            held.renew(edits, input.usable(frame, 0..0), store_changes);
         });
         self.moved.insert(frame);
         self.evictions.push(frame);

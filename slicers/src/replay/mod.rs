@@ -72,14 +72,14 @@ impl Replay {
         if let Source::Original(original) = &mut replay.source {
             original.follow_processes(&mut replay.status.scene.roster);
         }
-        replay.resume_if_in_user_mode();
+        replay.resume_if_in_thread();
         Ok(replay)
     }
 
     /// Opens a recording at its start, and spends no time on the processes of an original.
     pub fn plain(recording: &Reader) -> Result<Self> {
         let mut replay = Self::without_tracking(recording, 0)?;
-        replay.resume_if_in_user_mode();
+        replay.resume_if_in_thread();
         Ok(replay)
     }
 
@@ -96,7 +96,9 @@ impl Replay {
         let (source, scene) = match recording.header().origin {
             Origin::Original => {
                 let original = Original::open(recording, from)?;
-                (Source::Original(Box::new(original)), Scene::new(Known::everything()))
+                let starts_in_thread = original.replayer.cpu().system().is_user();
+                let scene = Scene { starts_in_thread, ..Scene::new(Known::everything()) };
+                (Source::Original(Box::new(original)), scene)
             }
             Origin::Excerpt => {
                 let mut scene = Scene::new(Known::default());
@@ -184,7 +186,7 @@ impl Replay {
             }
             Stop::Stitched => {
                 self.status.gap = None;
-                self.resume_if_in_user_mode();
+                self.resume_if_in_thread();
             }
             _ => {}
         }
@@ -204,8 +206,8 @@ impl Replay {
         self.status.user_until = Some(u64::MAX);
     }
 
-    fn resume_if_in_user_mode(&mut self) {
-        if self.level() == Level::Machine && self.cpu().system().is_user() {
+    fn resume_if_in_thread(&mut self) {
+        if self.status.scene.starts_in_thread {
             self.resume();
         }
     }
@@ -213,6 +215,11 @@ impl Replay {
     /// The trap that [`Stop::Entering`] announced, until it is delivered.
     pub(crate) fn entering(&self) -> Option<Trap> {
         self.status.entry.filter(|&(count, _)| count == self.count()).map(|(_, trap)| trap)
+    }
+
+    /// Whether the last kernel entry came without an attempt at the instruction that caused it.
+    pub(crate) fn was_entry_imposed(&self) -> bool {
+        self.status.scene.entry_imposed
     }
 
     /// Like [`Self::entering`], but also if [`Stop::Time`] has come before the announcement.

@@ -22,6 +22,10 @@ pub(crate) struct Scene {
     pub roster: Roster,
     /// The registers that the last injection left out.
     pub hidden_registers: RegisterSet,
+    /// Whether the last kernel entry was imposed on the processor, which did not try an instruction.
+    pub entry_imposed: bool,
+    /// Whether a thread is running where the last stitch or the snapshot leaves a machine.
+    pub starts_in_thread: bool,
     /// What was written from outside since the last stop.
     pub injected: Vec<Injected>,
     /// The frames that went out of date since the last stop, without being written.
@@ -34,6 +38,8 @@ impl Scene {
             known: Arc::new(known),
             roster: Roster::default(),
             hidden_registers: RegisterSet::EMPTY,
+            entry_imposed: false,
+            starts_in_thread: false,
             injected: Vec::new(),
             hidden_frames: Vec::new(),
         }
