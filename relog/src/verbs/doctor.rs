@@ -4,6 +4,7 @@ use std::{fs::File, io::ErrorKind};
 
 use relog_cpu::Profile;
 use relog_images::{Cache, Guest, Kernel, find_program};
+use relog_vmm::Machine;
 
 use crate::error::{Error, FAILURE, Result};
 
@@ -55,7 +56,8 @@ fn default_guest() -> Finding {
 
 fn kvm() -> Finding {
     let Err(error) = File::options().read(true).write(true).open("/dev/kvm") else {
-        return Ok("user code is recorded at native speed".into());
+        Machine::probe_kvm().map_err(|error| error.to_string())?;
+        return Ok("user code runs natively while recording".into());
     };
     let fix = match error.kind() {
         ErrorKind::PermissionDenied => {

@@ -64,6 +64,13 @@ pub struct Machine {
 }
 
 impl Machine {
+    /// Tries whether this host can run the KVM engine.
+    pub fn probe_kvm() -> Result<(), Error> {
+        const SOME_RAM: u64 = 1 << 20;
+        let cpu = Cpu::new(Profile::host(), SOME_RAM)?;
+        Engine::new(&cpu).map(drop)
+    }
+
     /// Loads a kernel, ready to run.
     pub fn boot(image: &BootImage, mut host: Host, accel: Accel) -> Result<Self, Error> {
         let config = host.board_config();
