@@ -4,36 +4,44 @@
 use fastrand::Rng;
 use relog_cpu::{Cpu, Tracker};
 
-pub(crate) struct Chaos(Rng);
+pub(crate) struct Chaos {
+    rng: Rng,
+    /// The count at which it next acts.
+    next: u64,
+}
 
 impl Chaos {
     pub(crate) fn from_environment() -> Option<Self> {
         let seed = std::env::var("RELOG_CHAOS").ok().filter(|seed| !seed.is_empty())?;
         let fold = |sum: u64, byte: u8| sum.wrapping_mul(31).wrapping_add(byte.into());
-        Some(Self(Rng::with_seed(seed.bytes().fold(0, fold))))
+        Some(Self { rng: Rng::with_seed(seed.bytes().fold(0, fold)), next: 0 })
     }
 
     /// A number up to `2.pow(bits)`, as likely to have any length.
     pub(crate) fn up_to(&mut self, bits: u32) -> u64 {
-        let length = self.0.u32(..=bits);
-        self.0.u64(1..=1 << length)
+        let length = self.rng.u32(..=bits);
+        self.rng.u64(1..=1 << length)
     }
 
     pub(crate) fn one_in(&mut self, odds: u32) -> bool {
-        self.0.u32(..odds) == 0
+        self.rng.u32(..odds) == 0
     }
 
     /// Perhaps disturbs the processor's caches, and returns a count at which to stop it.
     pub(crate) fn disturb(&mut self, cpu: &mut Cpu) -> u64 {
-        match self.0.u32(..20_000) {
+        if cpu.count() < self.next {
+            return self.next;
+        }
+        match self.rng.u32(..10_000) {
             0 => {
                 cpu.flush_code();
                 cpu.swap_check_form();
             }
-            1..40 => cpu.memory_mut().flush_tlb(),
-            40..200 => _ = cpu.memory_mut().take_dirty(Tracker::Landmark),
+            1..60 => cpu.memory_mut().flush_tlb(),
+            60..400 => _ = cpu.memory_mut().take_dirty(Tracker::Landmark),
             _ => {}
         }
-        cpu.count().saturating_add(self.up_to(20))
+        self.next = cpu.count().saturating_add(self.up_to(20));
+        self.next
     }
 }

@@ -14,7 +14,7 @@ fn index(mode: Mode) -> usize {
     MODES.iter().position(|&known| known == mode).unwrap()
 }
 
-fn program(name: &str) -> PathBuf {
+pub fn program(name: &str) -> PathBuf {
     compile(&format!("exact/{name}"))
 }
 
@@ -23,11 +23,15 @@ fn recording(mode: Mode) -> &'static Recording {
     RECORDINGS[index(mode)].get_or_init(|| Recording::with(mode, run_all))
 }
 
-/// Adds a guest that runs every program, each between its name and its status.
+/// Runs every program, each between its name and its status.
+pub fn script() -> String {
+    format!("for p in {}; do echo \"== $p\"; $p; echo \"== $?\"; done", ALL.join(" "))
+}
+
+/// Adds a guest that runs the script.
 fn run_all(record: Run) -> Run {
-    let script = format!("for p in {}; do echo \"== $p\"; $p; echo \"== $?\"; done", ALL.join(" "));
     let copies = ALL.iter().map(|name| format!("--copy={}:/bin/", program(name).display()));
-    record.args(copies).args(["--", "sh", "-c", &script])
+    record.args(copies).args(["--", "sh", "-c", &script()])
 }
 
 /// One slice of all the programs, from which each is cut again without replaying the boot.
@@ -126,7 +130,7 @@ fn a_thousand_rounds_of_chaos_on_a_busy_host_verify() {
 
 macro_rules! programs {
     ($($name:ident,)*) => {
-        const ALL: &[&str] = &[$(stringify!($name)),*];
+        pub const ALL: &[&str] = &[$(stringify!($name)),*];
         $(mod $name {
             use super::{MODES, check_program};
             #[test]

@@ -17,4 +17,5 @@ mod real_programs;
 mod rootfs;
 mod running;
 mod stages;
+mod stock_kvm;
 mod web;
