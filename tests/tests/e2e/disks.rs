@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use relog_tests::{Mode, Recording, Run, debian_root_with, disk_image, relog, scratch};
+use relog_tests::{Mode, Recording, Run, debian_root_with, disk_image, relog, relog_binary, scratch};
 
 const MIB: usize = 1 << 20;
 
@@ -47,6 +47,26 @@ fn disks_are_locked_read_and_written_and_each_block_is_recorded_once() {
     fs::write(source, "changed").unwrap();
     fs::remove_file(target).unwrap();
     recording.assert_replays();
+}
+
+/// strace stands in for a host disk that takes three seconds to fail a flush.
+#[test]
+fn a_flush_is_the_hosts_and_the_guest_runs_on_meanwhile() {
+    let disk = image(&[0; 4096]);
+    let script = "(dd if=/dev/null of=/dev/vda conv=fsync || echo failed) & head -n 1; wait";
+    let mut traced = Run::new("strace")
+        .args(["--follow-forks", "--seccomp-bpf", "--quiet=all", "--output=/dev/stdout"])
+        .args(["--trace=fdatasync", "--signal=none", "--inject=fdatasync:error=EIO:delay_enter=3s"])
+        .arg(relog_binary())
+        .args(["run", "--accel=soft", &format!("--disk={}", disk.display())])
+        .args(["--", "sh", "-c", script])
+        .spawn();
+    traced.wait_for("fdatasync(");
+    traced.send("running\n");
+    let run = traced.wait().with_status(0);
+    let order = ["running", "EIO", "failed"].map(|text| run.text().find(text));
+    assert!(order[0].is_some() && order.is_sorted(), "{run}");
+    assert!(run.stderr.contains(&format!("I/O error from {}", disk.display())), "{run}");
 }
 
 #[test]
