@@ -27,6 +27,7 @@ mod time;
 
 pub use byte_set::ByteSet;
 pub use error::{Divergence, Error, Place, Result};
+pub use excerpt::survey;
 pub use known::Known;
 pub use relogger::{Filter, Granularity, Options, Relogger, Scope, Totals};
 pub use replay::{Injected, Output, Replay, Saved, Stop, Stream, verify};

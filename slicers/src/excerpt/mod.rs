@@ -10,6 +10,7 @@ mod cursor;
 mod inject;
 mod player;
 mod record;
+mod survey;
 mod tables;
 #[cfg(test)]
 mod tests;
@@ -17,5 +18,6 @@ mod writer;
 
 pub(crate) use player::{Player, Saved};
 pub(crate) use record::{Check, Edit, OUTPUT_RANGES, Record, Start, user_system};
+pub use survey::survey;
 pub(crate) use tables::FIRST_DATA_FRAME;
 pub(crate) use writer::{ExcerptWriter, When};

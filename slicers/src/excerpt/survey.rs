@@ -1,0 +1,30 @@
+//! Reads the processes of an excerpt without running it.
+
+use relog_introspect::ProcessTable;
+use relog_recording::{Kind, Origin, Reader};
+
+use super::cursor::Cursor;
+use super::{Record, Start};
+use crate::{Error, Result};
+
+/// The process table at the end of an excerpt. Nothing is replayed, so nothing is checked.
+pub fn survey(recording: &Reader) -> Result<ProcessTable> {
+    let mut chunks = recording.chunks();
+    let is_excerpt = recording.header().origin == Origin::Excerpt;
+    let first = chunks.next().transpose()?.filter(|chunk| is_excerpt && chunk.kind == Kind::State);
+    let first = first.ok_or_else(|| Error::malformed("it does not start as an excerpt does"))?;
+    let Start { mut time, .. } = recording.read_value(&first)?;
+    let (mut cursor, mut table) = (Cursor::new(recording.clone(), chunks), ProcessTable::default());
+    while let Some(upcoming) = cursor.peek()? {
+        let (record, length) = upcoming.decode()?;
+        cursor.skip(length);
+        match record {
+            Record::Advance { nanos, .. } | Record::Gap { nanos } => {
+                time = time.saturating_add(nanos)
+            }
+            Record::Process(event) => table.apply(time, &event),
+            _ => {}
+        }
+    }
+    Ok(table)
+}
