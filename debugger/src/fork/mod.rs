@@ -1,0 +1,218 @@
+//! Replay forking: a throwaway copy of one thread, which a debugger may change and run.
+//!
+//! A fork has a processor of its own and only ever reads the replay, so it cannot disturb it.
+
+mod pages;
+
+use std::collections::BTreeSet;
+
+use relog_cpu::bits::vector;
+use relog_cpu::{Cpu, Exit, PAGE_SIZE, Profile, Registers, Source, System, Trap, VirtAddr, gpr};
+use relog_introspect::{Rights, Tid};
+
+use pages::Pages;
+
+/// How much memory a fork can use.
+const RAM: u64 = 256 << 20;
+/// How far below its starting point the stack may grow.
+const STACK: u64 = 1 << 20;
+/// The bytes below the stack pointer that a function may still be using.
+const RED_ZONE: u64 = 128;
+/// Where the fork's own mappings go: far from Linux's programs, heaps, libraries and stacks.
+const HEAP: u64 = 0x3000_0000_0000;
+/// The system calls `exit` and `exit_group`.
+const EXITS: [u64; 2] = [60, 231];
+/// The most that one `write` prints.
+const MAX_WRITE: u64 = 4096;
+
+/// The memory that a fork starts with.
+pub(crate) trait Parent {
+    /// Reads from `at`, and returns how many leading bytes are known.
+    fn read(&self, at: VirtAddr, bytes: &mut [u8]) -> usize;
+    /// The rights of the page, if it is mapped.
+    fn rights(&self, at: VirtAddr) -> Option<Rights>;
+}
+
+/// Why a fork stopped running.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Outcome {
+    /// It ran as far as it was told to.
+    Paused,
+    Breakpoint,
+    /// It wrote this to standard output or error.
+    Printed(Vec<u8>),
+    /// It cannot go on.
+    Failed(Failure),
+}
+
+/// Why a fork cannot go on.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(crate) enum Failure {
+    #[error("it needs the memory at {0}, which the recording does not hold")]
+    Unknown(VirtAddr),
+    #[error("it has no access to the memory at {0}")]
+    Fault(VirtAddr),
+    #[error("it raised exception {0}")]
+    Exception(u8),
+    #[error("it tried to exit")]
+    Exit,
+    #[error("it needs the kernel or a device")]
+    Outside,
+}
+
+/// A copy of one thread and, as it uses them, of its pages.
+pub(crate) struct Fork {
+    cpu: Cpu,
+    pages: Pages,
+    thread: Option<Tid>,
+    /// The instruction and stack pointers at the start.
+    home: (u64, u64),
+    time: u64,
+    failed_at: Option<u64>,
+}
+
+impl Fork {
+    /// Forks at guest time `time`.
+    pub fn new(profile: Profile, system: &System, time: u64) -> Result<Self, relog_cpu::Error> {
+        let mut cpu = Cpu::new(profile, RAM)?;
+        cpu.set_system(System { cr3: pages::ROOT.0, ..system.clone() });
+        Ok(Self { cpu, pages: Pages::new(HEAP), thread: None, home: (0, 0), time, failed_at: None })
+    }
+
+    /// Makes the fork a copy of `thread`. It keeps its memory.
+    pub fn adopt(&mut self, thread: Tid, registers: Registers) {
+        let top = registers.gpr[gpr::RSP];
+        (self.thread, self.home) = (Some(thread), (registers.rip, top));
+        self.pages.stack = top.saturating_sub(STACK)..top.saturating_sub(RED_ZONE);
+        *self.cpu.registers_mut() = registers;
+    }
+
+    /// The thread that this is a copy of.
+    pub fn thread(&self) -> Option<Tid> {
+        self.thread
+    }
+
+    /// Whether it has run any instruction.
+    pub fn has_run(&self) -> bool {
+        self.cpu.count() > 0 || self.failed_at.is_some()
+    }
+
+    pub fn registers(&self) -> &Registers {
+        self.cpu.registers()
+    }
+
+    pub fn registers_mut(&mut self) -> &mut Registers {
+        self.cpu.registers_mut()
+    }
+
+    /// Whether the thread has been sent elsewhere, as it is during a call, and can go on there.
+    pub fn is_away(&self) -> bool {
+        let Registers { rip, gpr, .. } = self.registers();
+        self.thread.is_some() && (*rip, gpr[gpr::RSP]) != self.home && self.failed_at != Some(*rip)
+    }
+
+    /// Reads from `at`, and returns how many leading bytes are known.
+    pub fn read(&self, parent: &dyn Parent, at: VirtAddr, bytes: &mut [u8]) -> usize {
+        for (at, range) in at.pieces(bytes.len()) {
+            let piece = &mut bytes[range.clone()];
+            let own = self.pages.read(self.cpu.ram(), at, piece);
+            let length = own.unwrap_or_else(|| parent.read(at, piece));
+            if length < range.len() {
+                return range.start + length;
+            }
+        }
+        bytes.len()
+    }
+
+    /// Writes to mapped memory, whatever its rights.
+    pub fn write(&mut self, parent: &dyn Parent, at: VirtAddr, bytes: &[u8]) -> Option<()> {
+        at.pieces(bytes.len()).try_for_each(|(at, range)| {
+            self.pages.fetch(self.cpu.memory_mut(), parent, at)?;
+            self.pages.write(self.cpu.memory_mut(), at, &bytes[range])
+        })
+    }
+
+    /// Runs at most `instructions`.
+    pub fn run(
+        &mut self,
+        parent: &dyn Parent,
+        breakpoints: &BTreeSet<VirtAddr>,
+        instructions: u64,
+    ) -> Outcome {
+        self.cpu.set_breakpoints(breakpoints.iter().copied());
+        let limit = self.cpu.count() + instructions;
+        loop {
+            let failure = match self.cpu.run(limit, &mut self.pages) {
+                Exit::Limit => return Outcome::Paused,
+                Exit::Breakpoint => return Outcome::Breakpoint,
+                Exit::Stopped => Failure::Unknown(self.pages.wanted),
+                Exit::Read(Source::Clock | Source::Random) => {
+                    self.cpu.supply(self.time + self.cpu.count());
+                    continue;
+                }
+                Exit::Trap(Trap::Syscall) if EXITS.contains(&self.registers().gpr[gpr::RAX]) => {
+                    Failure::Exit
+                }
+                Exit::Trap(Trap::Syscall) => match self.system_call(parent) {
+                    Some(outcome) => return outcome,
+                    None => continue,
+                },
+                Exit::Trap(Trap::Exception(fault)) if fault.vector == vector::PAGE_FAULT => {
+                    // gdb makes a call return to a breakpoint on the stack, which cannot be fetched.
+                    let rip = VirtAddr(self.registers().rip);
+                    if fault.address == rip && breakpoints.contains(&rip) {
+                        return Outcome::Breakpoint;
+                    }
+                    if !self.pages.has(fault.address)
+                        && self.pages.fetch(self.cpu.memory_mut(), parent, fault.address).is_some()
+                    {
+                        continue;
+                    }
+                    Failure::Fault(fault.address)
+                }
+                Exit::Trap(Trap::Exception(exception)) => Failure::Exception(exception.vector),
+                _ => Failure::Outside,
+            };
+            self.failed_at = Some(self.registers().rip);
+            return Outcome::Failed(failure);
+        }
+    }
+
+    /// Stands in for a kernel, just enough to print and to allocate. Nothing reaches the host.
+    fn system_call(&mut self, parent: &dyn Parent) -> Option<Outcome> {
+        const WRITE: u64 = 1;
+        const MMAP: u64 = 9;
+        const MUNMAP: u64 = 11;
+        const BRK: u64 = 12;
+        const MAP_FIXED: u64 = 0x10;
+        const MAP_ANONYMOUS: u64 = 0x20;
+        const EFAULT: u64 = 14u64.wrapping_neg();
+        const ENOSYS: u64 = 38u64.wrapping_neg();
+
+        let [number, first, second, third, fourth] =
+            [gpr::RAX, gpr::RDI, gpr::RSI, gpr::RDX, gpr::R10].map(|i| self.registers().gpr[i]);
+        let mut outcome = None;
+        let result = match number {
+            WRITE if first == 1 || first == 2 => {
+                let mut text = vec![0; third.min(MAX_WRITE) as usize];
+                let length = self.read(parent, VirtAddr(second), &mut text);
+                text.truncate(length);
+                outcome = Some(Outcome::Printed(text));
+                if length == 0 && third != 0 { EFAULT } else { length as u64 }
+            }
+            MMAP if fourth & (MAP_ANONYMOUS | MAP_FIXED) == MAP_ANONYMOUS && second <= RAM => {
+                let start = self.pages.heap.end;
+                self.pages.heap.end += second.next_multiple_of(PAGE_SIZE as u64);
+                start
+            }
+            // A break that does not move sends `malloc` to `mmap`.
+            MUNMAP | BRK => 0,
+            _ => ENOSYS,
+        };
+        self.cpu.dismiss_trap();
+        let registers = self.cpu.registers_mut();
+        registers.gpr[gpr::RAX] = result;
+        registers.rip = registers.rip.wrapping_add(crate::SYSCALL_LENGTH);
+        outcome
+    }
+}

@@ -1,0 +1,93 @@
+//! The `monitor` commands.
+
+use std::fmt::Write;
+
+use gdbstub::target::ext::monitor_cmd::{ConsoleOutput, MonitorCmd};
+use relog_slicers::{Seconds, kept_time};
+
+use super::target::Target;
+use crate::{Result, Usage};
+
+const HELP: &str = "\
+monitor when             the time and the position
+monitor goto TIME        go to a time, such as 1.5s or 250ms
+monitor goto @POSITION   go to a position, as `monitor when` and `relog query` print it
+monitor goto start|end   go to either end
+monitor ps               the processes that exist now; * marks the one that ran last
+monitor checkpoints      how much memory the checkpoints take
+monitor sync             make the next `continue` stop at once, so that gdb catches up with a goto";
+
+impl MonitorCmd for Target {
+    fn handle_monitor_cmd(&mut self, command: &[u8], mut out: ConsoleOutput<'_>) -> Result<()> {
+        let command = String::from_utf8_lossy(command);
+        let answer = match command.split_whitespace().collect::<Vec<_>>()[..] {
+            ["when"] => self.when(),
+            ["goto", place] => self.go_to(place)?,
+            ["ps"] => self.ps(),
+            ["checkpoints"] => {
+                let Usage { checkpoints, bytes, budget } = self.session.usage();
+                format!("{checkpoints} checkpoints take {} of {} KiB", bytes >> 10, budget >> 10)
+            }
+            ["sync"] => {
+                self.stop_at_once();
+                String::new()
+            }
+            [] | ["help"] => HELP.into(),
+            _ => format!("relog has no command {command:?}; it has these:\n{HELP}"),
+        };
+        // A packet a line, since a long table would overflow one.
+        for line in answer.lines() {
+            let _ = writeln!(out, "{line}");
+            out.flush();
+        }
+        Ok(())
+    }
+}
+
+impl Target {
+    fn when(&self) -> String {
+        let replay = self.session.replay();
+        format!("time {}s, position @{}", Seconds(replay.time()), replay.count())
+    }
+
+    /// Moves, and says where to or why not.
+    fn go_to(&mut self, place: &str) -> Result<String> {
+        let kept = &self.session.replay().recording().summary().intervals;
+        match (place, place.strip_prefix('@').map(str::parse)) {
+            ("start", _) if self.session.began_late() => {
+                self.session.go_to_time(kept.first().map_or(0, |kept| kept.start))?;
+            }
+            ("start", _) => self.session.go_to(0)?,
+            ("end", _) => self.session.go_to(u64::MAX)?,
+            (_, Some(Ok(count))) => self.session.go_to(count)?,
+            (_, Some(Err(_))) => return Ok("a position looks like @123456".into()),
+            (_, None) => {
+                let check = |time| kept_time(time, kept).map_err(|error| error.to_string());
+                match (self.parse_time)(place).and_then(check) {
+                    Ok(time) => self.session.go_to_time(time)?,
+                    Err(refusal) => return Ok(refusal),
+                }
+            }
+        }
+        self.leave_position();
+        Ok(self.when())
+    }
+
+    fn ps(&self) -> String {
+        let table = self.session.replay().processes();
+        let running = table.running().map(|running| running.process);
+        let mut text =
+            format!("  {:>7} {:>7} {:>7}  {:<16} COMMAND", "PID", "PPID", "THREADS", "NAME");
+        for process in table.processes().iter().filter(|process| process.end.is_none()) {
+            let mark = if running == Some(process.id) { '*' } else { ' ' };
+            let (pid, parent) = (process.id.pid, process.parent.map_or(0, |parent| parent.pid));
+            let words: Vec<_> = process.program.argv.iter().map(ToString::to_string).collect();
+            let (threads, name, command) = (process.threads.len(), &process.name, words.join(" "));
+            let _ = write!(
+                text,
+                "\n{mark} {pid:>7} {parent:>7} {threads:>7}  {name:<16} {command:.200}"
+            );
+        }
+        text
+    }
+}

@@ -1,0 +1,344 @@
+//! Carries out what the client asks for when it resumes, and words the stop.
+
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+
+use gdbstub::common::{Signal, Tid as ClientTid};
+use gdbstub::stub::MultiThreadStopReason as Why;
+use gdbstub::target::ext::base::multithread::{
+    MultiThreadRangeStepping, MultiThreadRangeSteppingOps, MultiThreadResume,
+    MultiThreadSchedulerLocking, MultiThreadSchedulerLockingOps, MultiThreadSingleStep,
+    MultiThreadSingleStepOps,
+};
+use gdbstub::target::ext::base::reverse_exec::{
+    ReplayLogPosition, ReverseCont, ReverseContOps, ReverseStep, ReverseStepOps,
+};
+use gdbstub::target::ext::breakpoints::WatchKind;
+use relog_introspect::{ExitStatus, Tid};
+use relog_slicers::{Output, Seconds};
+
+use super::inspect::View;
+use super::target::{Target, from_client, to_client};
+use super::{Connection, signals};
+use crate::fork::{Fork, Outcome};
+use crate::{Error, Halt, Plan, Reason, Result, User, hex};
+
+/// The instructions that a fork runs between two looks for Ctrl-C.
+const FORK_STRIDE: u64 = 1_000_000;
+
+/// Which way to go.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Motion {
+    #[default]
+    Forward,
+    ContinueBack,
+    StepBack,
+}
+
+/// What the client has asked for.
+#[derive(Default)]
+pub(super) struct Resume {
+    motion: Motion,
+    plan: Plan,
+    /// The threads that it has named.
+    named: Vec<Tid>,
+    /// The thread of the last `Hc` packet, if that named one.
+    stepping_back: Option<Tid>,
+    /// A stop that is yet to be reported, because news of the libraries had to go first.
+    owed: Option<(Option<Motion>, Why<u64>)>,
+}
+
+/// A stop, for the client.
+pub(super) struct Report {
+    pub reason: Why<u64>,
+    /// The packet to send instead, for a new program; gdbstub has no such reason.
+    pub exec: Option<String>,
+}
+
+/// The client, while it waits for a stop.
+struct Waiting<'a> {
+    client: &'a mut Connection,
+    state: io::Result<()>,
+}
+
+impl Waiting<'_> {
+    fn print(&mut self, text: &str) {
+        if self.state.is_ok() {
+            self.state = self.client.print(text);
+        }
+    }
+
+    fn say(&mut self, message: impl std::fmt::Display) {
+        self.print(&format!("relog: {message}\n"));
+    }
+
+    /// Prints a guest's text so that it cannot drive the terminal.
+    fn print_untrusted(&mut self, bytes: &[u8]) {
+        let escape = |character: char| match character {
+            '\n' | '\t' => character.to_string(),
+            '\r' => String::new(),
+            _ if character.is_control() => character.escape_debug().to_string(),
+            _ => character.to_string(),
+        };
+        self.print(&String::from_utf8_lossy(bytes).chars().map(escape).collect::<String>());
+    }
+}
+
+impl User for Waiting<'_> {
+    fn interrupts(&mut self) -> bool {
+        loop {
+            match self.client.poll() {
+                Ok(None) => return self.state.is_err(),
+                Ok(Some(packet)) if packet.0 == b"+" => {}
+                Ok(Some(_)) => return true,
+                Err(error) => {
+                    self.state = Err(error);
+                    return true;
+                }
+            }
+        }
+    }
+
+    fn show(&mut self, output: &Output) {
+        self.print_untrusted(&output.bytes);
+    }
+}
+
+impl Target {
+    /// Runs as the client has asked, until there is a stop to report.
+    pub fn run(&mut self, client: &mut Connection) -> Result<Report> {
+        let mut user = Waiting { client, state: Ok(()) };
+        let report = self.run_for(&mut user)?;
+        user.state.map(|()| report).map_err(Error::client)
+    }
+
+    /// Makes the next resumption stop at once, so that the client looks at everything afresh.
+    pub fn stop_at_once(&mut self) {
+        let tid = to_client(self.session.current_thread().0);
+        self.resume.owed = Some((None, Why::SignalWithThread { tid, signal: Signal::SIGZERO }));
+    }
+
+    /// Forgets what belonged to the present position.
+    pub fn leave_position(&mut self) {
+        (self.fork, self.resume.owed) = (None, None);
+    }
+
+    pub fn choose_for_step_back(&mut self, thread: Option<Tid>) {
+        self.resume.stepping_back = thread;
+    }
+
+    fn run_for(&mut self, user: &mut Waiting<'_>) -> Result<Report> {
+        let motion = self.resume.motion;
+        if let Some(mut fork) = self.fork.take() {
+            if fork.is_away() && motion == Motion::Forward {
+                let reason = self.run_fork(&mut fork, user);
+                self.fork = Some(fork);
+                return Ok(Report { reason, exec: None });
+            } else if !fork.has_run() {
+                user.say("the replay goes on as it was recorded, without your changes");
+            }
+        }
+        let owed = self.resume.owed.take().filter(|(way, _)| way.is_none_or(|way| way == motion));
+        let mut reason = owed.map(|(_, reason)| reason);
+        loop {
+            if let Some(news) = self.news(user) {
+                // gdb gives up a step at an exec, as it does when live.
+                let stepped =
+                    matches!(reason, Some(Why::SignalWithThread { signal: Signal::SIGTRAP, .. }));
+                let reason = reason.filter(|_| !(stepped && news.exec.is_some()));
+                self.resume.owed = reason.map(|reason| (Some(motion), reason));
+                return Ok(news);
+            }
+            if let Some(reason) = reason {
+                return Ok(Report { reason, exec: None });
+            }
+            let halt = match motion {
+                Motion::Forward => self.session.forward(&self.resume.plan, user),
+                Motion::ContinueBack => self.session.continue_back(user),
+                Motion::StepBack => {
+                    self.session.step_back(self.resume.stepping_back.unwrap_or(self.selected))
+                }
+            }?;
+            self.selected = halt.thread;
+            reason = self.word(halt, user);
+        }
+    }
+
+    /// A report of a program or of libraries that the client does not know yet.
+    fn news(&mut self, user: &mut Waiting<'_>) -> Option<Report> {
+        let process = self.session.process()?;
+        let modules = self.files.modules(process);
+        self.files.take_warnings().iter().for_each(|warning| user.say(warning));
+        let is_exec = self.program.as_ref() != Some(&process.program);
+        if !is_exec && modules == self.modules {
+            return None;
+        }
+        let alive = Some(self.selected).filter(|thread| process.threads.contains(thread));
+        let thread = to_client(alive.unwrap_or_else(|| self.session.current_thread()).0);
+        (self.program, self.modules) = (Some(process.program.clone()), modules);
+        if !self.is_gdb {
+            return None;
+        }
+        let exec = is_exec.then(|| {
+            let missing = format!("{} (not found)", process.program.path);
+            let path = self.executable().map_or(missing.as_bytes(), |it| it.as_os_str().as_bytes());
+            format!("T05exec:{};thread:p{:x}.{thread:x};", hex(path), self.pid())
+        });
+        if is_exec {
+            // gdb takes them to have gone with the old program, and sets them again.
+            self.session.breakpoints.clear();
+            self.session.watchpoints.clear();
+        }
+        Some(Report { reason: Why::Library(thread), exec })
+    }
+
+    /// The protocol's reason for a halt, unless it is no reason to stop.
+    fn word(&self, halt: Halt, user: &mut Waiting<'_>) -> Option<Why<u64>> {
+        let tid = to_client(halt.thread.0);
+        let signal = |signal| Why::SignalWithThread { tid, signal };
+        let edge = |pos| Why::ReplayLog { tid: Some(tid), pos };
+        let now = Seconds(self.session.replay().time());
+        Some(match halt.reason {
+            Reason::Loaded => return None,
+            Reason::Stepped => signal(Signal::SIGTRAP),
+            Reason::Interrupted => signal(Signal::SIGINT),
+            Reason::Signal(number) => signal(signals::from_linux(number)),
+            Reason::Breakpoint => Why::SwBreak(tid),
+            Reason::Watchpoint(watchpoint) => {
+                let kind = match (watchpoint.reads, watchpoint.writes) {
+                    (true, true) => WatchKind::ReadWrite,
+                    (true, false) => WatchKind::Read,
+                    (false, _) => WatchKind::Write,
+                };
+                Why::Watch { tid, kind, addr: watchpoint.address.0 }
+            }
+            Reason::Gap(gap) => {
+                let (from, to) = (Seconds(gap.start), Seconds(gap.end));
+                user.say(format_args!("the recording has a gap here, from {from}s to {to}s"));
+                signal(Signal::SIGZERO)
+            }
+            Reason::Begin if self.session.began_late() => {
+                user.say(format_args!(
+                    "this replay began at {now}s; `monitor goto` an earlier time"
+                ));
+                edge(ReplayLogPosition::Begin)
+            }
+            Reason::Begin => {
+                user.say(format_args!("nothing earlier is recorded (at {now}s)"));
+                edge(ReplayLogPosition::Begin)
+            }
+            Reason::End(status) => {
+                let what = match status {
+                    Some(ExitStatus::Code(code)) => format!("the process exits with status {code}"),
+                    Some(signal) => format!("the process is killed by {signal}"),
+                    None => "nothing later is recorded".into(),
+                };
+                user.say(format_args!("end of the recording: {what} (at {now}s)"));
+                edge(ReplayLogPosition::End)
+            }
+        })
+    }
+
+    fn run_fork(&self, fork: &mut Fork, user: &mut Waiting<'_>) -> Why<u64> {
+        let view = View { session: &self.session, modules: &self.modules };
+        let tid = to_client(fork.thread().unwrap_or(self.selected).0);
+        let stepping = self.resume.plan.step.is_some();
+        let signal = loop {
+            let instructions = if stepping { 1 } else { FORK_STRIDE };
+            match fork.run(&view, &self.session.breakpoints, instructions) {
+                Outcome::Breakpoint => return Why::SwBreak(tid),
+                Outcome::Failed(failure) => {
+                    user.say(format_args!("the fork cannot go on: {failure}"));
+                    break Signal::SIGSEGV;
+                }
+                Outcome::Printed(text) => user.print_untrusted(&text),
+                Outcome::Paused => {}
+            }
+            if stepping {
+                break Signal::SIGTRAP;
+            } else if user.interrupts() {
+                break Signal::SIGINT;
+            }
+        };
+        Why::SignalWithThread { tid, signal }
+    }
+}
+
+/// The recording decides which threads run and which signals they get, whatever the client says.
+impl MultiThreadResume for Target {
+    fn resume(&mut self) -> Result<()> {
+        self.resume.motion = Motion::Forward;
+        Ok(())
+    }
+
+    fn clear_resume_actions(&mut self) -> Result<()> {
+        self.resume.plan = Plan::default();
+        self.resume.named.clear();
+        Ok(())
+    }
+
+    fn set_resume_action_continue(&mut self, thread: ClientTid, _: Option<Signal>) -> Result<()> {
+        self.resume.named.push(from_client(thread));
+        Ok(())
+    }
+
+    fn support_single_step(&mut self) -> Option<MultiThreadSingleStepOps<'_, Self>> {
+        Some(self)
+    }
+
+    fn support_range_step(&mut self) -> Option<MultiThreadRangeSteppingOps<'_, Self>> {
+        Some(self)
+    }
+
+    fn support_reverse_step(&mut self) -> Option<ReverseStepOps<'_, ClientTid, Self>> {
+        Some(self)
+    }
+
+    fn support_reverse_cont(&mut self) -> Option<ReverseContOps<'_, ClientTid, Self>> {
+        Some(self)
+    }
+
+    fn support_scheduler_locking(&mut self) -> Option<MultiThreadSchedulerLockingOps<'_, Self>> {
+        Some(self)
+    }
+}
+
+impl MultiThreadSingleStep for Target {
+    fn set_resume_action_step(&mut self, thread: ClientTid, _: Option<Signal>) -> Result<()> {
+        self.set_resume_action_range_step(thread, 0, 0)
+    }
+}
+
+impl MultiThreadRangeStepping for Target {
+    fn set_resume_action_range_step(
+        &mut self,
+        thread: ClientTid,
+        start: u64,
+        end: u64,
+    ) -> Result<()> {
+        self.resume.plan.step = Some((from_client(thread), start..end));
+        self.set_resume_action_continue(thread, None)
+    }
+}
+
+impl MultiThreadSchedulerLocking for Target {
+    fn set_resume_action_scheduler_lock(&mut self) -> Result<()> {
+        self.resume.plan.only = Some(self.resume.named.clone());
+        Ok(())
+    }
+}
+
+impl ReverseCont<ClientTid> for Target {
+    fn reverse_cont(&mut self) -> Result<()> {
+        self.resume.motion = Motion::ContinueBack;
+        Ok(())
+    }
+}
+
+impl ReverseStep<ClientTid> for Target {
+    /// The packet names no thread, and gdbstub's guess is the one that stopped last.
+    fn reverse_step(&mut self, _: ClientTid) -> Result<()> {
+        self.resume.motion = Motion::StepBack;
+        Ok(())
+    }
+}

@@ -1,0 +1,289 @@
+//! What a debugger does with a timeline: threads, breakpoints, and running in both directions.
+//!
+//! A process slice is shown as one process and its threads. A machine is shown as its processor,
+//! which is one thread that runs both user and kernel code.
+
+mod backward;
+mod forward;
+mod scan;
+mod watch;
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use relog_cpu::{PhysAddr, RegisterSet, Registers, Unobserved, VirtAddr};
+use relog_introspect::{
+    Change, ExitStatus, Process, ProcessEvent, ProcessId, ProcessTable, Selector, Tid,
+};
+use relog_recording::{Level, Origin, Reader};
+use relog_slicers::{Output, Replay, Stop};
+
+use crate::timeline::{Position, Timeline};
+use crate::{Error, Result, Usage};
+pub use forward::Plan;
+pub use watch::Watchpoint;
+
+/// The one thread of a machine.
+const PROCESSOR: Tid = Tid(1);
+/// An exec within this many instructions is taken for the launch of the program to debug.
+const LAUNCH: u64 = 10_000_000;
+/// A jump in an original recording starts from its checkpoints if that skips this many nanoseconds.
+const WORTH_SKIPPING: u64 = 2_000_000_000;
+
+/// Whether a gap separates two kept intervals, unlike the many short cuts of redaction.
+fn is_long(gap: &Range<u64>) -> bool {
+    !gap.is_empty()
+}
+
+/// The first process that a fault or `abort` kills.
+fn first_crash(processes: &ProcessTable) -> Option<ProcessId> {
+    // SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV and SIGSYS.
+    let crashed = |it: &&Process| matches!(it.status, Some(ExitStatus::Killed(4..=8 | 11 | 31)));
+    processes.processes().iter().filter(crashed).min_by_key(|it| it.end).map(|it| it.id)
+}
+
+/// Whoever waits while the replay runs.
+pub trait User {
+    /// Whether to stop now. It is asked every few milliseconds.
+    fn interrupts(&mut self) -> bool {
+        false
+    }
+
+    /// Shows what the guest printed.
+    fn show(&mut self, _output: &Output) {}
+}
+
+/// Nobody waits.
+impl User for () {}
+
+/// Why the replay stopped.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Reason {
+    /// The step is done.
+    Stepped,
+    /// The next instruction has a breakpoint.
+    Breakpoint,
+    /// Watched memory was touched.
+    Watchpoint(Watchpoint),
+    /// The thread takes the signal with this number.
+    Signal(u8),
+    /// The program or its libraries may have changed.
+    Loaded,
+    /// The recording lacks these guest times, which come next in the direction of travel or, for a
+    /// step backwards, have just been crossed.
+    Gap(Range<u64>),
+    /// There is nothing earlier.
+    Begin,
+    /// There is nothing later. The status is how the process is about to end, if it is.
+    End(Option<ExitStatus>),
+    /// The user asked.
+    Interrupted,
+}
+
+/// A stop, and the thread to show it in.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Halt {
+    /// Why.
+    pub reason: Reason,
+    /// Where.
+    pub thread: Tid,
+}
+
+/// A recording under a debugger.
+pub struct Session {
+    /// The instructions to stop before.
+    pub breakpoints: BTreeSet<VirtAddr>,
+    /// The memory to stop at.
+    pub watchpoints: Vec<Watchpoint>,
+    timeline: Timeline,
+    /// The process that is debugged, unless it is a machine.
+    focus: Option<ProcessId>,
+    /// The earliest position that can be shown, and its time.
+    begin: Position,
+    begin_time: u64,
+}
+
+impl Session {
+    /// Opens a recording, with `budget` bytes for checkpoints.
+    ///
+    /// A process slice starts at the launch of `process`, by default the first that crashes or
+    /// else the first that runs.
+    pub fn open(recording: &Reader, process: Option<&Selector>, budget: usize) -> Result<Self> {
+        let mut timeline = Timeline::open(recording, 0, budget)?;
+        if timeline.replay().level() == Level::Machine {
+            return if process.is_none() {
+                Self::new(timeline, None)
+            } else {
+                Err(Error::NotASlice)
+            };
+        }
+        let all = relog_slicers::survey(recording)?;
+        let wanted = match process {
+            Some(selector) => Some(all.select_one(selector)?.id),
+            None => first_crash(&all),
+        };
+        let focus = loop {
+            let stop = timeline.advance(u64::MAX, &mut Unobserved)?;
+            match timeline.replay().running().map(|running| running.process) {
+                Some(running) if wanted.is_none_or(|wanted| wanted == running) => break running,
+                _ if matches!(stop, Stop::End) => return Err(Error::NeverRuns),
+                _ => {}
+            }
+        };
+        let mut session = Self::new(timeline, Some(focus))?;
+        session.skip_launcher()?;
+        Ok(session)
+    }
+
+    fn new(mut timeline: Timeline, focus: Option<ProcessId>) -> Result<Self> {
+        timeline.seek(timeline.replay().count())?;
+        let (begin, begin_time) = (timeline.position(), timeline.replay().time());
+        let (breakpoints, watchpoints) = Default::default();
+        Ok(Self { breakpoints, watchpoints, timeline, focus, begin, begin_time })
+    }
+
+    /// A new process runs its parent's program for a moment, which is seldom the one of interest.
+    fn skip_launcher(&mut self) -> Result<()> {
+        let (mut start, mut launching) = (self.begin.count, false);
+        while self.replay().count() < self.begin.count + LAUNCH {
+            match self.timeline.advance(self.begin.count + LAUNCH, &mut Unobserved)? {
+                Stop::Process(ProcessEvent { process, change: Change::Exec { .. } }) => {
+                    launching |= self.focus == Some(process);
+                }
+                Stop::Returned if launching && self.running().is_some() => {
+                    (start, launching) = (self.replay().count(), false);
+                }
+                Stop::Gap(gap) if is_long(&gap) => break,
+                Stop::End => break,
+                _ => {}
+            }
+        }
+        self.timeline.seek(start)
+    }
+
+    /// The present state.
+    pub fn replay(&self) -> &Replay {
+        self.timeline.replay()
+    }
+
+    /// How much the checkpoints hold.
+    pub fn usage(&self) -> Usage {
+        self.timeline.usage()
+    }
+
+    /// The process that is debugged, unless it is a machine.
+    pub fn process(&self) -> Option<&Process> {
+        self.replay().processes().get(self.focus?)
+    }
+
+    /// The threads that exist now.
+    pub fn threads(&self) -> Vec<Tid> {
+        let threads = self.process().map(|process| process.threads.iter().copied().collect());
+        threads.unwrap_or_else(|| vec![PROCESSOR])
+    }
+
+    /// The thread that runs now or ran last.
+    pub fn current_thread(&self) -> Tid {
+        self.halt(Reason::Stepped, None).thread
+    }
+
+    /// A thread's registers, if the recording has them.
+    pub fn registers(&self, thread: Tid) -> Option<Registers> {
+        let mut registers = self.recorded_registers(thread)?.clone();
+        // As under ptrace, a thread that is inside a system call is past the instruction.
+        let departure = self.timeline.visits().departures.get(&thread);
+        if self.running() != Some(thread) && departure.is_some_and(|it| it.is_syscall) {
+            registers.rip = registers.rip.wrapping_add(crate::SYSCALL_LENGTH);
+        }
+        Some(registers)
+    }
+
+    /// Those of a thread's registers that were redacted.
+    pub fn hidden_registers(&self, thread: Tid) -> RegisterSet {
+        match self.focus {
+            Some(_) => self.replay().hidden_registers_of(thread),
+            None => self.replay().hidden_registers(),
+        }
+    }
+
+    /// Reads from `at`, and returns how many leading bytes the recording holds.
+    pub fn read(&self, at: VirtAddr, bytes: &mut [u8]) -> usize {
+        self.page_tables().map_or(0, |tables| self.replay().read(tables, at, bytes))
+    }
+
+    /// Goes to the state with this count, or as near as there is one to show.
+    pub fn go_to(&mut self, count: u64) -> Result<()> {
+        self.timeline.seek(count)?;
+        self.stay_in_process()
+    }
+
+    /// Goes to the first state at or after a guest time.
+    pub fn go_to_time(&mut self, time: u64) -> Result<()> {
+        let recording = self.replay().recording().clone();
+        let stored = recording.state_before(time).map_or(0, |state| state.time);
+        let skipped = stored.saturating_sub(self.replay().time());
+        if self.is_original() && (time < self.begin_time || skipped > WORTH_SKIPPING) {
+            let timeline = Timeline::open(&recording, time, self.usage().budget)?;
+            Self { timeline: self.timeline, begin: self.begin, begin_time: self.begin_time, .. } =
+                Self::new(timeline, None)?;
+        }
+        self.timeline.seek_time(time)?;
+        self.stay_in_process()
+    }
+
+    /// Whether a jump has started the replay afresh from one of the recording's later checkpoints.
+    pub(crate) fn began_late(&self) -> bool {
+        let second = self.replay().recording().states().get(1);
+        self.is_original() && second.is_some_and(|state| state.time <= self.begin_time)
+    }
+
+    fn is_original(&self) -> bool {
+        self.replay().recording().header().origin == Origin::Original
+    }
+
+    /// The page tables that the debugger's addresses go through.
+    pub(crate) fn page_tables(&self) -> Option<PhysAddr> {
+        match self.focus {
+            Some(process) => self.replay().page_tables(process),
+            None => Some(self.replay().cpu().system().page_tables()),
+        }
+    }
+
+    /// Comes back from before the process's first instruction or after its last.
+    fn stay_in_process(&mut self) -> Result<()> {
+        let ended = self.process().is_some_and(|process| process.threads.is_empty());
+        match self.last_seen().filter(|_| ended) {
+            Some((last, _)) => self.timeline.go_to(last),
+            None => self.timeline.go_to(self.timeline.position().max(self.begin)),
+        }
+    }
+
+    fn recorded_registers(&self, thread: Tid) -> Option<&Registers> {
+        match self.focus {
+            Some(_) => self.replay().registers(thread),
+            None => Some(self.replay().cpu().registers()),
+        }
+    }
+
+    fn rip(&self, thread: Tid) -> Option<u64> {
+        Some(self.recorded_registers(thread)?.rip)
+    }
+
+    /// The thread that the processor runs, if it is one of those debugged.
+    fn running(&self) -> Option<Tid> {
+        let Some(focus) = self.focus else { return Some(PROCESSOR) };
+        self.replay().running().filter(|it| it.process == focus).map(|it| it.thread)
+    }
+
+    fn last_seen(&self) -> Option<(Position, Tid)> {
+        self.timeline.visits().last_seen.get(&self.focus?).copied()
+    }
+
+    /// Shows `reason` in `thread`, or else in the thread that ran last.
+    fn halt(&self, reason: Reason, thread: Option<Tid>) -> Halt {
+        let threads = self.threads();
+        let choices = [thread, self.running(), self.last_seen().map(|(_, thread)| thread)];
+        let thread = choices.into_iter().flatten().find(|thread| threads.contains(thread));
+        Halt { reason, thread: thread.or(threads.first().copied()).unwrap_or(PROCESSOR) }
+    }
+}

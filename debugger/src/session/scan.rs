@@ -1,0 +1,135 @@
+//! Replays forwards and recognises whatever a debugger would stop for.
+
+use std::ops::Range;
+
+use relog_cpu::PhysAddr;
+use relog_introspect::{Change, Mapping, ProcessEvent, Tid};
+use relog_slicers::Stop;
+
+use super::watch::Watcher;
+use super::{Reason, Session, is_long};
+use crate::Result;
+use crate::timeline::Position;
+
+/// Something to stop for, which has just happened.
+pub(super) struct Hit {
+    pub reason: Reason,
+    /// The thread that did it, if it is one of the debugged process.
+    pub thread: Option<Tid>,
+    /// Where a run backwards stops for it.
+    pub before: Position,
+}
+
+/// One run forwards.
+pub(super) struct Scan {
+    watcher: Watcher,
+    /// Where the debugged process has programs and libraries.
+    code: Vec<Range<u64>>,
+    /// Whether `code` has changed since the process last ran.
+    loaded: bool,
+    /// The gap that has been crossed, until the next interval is ready to run.
+    gap: Option<Range<u64>>,
+}
+
+fn is_code(mapping: &Mapping) -> bool {
+    mapping.rights.execute && mapping.is_file()
+}
+
+impl Scan {
+    /// Starts at the session's position. `space` is the address space of its watchpoints.
+    pub fn new(session: &mut Session, space: PhysAddr) -> Self {
+        let watcher = Watcher::new(&session.watchpoints, session.focus.is_none().then_some(space));
+        let gap = session.timeline.visits().gap.clone().filter(is_long);
+        let mut scan = Self { watcher, code: Self::code(session), loaded: false, gap };
+        session.timeline.set_breakpoints(session.breakpoints.iter().copied());
+        if !scan.watcher.is_empty() {
+            scan.locate(session);
+            session.timeline.flush_tlb();
+        }
+        scan
+    }
+
+    fn code(session: &Session) -> Vec<Range<u64>> {
+        let mappings = session.process().into_iter().flat_map(|process| process.mappings.values());
+        mappings.filter(|mapping| is_code(mapping)).map(|mapping| mapping.range.clone()).collect()
+    }
+
+    fn locate(&mut self, session: &mut Session) {
+        if let Some(tables) = session.page_tables()
+            && self.watcher.locate(session.replay().cpu().ram(), tables)
+        {
+            session.timeline.flush_tlb();
+        }
+    }
+
+    /// Replays to the next stop, which is at `limit` at the latest.
+    pub fn next(&mut self, session: &mut Session, limit: u64) -> Result<(Stop, Option<Hit>)> {
+        let from = session.timeline.position();
+        let limit = if self.watcher.passing { limit.min(from.count + 1) } else { limit };
+        let stop = session.timeline.advance(limit, &mut self.watcher)?;
+        let watched =
+            if self.watcher.is_empty() { None } else { self.watched(session, &stop, from) };
+        let other = self.other(session, &stop);
+        Ok((stop, watched.or(other)))
+    }
+
+    /// A watchpoint that was hit on the way from `from`.
+    fn watched(&mut self, session: &mut Session, stop: &Stop, from: Position) -> Option<Hit> {
+        let now = session.timeline.position();
+        let moved = now.count > from.count;
+        let touched = self.watcher.touched.take().filter(|_| self.watcher.passing && moved);
+        // The observer cannot stop the delivery of a trap, so that runs by itself too.
+        self.watcher.passing =
+            matches!(stop, Stop::Stopped | Stop::Entering(_)) || self.watcher.passing && !moved;
+        if !matches!(stop, Stop::Limit | Stop::Stopped | Stop::Entering(_)) {
+            self.locate(session);
+        }
+        let last_instruction = Position::before(now.count.saturating_sub(1));
+        let (watchpoint, before) = match touched {
+            Some(watchpoint) => (watchpoint, last_instruction),
+            None => {
+                let watchpoint = self.watcher.written(session.replay().injected())?;
+                (watchpoint, session.last_seen().map_or(last_instruction, |(at, _)| at))
+            }
+        };
+        Some(Hit { reason: Reason::Watchpoint(watchpoint), thread: session.running(), before })
+    }
+
+    /// Anything else that `stop` means.
+    fn other(&mut self, session: &Session, stop: &Stop) -> Option<Hit> {
+        let now = session.timeline.position();
+        let here = |reason, thread| Some(Hit { reason, thread, before: now });
+        match stop {
+            Stop::Breakpoint => here(Reason::Breakpoint, Some(session.running()?)),
+            Stop::Gap(gap) => {
+                self.gap = Some(gap.clone()).filter(is_long);
+                None
+            }
+            Stop::Stitched if session.focus.is_none() => here(Reason::Gap(self.gap.take()?), None),
+            Stop::Returned => {
+                let loaded = session.running().is_some() && std::mem::take(&mut self.loaded);
+                if let Some(gap) = self.gap.take() {
+                    return here(Reason::Gap(gap), None);
+                }
+                let (before, _) = session.last_seen().filter(|_| loaded)?;
+                Some(Hit { reason: Reason::Loaded, thread: None, before })
+            }
+            Stop::Process(ProcessEvent { process, change }) if session.focus == Some(*process) => {
+                match change {
+                    Change::Signal(it) => return here(Reason::Signal(it.number), Some(it.thread)),
+                    Change::Exec { .. } => self.loaded = true,
+                    Change::Mappings { range, mappings } => {
+                        let replaced = self.code.iter().any(|code| range.contains(&code.start));
+                        if replaced || mappings.iter().any(is_code) {
+                            let old = std::mem::replace(&mut self.code, Self::code(session));
+                            self.loaded |= old != self.code;
+                        }
+                    }
+                    _ => {}
+                }
+                None
+            }
+            _ => None,
+        }
+    }
+}
