@@ -4,6 +4,7 @@
 #![allow(dead_code)]
 
 mod error;
+mod gdb_server;
 mod guest;
 mod input;
 mod logging;

@@ -1,6 +1,7 @@
 //! The verbs. The doc comment of each one's `Args` is its help.
 
 mod core;
+mod debug;
 mod doctor;
 mod dump;
 mod index;
@@ -40,6 +41,7 @@ pub enum Verb {
     Core(core::Args),
     Index(index::Args),
     Query(query::Args),
+    Debug(debug::Args),
     Doctor(doctor::Args),
     Manual(manual::Args),
 }
@@ -51,6 +53,8 @@ impl Verb {
             Self::Dump(args) => confined(dump::run, args),
             Self::Run(args) => run::run(args),
             Self::Record(args) => record::run(args),
+            // It enters the sandbox once it listens, and reports a closed connection itself.
+            Self::Replay(args) if args.gdb.is_some() => replay::run(args),
             Self::Replay(args) => confined(replay::run, args),
             Self::Verify(args) => confined(verify::run, args),
             Self::Ps(args) => confined(ps::run, args),
@@ -60,6 +64,7 @@ impl Verb {
             Self::Core(args) => plain(core::run, args),
             Self::Index(args) => confined(index::run, args),
             Self::Query(args) => plain(query::run, args),
+            Self::Debug(args) => plain(debug::run, args),
             Self::Doctor(args) => plain(doctor::run, args),
             Self::Manual(args) => plain(manual::run, args),
         }

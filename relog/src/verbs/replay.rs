@@ -10,21 +10,30 @@ use relog_slicers::{Output, Replay, Stop, Stream};
 
 use crate::{
     error::{About, Result},
+    gdb_server::{self, Endpoint, ServerArgs},
     input, text,
 };
 
 /// Run a recording again, printing the guest's output
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  relog replay vm.rec")]
+#[command(after_help = "Examples:\n  relog replay vm.rec\n  relog replay crash.rec --gdb 1234")]
 pub struct Args {
     /// The recording
     file: PathBuf,
     /// Show the kernel's messages, on standard error
     #[arg(long)]
     console: bool,
+    /// Serve a debugger instead, on standard input and output or on a TCP port
+    #[arg(long, value_name = "stdio|[ADDR:]PORT", value_parser = gdb_server::endpoint)]
+    pub gdb: Option<Endpoint>,
+    #[command(flatten)]
+    server: ServerArgs,
 }
 
-pub fn run(Args { file, console }: Args) -> Result {
+pub fn run(Args { file, console, gdb, server }: Args) -> Result {
+    if let Some(endpoint) = gdb {
+        return gdb_server::serve(&file, endpoint, server);
+    }
     let mut replay = Replay::plain(&input::open(&file)?).about(&file)?;
     loop {
         match replay.run(u64::MAX, &mut Unobserved).about(&file)? {

@@ -1,0 +1,69 @@
+//! `relog debug`.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs::File,
+    io::{ErrorKind, Write},
+    os::{fd::AsRawFd, unix::process::CommandExt},
+    path::PathBuf,
+    process::Command,
+};
+
+use relog_recording::{Level, Reader};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use crate::{
+    error::{About, Error, Result},
+    gdb_server::ServerArgs,
+};
+
+/// Start gdb on a recording, able to run forwards and backwards
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  relog debug crash.rec -- -ex continue -ex bt")]
+pub struct Args {
+    /// The recording: a process slice, or a whole machine
+    file: PathBuf,
+    /// The gdb to start, such as rust-gdb
+    #[arg(long, value_name = "PROGRAM", default_value = "gdb")]
+    debugger: PathBuf,
+    /// More arguments for gdb
+    #[arg(last = true, value_name = "GDB-ARG")]
+    gdb_arguments: Vec<OsString>,
+    #[command(flatten)]
+    server: ServerArgs,
+}
+
+pub fn run(Args { file, debugger, gdb_arguments, server }: Args) -> Result {
+    let level = Reader::open(&file).about(&file)?.header().level;
+    server.check_sysroot()?;
+
+    let mut commands = File::from(memfd_create("relog.gdb", MemfdFlags::empty())?);
+    commands.write_all(relog_debugger::GDB_COMMANDS.as_bytes())?;
+    let mut gdb = Command::new(&debugger);
+    gdb.args(["-q", "-x", &format!("/proc/self/fd/{}", commands.as_raw_fd())]);
+    if level == Level::Process {
+        // The server names files of this host, which gdb reads faster by itself.
+        gdb.args(["-ex", "set sysroot"]);
+    }
+    if let Some(sysroot) = &server.sysroot {
+        let mut setting = OsString::from("set debug-file-directory ");
+        setting.extend([sysroot.join("usr/lib/debug").as_os_str(), ":/usr/lib/debug".as_ref()]);
+        gdb.arg("-ex").arg(setting);
+    }
+
+    // gdb starts the server through the user's shell. Variables spare us each shell's quoting.
+    let words = [env::current_exe()?.into(), "replay".into(), "--gdb=stdio".into()].into_iter();
+    let mut connect = String::from("target remote | exec");
+    for (index, word) in words.chain(server.words()).chain(["--".into(), file.into()]).enumerate() {
+        gdb.env(format!("RELOG_WORD_{index}"), word);
+        connect += &format!(r#" "$RELOG_WORD_{index}""#);
+    }
+
+    let error = gdb.args(["-ex", &connect]).args(gdb_arguments).exec();
+    let advice = match error.kind() {
+        ErrorKind::NotFound => "; install gdb (apt install gdb), or name one with --debugger",
+        _ => "",
+    };
+    Err(Error::failure(format_args!("cannot start {}: {error}{advice}", debugger.display())))
+}
