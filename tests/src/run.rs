@@ -150,6 +150,11 @@ impl Running {
         self.stdout.text()
     }
 
+    /// The standard error so far.
+    pub fn stderr(&self) -> String {
+        self.stderr.text()
+    }
+
     /// Waits until standard output or error contains `text`.
     #[track_caller]
     pub fn wait_for(&mut self, text: &str) {

@@ -20,7 +20,7 @@ fn record_tiny_guest(mode: Mode) -> Recording {
     })
 }
 
-static TINY: LazyLock<Recording> = LazyLock::new(|| record_tiny_guest(Mode::Auto));
+pub static TINY: LazyLock<Recording> = LazyLock::new(|| record_tiny_guest(Mode::Auto));
 
 fn save(bytes: &[u8]) -> PathBuf {
     let path = scratch("altered").join("vm.rec");

@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+mod debugger;
 mod index;
 mod latency;
 mod log_rate;
@@ -27,6 +28,7 @@ enum Benchmark {
     Index(index::Args),
     Soak(soak::Args),
     Stages(stages::Args),
+    Debugger(debugger::Args),
 }
 
 fn main() {
@@ -39,5 +41,6 @@ fn main() {
         Benchmark::Index(args) => index::run(args),
         Benchmark::Soak(args) => soak::run(args),
         Benchmark::Stages(args) => stages::run(args),
+        Benchmark::Debugger(args) => debugger::run(args),
     }
 }

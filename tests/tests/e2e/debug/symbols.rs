@@ -1,0 +1,82 @@
+//! Finding the guest's files when they are not where the guest had them.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::LazyLock,
+};
+
+use relog_tests::{Run, compile, relog, scratch};
+
+use super::{RECORDING, assert_shows, converse, transcript};
+
+/// A name that would do harm if it reached gdb's commands, a shell or XML as it is.
+const NAME: &str = "a <b> & \"c\" $(d) é";
+
+fn build_id(program: &Path) -> String {
+    let notes = Run::new("readelf").arg("-n").arg(program).succeeds().text();
+    notes.split("Build ID: ").nth(1).unwrap().lines().next().unwrap().into()
+}
+
+fn place(folder: &Path, path: &str, program: &Path) {
+    fs::create_dir_all(folder.join(path).parent().unwrap()).unwrap();
+    fs::copy(program, folder.join(path)).unwrap();
+}
+
+/// `tour`, run from a path that this host does not have.
+static ELSEWHERE: LazyLock<PathBuf> =
+    LazyLock::new(|| RECORDING.stage(&["slice", "--process", "elsewhere"]));
+
+fn start(sysroot: &Path) -> Run {
+    relog!["debug", *ELSEWHERE, "--sysroot", sysroot, "--"]
+}
+
+#[test]
+fn a_sysroot_is_searched_by_path_and_by_name() {
+    for path in ["tmp/guest-only/elsewhere", "elsewhere"] {
+        let sysroot = scratch("sysroot").join(NAME);
+        place(&sysroot, path, &compile("debug/tour"));
+        let libc = fs::canonicalize("/lib/x86_64-linux-gnu/libc.so.6").unwrap();
+        for path in ["lib/x86_64-linux-gnu/libc.so.6", "usr/lib/x86_64-linux-gnu/libc.so.6"] {
+            place(&sysroot, path, &libc);
+        }
+        converse(
+            start(&sysroot),
+            &[
+                ("break count", ""),
+                ("continue", "count () at"),
+                ("info sharedlibrary", &format!("{NAME}...libc.so.6")),
+            ],
+        );
+    }
+}
+
+#[test]
+fn another_build_is_named_and_not_used() {
+    let sysroot = scratch("sysroot");
+    let run = || transcript(start(&sysroot).args(["-nx", "-batch", "-ex", "break mix"]));
+    let [wanted, found] = ["debug/tour", "debug/spin"].map(|name| build_id(&compile(name)));
+    assert_shows(
+        &run(),
+        &format!("no symbols for /tmp/guest-only/elsewhere...{wanted}...--sysroot"),
+    );
+    place(&sysroot, "elsewhere", &compile("debug/spin"));
+    assert_shows(
+        &run(),
+        &format!("the guest ran build id {wanted}...has build id {found}...No symbol table"),
+    );
+}
+
+#[test]
+fn debuginfod_is_asked_if_it_is_set_up() {
+    let (server, cache) = (scratch("debuginfod"), scratch("cache"));
+    place(
+        &server,
+        &format!("buildid/{}/executable", build_id(&compile("debug/tour"))),
+        &compile("debug/tour"),
+    );
+    let gdb = relog!["debug", *ELSEWHERE, "--", "-iex", "set debuginfod enabled off"]
+        .env("DEBUGINFOD_URLS", format!("file://{}", server.display()))
+        .env("DEBUGINFOD_CACHE_PATH", cache);
+    converse(gdb, &[("break count", ""), ("continue", "count () at")]);
+}
