@@ -49,14 +49,14 @@ fn disks_are_locked_read_and_written_and_each_block_is_recorded_once() {
     recording.assert_replays();
 }
 
-/// strace stands in for a host disk that takes three seconds to fail a flush.
+/// strace stands in for a host disk that takes nine seconds to fail a flush.
 #[test]
 fn a_flush_is_the_hosts_and_the_guest_runs_on_meanwhile() {
     let disk = image(&[0; 4096]);
     let script = "(dd if=/dev/null of=/dev/vda conv=fsync || echo failed) & head -n 1; wait";
     let mut traced = Run::new("strace")
         .args(["--follow-forks", "--seccomp-bpf", "--quiet=all", "--output=/dev/stdout"])
-        .args(["--trace=fdatasync", "--signal=none", "--inject=fdatasync:error=EIO:delay_enter=3s"])
+        .args(["--trace=fdatasync", "--signal=none", "--inject=fdatasync:error=EIO:delay_enter=9s"])
         .arg(relog_binary())
         .args(["run", "--accel=soft", &format!("--disk={}", disk.display())])
         .args(["--", "sh", "-c", script])
