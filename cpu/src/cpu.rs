@@ -5,11 +5,10 @@ use crate::dispatch::Bounce;
 use crate::interpret::{Interpreter, Pending};
 use crate::translate::{MAX_BLOCK, MAX_LENGTH, Translator, decode_at};
 use crate::{
-    Error, Memory, Observer, PhysAddr, Profile, Ram, RegisterSet, Registers, Shutdown, Sought,
-    State, System, Translation, Trap, VirtAddr,
+    Error, Memory, Observer, Profile, Ram, RegisterSet, Registers, Shutdown, Sought, State, System,
+    Translation, Trap, VirtAddr,
 };
 use iced_x86::Instruction;
-use rustc_hash::FxHashSet;
 
 /// An x86-64 processor and its memory.
 ///
@@ -34,8 +33,6 @@ pub struct Cpu {
     /// The host's register units that recent code has asked for.
     pub(crate) units: u8,
     pub(crate) bounce: Box<Bounce>,
-    /// What [`Self::take_coverage`] collects, once it has been called.
-    coverage: Option<FxHashSet<(PhysAddr, usize)>>,
 }
 
 impl Cpu {
@@ -64,7 +61,6 @@ impl Cpu {
             guarded: RegisterSet::EMPTY,
             units: 0,
             bounce: Box::default(),
-            coverage: None,
         };
         cpu.set_state(State::default());
         Ok(cpu)
@@ -249,21 +245,6 @@ impl Cpu {
     pub fn flush_code(&mut self) {
         self.memory.drop_all_code();
         self.translator.reset();
-    }
-
-    /// The start and length of all code that may have run since the last call; the first call only
-    /// begins to collect. It is what was translated, so each call throws the translations away.
-    pub fn take_coverage(&mut self) -> impl Iterator<Item = (PhysAddr, usize)> + use<> {
-        self.flush_code();
-        self.coverage.replace(FxHashSet::default()).into_iter().flatten()
-    }
-
-    #[inline]
-    pub(crate) fn cover(&mut self, at: VirtAddr, length: usize) {
-        let place = self.coverage.as_ref().and_then(|_| self.translate(at));
-        if let (Some(coverage), Some(place)) = (&mut self.coverage, place) {
-            coverage.insert((place.phys, length.max(1)));
-        }
     }
 
     /// Makes new translations check the TLB as they do on another vendor's host, or as on this one's

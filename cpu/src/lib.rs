@@ -10,6 +10,7 @@
 //! | `native` | enters and leaves that code |
 //! | `dispatch` | the run loop, and TLB misses |
 //! | `interpret` | system instructions, strings and traps |
+//! | `coverage` | which bytes were run and written, if anyone asks |
 //! | `memory` | the MMU, and all that must change when RAM does |
 //!
 //! Guest code is untrusted. Translated code reaches memory only through a TLB entry or an answer of
@@ -18,6 +19,7 @@
 
 mod address;
 pub mod bits;
+mod coverage;
 mod cpu;
 mod dispatch;
 mod error;
@@ -37,6 +39,7 @@ mod table;
 mod translate;
 
 pub use address::{Frame, PAGE_SIZE, Page, PhysAddr, VirtAddr};
+pub use coverage::PageBits;
 pub use cpu::Cpu;
 pub use error::Error;
 pub use exit::{Exception, Exit, Shutdown, Source, Target, Trap};

@@ -3,7 +3,7 @@
 use std::ops::{BitAnd, BitOr, Not, Range};
 use std::{array, fmt, iter};
 
-use relog_cpu::{PAGE_SIZE, Page};
+use relog_cpu::{PAGE_SIZE, Page, PageBits};
 
 const BITS: usize = u64::BITS as usize;
 const WORDS: usize = PAGE_SIZE / BITS;
@@ -123,6 +123,12 @@ fn masks(range: Range<usize>) -> impl Iterator<Item = (usize, u64)> {
         start += count;
         Some((word, u64::MAX >> (BITS - count) << bit))
     })
+}
+
+impl From<PageBits> for ByteSet {
+    fn from(bits: PageBits) -> Self {
+        Self(bits)
+    }
 }
 
 impl Default for ByteSet {

@@ -6,6 +6,7 @@ mod miss;
 pub(crate) use miss::Bounce;
 
 use crate::bits::{cr0, flags, vector};
+use crate::coverage::Coverage;
 use crate::gpr::RSP;
 use crate::interpret::{Interpreter, Outcome};
 use crate::native::{self, Reason, unit};
@@ -207,6 +208,8 @@ impl Cpu {
         observer: &mut dyn Observer,
     ) -> Result<Next, Exit> {
         let user = self.state.system.is_user();
+        let trail = self.memory.coverage.as_ref().map(Coverage::trail_start);
+        let budget = trail.map_or(budget, |_| budget.min(Coverage::BUDGET));
         let (bounds, start) = (self.translator.bounds(), (budget << 6).wrapping_neg() + 12);
         let slots = self.memory.slots(user);
         native::load(
@@ -217,6 +220,7 @@ impl Cpu {
         slots.undisturbed = u64::from(!self.interrupt_waiting);
         (slots.page, slots.budget, slots.guarded) = (page, start, self.guarded.0);
         slots.code = (bounds.start + code as usize) as u64;
+        slots.trail = trail.unwrap_or(0);
 
         let mut abandoned = None;
         let (reason, detail, extra) = loop {
@@ -243,6 +247,8 @@ impl Cpu {
         native::unload(slots, &mut self.state.registers);
         let (page, address, host_code, ran) =
             (slots.page, slots.address, slots.code, slots.budget.wrapping_sub(start) >> 6);
+        let trail = slots.trail;
+        self.memory.follow_trail(trail);
         self.add_to_count(ran, user);
         self.state.registers.rip = page.wrapping_add(detail);
         if let Some((reach, range)) =

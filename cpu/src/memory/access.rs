@@ -37,10 +37,14 @@ impl Memory {
             Kind::Fetch => self.tlb.fetch(group, virt),
             kind => self.tlb.data(group, virt, kind == Kind::Write),
         };
-        match hit {
-            Some(frame) => Ok(frame.address() + virt.offset() as u64),
-            None => self.miss(virt, length, need, user, observer),
+        let phys = match hit {
+            Some(frame) => frame.address() + virt.offset() as u64,
+            None => self.miss(virt, length, need, user, observer)?,
+        };
+        if let Some(coverage) = self.coverage.as_mut().filter(|_| need.writes()) {
+            coverage.write(phys, length);
         }
+        Ok(phys)
     }
 
     fn miss(

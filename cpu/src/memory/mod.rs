@@ -19,6 +19,7 @@ pub use mirror::{Loan, Revocation};
 pub(crate) use tlb::column;
 pub use walk::Translation;
 
+use crate::coverage::Coverage;
 use crate::mapping::Mapping;
 use crate::native::Slots;
 use crate::{Access, Agent, Error, Frame, Kind, Observer, PhysAddr, Ram, VirtAddr};
@@ -60,6 +61,7 @@ pub struct Memory {
     mirror: mirror::Mirror,
     dirty: [Vec<Frame>; dirty::SETS],
     fingerprint: u64,
+    pub(crate) coverage: Option<Coverage>,
 }
 
 impl Memory {
@@ -73,6 +75,7 @@ impl Memory {
             mirror: mirror::Mirror::default(),
             dirty: Default::default(),
             fingerprint: 0,
+            coverage: None,
             ram,
         })
     }
@@ -80,6 +83,14 @@ impl Memory {
     /// The contents.
     pub fn ram(&self) -> &Ram {
         &self.ram
+    }
+
+    /// Takes in the writes that translated code has noted, up to the host address `end`.
+    #[inline]
+    pub(crate) fn follow_trail(&mut self, end: u64) {
+        if let Some(coverage) = &mut self.coverage {
+            coverage.follow_trail(end, &self.ram);
+        }
     }
 
     /// Writes to RAM, unobserved. It stops with `None` at the first page that is not RAM.

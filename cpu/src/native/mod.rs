@@ -57,7 +57,9 @@ pub(crate) struct Slots {
     host_mxcsr: u64,
     /// The direction flag, in place.
     pub(crate) backwards: u64,
-    padding: [u64; 3],
+    /// Where the next write is noted, while coverage is collected.
+    pub(crate) trail: u64,
+    padding: [u64; 2],
     legacy: fpu::Legacy,
 }
 

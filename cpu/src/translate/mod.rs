@@ -106,6 +106,8 @@ pub(crate) struct Translator {
     singles: FxHashMap<[u8; MAX_LENGTH + 1], u32>,
     /// Whether blocks test for guarded registers.
     pub(crate) guards: bool,
+    /// Whether blocks note their writes for [`Coverage`](crate::coverage::Coverage).
+    pub(crate) leaves_trail: bool,
     encoder: Encoder,
     info: InstructionInfoFactory,
 }
@@ -124,6 +126,7 @@ impl Translator {
             interpreted: Vec::new(),
             singles: FxHashMap::default(),
             guards: false,
+            leaves_trail: false,
             encoder: Encoder::new(64),
             info: InstructionInfoFactory::new(),
         };

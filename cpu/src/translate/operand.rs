@@ -4,8 +4,10 @@ use super::Check;
 use super::asm::{ADDEND, ADDRESS, Assembler, BUDGET, CALL, Mem, Reg, SCRATCH, SLOTS};
 use super::block::{Block, Home, home};
 use super::decode::{Decoded, Simple, Touch};
+use super::expand::KEPT;
 use super::routines::MISS;
 use crate::PAGE_SIZE;
+use crate::coverage::Footstep;
 use crate::gpr::RSP;
 use crate::memory::{Need, column};
 use crate::native::Slots;
@@ -72,7 +74,7 @@ impl Block<'_> {
     /// Checks an access at `ADDRESS`, and returns where the host has it.
     pub(super) fn check_address(&mut self, size: u8, need: Need) -> Mem {
         self.check(size, need, 0, 0);
-        Mem::indexed(ADDRESS, ADDEND, 0, 0)
+        self.noted(Mem::indexed(ADDRESS, ADDEND, 0, 0), size, need)
     }
 
     /// Checks an access, along with those that follow from the same register, unless an earlier
@@ -88,10 +90,30 @@ impl Block<'_> {
             // A check of just this access may be answered for this access alone.
             self.checked_until = if span != 0 { until } else { 0 };
             if let Home::Slot(_) = home(access.base) {
-                return Mem::indexed(ADDRESS, ADDEND, 0, access.displacement - low);
+                let mem = Mem::indexed(ADDRESS, ADDEND, 0, access.displacement - low);
+                return self.noted(mem, access.size, access.need);
             }
         }
-        Mem::indexed(self.read(access.base, ADDRESS), ADDEND, 0, access.displacement)
+        let mem = Mem::indexed(self.read(access.base, ADDRESS), ADDEND, 0, access.displacement);
+        self.noted(mem, access.size, access.need)
+    }
+
+    /// Adds a checked access to the trail, if it writes and there is one. Like a check, this uses
+    /// `SCRATCH`.
+    fn noted(&mut self, mem: Mem, size: u8, need: Need) -> Mem {
+        if self.out.leaves_trail && need.writes() {
+            let (trail, saved) = (Mem::slot(offset_of!(Slots, trail)), Mem::slot(KEPT + 8));
+            let hot = &mut self.out.hot;
+            hot.store(saved, ADDEND);
+            hot.lea(ADDEND, mem);
+            hot.load(SCRATCH, trail);
+            hot.store(Mem::at(SCRATCH, 0), ADDEND);
+            hot.store_constant(Mem::at(SCRATCH, 8), size.into());
+            hot.lea(SCRATCH, Mem::at(SCRATCH, size_of::<Footstep>() as i32));
+            hot.store(trail, SCRATCH);
+            hot.load(ADDEND, saved);
+        }
+        mem
     }
 
     /// The range that one check can cover, from the base register's present value, and the index

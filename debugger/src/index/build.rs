@@ -30,7 +30,7 @@ pub fn build_index(
         return Err(IndexError::NotProcesses);
     }
     let (database, mut replay) = (database::create(output, path)?, Replay::open(recording, 0)?);
-    _ = replay.cpu_mut().take_coverage();
+    replay.cpu_mut().start_coverage().map_err(relog_slicers::Error::from)?;
     let scratch = tempfile::tempfile_in(output.parent().unwrap_or(Path::new(".")))?;
     let mut builder = Builder { database, replay, scratch, epoch: 0, modules_noted: None };
     while let Some(space) = builder.run_to_user_mode()? {
@@ -89,9 +89,9 @@ impl Builder {
         self.database
             .prepare_cached("INSERT INTO slices VALUES (?, ?)")?
             .execute((self.epoch, slice))?;
-        let executed = footprint.executed(self.replay.cpu_mut().take_coverage());
+        let (written, executed) = footprint.finish(self.replay.cpu_mut());
         self.insert_pages("INSERT INTO executed VALUES (?, ?, ?, ?)", executed)?;
-        self.insert_pages("INSERT INTO written VALUES (?, ?, ?, ?)", footprint.written)?;
+        self.insert_pages("INSERT INTO written VALUES (?, ?, ?, ?)", written)?;
         Ok(ending)
     }
 

@@ -2,9 +2,7 @@
 
 use std::ops::Range;
 
-use relog_cpu::{
-    Access, Agent, Frame, Kind, Observer, PAGE_SIZE, PhysAddr, Ram, Verdict, VirtAddr,
-};
+use relog_cpu::{Access, Agent, Cpu, Frame, Kind, Observer, Ram, Verdict, VirtAddr};
 use relog_introspect::SpaceId;
 use relog_slicers::{ByteSet, Filter};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -28,65 +26,71 @@ pub fn intersects(encoded: &[u8], offsets: Range<u64>) -> bool {
     })
 }
 
-/// Watches one epoch. Every write is reported to it, until a page has been written all over.
+/// Watches one epoch. The processor collects bytes by frame; this notes whose pages the frames were.
 pub struct Footprint {
     /// The address space that user mode runs in.
     pub space: SpaceId,
-    pub written: Pages,
-    code: FxHashSet<(SpaceId, VirtAddr, Frame)>,
+    written_outside: Pages,
+    written: Placements,
+    executed: Placements,
     used: FxHashSet<Frame>,
 }
 
+type Placements = FxHashSet<(SpaceId, VirtAddr, Frame)>;
+
 impl Footprint {
     pub fn new(space: SpaceId) -> Self {
-        Self {
-            space,
-            written: Pages::default(),
-            code: FxHashSet::default(),
-            used: FxHashSet::default(),
-        }
+        let (written_outside, written, executed, used) = Default::default();
+        Self { space, written_outside, written, executed, used }
     }
 
-    /// Notes a write within one page, and returns whether all of the page is written.
-    pub fn write(&mut self, at: VirtAddr, length: usize) -> bool {
-        let page = self.written.entry((self.space, at.page())).or_default();
+    /// Notes a write within one page that no instruction made.
+    pub fn write(&mut self, at: VirtAddr, length: usize) {
+        let page = self.written_outside.entry((self.space, at.page())).or_default();
         page.insert(at.offset()..at.offset() + length);
-        page.covers(0..PAGE_SIZE)
     }
 
     /// About how many pages the epoch's slice holds.
     pub fn pages_used(&self) -> usize {
-        self.used.len() + self.written.len()
+        self.used.len()
     }
 
-    /// Places the processor's coverage in every page that their frames were run at.
-    pub fn executed(&self, coverage: impl Iterator<Item = (PhysAddr, usize)>) -> Pages {
-        let mut frames = FxHashMap::<Frame, ByteSet>::default();
-        for (at, length) in coverage {
-            frames.entry(at.frame()).or_default().insert(at.offset()..at.offset() + length);
+    /// The bytes that were written, and those that may have run.
+    pub fn finish(self, cpu: &mut Cpu) -> (Pages, Pages) {
+        let mut executed = FxHashMap::<Frame, ByteSet>::default();
+        for (at, length) in cpu.take_executed() {
+            executed.entry(at.frame()).or_default().insert(at.offset()..at.offset() + length);
         }
-        let mut pages = Pages::default();
-        for (space, page, frame) in &self.code {
-            let all = pages.entry((*space, *page)).or_default();
-            *all = *all | frames.get(frame).copied().unwrap_or_default();
+        let mut written = FxHashMap::<Frame, ByteSet>::default();
+        for &(_, _, frame) in &self.written {
+            written.entry(frame).or_insert_with(|| cpu.take_written(frame).into());
         }
-        pages
+        (
+            place(&written, self.written, self.written_outside),
+            place(&executed, self.executed, Pages::default()),
+        )
     }
+}
+
+/// Adds each frame's bytes to every page that the frame was.
+fn place(frames: &FxHashMap<Frame, ByteSet>, placements: Placements, mut pages: Pages) -> Pages {
+    for (space, page, frame) in placements {
+        let bytes = pages.entry((space, page)).or_default();
+        *bytes = *bytes | frames.get(&frame).copied().unwrap_or_default();
+    }
+    pages
 }
 
 impl Observer for Footprint {
     fn access(&mut self, _: &Ram, access: &Access) -> Verdict {
-        if access.agent != Agent::User {
-            return Verdict::Cache;
-        }
-        match access.kind {
-            Kind::Write if !self.write(access.virt, access.length) => return Verdict::Once,
-            Kind::Write => {}
-            Kind::Read => _ = self.used.insert(access.phys.frame()),
-            Kind::Fetch => {
-                self.used.insert(access.phys.frame());
-                self.code.insert((self.space, access.virt.page(), access.phys.frame()));
+        if access.agent == Agent::User {
+            let placement = (self.space, access.virt.page(), access.phys.frame());
+            match access.kind {
+                Kind::Write => _ = self.written.insert(placement),
+                Kind::Fetch => _ = self.executed.insert(placement),
+                Kind::Read => {}
             }
+            self.used.insert(access.phys.frame());
         }
         Verdict::Cache
     }
