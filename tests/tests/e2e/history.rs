@@ -25,6 +25,14 @@ static SLICE: LazyLock<PathBuf> =
     LazyLock::new(|| MACHINE.stage(&["slice", "--process", "overflow"]));
 static INDEX: LazyLock<PathBuf> = LazyLock::new(|| index(&SLICE));
 
+/// A time in the middle of each of the program's two long sleeps.
+static ASLEEP: LazyLock<[String; 2]> = LazyLock::new(|| {
+    let calls = relog!["strace", *SLICE, "--json"].json();
+    let mut sleeps =
+        calls.as_array().unwrap().iter().filter(|call| call["args"][2]["tv_nsec"] == 100_000_000);
+    [(); 2].map(|()| format!("{:.6}", sleeps.next().unwrap()["time"].as_f64().unwrap() + 0.05))
+});
+
 /// The number of the line with the comment `// @mark`.
 fn line(mark: &str) -> usize {
     let text = fs::read_to_string(source(&format!("guests/{PROGRAM}.c"))).unwrap();
@@ -105,9 +113,8 @@ fn gdb_opens_the_core_of_a_crash_at_both_levels() {
 
 #[test]
 fn a_core_can_be_of_any_time() {
-    let asleep = query("calls", "milestone", &[])[0]["time"].as_f64().unwrap() + 0.05;
     for recording in [&MACHINE.path, &*SLICE] {
-        let options = ["--process", "overflow", "--at", &format!("{asleep:.6}")];
+        let options = ["--process", "overflow", "--at", &ASLEEP[0]];
         let text = examine(recording, &options, &["bt", "p neighbours", "p session.visits"]);
         assert_has(&text, &["usleep", "hot = 0, cold = 7", "<visits>"]);
     }
@@ -115,7 +122,8 @@ fn a_core_can_be_of_any_time() {
 
 #[test]
 fn the_core_of_a_short_slice_has_libraries_and_no_invented_memory() {
-    let last = MACHINE.stage(&["slice", "--process", "overflow", "--last", "50ms"]);
+    let last =
+        MACHINE.stage(&["slice", "--process", "overflow", "--time", &format!("{}..", ASLEEP[1])]);
     let text = examine(&last, &[], &["bt", "info sharedlibrary", "x/gx $sp - 0x10000"]);
     assert_has(&text, &["in main (", "libc.so.6", "Cannot access memory"]);
 }
@@ -126,8 +134,7 @@ fn core_says_what_it_needs_and_leaves_nothing_when_it_fails() {
     let core = |options: &[&str]| relog!["core", *SLICE, "-o", folder.join("core")].args(options);
     core(&["--process", "99999"]).fails(1, "has no process 99999");
     core(&["--at", "1h"]).fails(1, "is not in the recording");
-    let during = format!("{:.6}", query("calls", "milestone", &[])[0]["time"].as_f64().unwrap());
-    relog!["core", MACHINE.path, "-o", folder.join("core"), "--at", during]
+    relog!["core", MACHINE.path, "-o", folder.join("core"), "--at", ASLEEP[0]]
         .fails(2, "choose one with --process");
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
 }
@@ -174,8 +181,7 @@ fn writes_count_when_they_change_nothing_or_come_from_threads_and_the_kernel() {
         [&hot[0]["line"], &hot[0]["value"]],
         [&json!(line("hot")), &json!(format!("{:#x}", 1_000_000))]
     );
-    let before_the_sleep = format!("{:.6}", cold[0]["time"].as_f64().unwrap() + 0.05);
-    assert_eq!(query("last-write", "neighbours+4:4", &["--before", &before_the_sleep]), cold[..1]);
+    assert_eq!(query("last-write", "neighbours+4:4", &["--before", &ASLEEP[0]]), cold[..1]);
 
     let thread = &own("from_thread")[0];
     assert_eq!(thread["value"], format!("{:#x}", thread["tid"].as_u64().unwrap()));
@@ -238,9 +244,7 @@ fn sample_writes(slice: &Path, seed: u64) -> BTreeMap<u64, Vec<String>> {
 
 #[test]
 fn the_index_agrees_with_a_plain_replay_across_epochs_and_gaps() {
-    let calls = query("calls", "milestone", &[]);
-    let [first, _, last] = [0, 1, 2].map(|call| calls[call]["time"].as_f64().unwrap());
-    let ranges = [format!("..{:.6}", first + 0.02), format!("{:.6}..", last - 0.02)];
+    let ranges = [format!("..{}", ASLEEP[0]), format!("{}..", ASLEEP[1])];
     let stitched = MACHINE.stage(&[
         "slice",
         "--process",
