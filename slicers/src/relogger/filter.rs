@@ -13,6 +13,9 @@ pub enum Granularity {
     /// The bytes that are read. Every access to a partly known frame misses the TLB, so this is
     /// slow for frames in heavy use. Fetches and page walks still take the whole page.
     Bytes,
+    /// Like `Bytes`, but all of a frame that holds only zeros, or whose known bytes are used
+    /// thousands of times in a row, as those of a stack or a table are and those of a buffer are not.
+    BytesUnlessBusy,
 }
 
 /// Decides what a [`Relogger`](crate::Relogger) may store. [`Unobserved`] hides nothing.

@@ -23,6 +23,8 @@ pub(super) struct Held {
     pub hidden: bool,
     /// Unknown bytes that kept instructions have written since the last stop.
     written: Option<Box<ByteSet>>,
+    /// How many accesses in a row have needed nothing new.
+    pub uses: u32,
     /// Its share of the fingerprint of memory.
     pub hash: u64,
     /// Whether `hash` is out of date.
@@ -49,6 +51,7 @@ impl Held {
             before: None,
             hidden: false,
             written: None,
+            uses: 0,
             hash: 0,
             unhashed: false,
             writable: false,

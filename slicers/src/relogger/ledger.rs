@@ -20,6 +20,8 @@ use crate::excerpt::{Edit, ExcerptWriter, When};
 use crate::{ByteSet, Known};
 
 const WHOLE: Range<usize> = 0..PAGE_SIZE;
+/// After this many accesses in a row that need nothing new, a partly known frame is busy.
+const BUSY: u32 = 4096;
 /// More stores than one instruction or one delivery makes.
 const STORES_AT_ONCE: usize = 4;
 /// More page table entries than one instruction changes.
@@ -154,13 +156,22 @@ impl Ledger {
         match self.frames.get_mut(&frame) {
             Some(held) if held.before.is_none() && held.knows(range.clone()) => {
                 let whole = held.is_whole();
+                held.uses = held.uses.saturating_add(1);
+                let busy = !whole && held.uses == BUSY;
                 if writes && !held.writable {
                     self.note_kept_write(frame);
                 }
-                whole
+                if busy { self.supply_busy(input, frame, hint) } else { whole }
             }
             _ => self.supply(input, frame, need, hint),
         }
+    }
+
+    /// Supplies the rest of a busy frame, if the filter lets it.
+    fn supply_busy(&mut self, input: Input, frame: Frame, hint: Hint) -> bool {
+        let from_gap = self.written_in_gap.contains(&frame);
+        input.filter.granularity(frame, from_gap) == Granularity::BytesUnlessBusy
+            && self.supply(input, frame, Need::Page, Hint { only_now: true, ..hint })
     }
 
     fn supply(&mut self, input: Input, frame: Frame, need: Need, hint: Hint) -> bool {
@@ -207,8 +218,12 @@ impl Ledger {
         // A page of zeros shows nothing of the gap.
         let from_gap = self.written_in_gap.contains(&frame) && *page != [0; PAGE_SIZE];
         let by_page = |from_gap| input.filter.granularity(frame, from_gap) == Granularity::Page;
+        let is_blank = || {
+            *page == [0; PAGE_SIZE]
+                && input.filter.granularity(frame, false) == Granularity::BytesUnlessBusy
+        };
         let wanted = match need {
-            _ if by_page(from_gap) => ByteSet::FULL,
+            _ if by_page(from_gap) || is_blank() => ByteSet::FULL,
             Need::Page => ByteSet::FULL,
             Need::Read(range) | Need::Modify(range) => ByteSet::of(range.clone()),
             Need::Replace(_) => ByteSet::EMPTY,
@@ -223,6 +238,7 @@ impl Ledger {
                 held.before = Some(before);
             }
             let store_changes = by_page(from_gap && (held.hidden || in_gap));
+            held.uses = 0;
             name_address(held, edits, hint.address);
             held.renew(edits, usable, store_changes);
             held.store(edits, wanted & usable & !held.known());

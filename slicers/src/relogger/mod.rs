@@ -59,6 +59,8 @@ pub struct Options {
     pub stage: String,
     /// What to list before that, if not the input's stages.
     pub earlier_stages: Option<Vec<String>>,
+    /// Whether to leave out the guest kernel's symbols.
+    pub without_symbols: bool,
     /// Whether a machine's snapshot holds all of RAM, or only the pages that go on to be used.
     pub whole_snapshot: bool,
     /// Whether to add what a debugger wants and no instruction needs: the registers of sleeping
@@ -75,7 +77,14 @@ impl Options {
             Level::Process => Scope::AllProcesses,
         };
         let stage = stage.into();
-        Self { scope, stage, earlier_stages: None, whole_snapshot: false, context: false }
+        Self {
+            scope,
+            stage,
+            earlier_stages: None,
+            without_symbols: false,
+            whole_snapshot: false,
+            context: false,
+        }
     }
 }
 
@@ -341,6 +350,8 @@ fn header(input: &Header, level: Level, options: &Options) -> Header {
     };
     if level == Level::Machine {
         header.kernel_profile.clone_from(&input.kernel_profile);
+    }
+    if level == Level::Machine && !options.without_symbols {
         header.kernel_symbols.clone_from(&input.kernel_symbols);
     }
     header
