@@ -12,6 +12,7 @@ mod output;
 mod processes;
 mod progress;
 mod sandbox;
+mod secrets;
 mod signals;
 mod stage;
 mod text;

@@ -11,6 +11,7 @@
 //!   is registers, known memory, and events at exact instruction counts.
 //! - `relogger` writes an excerpt of the instructions that it is told to keep.
 //! - `stages` tells it what to keep for `slice` and `prune`. `examples/` has a stage of a user's own.
+//! - [`redact`] is the stage that removes secrets, and [`taint`] follows them for it.
 
 #![forbid(unsafe_code)]
 
@@ -18,11 +19,13 @@ mod byte_set;
 mod error;
 mod excerpt;
 mod known;
+pub mod redact;
 mod registers;
 mod relogger;
 mod replay;
 mod roster;
 mod stages;
+pub mod taint;
 mod time;
 
 pub use byte_set::ByteSet;

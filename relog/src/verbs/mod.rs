@@ -1,5 +1,6 @@
 //! The verbs. The doc comment of each one's `Args` is its help.
 
+mod audit;
 mod core;
 mod debug;
 mod doctor;
@@ -11,6 +12,7 @@ mod prune;
 mod ps;
 mod query;
 mod record;
+mod redact;
 mod replay;
 mod run;
 mod slice;
@@ -42,6 +44,8 @@ pub enum Verb {
     Index(index::Args),
     Query(query::Args),
     Debug(debug::Args),
+    Redact(redact::Args),
+    Audit(audit::Args),
     Doctor(doctor::Args),
     Manual(manual::Args),
 }
@@ -65,6 +69,8 @@ impl Verb {
             Self::Index(args) => confined(index::run, args),
             Self::Query(args) => plain(query::run, args),
             Self::Debug(args) => plain(debug::run, args),
+            Self::Redact(args) => confined(redact::run, args),
+            Self::Audit(args) => confined(audit::run, args),
             Self::Doctor(args) => plain(doctor::run, args),
             Self::Manual(args) => plain(manual::run, args),
         }

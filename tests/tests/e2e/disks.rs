@@ -5,7 +5,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use relog_tests::{Mode, Recording, Run, debian_root_with, disk_image, relog, relog_binary, scratch};
+use relog_tests::{
+    Mode, Recording, Run, debian_root_with, disk_image, relog, relog_binary, scratch,
+};
 
 const MIB: usize = 1 << 20;
 

@@ -15,6 +15,7 @@ mod network;
 mod outside;
 mod processes;
 mod real_programs;
+mod redact;
 mod rootfs;
 mod running;
 mod stages;

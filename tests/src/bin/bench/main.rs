@@ -9,6 +9,7 @@ mod latency;
 mod log_rate;
 mod measure;
 mod qemu;
+mod redact;
 mod soak;
 mod stages;
 mod workloads;
@@ -29,6 +30,7 @@ enum Benchmark {
     Soak(soak::Args),
     Stages(stages::Args),
     Debugger(debugger::Args),
+    Redact(redact::Args),
 }
 
 fn main() {
@@ -42,5 +44,6 @@ fn main() {
         Benchmark::Soak(args) => soak::run(args),
         Benchmark::Stages(args) => stages::run(args),
         Benchmark::Debugger(args) => debugger::run(args),
+        Benchmark::Redact(args) => redact::run(args),
     }
 }

@@ -1,0 +1,70 @@
+//! `relog audit`.
+
+use std::path::PathBuf;
+
+use relog_slicers::redact::{self, Finding};
+use serde_json::json;
+
+use crate::{
+    error::{About, Error, FAILURE, Result},
+    input,
+    progress::Progress,
+    secrets::{SearchArgs, SecretArgs, describe},
+    text,
+};
+
+/// Search a recording and its replay for secrets; the status is 1 if any is found
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  relog audit clean.rec --string-file secrets.txt --preset pem")]
+pub struct Args {
+    /// The recording
+    file: PathBuf,
+    /// Print the findings as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    secrets: SecretArgs,
+    #[command(flatten)]
+    search: SearchArgs,
+}
+
+pub fn run(args: Args) -> Result {
+    let secrets = args.secrets.read()?;
+    let recording = input::open(&args.file)?;
+    let progress = Progress::over("auditing", &recording);
+    let options = args.search.options();
+    let findings = redact::audit(&recording, &secrets, &options, &mut |time| progress.set(time));
+    let findings = findings.about(&args.file)?;
+    drop(progress);
+
+    if args.json {
+        let findings: Vec<_> = findings.iter().map(to_json).collect();
+        text::print_json(&json!({ "clean": findings.is_empty(), "findings": findings }))?;
+    } else if findings.is_empty() {
+        println!("{}: clean, nothing found", args.file.display());
+    } else {
+        findings.iter().for_each(print);
+    }
+    if findings.is_empty() { Ok(()) } else { Err(Error::silent(FAILURE)) }
+}
+
+fn print(finding: &Finding) {
+    let Finding { secret, place, length, times, .. } = finding;
+    let when = finding.time.map_or(String::new(), |time| {
+        format!(" at {:.6} s in {}", text::seconds(time), describe(finding.process.as_ref()))
+    });
+    let often = if *times == 1 { String::new() } else { format!(", seen {times} times") };
+    println!("{}: {length} bytes in {place}{when}{often}", text::escape(secret));
+}
+
+fn to_json(finding: &Finding) -> serde_json::Value {
+    json!({
+        "secret": finding.secret,
+        "time": finding.time.map(text::seconds),
+        "place": finding.place.to_string(),
+        "pid": finding.process.as_ref().map(|process| process.pid),
+        "name": finding.process.as_ref().map(|process| process.name.lossy()),
+        "bytes": finding.length,
+        "times": finding.times,
+    })
+}

@@ -1,0 +1,177 @@
+//! `relog redact`.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use relog_slicers::redact::{self, Culprit, Phase, Presence, RedactError, Report};
+use serde_json::json;
+
+use crate::{
+    error::{Error, Result},
+    input,
+    output::OutputArgs,
+    progress::Progress,
+    secrets::{SearchArgs, SecretArgs, describe},
+    text,
+};
+
+/// The most intervals that are listed without `--json`.
+const LISTED: usize = 20;
+
+/// Cut secrets, and all that is made from them, out of a recording
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  \
+    relog redact vm.rec -o clean.rec --string-file secrets.txt --preset shadow,pem\n\n\
+    The output is kept only if it replays and `relog audit` finds nothing in it.")]
+pub struct Args {
+    /// The recording
+    file: PathBuf,
+    #[command(flatten)]
+    output: OutputArgs,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+    /// Write the output even if a secret does not occur
+    #[arg(long)]
+    allow_missing: bool,
+    /// Fail if less than this fraction of the instructions would remain
+    #[arg(long, value_name = "FRACTION", value_parser = fraction, default_value_t = redact::Options::default().least_kept)]
+    min_kept: f64,
+    /// Also cut what uses a length or an address that depends on a secret, which can be most of a program
+    #[arg(long)]
+    follow_addresses: bool,
+    #[command(flatten)]
+    secrets: SecretArgs,
+    #[command(flatten)]
+    search: SearchArgs,
+}
+
+fn fraction(text: &str) -> std::result::Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|number| (0.0..=1.0).contains(number))
+        .ok_or("give a number from 0 to 1")
+}
+
+pub fn run(args: Args) -> Result {
+    let secrets = args.secrets.read()?;
+    let recording = input::open(&args.file)?;
+    let inputs = args.secrets.files().iter().chain([&args.file]).map(PathBuf::as_path);
+    let draft = args.output.create(&inputs.collect::<Vec<_>>())?;
+    let mut options = args.search.options();
+    (options.allow_missing, options.least_kept) = (args.allow_missing, args.min_kept);
+    options.policy.follow_addresses = args.follow_addresses;
+
+    let mut shown: Option<(Phase, Progress)> = None;
+    let result =
+        redact::redact(&recording, &draft.file()?, &secrets, options, &mut |phase, time| {
+            shown.take_if(|(old, _)| *old != phase);
+            let label = match phase {
+                Phase::Redacting => "redacting",
+                Phase::Tracing => "tracing secrets back",
+                Phase::Auditing => "auditing",
+            };
+            shown.get_or_insert_with(|| (phase, Progress::over(label, &recording))).1.set(time);
+        });
+    drop(shown);
+    let report = result.map_err(|error| {
+        Error::failure(format_args!("{}: {error}{}", args.file.display(), advice(&error)))
+    })?;
+    draft.commit()?;
+
+    for (name, _) in report.secrets.iter().filter(|(_, presence)| *presence != Presence::Whole) {
+        eprintln!("relog: not found: {}", text::escape(name));
+    }
+    if report.kept() < 0.5 {
+        eprintln!("relog: the secrets reach most of the recording, so little of it remains");
+    }
+    if args.json {
+        return text::print_json(&to_json(&report));
+    }
+    print(&args, &report);
+    Ok(())
+}
+
+fn advice(error: &RedactError) -> &'static str {
+    match error {
+        RedactError::NotFound(_) => {
+            "; nothing was written. Check the spelling, or go on without it with --allow-missing"
+        }
+        RedactError::TooMuch { .. } => {
+            "; nothing was written. Name a more specific secret, try --linkage data, or accept it \
+             with --min-kept 0"
+        }
+        RedactError::TooMany | RedactError::Unsettled => {
+            "; nothing was written. Use a more specific pattern, or mark less"
+        }
+        RedactError::Leak(_) => "; --every-write may find where it comes from",
+        _ => "",
+    }
+}
+
+/// The instructions cut from each process, most first.
+fn by_process(report: &Report) -> Vec<(Option<&Culprit>, u64)> {
+    let mut totals = BTreeMap::new();
+    for cut in &report.cuts {
+        *totals.entry(cut.process.as_ref()).or_default() += cut.instructions;
+    }
+    let mut totals: Vec<_> = totals.into_iter().collect();
+    totals.sort_by_key(|&(_, instructions)| std::cmp::Reverse(instructions));
+    totals
+}
+
+fn print(args: &Args, report: &Report) {
+    // Rounded down, so that no cut at all is the only way to 100%.
+    let percent = (report.kept() * 1e6).floor() / 1e4;
+    let (output, all) = (args.output.path.display(), report.instructions);
+    println!(
+        "{output}: kept {percent:.4}% of {all} instructions; it replays and its audit is clean"
+    );
+    if report.cuts.is_empty() {
+        return;
+    }
+    println!("\n{:>12}  cut from", "instructions");
+    for (process, instructions) in by_process(report) {
+        println!("{instructions:>12}  {}", describe(process));
+    }
+    println!("\n{:>12}  cut during", "instructions");
+    for cut in report.cuts.iter().take(LISTED) {
+        let [start, end] = [cut.time.start, cut.time.end].map(text::seconds);
+        println!(
+            "{:>12}  {start:.6}..{end:.6}  {}",
+            cut.instructions,
+            describe(cut.process.as_ref())
+        );
+    }
+    if report.cuts.len() > LISTED {
+        println!(
+            "{:>12}  and {} more intervals, which --json lists",
+            "",
+            report.cuts.len() - LISTED
+        );
+    }
+}
+
+fn to_json(report: &Report) -> serde_json::Value {
+    let share = |process: Option<&Culprit>, instructions: u64| {
+        let (pid, name) = process.map(|process| (process.pid, process.name.lossy())).unzip();
+        json!({ "pid": pid, "name": name, "instructions": instructions })
+    };
+    let intervals = report.cuts.iter().map(|cut| {
+        let mut interval = share(cut.process.as_ref(), cut.instructions);
+        interval["start"] = text::seconds(cut.time.start).into();
+        interval["end"] = text::seconds(cut.time.end).into();
+        interval
+    });
+    let processes = by_process(report).into_iter().map(|(process, count)| share(process, count));
+    let secrets = report.secrets.iter();
+    let secrets = secrets
+        .map(|(name, presence)| json!({ "secret": name, "found": *presence == Presence::Whole }));
+    json!({
+        "kept": report.kept(),
+        "instructions": report.instructions,
+        "instructions_cut": report.instructions_cut(),
+        "secrets": secrets.collect::<Vec<_>>(),
+        "processes": processes.collect::<Vec<_>>(),
+        "intervals": intervals.collect::<Vec<_>>(),
+    })
+}

@@ -1,0 +1,118 @@
+//! Searches a recording for secrets, in its stored bytes and throughout its replay.
+
+use std::mem::discriminant;
+
+use relog_cpu::{Access, Observer, Ram, Verdict};
+use relog_introspect::ProcessId;
+use relog_recording::Reader;
+use rustc_hash::FxHashMap;
+
+use super::find::{Finder, Matcher, Place};
+use super::report::{Culprit, masked};
+use super::{Options, Secrets};
+use crate::taint::Linkage;
+use crate::{Error, Replay, Stop};
+
+/// One secret in one kind of place in one process.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finding {
+    /// The name of the secret, which does not give it away.
+    pub secret: String,
+    /// The guest time at which it was first seen, unless it is in the stored bytes.
+    pub time: Option<u64>,
+    /// Where it was first seen.
+    pub place: Place,
+    /// The process that ran then, or that the kernel had last run.
+    pub process: Option<Culprit>,
+    /// The most bytes of it that were seen together.
+    pub length: usize,
+    /// How often it was seen.
+    pub times: u64,
+}
+
+/// Replays a recording, checking it as `verify` does, and lists where the secrets are in it.
+///
+/// `progress` is told the guest time.
+pub fn audit(
+    recording: &Reader,
+    secrets: &Secrets,
+    options: &Options,
+    progress: &mut dyn FnMut(u64),
+) -> Result<Vec<Finding>, Error> {
+    let mut matcher = Matcher::new(secrets, options.policy.linkage == Linkage::Index);
+    audit_with(recording, secrets, &mut matcher, options.every_write, progress)
+}
+
+/// The same with a matcher that may have learnt from the recording that this one was made from.
+pub(super) fn audit_with(
+    recording: &Reader,
+    secrets: &Secrets,
+    matcher: &mut Matcher,
+    every_write: bool,
+    progress: &mut dyn FnMut(u64),
+) -> Result<Vec<Finding>, Error> {
+    recording.check()?;
+    let mut findings = Findings { secrets, list: Vec::new(), index: FxHashMap::default() };
+    let mut replay = Replay::open(recording, 0)?;
+    let mut observer = Watching(Finder::new(&mut replay, matcher, secrets.marked(), every_write));
+    replay.cpu_mut().guard(observer.0.guard());
+    let mut stop = Stop::Limit;
+    loop {
+        observer.0.search(&mut replay, &stop, &|_| false);
+        for sighting in observer.0.sightings.drain(..) {
+            findings.add(sighting.secret, sighting.place, sighting.spots.len(), Some(&replay));
+        }
+        observer.0.released.clear();
+        progress(replay.time());
+        stop = match stop {
+            Stop::End => break,
+            Stop::Guarded => {
+                observer.0.mark(&replay);
+                replay.step(&mut observer)?
+            }
+            _ => replay.run(observer.0.limit(), &mut observer)?,
+        };
+    }
+
+    // Last, so that what patterns matched in the replay is found here in fragments too.
+    for payload in recording.payloads() {
+        let payload = payload?;
+        for hit in matcher.find(&payload, 0..payload.len()) {
+            findings.add(hit.secret, Place::File, hit.range.len(), None);
+        }
+    }
+    for process in findings.list.iter_mut().filter_map(|finding| finding.process.as_mut()) {
+        process.name = masked(matcher, &process.name);
+    }
+    Ok(findings.list)
+}
+
+struct Watching<'a>(Finder<'a>);
+
+impl Observer for Watching<'_> {
+    fn access(&mut self, ram: &Ram, access: &Access) -> Verdict {
+        self.0.access(ram, access, false)
+    }
+}
+
+struct Findings<'a> {
+    secrets: &'a Secrets,
+    list: Vec<Finding>,
+    index: FxHashMap<(usize, std::mem::Discriminant<Place>, Option<ProcessId>), usize>,
+}
+
+impl Findings<'_> {
+    fn add(&mut self, secret: usize, place: Place, length: usize, replay: Option<&Replay>) {
+        let running = replay.and_then(|replay| replay.processes().running());
+        let key = (secret, discriminant(&place), running.map(|running| running.process));
+        let index = *self.index.entry(key).or_insert_with(|| {
+            let secret = self.secrets.list[secret].name.clone();
+            let (time, process) = (replay.map(Replay::time), replay.and_then(Culprit::of));
+            self.list.push(Finding { secret, time, place, process, length, times: 0 });
+            self.list.len() - 1
+        });
+        let finding = &mut self.list[index];
+        finding.length = finding.length.max(length);
+        finding.times += 1;
+    }
+}

@@ -1,0 +1,160 @@
+//! Tells the relogger what it must not store.
+
+use std::ops::Range;
+
+use relog_cpu::{Access, Agent, Frame, Observer, PAGE_SIZE, PhysAddr, Ram, RegisterSet, Verdict};
+use relog_introspect::{ProcessEvent, Text};
+use rustc_hash::FxHashMap;
+
+use super::find::{FRAGMENT, Finder};
+use super::handover::Handover;
+use super::report::{MASK, masked};
+use crate::taint::{Cell, Label, Shadow, Span, Tracker};
+use crate::{ByteSet, Filter, Granularity, Replay};
+
+/// The taint and the search of one pass, as the replay's observer and the relogger's filter.
+pub(super) struct Censor<'a> {
+    pub tracker: Tracker,
+    pub finder: Finder<'a>,
+    /// Whether the tracker has stopped the processor.
+    pub stopped: bool,
+    handover: Option<Handover>,
+    /// Tainted memory that an outside hand is about to write, and what it holds.
+    overwritten: Vec<(PhysAddr, Vec<u8>)>,
+    /// Names and arguments with tainted bytes, and their masked forms.
+    texts: FxHashMap<Vec<u8>, Text>,
+}
+
+impl<'a> Censor<'a> {
+    /// A recording that is `partial` leaves out some of what moves data.
+    pub(super) fn new(tracker: Tracker, finder: Finder<'a>, partial: bool) -> Self {
+        let (overwritten, texts) = Default::default();
+        let handover = partial.then(Handover::default);
+        Self { tracker, finder, stopped: false, handover, overwritten, texts }
+    }
+
+    /// The handover, if there is one, and the shadow that it works on.
+    pub(super) fn handover(&mut self) -> Option<(&mut Handover, &mut Shadow)> {
+        Some((self.handover.as_mut()?, &mut self.tracker.shadow))
+    }
+
+    /// Relabels what outside hands wrote on the way to the last stop.
+    pub(super) fn settle_injections(&mut self, replay: &Replay) {
+        let (cpu, shadow) = (replay.cpu(), &mut self.tracker.shadow);
+        for (at, old) in self.overwritten.drain(..) {
+            let is_write = |cell: &Cell| {
+                let mut writes = replay.injected().iter().filter(|injected| injected.changed);
+                writes.any(|injected| contains(injected.phys, injected.length, *cell))
+            };
+            // A stage may state again what a page holds, tainted bytes and all.
+            for (cell, old) in Span::new(Cell::memory(at), old.len()).cells().zip(old) {
+                if self.handover.is_none() || cell.value(cpu) != old && is_write(&cell) {
+                    shadow.fill(Span::new(cell, 1), Label::CLEAN);
+                }
+            }
+        }
+        for injected in replay.injected() {
+            if let Some(from) = injected.copied_from {
+                for offset in 0..injected.length as u64 {
+                    let label = shadow.label(Cell::memory(from + offset));
+                    shadow.fill(Span::new(Cell::memory(injected.phys + offset), 1), label);
+                }
+            }
+            self.handover.iter().for_each(|handover| handover.inject(cpu, shadow, injected));
+        }
+    }
+
+    /// Looks for secrets in a name or an argument, and for its bytes among the tainted ones.
+    pub(super) fn examine(&mut self, ram: &Ram, text: &Text) {
+        self.finder.matcher.find(&text.0, 0..text.0.len());
+        let mut result = self.texts.get(&text.0).unwrap_or(text).clone();
+        self.handover.iter().for_each(|each| each.recognise(&text.0, |at, _| result.0[at] = MASK));
+
+        // The text was read from memory, where a zero ends it.
+        let ended = [&text.0[..], &[0]].concat();
+        let width = ended.len().min(FRAGMENT);
+        let mut places = FxHashMap::<_, Vec<_>>::default();
+        ended
+            .windows(width)
+            .enumerate()
+            .for_each(|(at, part)| places.entry(part).or_default().push(at));
+        for (frame, labels) in self.tracker.shadow.frames().filter(|_| !text.0.is_empty()) {
+            let Some(page) = ram.page(frame) else { continue };
+            for start in tainted_windows(labels, width).flatten() {
+                for &at in places.get(&page[start..][..width]).into_iter().flatten() {
+                    let bytes = result.0[at..].iter_mut().zip(&labels[start..][..width]);
+                    bytes.filter(|(_, label)| label.spreads()).for_each(|(byte, _)| *byte = MASK);
+                }
+            }
+        }
+        if result != *text {
+            self.texts.insert(text.0.clone(), result);
+        }
+    }
+
+    /// The text without its secrets.
+    pub(super) fn scrubbed(&self, text: &Text) -> Text {
+        let mut result = masked(self.finder.matcher, text);
+        for (byte, tainted) in
+            result.0.iter_mut().zip(self.texts.get(&text.0).iter().flat_map(|t| &t.0))
+        {
+            *byte = if *tainted == MASK { MASK } else { *byte };
+        }
+        result
+    }
+}
+
+/// Whether the cell is one of the `length` bytes from `start`.
+pub(super) fn contains(start: PhysAddr, length: usize, cell: Cell) -> bool {
+    cell.address().is_some_and(|at| at.0.wrapping_sub(start.0) < length as u64)
+}
+
+/// The starts of the windows of `width` bytes that may hold a tainted byte.
+fn tainted_windows(
+    labels: &[Label; PAGE_SIZE],
+    width: usize,
+) -> impl Iterator<Item = Range<usize>> {
+    const BLOCK: usize = 32;
+    let blocks = labels.as_chunks::<BLOCK>().0.iter().enumerate();
+    blocks.filter(|(_, block)| **block != [Label::CLEAN; BLOCK]).map(move |(index, _)| {
+        (index * BLOCK).saturating_sub(width)..((index + 1) * BLOCK).min(PAGE_SIZE - width + 1)
+    })
+}
+
+impl Observer for Censor<'_> {
+    fn access(&mut self, ram: &Ram, access: &Access) -> Verdict {
+        let taint = self.tracker.access(ram, access);
+        let search = self.finder.access(ram, access, taint != Verdict::Cache);
+        self.stopped |= taint == Verdict::Stop;
+        if access.agent == Agent::Device && taint != Verdict::Cache {
+            let mut old = vec![0; access.length];
+            ram.read(access.phys, &mut old);
+            self.overwritten.push((access.phys, old));
+        }
+        match (taint, search) {
+            (Verdict::Stop, _) | (_, Verdict::Stop) => Verdict::Stop,
+            (Verdict::Cache, Verdict::Cache) => Verdict::Cache,
+            _ => Verdict::Once,
+        }
+    }
+}
+
+impl Filter for Censor<'_> {
+    fn secret(&self, frame: Frame) -> Option<ByteSet> {
+        let labels = self.tracker.shadow.frame(frame)?;
+        Some(ByteSet::from_fn(|index| labels[index].is_tainted()))
+    }
+
+    fn granularity(&self, frame: Frame, written_in_gap: bool) -> Granularity {
+        let near_secrets = written_in_gap || self.tracker.shadow.frame(frame).is_some();
+        if near_secrets { Granularity::Bytes } else { Granularity::BytesUnlessBusy }
+    }
+
+    fn secret_registers(&self) -> RegisterSet {
+        self.tracker.shadow.tainted_registers()
+    }
+
+    fn scrub_event(&self, event: &mut ProcessEvent) {
+        event.change.visit_text(|text| *text = self.scrubbed(text));
+    }
+}

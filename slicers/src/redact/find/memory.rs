@@ -1,0 +1,244 @@
+//! Searches the memory that has changed, and the seams between virtual pages.
+
+use std::ops::Range;
+
+use relog_cpu::{
+    Access, Agent, Cpu, Frame, Kind, PAGE_SIZE, Page, PhysAddr, Ram, Verdict, VirtAddr,
+};
+use rustc_hash::FxHashMap;
+
+use super::Matcher;
+use crate::taint::Cell;
+
+/// The most pages that wait for the next search.
+const MOST_DIRTY: usize = 2048;
+/// The unit in which pages are compared.
+const LINE: usize = 128;
+
+/// A virtual page, and the page tables of its address space.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Mapped(PhysAddr, VirtAddr);
+
+impl Mapped {
+    fn is_users(&self) -> bool {
+        !self.1.is_high()
+    }
+}
+
+/// A page that may have changed since the last search.
+struct Dirty {
+    old: Box<Page>,
+    /// Where a program last wrote to it, which decides what lies before and after it.
+    virt: Option<Mapped>,
+    /// Whether bytes that look unchanged must be searched too.
+    all: bool,
+}
+
+/// A frame, between those that come before and after it.
+type Row = [Option<Frame>; 3];
+
+/// Finds secrets in RAM.
+#[derive(Default)]
+pub(super) struct MemorySearch {
+    /// Whether to look before each write, so that no secret comes and goes between two searches.
+    pub every_write: bool,
+    dirty: FxHashMap<Frame, Dirty>,
+    spare: Vec<Box<Page>>,
+    /// For each frame, the frames that have been searched across the seam with it: left and right.
+    seams: FxHashMap<Frame, [Option<Frame>; 2]>,
+    /// Seams with a secret across them, which wait for the next search.
+    torn: Vec<(Frame, Frame)>,
+    /// The last page that was read, and the last that was written, since the last search.
+    recent: [Option<(Mapped, Frame)>; 2],
+    buffer: Vec<u8>,
+}
+
+impl MemorySearch {
+    /// Notes an access. `Stop` asks for a search. A frame is `tainted` if a secret may be written
+    /// over its own, tainted, copy.
+    pub(super) fn access(
+        &mut self,
+        ram: &Ram,
+        access: &Access,
+        tainted: bool,
+        matcher: &Matcher,
+    ) -> Verdict {
+        let (frame, write) = (access.phys.frame(), access.kind == Kind::Write);
+        let virt = matches!(access.agent, Agent::User | Agent::Kernel)
+            .then(|| Mapped(access.page_tables, access.virt.page()));
+        if access.agent == Agent::Walker {
+            return Verdict::Cache;
+        }
+        if let Some(virt) = virt.filter(|_| write && self.every_write) {
+            let focus = access.phys.offset()..access.phys.offset() + access.length;
+            let row = row_around(ram, frame, Some(virt), &focus, matcher.reach());
+            let (bytes, start) = view(ram, row, &focus, matcher.reach(), &mut self.buffer);
+            let changed = |(frame, dirty): (&Frame, &Dirty)| ram.page(*frame) != Some(&*dirty.old);
+            if !matcher.peek_at(bytes, start..start + focus.len()).is_empty()
+                && self.dirty.iter().any(changed)
+            {
+                return Verdict::Stop;
+            }
+        }
+        let page = virt.map(|virt| (virt, frame));
+        if page.is_none() || self.recent[usize::from(write)] != page {
+            if write {
+                self.note_write(ram, frame, virt, tainted);
+            }
+            if let Some(virt) = virt.filter(Mapped::is_users) {
+                self.check_seams(ram, frame, virt, matcher);
+            }
+            self.recent[usize::from(write)] = page;
+        }
+        if !self.torn.is_empty() || self.dirty.len() > MOST_DIRTY {
+            Verdict::Stop
+        } else if write && self.every_write {
+            Verdict::Once
+        } else {
+            Verdict::Cache
+        }
+    }
+
+    fn note_write(&mut self, ram: &Ram, frame: Frame, virt: Option<Mapped>, tainted: bool) {
+        let Some(page) = ram.page(frame) else { return };
+        let dirty = self.dirty.entry(frame).or_insert_with(|| {
+            let mut old = self.spare.pop().unwrap_or_else(|| Box::new([0; PAGE_SIZE]));
+            *old = *page;
+            Dirty { old, virt: None, all: false }
+        });
+        dirty.all |= tainted;
+        dirty.virt = virt.filter(Mapped::is_users).or(dirty.virt).or(virt);
+    }
+
+    /// Has the next search cover all of a frame that has gained taint, if it was written.
+    pub(super) fn widen(&mut self, frame: Frame) {
+        self.dirty.entry(frame).and_modify(|dirty| dirty.all = true);
+    }
+
+    /// Looks across the seams of a program's page. Pages from a file or a snapshot were not
+    /// written through these addresses, so nothing else sees a secret that straddles two.
+    fn check_seams(&mut self, ram: &Ram, frame: Frame, virt: Mapped, matcher: &Matcher) {
+        let [before, _, after] = row(ram, frame, Some(virt));
+        for (left, right) in [before.zip(Some(frame)), Some(frame).zip(after)].into_iter().flatten()
+        {
+            let seen_right = self.seams.entry(left).or_default()[1].replace(right);
+            let seen_left = self.seams.entry(right).or_default()[0].replace(left);
+            if (seen_left, seen_right) != (Some(left), Some(right)) {
+                let row = [Some(left), Some(right), None];
+                let (bytes, seam) = view(ram, row, &(0..0), matcher.reach(), &mut self.buffer);
+                if !matcher.peek_at(bytes, seam..seam).is_empty() {
+                    self.torn.push((left, right));
+                }
+            }
+        }
+    }
+
+    /// Searches all of RAM.
+    pub(super) fn search_all(&mut self, cpu: &Cpu, matcher: &mut Matcher, found: Found) {
+        for &frame in cpu.memory().written() {
+            self.search(cpu.ram(), row(cpu.ram(), frame, None), 0..PAGE_SIZE, matcher, found);
+        }
+    }
+
+    /// Searches what has changed since the last call.
+    pub(super) fn search_changes(&mut self, cpu: &mut Cpu, matcher: &mut Matcher, found: Found) {
+        self.recent = [None; 2];
+        for (left, right) in std::mem::take(&mut self.torn) {
+            self.search(cpu.ram(), [Some(left), Some(right), None], 0..0, matcher, found);
+        }
+        let mut pages = std::mem::take(&mut self.dirty);
+        for (frame, dirty) in pages.drain() {
+            cpu.memory_mut().evict(frame);
+            let ram = cpu.ram();
+            let changed = ram.page(frame).and_then(|page| changed_part(&dirty.old, page));
+            if changed.is_some() {
+                self.seams.remove(&frame);
+            }
+            if let Some(focus) = if dirty.all { Some(0..PAGE_SIZE) } else { changed } {
+                let row = row_around(ram, frame, dirty.virt, &focus, matcher.reach());
+                self.search(ram, row, focus, matcher, found);
+            }
+            if self.spare.len() < MOST_DIRTY {
+                self.spare.push(dirty.old);
+            }
+        }
+        self.dirty = pages;
+    }
+
+    fn search(
+        &mut self,
+        ram: &Ram,
+        row: Row,
+        focus: Range<usize>,
+        matcher: &mut Matcher,
+        found: Found,
+    ) {
+        let (bytes, start) = view(ram, row, &focus, matcher.reach(), &mut self.buffer);
+        for hit in matcher.find(bytes, start..start + focus.len()) {
+            let mut cells = hit.range.filter_map(|index| {
+                let at = PAGE_SIZE + focus.start + index - start;
+                Some(Cell::memory(row[at / PAGE_SIZE]?.address() + (at % PAGE_SIZE) as u64))
+            });
+            found(hit.secret, &mut cells);
+        }
+    }
+}
+
+/// Takes the number of a secret, and the bytes that hold it.
+pub(super) type Found<'a, 'b> = &'a mut (dyn FnMut(usize, &mut dyn Iterator<Item = Cell>) + 'b);
+
+/// The whole lines from the first that differs to the last.
+fn changed_part(old: &Page, new: &Page) -> Option<Range<usize>> {
+    let lines = old.as_chunks::<LINE>().0.iter().zip(new.as_chunks::<LINE>().0).enumerate();
+    let mut changed = lines.filter(|(_, (old, new))| old != new).map(|(index, _)| index * LINE);
+    let first = changed.next()?;
+    Some(first..changed.next_back().unwrap_or(first) + LINE)
+}
+
+/// The frame's neighbours in virtual memory, or else in physical memory.
+fn row(ram: &Ram, frame: Frame, virt: Option<Mapped>) -> Row {
+    let mapped = |Mapped(page_tables, virt), pages: i64| {
+        let virt = virt + (pages * PAGE_SIZE as i64) as u64;
+        ram.translate(page_tables, virt).map(|page| page.phys.frame())
+    };
+    let [before, after] = match virt.filter(|&virt| mapped(virt, 0) == Some(frame)) {
+        Some(virt) => [mapped(virt, -1), mapped(virt, 1)],
+        None => [frame.0.checked_sub(1), frame.0.checked_add(1)].map(|number| number.map(Frame)),
+    };
+    [before, Some(frame), after].map(|frame| frame.filter(|&frame| ram.contains(frame)))
+}
+
+/// The same, unless the neighbours are out of reach of `focus`.
+fn row_around(
+    ram: &Ram,
+    frame: Frame,
+    virt: Option<Mapped>,
+    focus: &Range<usize>,
+    reach: usize,
+) -> Row {
+    let near_edge = focus.start.min(PAGE_SIZE - focus.end) < reach;
+    if near_edge { row(ram, frame, virt) } else { [None, Some(frame), None] }
+}
+
+/// The bytes within `reach` of `focus` in the row's middle page, and where among them it starts.
+fn view<'a>(
+    ram: &'a Ram,
+    row: Row,
+    focus: &Range<usize>,
+    reach: usize,
+    buffer: &'a mut Vec<u8>,
+) -> (&'a [u8], usize) {
+    let [before, middle, after] =
+        row.map(|frame| frame.and_then(|frame| ram.page(frame)).map_or(&[][..], |page| page));
+    let before = &before[before.len().saturating_sub(reach.saturating_sub(focus.start))..];
+    let after = &after[..after.len().min((focus.end + reach).saturating_sub(PAGE_SIZE))];
+    if before.is_empty() && after.is_empty() {
+        return (middle, focus.start);
+    }
+    let kept = focus.start.saturating_sub(reach)..middle.len().min(focus.end + reach);
+    buffer.clear();
+    for part in [before, &middle[kept.clone()], after] {
+        buffer.extend_from_slice(part);
+    }
+    (buffer, before.len() + focus.start - kept.start)
+}

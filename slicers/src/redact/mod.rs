@@ -1,0 +1,183 @@
+//! Takes secrets out of a recording, and shows that they are gone.
+//!
+//! A `pass` replays the input. `find` spots the secrets, [`crate::taint`] follows them, and each
+//! instruction that touches taint is cut; through `censor`, the relogger stores only untainted bytes
+//! that kept instructions read. If a secret is spotted only after instructions have handled it,
+//! `origins` traces it back and the pass is made again. Then [`audit`] searches the output.
+
+mod audit;
+mod censor;
+mod find;
+mod handover;
+mod origins;
+mod pass;
+mod preset;
+mod report;
+mod secrets;
+
+use std::fs::File;
+use std::io::{self, Seek};
+
+use relog_recording::Reader;
+
+use crate::taint::{Linkage, Policy};
+pub use audit::{Finding, audit};
+use find::Matcher;
+pub use find::{Place, Presence};
+use origins::Origins;
+use pass::{Outcome, Pass};
+pub use preset::Preset;
+pub use report::{Culprit, Cut, Report};
+pub use secrets::{SecretError, Secrets};
+
+/// Each pass finds all that the last one missed, so more than a few are a sign of trouble.
+const MOST_PASSES: usize = 8;
+
+/// How to search and to cut.
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// How far taint spreads. With index linkage, secrets are also looked for in hex and base64.
+    pub policy: Policy,
+    /// Whether to look for secrets before every write to memory. Otherwise that is done at every
+    /// kernel entry and return and every 100,000 instructions, unless it leaves a secret unfound.
+    pub every_write: bool,
+    /// Whether to go on if a secret does not occur.
+    pub allow_missing: bool,
+    /// The least fraction of the instructions that must remain.
+    pub least_kept: f64,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            policy: Policy::default(),
+            every_write: false,
+            allow_missing: false,
+            least_kept: 0.02,
+        }
+    }
+}
+
+/// What a redaction is busy with. Each is a replay, and some are repeated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// Finding secrets and writing the output.
+    Redacting,
+    /// Finding where a secret came from.
+    Tracing,
+    /// Searching and verifying the output.
+    Auditing,
+}
+
+/// Why there is no redacted recording.
+#[derive(Debug, thiserror::Error)]
+pub enum RedactError {
+    /// The input cannot be replayed, or the output cannot be written.
+    #[error(transparent)]
+    Replay(#[from] crate::Error),
+    /// The output cannot be rewound or read back.
+    #[error("cannot write the output: {0}")]
+    Output(#[from] io::Error),
+    /// These secrets do not occur, or only in fragments.
+    #[error("not found: {}", missing(.0))]
+    NotFound(Vec<(String, Presence)>),
+    /// Too little would remain.
+    #[error("the secrets reach nearly everything: only {:.2}% of the instructions would remain", kept * 100.0)]
+    TooMuch {
+        /// The fraction that would remain, or that did when the redaction gave up.
+        kept: f64,
+    },
+    /// A pattern or a mark covers a large part of the recording.
+    #[error("the secrets reach nearly everything: they cover megabytes of different data")]
+    TooMany,
+    /// Each pass found new places.
+    #[error("the secrets were still turning up in new places after {MOST_PASSES} passes")]
+    Unsettled,
+    /// The output does not replay.
+    #[error("the redacted recording does not verify, so it was not kept: {0}")]
+    Broken(crate::Error),
+    /// The output still holds a secret.
+    #[error("the redacted recording still had {} in {}, so it was not kept", .0.secret, .0.place)]
+    Leak(Box<Finding>),
+}
+
+fn missing(secrets: &[(String, Presence)]) -> String {
+    let describe = |(name, presence): &(String, Presence)| match presence {
+        Presence::Fragments => format!("{name} (only parts of it occur)"),
+        _ => name.clone(),
+    };
+    secrets.iter().map(describe).collect::<Vec<_>>().join(", ")
+}
+
+/// Writes `input` without its secrets to `output`, which must be open for reading too.
+///
+/// The output has been verified and audited if this succeeds. If it fails, the output may hold
+/// secrets and must be deleted. `progress` is told the guest time.
+pub fn redact(
+    input: &Reader,
+    output: &File,
+    secrets: &Secrets,
+    mut options: Options,
+    progress: &mut dyn FnMut(Phase, u64),
+) -> Result<Report, RedactError> {
+    let mut matcher = Matcher::new(secrets, options.policy.linkage == Linkage::Index);
+    let mut origins = Origins::default();
+    for _ in 0..MOST_PASSES {
+        let mut file = output.try_clone()?;
+        file.set_len(0)?;
+        file.rewind()?;
+        let knew = matcher.knowledge();
+        let pass = Pass::new(input, secrets, &options, &mut matcher, origins.clone())?;
+        let mut report = match pass.run(file, &mut |time| progress(Phase::Redacting, time))? {
+            Outcome::Done(report) => report,
+            Outcome::Again(suspects) => {
+                origins.trace(input, &suspects, &mut |time| progress(Phase::Tracing, time))?;
+                continue;
+            }
+        };
+
+        let named = secrets.list.iter().enumerate();
+        report.secrets =
+            named.map(|(n, secret)| (secret.name.clone(), matcher.presence(n))).collect();
+        let missing = unexpectedly_missing(secrets, &matcher, &report);
+        if !missing.is_empty() && !std::mem::replace(&mut options.every_write, true) {
+            continue;
+        }
+        if !missing.is_empty() && !options.allow_missing {
+            return Err(RedactError::NotFound(missing));
+        }
+        if report.kept() < options.least_kept {
+            return Err(RedactError::TooMuch { kept: report.kept() });
+        }
+
+        let learnt = matcher.knowledge() != knew;
+        let written = Reader::from_file(output.try_clone()?).map_err(crate::Error::from)?;
+        let progress = &mut |time| progress(Phase::Auditing, time);
+        let findings =
+            audit::audit_with(&written, secrets, &mut matcher, options.every_write, progress);
+        return match findings.map_err(RedactError::Broken)?.into_iter().next() {
+            // A pattern or a mark may have shown a secret only after a fragment of it went by.
+            Some(_) if learnt => continue,
+            Some(finding) => Err(RedactError::Leak(Box::new(finding))),
+            None => Ok(report),
+        };
+    }
+    Err(RedactError::Unsettled)
+}
+
+/// The secrets whose absence is a sign of a mistake: all, if nothing at all was found.
+fn unexpectedly_missing(
+    secrets: &Secrets,
+    matcher: &Matcher,
+    report: &Report,
+) -> Vec<(String, Presence)> {
+    let is_found = |number: usize| report.secrets[number].1 == Presence::Whole;
+    let none_found = !(0..secrets.list.len()).any(is_found);
+    // A program may only release what it makes from a secret that the user names.
+    let is_excused = |number: usize| {
+        !secrets.list[number].expected || secrets.marked() == Some(number) && matcher.has_released
+    };
+    let missing = (0..secrets.list.len())
+        .filter(|&number| !is_found(number) && (none_found || !is_excused(number)));
+    missing.map(|number| report.secrets[number].clone()).collect()
+}

@@ -1,0 +1,233 @@
+//! Steps through the instructions before a write, and walks them backwards.
+
+use relog_cpu::Unobserved;
+use relog_recording::{Level, Reader};
+use rustc_hash::FxHashMap;
+
+use super::{Origins, Seed, WINDOW, Wanted};
+use crate::redact::censor::contains;
+use crate::redact::report::last_process;
+use crate::taint::effect::{Effect, Link, Source};
+use crate::taint::stepper::Stepper;
+use crate::taint::{Cell, Grade, Label, Next, Span};
+use crate::{Error, Injected, Replay, Stop};
+
+/// The most instructions that are held at once, when windows overlap.
+const LONGEST: u64 = 100_000;
+const MOST_INGREDIENTS: usize = 1 << 16;
+
+/// What changed the machine on its way to a count.
+enum Change {
+    Instruction(Effect),
+    /// `rdrand`, or a device's register.
+    Supplied(Effect),
+    Memory(Injected),
+    Registers,
+}
+
+/// What a byte is to the secret.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// It is the secret's byte, or was copied to it.
+    Secret,
+    /// It went into the computation of the secret's byte, in this window.
+    Operand,
+    /// It was copied to such an operand. What it was computed from is not followed.
+    Ingredient,
+}
+
+/// Follows each wanted byte back through its window. Returns those that are older.
+pub(super) fn walk(
+    input: &Reader,
+    mut wanted: Vec<Wanted>,
+    origins: &mut Origins,
+    progress: &mut dyn FnMut(u64),
+) -> Result<Vec<Wanted>, Error> {
+    let mut older = Vec::new();
+    if wanted.is_empty() {
+        return Ok(older);
+    }
+    wanted.sort_by_key(|each| each.count);
+    let mut replay = Replay::open(input, 0)?;
+    let first = replay.count();
+    let (mut stepper, mut next) = (Stepper::default(), Next::Instruction);
+    let mut rest = &wanted[..];
+    while let Some(head) = rest.first() {
+        let overlap = |[a, b]: &[Wanted; 2]| {
+            b.count - a.count <= WINDOW && (b.count == a.count || b.count - head.count < LONGEST)
+        };
+        let group;
+        (group, rest) =
+            rest.split_at(1 + rest.array_windows().take_while(|pair| overlap(pair)).count());
+        let start = head.count.saturating_sub(WINDOW).max(replay.count());
+        let end = group[group.len() - 1].count;
+
+        let mut changes = Vec::new();
+        loop {
+            let count = replay.count();
+            let stepping = (start..end).contains(&count);
+            stepper.begin(replay.cpu(), if stepping { next } else { Next::Absence });
+            let stop = match stepping {
+                true => replay.step(&mut Unobserved)?,
+                false => replay.run(if count < start { start } else { end }, &mut Unobserved)?,
+            };
+            let now = replay.count();
+            next = next.after(&replay, &stop, now != count);
+            if let Some(effect) =
+                stepper.end(replay.cpu(), last_process(&replay)).filter(|_| stepping)
+            {
+                let change = if matches!(stop, Stop::Supplied(..)) {
+                    Change::Supplied
+                } else {
+                    Change::Instruction
+                };
+                changes.push((now, change(effect.clone())));
+            }
+            if now > start {
+                changes.extend(replay.injected().iter().map(|each| (now, Change::Memory(*each))));
+                if stop == Stop::Stitched
+                    || stop == Stop::Returned && replay.level() == Level::Process
+                {
+                    changes.push((now, Change::Registers));
+                }
+            }
+            progress(replay.time());
+            if stop == Stop::End || stop == Stop::Limit && now >= end {
+                break;
+            }
+        }
+
+        let mut walk = Walk { live: FxHashMap::default(), origins };
+        let mut group = group.iter().rev().peekable();
+        for (count, change) in changes.iter().rev() {
+            while let Some(each) = group.next_if(|each| each.count >= *count) {
+                walk.enter(each);
+            }
+            walk.undo(*count, change);
+        }
+        group.for_each(|each| walk.enter(each));
+        for (cell, (role, label)) in std::mem::take(&mut walk.live) {
+            let each = Wanted { count: start, cell, label };
+            match (role, cell.address()) {
+                (Role::Operand | Role::Ingredient, None) => {}
+                _ if start == first => origins.seed(each, 0),
+                _ => older.push(each),
+            }
+        }
+    }
+    Ok(older)
+}
+
+/// The bytes that matter at some point of a backward walk.
+struct Walk<'a> {
+    live: FxHashMap<Cell, (Role, Label)>,
+    origins: &'a mut Origins,
+}
+
+impl Walk<'_> {
+    fn enter(&mut self, wanted: &Wanted) {
+        let role = if wanted.label.spreads() { Role::Secret } else { Role::Ingredient };
+        self.follow(wanted.cell, role, wanted.label);
+    }
+
+    fn follow(&mut self, cell: Cell, role: Role, label: Label) {
+        if role == Role::Secret {
+            self.live.insert(cell, (role, label));
+        } else if self.live.len() < MOST_INGREDIENTS {
+            self.live.entry(cell).or_insert((role, label.with_grade(Grade::Ingredient)));
+        }
+    }
+
+    fn undo(&mut self, count: u64, change: &Change) {
+        let from_outside = |cell: &Cell| match change {
+            Change::Memory(injected) => contains(injected.phys, injected.length, *cell),
+            _ => cell.address().is_none(),
+        };
+        match change {
+            Change::Instruction(effect) => self.undo_effect(count, effect, false),
+            Change::Supplied(effect) => self.undo_effect(count, effect, true),
+            Change::Memory(_) | Change::Registers => {
+                let taken: Vec<_> = self.live.extract_if(|cell, _| from_outside(cell)).collect();
+                for (cell, (role, label)) in taken {
+                    match (change, cell.address()) {
+                        (
+                            Change::Memory(Injected { copied_from: Some(from), phys, .. }),
+                            Some(at),
+                        ) => {
+                            self.follow(Cell::memory(*from + (at.0 - phys.0)), role, label);
+                        }
+                        (Change::Registers, _) if role != Role::Secret => {}
+                        _ => self.origins.seed(Seed { count, cell, label }, 0),
+                    }
+                }
+            }
+        }
+    }
+
+    fn undo_effect(&mut self, count: u64, effect: &Effect, supplied: bool) {
+        let mut written = Vec::new();
+        for (to, sources) in effect.assignments().rev() {
+            for (index, cell) in to.cells().enumerate() {
+                written.extend(self.live.remove(&cell).map(|live| (to, index, sources, live)));
+            }
+        }
+        for (to, index, sources, (role, label)) in written {
+            let seed = Seed { count, cell: to.cell(index), label };
+            let is_address = to.whole_gpr().is_some_and(|gpr| effect.addresses >> gpr & 1 != 0);
+            let computed = sources.iter().any(|source| match source.link {
+                Link::Lanes | Link::Mix | Link::Search => true,
+                link => is_table(link),
+            });
+            if role == Role::Secret && computed {
+                self.origins.seed(seed, WINDOW);
+            } else if supplied || !to.is_register() {
+                self.origins.seed(seed, 1);
+            }
+            match role {
+                Role::Secret if !computed => self.follow_copy(sources, index, label),
+                _ if is_address || supplied => {}
+                Role::Ingredient if computed => {}
+                Role::Ingredient => self.follow_operands(sources, index, role, label),
+                Role::Secret | Role::Operand => {
+                    self.follow_operands(sources, index, Role::Operand, label)
+                }
+            }
+        }
+    }
+
+    fn follow_copy(&mut self, sources: &[Source], index: usize, label: Label) {
+        for source in sources {
+            let role = match source.link {
+                // One byte at a computed address may be a digit from a table in variable memory.
+                Link::Lookup { width: 1, .. } => Role::Operand,
+                Link::Lookup { .. } => continue,
+                _ => Role::Secret,
+            };
+            read_for(source, index).cells().for_each(|cell| self.follow(cell, role, label));
+        }
+    }
+
+    /// Of a load from a constant table it is the index that matters; of any other, the data.
+    fn follow_operands(&mut self, sources: &[Source], index: usize, role: Role, label: Label) {
+        let from_table = sources.iter().any(|source| is_table(source.link));
+        for source in sources {
+            let matters = match source.link {
+                Link::Immediate => false,
+                Link::Lookup { .. } => from_table,
+                _ => source.from.is_register() || !from_table,
+            };
+            if matters {
+                read_for(source, index).cells().for_each(|cell| self.follow(cell, role, label));
+            }
+        }
+    }
+}
+
+fn is_table(link: Link) -> bool {
+    matches!(link, Link::Lookup { width: ..=4, read_only: true })
+}
+
+/// The bytes of a source that the written byte at `index` depends on.
+fn read_for(source: &Source, index: usize) -> Span {
+    if source.link.is_bytewise() { source.from.part(index, 1) } else { source.from }
+}

@@ -1,0 +1,114 @@
+//! Finds the last write to each wanted byte.
+
+use relog_cpu::{Access, Agent, Frame, Kind, Observer, PhysAddr, Ram, Verdict};
+use relog_recording::Reader;
+use rustc_hash::FxHashMap;
+
+use super::{Origins, Wanted};
+use crate::redact::censor::contains;
+use crate::taint::{Cell, Next};
+use crate::{ByteSet, Error, Replay, Stop};
+
+/// Who wrote a byte last, and the count after it.
+#[derive(Clone, Copy)]
+enum Writer {
+    Outside(u64),
+    /// A process slice's copy-on-write, from this byte.
+    Copy(u64, Cell),
+    Instruction(u64),
+}
+
+#[derive(Default)]
+struct Watch {
+    bytes: FxHashMap<Frame, ByteSet>,
+    stepping: bool,
+    /// The watched bytes that are about to be written, and whether from outside.
+    written: Vec<(Cell, bool)>,
+}
+
+impl Observer for Watch {
+    fn access(&mut self, _: &Ram, access: &Access) -> Verdict {
+        let watched = self.bytes.get(&access.phys.frame());
+        let Some(watched) = watched.filter(|_| access.kind == Kind::Write) else {
+            return Verdict::Cache;
+        };
+        let bytes = (0..access.length as u64).map(|offset| access.phys + offset);
+        let mut bytes = bytes.filter(|at| watched.contains(at.offset())).peekable();
+        match access.agent {
+            Agent::Walker => {}
+            Agent::User | Agent::Kernel if !self.stepping && bytes.peek().is_some() => {
+                return Verdict::Stop;
+            }
+            agent => {
+                self.written.extend(bytes.map(|at| (Cell::memory(at), agent == Agent::Device)))
+            }
+        }
+        Verdict::Once
+    }
+}
+
+/// Moves each wanted byte, in order of count, back to the instruction that wrote it. One that came
+/// from outside becomes a seed instead.
+pub(super) fn rewind(
+    input: &Reader,
+    wanted: Vec<Wanted>,
+    origins: &mut Origins,
+    progress: &mut dyn FnMut(u64),
+) -> Result<Vec<Wanted>, Error> {
+    let mut watch = Watch::default();
+    for at in wanted.iter().filter_map(|each| each.cell.address()) {
+        watch
+            .bytes
+            .entry(at.frame())
+            .or_insert(ByteSet::EMPTY)
+            .insert(at.offset()..at.offset() + 1);
+    }
+    let mut replay = Replay::open(input, 0)?;
+    replay.cpu_mut().memory_mut().flush_tlb();
+    let first = replay.count();
+    let mut last = FxHashMap::default();
+    let (mut next, mut stop) = (Next::Instruction, Stop::Input);
+    let mut rewound = Vec::new();
+    for each in wanted {
+        // Until all that happens at its count has happened.
+        while !(stop == Stop::End || stop == Stop::Limit && replay.count() >= each.count) {
+            let start = replay.count();
+            watch.stepping =
+                start < each.count && (stop == Stop::Stopped || next != Next::Instruction);
+            stop = match watch.stepping {
+                true => replay.step(&mut watch)?,
+                false => replay.run(each.count, &mut watch)?,
+            };
+            let count = replay.count();
+            next = next.after(&replay, &stop, count != start);
+            for (cell, outside) in watch.written.drain(..) {
+                if outside {
+                    last.insert(
+                        cell,
+                        source(&replay, cell)
+                            .map_or(Writer::Outside(count), |from| Writer::Copy(count, from)),
+                    );
+                } else if count != start {
+                    last.insert(cell, Writer::Instruction(count));
+                }
+            }
+            progress(replay.time());
+        }
+        match last.get(&each.cell).copied().unwrap_or(Writer::Outside(first)) {
+            _ if each.cell.address().is_none() => rewound.push(each),
+            Writer::Outside(count) => origins.seed(Wanted { count, ..each }, 0),
+            Writer::Copy(count, cell) => {
+                rewound.push(Wanted { count: count.saturating_sub(1), cell, ..each })
+            }
+            Writer::Instruction(count) => rewound.push(Wanted { count, ..each }),
+        }
+    }
+    Ok(rewound)
+}
+
+/// The byte that the last stop's injections copied to this one.
+fn source(replay: &Replay, cell: Cell) -> Option<Cell> {
+    let injected = replay.injected().iter().find(|each| contains(each.phys, each.length, cell))?;
+    let from: PhysAddr = injected.copied_from?;
+    Some(Cell::memory(from + (cell.address()?.0 - injected.phys.0)))
+}

@@ -1,0 +1,319 @@
+//! One replay that finds secrets, follows their taint and relogs what does not touch it.
+
+use std::fs::File;
+
+use relog_cpu::Trap;
+use relog_introspect::Text;
+use relog_recording::{Level, Origin as Writer, Reader};
+
+use super::censor::{Censor, contains};
+use super::find::{Finder, Matcher, Place, Sighting};
+use super::origins::{Origins, Suspect};
+use super::report::{Culprit, Cut, Report, last_process};
+use super::{Options, RedactError, Secrets};
+use crate::taint::{Grade, Label, Next, Origin, Span, Tracker};
+use crate::{Relogger, Replay, Stop};
+
+/// How far a cut reaches past the last tainted instruction. A loop over a secret then makes one
+/// cut, which hides its branches, and costs one stitch.
+const TRAIL: u64 = 500;
+/// Cuts of one process that are closer than this many instructions are reported as one.
+const REPORT_DISTANCE: u64 = 100_000;
+/// After this many cut instructions, a pass that keeps too little gives up.
+const PATIENCE: u64 = 100_000_000;
+const MOST_SUSPECTS: usize = 1 << 20;
+
+/// How a pass ended.
+pub(super) enum Outcome {
+    /// The output is written.
+    Done(Report),
+    /// These bytes were secret before they were tainted.
+    Again(Vec<Suspect>),
+}
+
+pub(super) struct Pass<'a> {
+    replay: Replay,
+    censor: Censor<'a>,
+    /// Dropped as soon as the pass is known to be in vain.
+    relogger: Option<Relogger>,
+    secrets: &'a Secrets,
+    options: &'a Options,
+    /// Those that are still to come.
+    origins: Origins,
+    suspects: Vec<Suspect>,
+    next: Next,
+    /// The count up to which instructions are cut.
+    cut_end: u64,
+    /// Whether a process slice is in a system call that is kept although it lies in a cut. The call
+    /// runs no instruction, and it is all that shows what the process read and printed.
+    sparing: bool,
+    report: Report,
+    instructions_cut: u64,
+    last_cut: u64,
+}
+
+impl<'a> Pass<'a> {
+    pub(super) fn new(
+        input: &Reader,
+        secrets: &'a Secrets,
+        options: &'a Options,
+        matcher: &'a mut Matcher,
+        origins: Origins,
+    ) -> Result<Self, RedactError> {
+        let mut replay = Replay::open(input, 0)?;
+        let finder = Finder::new(&mut replay, matcher, secrets.marked(), options.every_write);
+        let partial = input.header().origin == Writer::Excerpt;
+        let censor = Censor::new(Tracker::new(options.policy), finder, partial);
+        let mut pass = Self {
+            replay,
+            censor,
+            relogger: None,
+            secrets,
+            options,
+            origins,
+            suspects: Vec::new(),
+            next: Next::Instruction,
+            cut_end: 0,
+            sparing: false,
+            report: Report::default(),
+            instructions_cut: 0,
+            last_cut: 0,
+        };
+        pass.plant();
+        for sighting in std::mem::take(&mut pass.censor.finder.sightings) {
+            let label = Label::new(Origin::new(sighting.secret), Grade::Copy);
+            sighting.spots.iter().for_each(|spot| pass.censor.tracker.shadow.add(spot.cell, label));
+        }
+        for mut event in pass.replay.processes().catch_up(&Default::default()) {
+            event.change.visit_text(|text| pass.censor.examine(pass.replay.cpu().ram(), text));
+        }
+        Ok(pass)
+    }
+
+    pub(super) fn run(
+        mut self,
+        output: File,
+        progress: &mut dyn FnMut(u64),
+    ) -> Result<Outcome, RedactError> {
+        let scrubbed =
+            |stage: &String| self.censor.scrubbed(&Text(stage.clone().into())).lossy().into_owned();
+        let stages = self.replay.recording().header().stages.iter().map(scrubbed).collect();
+        let symbols = &self.replay.recording().header().kernel_symbols;
+        let stage = format!("redact --linkage {}", self.options.policy.linkage);
+        let options = crate::Options {
+            earlier_stages: Some(stages),
+            without_symbols: !self.censor.finder.matcher.peek(symbols).is_empty(),
+            ..crate::Options::like(&self.replay, stage)
+        };
+        self.relogger = Some(Relogger::new(&self.replay, output, options)?);
+
+        let mut step = false;
+        loop {
+            let time = self.replay.time();
+            let (stop, touched) = self.advance(step)?;
+            self.observe(&stop)?;
+            if self.replay.time() != time {
+                progress(self.replay.time());
+            }
+            let stopped = std::mem::take(&mut self.censor.stopped) && stop == Stop::Stopped;
+            let blocked = stopped || stop == Stop::Guarded;
+            if blocked || matches!(self.next, Next::Delivery(trap) if self.is_touched_by(trap)) {
+                let (count, rip) = (self.replay.count(), self.replay.cpu().registers().rip);
+                if count >= self.cut_end {
+                    tracing::trace!("a cut starts after {count} instructions, at {rip:#x}");
+                }
+                self.cut_through(count + 1);
+            }
+            // Tainted instructions come in runs, and trying to run on would only stop again.
+            step = blocked || touched || self.next != Next::Instruction;
+            if stop == Stop::Entering(Trap::Syscall) && self.next == Next::Absence {
+                self.sparing = self.replay.count() < self.cut_end;
+            } else if stop == Stop::Limit {
+                self.sparing &= self.replay.running().is_none();
+            }
+            if stop == Stop::End {
+                return self.finish();
+            }
+        }
+    }
+
+    fn is_touched_by(&self, trap: Trap) -> bool {
+        self.censor.tracker.is_touched_by(trap)
+    }
+
+    fn cut_through(&mut self, count: u64) {
+        self.cut_end = self.cut_end.max(count.saturating_add(TRAIL));
+    }
+
+    /// Goes to the next stop. Also returns whether a step touched anything tainted.
+    fn advance(&mut self, step: bool) -> Result<(Stop, bool), RedactError> {
+        let Self { replay, censor, .. } = self;
+        let start = replay.count();
+        censor.tracker.shadow.fresh().for_each(|frame| censor.finder.note_tainted(frame));
+        let cutting = start < self.cut_end && !self.sparing;
+        let mut limit = censor.finder.limit().min(self.origins.next_count(start));
+        if step {
+            censor.tracker.begin_step(replay.cpu_mut(), self.next);
+            if self.next == Next::Instruction {
+                censor.finder.mark(replay);
+            }
+        } else {
+            limit = limit.min(censor.tracker.prepare(replay.cpu_mut(), censor.finder.guard()));
+            if cutting {
+                limit = limit.min(self.cut_end);
+            } else if self.sparing && replay.running().is_some() {
+                // The call's return is stored only by running on, if for no instruction at all.
+                limit = start;
+            }
+        }
+        match &mut self.relogger {
+            Some(relogger) if cutting => relogger.skip(replay, censor)?,
+            Some(relogger) => relogger.keep(replay),
+            None => {}
+        }
+        let stop = match (&mut self.relogger, step) {
+            (Some(relogger), true) => relogger.step(replay, censor),
+            (Some(relogger), false) => relogger.run(replay, limit, censor),
+            (None, true) => replay.step(censor),
+            (None, false) => replay.run(limit, censor),
+        }?;
+        let touched =
+            step && censor.tracker.end_step(replay.cpu(), last_process(replay)) == Some(true);
+        let count = replay.count();
+        // A kept delivery may write its frame over tainted bytes, which needs no cut.
+        let touched = touched && cutting;
+        if touched {
+            self.cut_through(count);
+        }
+        self.next = self.next.after(&self.replay, &stop, count != start);
+        self.account(start, cutting)?;
+        Ok((stop, touched))
+    }
+
+    fn account(&mut self, start: u64, cut: bool) -> Result<(), RedactError> {
+        let (instructions, now) = (self.replay.count() - start, self.replay.time());
+        self.report.instructions += instructions;
+        if !cut || instructions == 0 {
+            return Ok(());
+        }
+        let pid = self.replay.processes().running().map(|running| running.process.pid);
+        let near = start - self.last_cut < REPORT_DISTANCE;
+        match self.report.cuts.last_mut() {
+            Some(last) if near && last.process.as_ref().map(|process| process.pid) == pid => {
+                last.time.end = now;
+                last.instructions += instructions;
+            }
+            _ => {
+                let process = Culprit::of(&self.replay);
+                self.report.cuts.push(Cut { time: now..now, instructions, process });
+            }
+        }
+        self.last_cut = self.replay.count();
+        self.instructions_cut += instructions;
+        let kept = 1.0 - self.instructions_cut as f64 / self.report.instructions as f64;
+        if self.instructions_cut > PATIENCE && kept < self.options.least_kept {
+            return Err(RedactError::TooMuch { kept });
+        }
+        Ok(())
+    }
+
+    /// Brings the taint up to date with a stop.
+    fn observe(&mut self, stop: &Stop) -> Result<(), RedactError> {
+        self.censor.settle_injections(&self.replay);
+        let thread = self.replay.running().map(|running| running.thread);
+        let is_slice = self.replay.level() == Level::Process;
+        let thread = thread.filter(|_| is_slice);
+        let resumes = *stop == if is_slice { Stop::Returned } else { Stop::Stitched };
+        if let Some((handover, shadow)) = self.censor.handover().filter(|_| resumes) {
+            handover.resume(self.replay.cpu(), shadow, thread);
+        }
+        self.plant();
+
+        let Censor { finder, tracker, .. } = &mut self.censor;
+        finder.search(&mut self.replay, stop, &|cell| tracker.shadow.label(cell).spreads());
+        for span in std::mem::take(&mut finder.released) {
+            self.release(span);
+        }
+        for sighting in std::mem::take(&mut self.censor.finder.sightings) {
+            self.taint(sighting, resumes);
+        }
+        if let Stop::Process(event) = stop {
+            let ram = self.replay.cpu().ram();
+            event.clone().change.visit_text(|text| self.censor.examine(ram, text));
+        }
+        let leaves = self.next == Next::Absence && matches!(stop, Stop::Entering(_) | Stop::Gap(_));
+        if let Some((handover, shadow)) = self.censor.handover().filter(|_| leaves) {
+            handover.suspend(self.replay.cpu(), shadow, thread);
+        }
+
+        if self.censor.finder.matcher.is_full() || self.suspects.len() > MOST_SUSPECTS {
+            return Err(RedactError::TooMany);
+        }
+        if !self.suspects.is_empty() {
+            self.relogger = None;
+        }
+        Ok(())
+    }
+
+    /// Plants the taint, and starts the cuts, that earlier passes have shown to be due now.
+    fn plant(&mut self) {
+        let count = self.replay.count();
+        for seed in self.origins.seeds_at(count) {
+            self.censor.tracker.shadow.add(seed.cell, seed.label);
+        }
+        while let Some(end) = self.origins.take_cut(count) {
+            self.cut_through(end);
+        }
+    }
+
+    /// Taints a sighting. Unless its bytes have only just come from outside, that is too late.
+    fn taint(&mut self, sighting: Sighting, registers_are_new: bool) {
+        let origin = Origin::new(sighting.secret);
+        let (cpu, injected) = (self.replay.cpu(), self.replay.injected());
+        tracing::trace!(
+            "{} bytes in {} after {} instructions",
+            sighting.spots.len(),
+            sighting.place,
+            cpu.count()
+        );
+        for spot in sighting.spots {
+            let is_now = spot.count == cpu.count();
+            if is_now {
+                self.censor.tracker.shadow.add(spot.cell, Label::new(origin, Grade::Copy));
+            }
+            let is_new = match spot.cell.address() {
+                Some(_) => injected.iter().any(|each| {
+                    each.copied_from.is_none() && contains(each.phys, each.length, spot.cell)
+                }),
+                None => registers_are_new,
+            };
+            // A marked buffer's unused zeros have no past that matters.
+            let is_padding = matches!(sighting.place, Place::Mark(_)) && spot.cell.value(cpu) == 0;
+            if !(is_now && (is_new || is_padding)) {
+                self.suspects.push(Suspect { spot, origin });
+            }
+        }
+    }
+
+    /// Untaints bytes for the guest. That is not its call for a copy of a secret that the user named.
+    fn release(&mut self, span: Span) {
+        let (shadow, marked) = (&mut self.censor.tracker.shadow, self.secrets.marked());
+        for cell in span.cells() {
+            let label = shadow.label(cell);
+            if label.grade() != Some(Grade::Copy) || label.origin() == marked.map(Origin::new) {
+                shadow.fill(Span::new(cell, 1), Label::CLEAN);
+            }
+        }
+    }
+
+    fn finish(mut self) -> Result<Outcome, RedactError> {
+        let (cut, late) = (self.instructions_cut, self.suspects.len());
+        tracing::debug!("a pass cut {cut} instructions, and found {late} secret bytes late");
+        let Some(relogger) = self.relogger else { return Ok(Outcome::Again(self.suspects)) };
+        relogger.finish(&mut self.replay, &mut self.censor)?;
+        for process in self.report.cuts.iter_mut().filter_map(|cut| cut.process.as_mut()) {
+            process.name = self.censor.scrubbed(&process.name);
+        }
+        Ok(Outcome::Done(self.report))
+    }
+}
