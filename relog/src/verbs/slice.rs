@@ -52,7 +52,7 @@ pub struct Args {
     /// Write a slice for each process into the folder OUT; without --process, for all
     #[arg(long, group = "what")]
     each: bool,
-    /// After a gap, store whole pages: faster, but data from the gap may come along
+    /// After a gap, store whole pages: much faster, but data from the gap may come along
     #[arg(long)]
     whole_pages: bool,
 }

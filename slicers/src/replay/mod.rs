@@ -275,12 +275,7 @@ impl Replay {
 
     /// Fails with the reason if the recording cannot show its processes.
     pub fn require_processes(&self) -> Result<()> {
-        match self.level() {
-            Level::Process => Ok(()),
-            Level::Machine => Profile::decode(&self.recording.header().kernel_profile)
-                .map(drop)
-                .map_err(|error| Error::NoProcesses(error.to_string())),
-        }
+        require_processes(&self.recording)
     }
 
     /// Every process since the replay was opened, with its mappings.
@@ -400,6 +395,15 @@ impl Source {
             Self::Original(original) => original.replayer.time(),
             Self::Excerpt(player) => player.time(),
         }
+    }
+}
+
+pub(crate) fn require_processes(recording: &Reader) -> Result<()> {
+    match recording.header().level {
+        Level::Process => Ok(()),
+        Level::Machine => Profile::decode(&recording.header().kernel_profile)
+            .map(drop)
+            .map_err(|error| Error::NoProcesses(error.to_string())),
     }
 }
 

@@ -9,9 +9,10 @@ use std::ops::Range;
 
 use relog_cpu::Unobserved;
 use relog_introspect::{ProcessId, ProcessTable, Selector};
-use relog_recording::Reader;
+use relog_recording::{Origin, Reader};
 
 use super::{Progress, Selection, Span, Task, extent, window};
+use crate::replay::require_processes;
 use crate::{Replay, Result, Stop};
 
 /// What to keep.
@@ -66,7 +67,7 @@ impl Survey<'_> {
         }
         // The line from an ancestor to a descendant may run through processes that ended long ago.
         let scan_from = if self.selection.children { start } else { from };
-        let guess = may_guess && scan_from == from;
+        let guess = may_guess && scan_from == from && self.is_original();
         let (_, mut table) = self.scan(scan_from, horizon(&ranges), guess)?;
         let found = self.selection.choose(&table).is_ok();
         if !found && (scan_from > start || horizon(&ranges) < u64::MAX) {
@@ -99,11 +100,19 @@ impl Survey<'_> {
         }
     }
 
+    fn is_original(&self) -> bool {
+        self.input.header().origin == Origin::Original
+    }
+
     /// Replays from `from` or before until `until`, or if `hurried` until each selector fits some
-    /// process. Returns the time at which it began, and the processes.
+    /// process. Returns the time at which it began, and the processes. An excerpt lists all of its
+    /// own without a replay.
     fn scan(&mut self, from: u64, until: u64, hurried: bool) -> Result<(u64, ProcessTable)> {
+        require_processes(self.input)?;
+        if !self.is_original() {
+            return Ok((extent(self.input).start, crate::survey(self.input)?));
+        }
         let mut replay = Replay::open(self.input, from)?;
-        replay.require_processes()?;
         let opened = replay.time();
         self.progress.begin(Task::Surveying, opened..until.min(extent(self.input).end));
         let mut missing: Vec<&Selector> = self.selection.processes.iter().collect();

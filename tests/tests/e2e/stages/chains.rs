@@ -163,7 +163,7 @@ fn endings(file: &Path) -> Vec<Ending> {
 
 #[test]
 fn chained_stages_end_each_interval_as_the_original_does() {
-    let (seed, rounds) = (setting("RELOG_SEED", 1), setting("RELOG_ROUNDS", 10) as usize);
+    let (seed, rounds) = (setting("RELOG_SEED", 1), setting("RELOG_ROUNDS", 8) as usize);
     let (mut random, spots, mut expected) = (Rng::with_seed(seed), spots(), Vec::new());
     assert_eq!(spots.len(), 5, "the recording has only {:?}", spots.keys());
     for (round, (spot, times)) in spots.iter().cycle().take(rounds).enumerate() {

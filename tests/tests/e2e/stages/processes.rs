@@ -58,6 +58,14 @@ fn children_come_along_and_can_be_sliced_out_again() {
 }
 
 #[test]
+fn a_name_is_the_last_that_a_process_had() {
+    // Its children are born with this name and drop it, and it takes the name only at its exec.
+    let slice = RECORDING.stage(&["slice", "--process", "mapped_file"]);
+    assert_eq!(names_in(&slice), ["mapped_file"]);
+    assert_eq!(open(&slice).summary().intervals[0].start, process("mapped_file").start);
+}
+
+#[test]
 fn memory_that_a_group_computes_is_not_stored() {
     // Parent and child each copy pages of 256 KiB of noise, which the parent made up.
     let bytes = |slice: PathBuf| fs::metadata(slice).unwrap().len();
