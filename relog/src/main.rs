@@ -1,7 +1,6 @@
 //! The command line. Each verb is a file in `verbs`; the other modules are what verbs share.
 
 #![forbid(unsafe_code)]
-#![allow(dead_code)]
 
 mod error;
 mod gdb_server;

@@ -3,6 +3,7 @@
 mod audit;
 mod core;
 mod debug;
+mod demo;
 mod doctor;
 mod dump;
 mod index;
@@ -30,23 +31,24 @@ use crate::{
 
 #[derive(clap::Subcommand)]
 pub enum Verb {
-    Info(info::Args),
-    Dump(dump::Args),
+    Demo(demo::Args),
+    Doctor(doctor::Args),
     Run(run::Args),
     Record(record::Args),
     Replay(replay::Args),
     Verify(verify::Args),
+    Info(info::Args),
     Ps(ps::Args),
     Strace(strace::Args),
+    Dump(dump::Args),
     Slice(slice::Args),
     Prune(prune::Args),
+    Redact(redact::Args),
+    Audit(audit::Args),
+    Debug(debug::Args),
     Core(core::Args),
     Index(index::Args),
     Query(query::Args),
-    Debug(debug::Args),
-    Redact(redact::Args),
-    Audit(audit::Args),
-    Doctor(doctor::Args),
     Manual(manual::Args),
 }
 
@@ -71,6 +73,7 @@ impl Verb {
             Self::Debug(args) => plain(debug::run, args),
             Self::Redact(args) => confined(redact::run, args),
             Self::Audit(args) => confined(audit::run, args),
+            Self::Demo(args) => plain(demo::run, args),
             Self::Doctor(args) => plain(doctor::run, args),
             Self::Manual(args) => plain(manual::run, args),
         }
