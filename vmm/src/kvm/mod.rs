@@ -72,8 +72,13 @@ impl Engine {
             && cpu.is_interruptible()
     }
 
-    /// Runs user code until `until` at the latest.
-    pub(crate) fn run(&mut self, cpu: &mut Cpu, until: Instant) -> Result<Left, Error> {
+    /// Runs user code until `until` at the latest. `rung` says whether a kick has been sent.
+    pub(crate) fn run(
+        &mut self,
+        cpu: &mut Cpu,
+        until: Instant,
+        rung: &dyn Fn() -> bool,
+    ) -> Result<Left, Error> {
         self.make_room(cpu.memory_mut())?;
         let rip = VirtAddr(cpu.registers().rip);
         if !self.shadow.can_execute(&mut self.sandbox.monitor, cpu, rip) {
@@ -86,12 +91,17 @@ impl Engine {
             self.shadow.fill(&mut self.sandbox.monitor, cpu, address, error);
         }
         self.sandbox.load_vectors(cpu.registers())?;
-        let left = self.run_and_fill(cpu, until)?;
+        let left = self.run_and_fill(cpu, until, rung)?;
         self.sandbox.store_vectors(cpu.registers_mut())?;
         Ok(left)
     }
 
-    fn run_and_fill(&mut self, cpu: &mut Cpu, until: Instant) -> Result<Left, Error> {
+    fn run_and_fill(
+        &mut self,
+        cpu: &mut Cpu,
+        until: Instant,
+        rung: &dyn Fn() -> bool,
+    ) -> Result<Left, Error> {
         let space = cpu.memory().space();
         loop {
             // A fill can itself bring revocations, when it finds a new page table or page of code.
@@ -105,6 +115,10 @@ impl Engine {
                 return Ok(Left::Kicked);
             }
             self.sandbox.timer.set(now, until).map_err(failed("setting a timer"))?;
+            // Both of those discard kicks.
+            if rung() {
+                return Ok(Left::Kicked);
+            }
             self.shadow.ran[space] = true;
             match self.sandbox.run(cpu.registers_mut(), root)? {
                 Stop::Kicked => return Ok(Left::Kicked),

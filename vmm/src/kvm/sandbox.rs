@@ -153,7 +153,6 @@ impl Sandbox {
                 ..Default::default()
             };
             self.prepare(regs, kvm_sregs { cr3: root.0, ..self.modes[0] });
-            // The caller sets the timer afterwards, and looks for input again within its bound.
             while !self.resume()? {
                 self.timer.clear();
             }

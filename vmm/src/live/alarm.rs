@@ -41,13 +41,16 @@ impl Alarm {
         woken.unwrap_or_else(PoisonError::into_inner).0.rung = false;
     }
 
-    /// Does `work`, which `kicker` can end, unless the alarm has rung.
-    pub(super) fn unless_rung<T>(&self, kicker: Kicker, work: impl FnOnce() -> T) -> Option<T> {
-        let rung =
-            std::mem::replace(&mut *self.state(), State { rung: false, kicker: Some(kicker) }).rung;
-        let result = (!rung).then(work);
+    /// Does `work`, and kicks it if the alarm rings meanwhile. The caller looks for input afterwards.
+    pub(super) fn kicking<T>(&self, kicker: Kicker, work: impl FnOnce() -> T) -> T {
+        self.state().kicker = Some(kicker);
+        let result = work();
         *self.state() = State::default();
         result
+    }
+
+    pub(super) fn has_rung(&self) -> bool {
+        self.state().rung
     }
 
     pub(super) fn is_stopped(&self) -> bool {

@@ -116,8 +116,9 @@ impl Machine {
         }
         let (until, entries) =
             (self.epoch + Duration::from_nanos(start + wait), native.engine.entries);
-        let left = self.alarm.unless_rung(native.engine.kicker(), || native.engine.run(cpu, until));
-        let left = left.transpose()?.unwrap_or(Left::Kicked);
+        let rung = || self.alarm.has_rung();
+        let left =
+            self.alarm.kicking(native.engine.kicker(), || native.engine.run(cpu, until, &rung))?;
 
         let elapsed = (self.epoch.elapsed().as_nanos() as u64).saturating_sub(start);
         let trips = native.engine.entries - entries;
