@@ -6,7 +6,7 @@
 use relog_cpu::Frame;
 
 /// So many pages are copied in a few milliseconds.
-const FEW_FRAMES: usize = 4096;
+const FEW_FRAMES: usize = 2048;
 
 const MOST_SWEEPS: u32 = 8;
 
