@@ -1,6 +1,6 @@
 // A process with no third-party code, not even a C library. What it prints depends on a system
 // call's result, on the clock and on a random number.
-// cc: -ffreestanding -nostdlib -static -fno-stack-protector -Wl,--build-id=none
+// cc: -ffreestanding -nostdlib -static -fno-stack-protector -Wl,--build-id=none -s
 #include <stdint.h>
 #include <sys/syscall.h>
 
@@ -21,7 +21,9 @@ static void print(uint64_t number) {
 }
 
 void _start(void) {
-    uint64_t time[2] = {0}, state;
+    // A slice that starts during this second holds nothing from before the exec.
+    uint64_t time[2] = {1, 0}, state;
+    call(SYS_nanosleep, (long)time, 0, 0);
     call(SYS_clock_gettime, 0, time, 0);
     print(time[1]);
     __asm__ volatile("rdrand %0" : "=r"(state)::"cc");

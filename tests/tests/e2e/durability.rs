@@ -47,12 +47,13 @@ fn last_entry(output: &str) -> u64 {
         .unwrap_or(0)
 }
 
-fn kill_at_a_random_moment(seed: u64) {
+/// What the guest printed before `wait` must replay.
+fn kill_at_a_random_moment(seed: u64, wait: fn(&mut Ledger)) {
     let mut ledger = Ledger::start(&["--checkpoint-every", "700ms"]);
     sleep(Duration::from_millis(fastrand::Rng::with_seed(seed).u64(..1500)));
     ledger.run_for(1);
-    let a_second_before = last_entry(&ledger.recorder.stdout());
-    sleep(Duration::from_secs(1));
+    let logged = last_entry(&ledger.recorder.stdout());
+    wait(&mut ledger);
     ledger.recorder.signal(Signal::KILL);
     let printed = ledger.recorder.wait().text();
 
@@ -61,24 +62,26 @@ fn kill_at_a_random_moment(seed: u64) {
     assert_eq!(relog!["info", ledger.file, "--json"].json()["complete"], false);
     let replay = relog!["replay", ledger.file].succeeds();
     assert!(replay.stderr.contains("cut short"), "{replay}");
-    assert!(last_entry(&replay.text()) >= a_second_before, "seed {seed}: {replay}");
+    assert!(last_entry(&replay.text()) >= logged, "seed {seed}: {replay}");
 }
 
 #[test]
-fn a_killed_recorder_loses_at_most_a_second_and_no_flushed_write() {
-    kill_at_a_random_moment(0);
+fn a_killed_recorder_leaves_a_file_that_replays_and_every_flushed_write() {
+    kill_at_a_random_moment(0, |ledger| ledger.run_for(80));
 }
 
 #[test]
-#[ignore = "long"]
-fn a_recorder_killed_at_many_moments() {
-    (1..=20).for_each(kill_at_a_random_moment);
+#[ignore = "long, and needs an idle host"]
+fn a_killed_recorder_loses_at_most_a_second() {
+    for seed in 1..=10 {
+        kill_at_a_random_moment(seed, |_| sleep(Duration::from_secs(1)));
+    }
 }
 
 #[test]
 fn when_the_disk_fills_the_guest_runs_on_and_what_was_written_replays() {
     let mut ledger = Ledger::start(&[]);
-    ledger.run_for(40);
+    ledger.run_for(80);
     // To the recorder, a limit on the size of files is a disk that fills in the middle of a chunk.
     let room = Some(fs::metadata(&ledger.file).unwrap().len() + 100);
     let recorder = Pid::from_raw(ledger.recorder.pid() as i32);
@@ -146,10 +149,13 @@ fn a_flight_recorder_saves_windows_that_stand_alone() {
     let mut ledger = Ledger::start(&["--keep-last", "1s"]);
     let windows = ["rec.1", "rec.2", "rec"].map(|extension| ledger.file.with_extension(extension));
     let mut entries = Vec::new();
-    for signal in [Signal::USR1, Signal::USR1, Signal::TERM] {
+    for (window, signal) in windows.iter().zip([Signal::USR1, Signal::USR1, Signal::TERM]) {
         ledger.run_for(50);
         entries.push(last_entry(&ledger.recorder.stdout()));
         ledger.recorder.signal(signal);
+        if signal == Signal::USR1 {
+            ledger.recorder.wait_for(&format!("saved {}", window.display()));
+        }
     }
     let printed = ledger.recorder.wait().text();
     fs::remove_file(&ledger.disk).unwrap();

@@ -1,4 +1,4 @@
-//! The file as users meet it: `info`, `dump`, damage, forgery, limits and old files.
+//! The file as users meet it: `info`, `dump`, damage, forgery and limits.
 
 use std::{
     fs,
@@ -11,8 +11,8 @@ use relog_tests::{Mode, Recording, Run, compile, relog, relog_binary, scratch, s
 
 const NAME: &str = "someone\n";
 
-fn record_tiny_guest(mode: Mode) -> Recording {
-    Recording::with(mode, |record| {
+pub fn record_tiny_guest() -> Recording {
+    Recording::with(Mode::Auto, |record| {
         record
             .args(["--memory=32M", "--checkpoint-every=30ms", "--initrd=/dev/null", "--kernel"])
             .arg(compile("tiny/kernel"))
@@ -20,7 +20,7 @@ fn record_tiny_guest(mode: Mode) -> Recording {
     })
 }
 
-pub static TINY: LazyLock<Recording> = LazyLock::new(|| record_tiny_guest(Mode::Auto));
+pub static TINY: LazyLock<Recording> = LazyLock::new(record_tiny_guest);
 
 fn save(bytes: &[u8]) -> PathBuf {
     let path = scratch("altered").join("vm.rec");
@@ -116,8 +116,8 @@ fn other_files_and_newer_versions_are_refused_by_name() {
 #[test]
 fn sizes_and_counts_are_refused_under_a_cap_on_memory() {
     verify_under_a_cap(&TINY.path).succeeds();
-    // Each of these is a few hundred bytes in the file.
-    let many_events = [&[0][..], &[0; limits::CHUNK_BYTES - 1]].concat();
+    // Four million events of four zeros each, and a disk read of 2^62 bytes.
+    let many_events = vec![0; limits::CHUNK_BYTES - 3];
     let huge_disk_read = [&[0, 0, 0, 2, 4, 0, 0, 1, 0][..], &[0xff; 8], &[0x3f]].concat();
     let cases = [
         (Kind::Events, many_events),
@@ -138,7 +138,8 @@ fn sizes_and_counts_are_refused_under_a_cap_on_memory() {
 fn forged_payloads_end_in_an_answer() {
     for seed in 0..40 {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let forged = forge(&TINY.path, |kind, payload| {
+        // A committed file, so that each seed always makes the same forgery.
+        let forged = forge(&source("recordings/original.rec"), |kind, payload| {
             if kind != Kind::Memory && rng.u8(..4) == 0 {
                 let at = rng.usize(..payload.len());
                 payload[at] = rng.u8(..);

@@ -18,42 +18,28 @@ pub struct Args {
     workloads: Vec<String>,
 }
 
-/// What a recording costs. The figures of a bare boot are subtracted from all others.
-struct Cost {
-    seconds: f64,
-    /// Without snapshot, checkpoints and disk blocks. None of these guests has a network.
-    event_bytes: f64,
-    checkpoint_bytes: f64,
+/// A recording's seconds, and its bytes apart from snapshot, checkpoints and disk blocks.
+fn cost(recording: &Recording) -> [f64; 2] {
+    let info = relog!["info", recording.path, "--json"].json();
+    [&info["duration"], &info["bytes"]["events"]].map(|number| number.as_f64().expect("a number"))
 }
 
-impl Cost {
-    fn of(recording: &Recording) -> Self {
-        let info = relog!["info", recording.path, "--json"].json();
-        let number = |pointer| info.pointer(pointer).and_then(|n| n.as_f64()).expect("a number");
-        Self {
-            seconds: number("/duration"),
-            event_bytes: number("/bytes/events"),
-            checkpoint_bytes: number("/bytes/checkpoints"),
-        }
-    }
-
-    fn print(&self, name: &str, boot: &Self) {
-        let seconds = self.seconds - boot.seconds;
-        let events = (self.event_bytes - boot.event_bytes) / seconds;
-        let checkpoints = (self.checkpoint_bytes - boot.checkpoint_bytes) / seconds;
-        println!("{name:<10}{seconds:>10.1}{events:>14.0}{checkpoints:>18.0}");
-    }
+/// Prints what `recording` costs beyond a bare boot.
+fn print_rate(name: &str, recording: &Recording, boot: &Recording) {
+    let ([seconds, bytes], [boot_seconds, boot_bytes]) = (cost(recording), cost(boot));
+    let seconds = seconds - boot_seconds;
+    println!("{name:<10}{seconds:>10.1}{:>16.0}", (bytes - boot_bytes) / seconds);
 }
 
 pub fn run(args: Args) {
-    println!("{:<10}{:>10}{:>14}{:>18}", "guest", "seconds", "events B/s", "checkpoints B/s");
+    println!("{:<10}{:>10}{:>16}", "guest", "seconds", "bytes a second");
     let sleep = |seconds: u32| Recording::of_script(Mode::Auto, &[], &format!("sleep {seconds}"));
     let (boot, idle) = (sleep(0), sleep(args.idle));
-    Cost::of(&idle).print("idle", &Cost::of(&boot));
+    print_rate("idle", &idle, &boot);
     if !args.workloads.is_empty() {
-        let boot = Cost::of(&in_debian("true"));
+        let boot = Recording::with(Mode::Auto, |record| in_debian(record, "true"));
         for name in &args.workloads {
-            Cost::of(&in_debian(&workloads::command(name))).print(name, &boot);
+            print_rate(name, &Recording::with(Mode::Auto, |record| in_guest(record, name)), &boot);
         }
     }
     let (boot, whole) = (replay_seconds(&boot), replay_seconds(&idle));
@@ -65,10 +51,6 @@ pub fn run(args: Args) {
         speed(whole),
         speed(whole - boot)
     );
-}
-
-fn in_debian(command: &str) -> Recording {
-    Recording::with(Mode::Auto, |record| workloads::in_debian(record, command))
 }
 
 /// The best of three.
