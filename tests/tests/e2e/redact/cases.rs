@@ -11,7 +11,7 @@ use std::{
 
 use relog_tests::{Mode, Recording, Run, WebService, compile, connect, relog, scratch};
 
-use super::{kept, machine_since, process, redact, replay, search::Fragments, slice};
+use super::{kept, machine_since, processes, redact, replay, search::Fragments, slice};
 
 const PASSWORD: &str = "Vq7-tango-Lx2pR9";
 
@@ -59,7 +59,7 @@ fn assert_password_goes(input: &Path) -> PathBuf {
 
 #[test]
 fn a_typed_password_and_the_hashes_go_at_both_levels() {
-    let (file, login) = (&LOGIN.0.path, process(&LOGIN.0.path, "-sh"));
+    let (file, login) = (&LOGIN.0.path, processes(&LOGIN.0.path, "-sh").pop().unwrap());
     let machine = machine_since(file, &login);
     assert!(replay(&assert_password_goes(&machine)).contains("welcome 42"));
     assert_password_goes(&slice(&machine, &["--process", &login["pid"].to_string()]));
@@ -165,7 +165,7 @@ fn assert_token_goes(input: &Path) {
 
 #[test]
 fn a_token_in_small_packets_goes_at_both_levels() {
-    let machine = machine_since(&REQUEST.path, &process(&REQUEST.path, "cat"));
+    let machine = machine_since(&REQUEST.path, &processes(&REQUEST.path, "cat")[0]);
     assert_token_goes(&machine);
     assert_token_goes(&slice(&machine, &["--process", "nginx"]));
 }

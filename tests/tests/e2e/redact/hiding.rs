@@ -4,7 +4,7 @@ use std::{fs, path::PathBuf, sync::LazyLock};
 
 use relog_tests::{Mode, Recording, compile, relog, scratch};
 
-use super::{kept, machine_since, process, redact, replay, search::Fragments, slice};
+use super::{kept, machine_since, processes, redact, replay, search::Fragments, slice};
 
 const PLAIN: &str = "plain-7Hq2LmX9vB4kTzR8wE";
 const ENCRYPTED: &str = "Zk3PfU8sN1yGd6VcJ0aWoM5t";
@@ -76,7 +76,8 @@ fn secrets_leave_the_snapshot_of_an_original() {
 
 #[test]
 fn secrets_and_what_is_made_of_them_leave_a_machine_which_can_be_sliced() {
-    let output = assert_all_go(&machine_since(&MACHINE.path, &process(&MACHINE.path, "/hide")));
+    let output =
+        assert_all_go(&machine_since(&MACHINE.path, &processes(&MACHINE.path, "/hide")[0]));
     let sliced = slice(&output, &["--process", "hide", "--children"]);
     assert!(relog!["verify", sliced, "--json"].json()["instructions"].as_u64() > Some(50_000));
 }

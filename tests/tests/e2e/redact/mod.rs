@@ -24,12 +24,12 @@ fn slice(input: &Path, arguments: &[&str]) -> PathBuf {
     output
 }
 
-/// The last process whose first argument is this, as `ps` lists it.
+/// The processes whose first argument is this, as `ps` lists them.
 #[track_caller]
-fn process(file: &Path, first_argument: &str) -> Value {
+fn processes(file: &Path, first_argument: &str) -> Vec<Value> {
     let processes = relog!["ps", file, "--json"].json();
     let starts = |process: &&Value| process["argv"][0] == first_argument;
-    processes.as_array().unwrap().iter().rfind(starts).unwrap().clone()
+    processes.as_array().unwrap().iter().filter(starts).cloned().collect()
 }
 
 /// The machine from a process's start on, which is quicker to redact than its whole boot.
