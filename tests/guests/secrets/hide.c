@@ -41,6 +41,10 @@ int main(int argc, char **argv) {
     if (argc < 2 || chdir(argv[1]))
         return 1;
 
+    /* First, so that it is not cut along with the other secrets. */
+    decrypt("fleeting", fleeting);
+    explicit_bzero(fleeting, LENGTH);
+
     load("plain", plain);
     print_spelt("plain", plain);
     if (fork() == 0) {
@@ -66,8 +70,6 @@ int main(int argc, char **argv) {
     printf("sum %u\n", sum);
     fflush(stdout);
 
-    decrypt("fleeting", fleeting);
-    explicit_bzero(fleeting, LENGTH);
     puts("done");
     return 0;
 }
