@@ -11,7 +11,7 @@ use crate::{
     output::OutputArgs,
     progress::Progress,
     secrets::{SearchArgs, SecretArgs, describe},
-    text,
+    stage, text,
 };
 
 /// The most intervals that are listed without `--json`.
@@ -73,8 +73,9 @@ pub fn run(args: Args) -> Result {
             shown.get_or_insert_with(|| (phase, Progress::over(label, &recording))).1.set(time);
         });
     drop(shown);
-    let report = result.map_err(|error| {
-        Error::failure(format_args!("{}: {error}{}", args.file.display(), advice(&error)))
+    let report = result.map_err(|error| match error {
+        RedactError::Replay(error) => stage::explain(error, &args.file, &args.output.path),
+        _ => Error::failure(format_args!("{}: {error}{}", args.file.display(), advice(&error))),
     })?;
     draft.commit()?;
 
