@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use relog_tests::{
     Mode, Recording, relog,
-    workloads::{self, WORKLOADS},
+    workloads::{WORKLOADS, in_debian, in_guest},
 };
 
 /// Bytes of log a second, idle and under each workload, and the speed of an idle replay
