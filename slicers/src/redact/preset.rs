@@ -82,7 +82,7 @@ mod tests {
     #[test]
     fn each_preset_finds_its_secrets_and_no_more() {
         let hash = |length| format!("salt${}", letters(length));
-        let body = format!("{}\n{}==\n", letters(64), letters(10));
+        let body = format!("{}\n0123456789==\n", letters(64));
         let pem = |kind| format!("-----BEGIN {kind}PRIVATE KEY-----\n");
         let encrypted = pem("RSA ") + "Proc-Type: 4,ENCRYPTED\nDEK-Info: AES-128-CBC,00\n\n";
         for (preset, before, secret, after) in [
