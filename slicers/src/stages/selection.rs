@@ -52,9 +52,8 @@ impl Selection {
     ) -> Result<()> {
         for selector in &self.processes {
             let alone = Self { processes: vec![selector.clone()], ..self.clone() };
-            let chosen = alone.choose(table)?;
-            if chosen.is_disjoint(ran) {
-                let processes = chosen.iter().filter_map(|&id| table.get(id));
+            if alone.choose(table)?.is_disjoint(ran) {
+                let processes = table.processes().iter().filter(|one| selector.fits(one));
                 let lifetimes = processes.map(|one| one.start..one.end.unwrap_or(u64::MAX));
                 let (selector, ranges) = (selector.clone(), ranges.to_vec());
                 return Err(Error::NeverRan { selector, ranges, lifetimes: lifetimes.collect() });
