@@ -205,6 +205,9 @@ impl Target {
             Reason::Signal(number) => signal(signals::from_linux(number)),
             Reason::Breakpoint => Why::SwBreak(tid),
             Reason::Watchpoint(watchpoint) => {
+                if self.session.is_at_gap() {
+                    user.say("what comes next was cut, and may have written the watched memory");
+                }
                 let kind = match (watchpoint.reads, watchpoint.writes) {
                     (true, true) => WatchKind::ReadWrite,
                     (true, false) => WatchKind::Read,

@@ -237,6 +237,11 @@ impl Session {
         self.is_original() && second.is_some_and(|state| state.time <= self.begin_time)
     }
 
+    /// Whether the instructions that come next are missing from the process slice.
+    pub(crate) fn is_at_gap(&self) -> bool {
+        self.timeline.visits().gap.is_some()
+    }
+
     fn is_original(&self) -> bool {
         self.replay().recording().header().origin == Origin::Original
     }

@@ -88,7 +88,8 @@ impl Scan {
         let (watchpoint, before) = match touched {
             Some(watchpoint) => (watchpoint, last_instruction),
             None => {
-                let watchpoint = self.watcher.written(session.replay().injected())?;
+                let after_gap = session.timeline.visits().after_gap;
+                let watchpoint = self.watcher.written(session.replay().injected(), after_gap)?;
                 (watchpoint, session.last_seen().map_or(last_instruction, |(at, _)| at))
             }
         };

@@ -76,9 +76,10 @@ impl Watcher {
         moved
     }
 
-    /// A watchpoint that was written from outside.
-    pub fn written(&self, injected: &[Injected]) -> Option<Watchpoint> {
-        let mut writes = (injected.iter().filter(|injected| injected.changed))
+    /// A watchpoint that was written from outside. `after_gap`, bytes that merely come to light
+    /// count too, since the gap may have written them.
+    pub fn written(&self, injected: &[Injected], after_gap: bool) -> Option<Watchpoint> {
+        let mut writes = (injected.iter().filter(|injected| injected.changed || after_gap))
             .flat_map(|injected| injected.phys.pieces(injected.length));
         writes.find_map(|(at, range)| {
             let mut pieces = self.pieces.iter().filter(|piece| piece.frame == Some(at.page()));

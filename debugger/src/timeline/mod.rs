@@ -5,7 +5,7 @@ mod images;
 mod visits;
 
 use relog_cpu::{Observer, Unobserved, VirtAddr};
-use relog_recording::{Level, Reader};
+use relog_recording::Reader;
 use relog_slicers::{Replay, Stop};
 
 use crate::Result;
@@ -120,11 +120,9 @@ impl Timeline {
         let unfinished =
             self.position.count.is_multiple_of(STRIDE) && self.position.phase < Position::READY;
         let stride = if unfinished { self.position.count } else { stride };
-        let stop = self.replay.run(limit.min(stride), observer)?;
+        let stop = self.replay.run_learning(limit.min(stride), observer)?;
         self.position = self.position.after(&stop, self.replay.count());
-        if self.replay.level() == Level::Process {
-            self.visits.note(&self.replay, &stop, self.position);
-        }
+        self.visits.note(&self.replay, &stop, self.position);
         if matches!(stop, Stop::Limit) && self.checkpoints.is_due(self.position) {
             self.checkpoint();
         }
@@ -187,5 +185,7 @@ impl Timeline {
     fn restore(&mut self, checkpoint: Position) {
         self.visits = self.checkpoints.restore(&mut self.replay, checkpoint);
         self.position = checkpoint;
+        // Frames that were wholly known may not be so here, and stores to those must be seen.
+        self.flush_tlb();
     }
 }

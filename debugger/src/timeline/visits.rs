@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use relog_cpu::Trap;
 use relog_introspect::{Change, ProcessEvent, ProcessId, Tid};
+use relog_recording::Level;
 use relog_slicers::{Replay, Stop};
 
 use super::Position;
@@ -25,12 +26,18 @@ pub(crate) struct Visits {
     pub departures: BTreeMap<Tid, Departure>,
     /// Where each process last left user mode or took a signal, and in which thread.
     pub last_seen: BTreeMap<ProcessId, (Position, Tid)>,
+    /// Whether any gap has been entered.
+    pub after_gap: bool,
     /// The gap that has been entered, until user mode runs again.
     pub gap: Option<std::ops::Range<u64>>,
 }
 
 impl Visits {
     pub(super) fn note(&mut self, replay: &Replay, stop: &Stop, at: Position) {
+        self.after_gap |= matches!(stop, Stop::Gap(_));
+        if replay.level() == Level::Machine {
+            return;
+        }
         match stop {
             Stop::Returned => (self.returned, self.gap) = (at.count, None),
             Stop::Entering(_) | Stop::Gap(_) => {

@@ -4,8 +4,9 @@
 //! record that sets them going, a kernel entry or a thread's resumption, is held back until they
 //! have run, and follows that memory in the file.
 
-use relog_cpu::bits::vector;
-use relog_cpu::{PhysAddr, RegisterSet, Source, Trap};
+use iced_x86::{InstructionInfoFactory, OpAccess};
+use relog_cpu::bits::{page_fault, vector};
+use relog_cpu::{Cpu, Exception, PhysAddr, RegisterSet, Source, Trap};
 use relog_introspect::{Change, ProcessEvent};
 use relog_recording::Level;
 
@@ -146,8 +147,12 @@ impl Relogger {
         if stop == Stop::Returned && self.level == Level::Machine && self.phase == Phase::Keeping {
             self.push(&Record::Returned);
         }
-        let attempt =
-            matches!(stop, Stop::Stopped | Stop::Time | Stop::Entering(Trap::Exception(_)));
+        let attempt = match stop {
+            Stop::Entering(Trap::Exception(exception)) => {
+                may_have_begun_store(replay.cpu(), exception)
+            }
+            _ => matches!(stop, Stop::Stopped | Stop::Time),
+        };
         self.unrepeatable |= self.ledger.settle(!attempt);
         match stop {
             Stop::Process(event) => self.write_event(event, filter),
@@ -230,6 +235,26 @@ fn is_raised(trap: Trap, level: Level) -> bool {
         Trap::Interrupt(_) => false,
         Trap::Exception(exception) if exception.vector == vector::PAGE_FAULT => {
             level == Level::Machine
+        }
+        _ => true,
+    }
+}
+
+/// Whether the instruction that raised `exception` may have reported a store that it did not make.
+/// If not, the latest stores stand, and a debugger finds them on the stack of a crash.
+fn may_have_begun_store(cpu: &Cpu, exception: Exception) -> bool {
+    let Some(instruction) = cpu.next_instruction() else { return true };
+    let mut factory = InstructionInfoFactory::new();
+    let mut stores = factory.info(&instruction).used_memory().iter().filter(|operand| {
+        !matches!(operand.access(), OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess)
+    });
+    match (stores.next(), stores.next()) {
+        (None, _) => false,
+        // One small store that faults was never reported, unless it began on the page before.
+        (Some(store), None) if (1..=32).contains(&store.memory_size().size()) => {
+            exception.vector != vector::PAGE_FAULT
+                || exception.error & page_fault::WRITE == 0
+                || exception.address.offset() == 0 && exception.address.0 != 0
         }
         _ => true,
     }

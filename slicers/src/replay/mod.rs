@@ -6,6 +6,8 @@ mod stop;
 
 use std::ops::Range;
 
+use std::sync::Arc;
+
 use relog_cpu::{
     Cpu, Frame, Observer, PhysAddr, RegisterSet, Registers, Trap, Unobserved, VirtAddr,
 };
@@ -18,7 +20,7 @@ use crate::roster::Parked;
 use crate::time::kept_time;
 use crate::{Error, Known, Result};
 use original::Original;
-use scene::{Pace, Plain, Scene, Watcher};
+use scene::{Learning, Pace, Plain, Scene, Watcher};
 pub use stop::{Injected, Output, Stop, Stream};
 
 /// A recording that is being replayed.
@@ -121,6 +123,19 @@ impl Replay {
     /// Runs until the count reaches `limit` or something happens.
     pub fn run(&mut self, limit: u64, observer: &mut dyn Observer) -> Result<Stop> {
         self.advance(Pace { limit, step: false }, &mut Plain(observer))
+    }
+
+    /// Like [`run`](Self::run), but bytes are [`known`](Self::known) as soon as they are written,
+    /// not only from the next event on. That slows stores to frames that are partly known.
+    pub fn run_learning(&mut self, limit: u64, observer: &mut dyn Observer) -> Result<Stop> {
+        let mut learning = Learning { observer, stored: Default::default(), edited: None };
+        let stop = self.advance(Pace { limit, step: false }, &mut learning)?;
+        for (frame, stored) in learning.stored {
+            for run in (stored & !self.known().bytes(frame)).runs() {
+                Arc::make_mut(&mut self.status.scene.known).set(frame, run, true);
+            }
+        }
+        Ok(stop)
     }
 
     /// Like running to the next count, but past a guard or a breakpoint. A stop that is due first

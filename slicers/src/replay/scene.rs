@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use relog_cpu::{Access, Agent, Frame, Observer, Ram, RegisterSet, Verdict};
+use relog_cpu::{Access, Agent, Frame, Kind, Observer, Ram, RegisterSet, Verdict};
+use rustc_hash::FxHashMap;
 
 use crate::roster::Roster;
-use crate::{Injected, Known};
+use crate::{ByteSet, Injected, Known};
 
 /// How far to go.
 #[derive(Clone, Copy, Debug)]
@@ -71,6 +72,34 @@ impl Watcher for Plain<'_> {
 
     fn next_eviction(&mut self) -> Option<Frame> {
         self.0.next_eviction()
+    }
+}
+
+/// An observer as a watcher that also notes stores to frames that are only partly known.
+pub(crate) struct Learning<'a> {
+    pub observer: &'a mut dyn Observer,
+    pub stored: FxHashMap<Frame, ByteSet>,
+    /// The frame that was last written from outside, which may no longer be wholly known.
+    pub edited: Option<Frame>,
+}
+
+impl Watcher for Learning<'_> {
+    fn access(&mut self, ram: &Ram, known: &Known, access: &Access) -> Verdict {
+        let (verdict, frame) = (self.observer.access(ram, access), access.phys.frame());
+        if access.agent == Agent::Device {
+            // The recording has caught up, and has the last word.
+            self.stored.clear();
+            self.edited = Some(frame);
+        } else if access.kind == Kind::Write && verdict != Verdict::Stop && !known.is_whole(frame) {
+            let start = access.phys.offset();
+            self.stored.entry(frame).or_default().insert(start..start + access.length);
+            return Verdict::Once;
+        }
+        verdict
+    }
+
+    fn next_eviction(&mut self) -> Option<Frame> {
+        self.edited.take().or_else(|| self.observer.next_eviction())
     }
 }
 
