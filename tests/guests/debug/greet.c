@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <syslog.h>
 
 struct request {
     char name[16];
@@ -32,6 +33,7 @@ int main(void) {
     if (!request || !query)
         abort();
     request->greeting = is_authorised() ? "Welcome back" : "Hello";
+    syslog(LOG_INFO, "greeting a visitor with '%s'", request->greeting);
     read_name(request, query);
     respond(request);
     free(request);

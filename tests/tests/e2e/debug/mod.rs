@@ -5,6 +5,7 @@ mod machine;
 mod process;
 mod symbols;
 mod travel;
+mod walkthrough;
 
 use std::{
     fs,
