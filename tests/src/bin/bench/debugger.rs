@@ -5,7 +5,7 @@ use std::{path::Path, time::Instant};
 use relog_tests::{Mode, Recording, compile, relog};
 
 /// About how many instructions `spin` runs for each million rounds.
-const MILLION_ROUNDS: f64 = 85e6;
+const MILLION_ROUNDS: f64 = 77e6;
 
 /// The time to gdb's prompt, the cost of breakpoints and watchpoints, and of a step backwards
 #[derive(clap::Args)]
