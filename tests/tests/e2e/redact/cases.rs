@@ -35,7 +35,7 @@ fn log_in(work: &str) -> (Recording, [String; 2]) {
     let copy = format!("--copy={}:/etc/shadow", shadow.display());
     let mut console = relog!["record", "-o", path, copy].spawn();
     console.wait_for("# ");
-    console.send(format!("{work}; sh -c 'exec login root'; {work}; exit\r"));
+    console.send(format!("{work}; sh -c 'exec login root'; {work}; exit 0\r"));
     console.wait_for("Password: ");
     for key in PASSWORD.bytes().chain(*b"\r") {
         pause();
