@@ -1,17 +1,15 @@
 //! The one relogger: it watches a replay, and writes an excerpt of the instructions that it keeps.
 //!
 //! - `watch` sorts accesses into kept and foreign ones.
-//! - `ledger` and `held` know what memory the output's player has; `spaces` where its processes
-//!   have it.
+//! - `ledger` knows what memory the output's player has, and `spaces` where its processes have it.
 //! - `events` writes the replay's stops, `gaps` the snapshot and the stitches, and `threads` the
 //!   injections of a process slice.
 
 mod events;
 mod filter;
 mod gaps;
-mod held;
 mod ledger;
-mod slots;
+mod options;
 mod spaces;
 mod threads;
 mod watch;
@@ -23,7 +21,7 @@ use std::slice;
 
 use relog_cpu::{Frame, PhysAddr, RegisterSet, Registers, System};
 use relog_introspect::{ProcessId, RunningThread, Tid};
-use relog_recording::{Header, Level, Origin, Summary};
+use relog_recording::{Level, Summary};
 use rustc_hash::FxHashMap;
 
 use crate::excerpt::{ExcerptWriter, Record};
@@ -33,60 +31,11 @@ use crate::roster::{Parked, Roster};
 use crate::{Error, Replay, Result, Stop};
 use events::Entering;
 pub use filter::{Filter, Granularity};
-use ledger::{Input, Ledger};
-use slots::Slots;
+use ledger::{Input, Ledger, Slots};
+pub use options::{Options, Scope};
 use spaces::Spaces;
 use threads::Call;
 use watch::{FEW_FRAMES, Watch};
-
-/// Whose instructions an output holds.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Scope {
-    /// The kernel's and every process's.
-    Machine,
-    /// The user-mode instructions of these processes.
-    Processes(BTreeSet<ProcessId>),
-    /// The user-mode instructions of every process.
-    AllProcesses,
-}
-
-/// What kind of output to write.
-#[derive(Clone, Debug)]
-pub struct Options {
-    /// Whose instructions it holds.
-    pub scope: Scope,
-    /// How it was made, for its list of stages.
-    pub stage: String,
-    /// What to list before that, if not the input's stages.
-    pub earlier_stages: Option<Vec<String>>,
-    /// Whether to leave out the guest kernel's symbols.
-    pub without_symbols: bool,
-    /// Whether a machine's snapshot holds all of RAM, or only the pages that go on to be used.
-    pub whole_snapshot: bool,
-    /// Whether to add what a debugger wants and no instruction needs: the registers of sleeping
-    /// threads, and in a process slice each thread's stack. The filter is not asked about those
-    /// registers.
-    pub context: bool,
-}
-
-impl Options {
-    /// An output at the level of the input, with nothing that its instructions do not need.
-    pub fn like(replay: &Replay, stage: impl Into<String>) -> Self {
-        let scope = match replay.level() {
-            Level::Machine => Scope::Machine,
-            Level::Process => Scope::AllProcesses,
-        };
-        let stage = stage.into();
-        Self {
-            scope,
-            stage,
-            earlier_stages: None,
-            without_symbols: false,
-            whole_snapshot: false,
-            context: false,
-        }
-    }
-}
 
 /// What a relogger kept.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -170,7 +119,7 @@ impl Relogger {
             (Scope::Machine, Level::Machine) => Level::Machine,
             _ => Level::Process,
         };
-        let header = header(replay.recording().header(), level, &options);
+        let header = options.header(replay.recording().header(), level);
         let (slots, ram_size) = Slots::new(replay.level(), replay.cpu().ram().size(), level);
         Ok(Self {
             level,
@@ -338,21 +287,4 @@ fn input<'a>(replay: &'a Replay, filter: &'a dyn Filter) -> Input<'a> {
 /// The processor's registers that must not be stored.
 fn hidden_registers(replay: &Replay, filter: &dyn Filter) -> RegisterSet {
     replay.hidden_registers() | filter.secret_registers()
-}
-
-fn header(input: &Header, level: Level, options: &Options) -> Header {
-    let earlier = options.earlier_stages.as_ref().unwrap_or(&input.stages);
-    let mut header = Header {
-        host_cpu: input.host_cpu.clone(),
-        cpu_profile: input.cpu_profile.clone(),
-        stages: earlier.iter().chain([&options.stage]).cloned().collect(),
-        ..Header::new(level, Origin::Excerpt)
-    };
-    if level == Level::Machine {
-        header.kernel_profile.clone_from(&input.kernel_profile);
-    }
-    if level == Level::Machine && !options.without_symbols {
-        header.kernel_symbols.clone_from(&input.kernel_symbols);
-    }
-    header
 }

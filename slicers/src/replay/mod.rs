@@ -1,27 +1,29 @@
 //! One way to replay every recording: original or excerpt, machine or process.
+//!
+//! This file moves a replay from `stop` to stop, by way of `original` or an excerpt's player.
+//! `threads` and `memory` show the state there, and `saved` returns to it.
 
+mod memory;
 mod original;
+mod saved;
 pub(crate) mod scene;
 mod stop;
+mod threads;
 
 use std::ops::Range;
-
 use std::sync::Arc;
 
-use relog_cpu::{
-    Cpu, Frame, Observer, PhysAddr, RegisterSet, Registers, Trap, Unobserved, VirtAddr,
-};
-use relog_introspect::{ProcessId, ProcessTable, Profile, RunningThread, Tid};
+use relog_cpu::{Cpu, Observer, Trap, Unobserved, VirtAddr};
 use relog_recording::{Level, Origin, Reader};
 
-use crate::excerpt::{self, Player};
-use crate::registers::still_hidden;
-use crate::roster::Parked;
+use crate::excerpt::Player;
 use crate::time::kept_time;
-use crate::{Error, Known, Result};
+use crate::{Known, Result};
 use original::Original;
+pub use saved::Saved;
 use scene::{Learning, Pace, Plain, Scene, Watcher};
 pub use stop::{Injected, Output, Stop, Stream};
+pub(crate) use threads::require_processes;
 
 /// A recording that is being replayed.
 ///
@@ -53,17 +55,6 @@ struct Status {
     entry: Option<(u64, Trap)>,
     /// The gap whose stitch is still to come.
     gap: Option<Range<u64>>,
-}
-
-/// Everything about a replay but its RAM and its breakpoints.
-pub struct Saved {
-    source: SavedSource,
-    status: Status,
-}
-
-enum SavedSource {
-    Original(Box<(relog_vmm::Saved, original::Progress)>),
-    Excerpt(Box<excerpt::Saved>),
 }
 
 impl Replay {
@@ -207,26 +198,6 @@ impl Replay {
         }
     }
 
-    fn leave_user_mode(&mut self) {
-        if let Some(running) = self.running() {
-            let (registers, hidden) = (self.cpu().registers().clone(), self.hidden_registers());
-            self.status.scene.roster.park(running.thread, Parked { registers, hidden });
-            self.status.user_until = Some(self.count());
-        }
-    }
-
-    fn resume(&mut self) {
-        let page_tables = self.cpu().system().page_tables();
-        self.status.scene.roster.resume(page_tables);
-        self.status.user_until = Some(u64::MAX);
-    }
-
-    fn resume_if_in_thread(&mut self) {
-        if self.status.scene.starts_in_thread {
-            self.resume();
-        }
-    }
-
     /// The trap that [`Stop::Entering`] announced, until it is delivered.
     pub(crate) fn entering(&self) -> Option<Trap> {
         self.status.entry.filter(|&(count, _)| count == self.count()).map(|(_, trap)| trap)
@@ -287,121 +258,6 @@ impl Replay {
     pub fn time(&self) -> u64 {
         self.status.time
     }
-
-    /// Fails with the reason if the recording cannot show its processes.
-    pub fn require_processes(&self) -> Result<()> {
-        require_processes(&self.recording)
-    }
-
-    /// Every process since the replay was opened, with its mappings.
-    pub fn processes(&self) -> &ProcessTable {
-        self.status.scene.roster.table()
-    }
-
-    /// The thread whose registers the processor has: from a return up to and including the next
-    /// kernel entry or gap.
-    pub fn running(&self) -> Option<RunningThread> {
-        self.status.user_until.filter(|&until| self.count() <= until)?;
-        self.processes().running()
-    }
-
-    /// A thread's user registers, now or as it last left them. Those of a thread that has ended
-    /// remain until another one runs.
-    pub fn registers(&self, thread: Tid) -> Option<&Registers> {
-        match self.running() {
-            Some(running) if running.thread == thread => Some(self.cpu().registers()),
-            _ => self.parked(thread).map(|parked| &parked.registers),
-        }
-    }
-
-    /// The processor's registers that were left out and have not been overwritten since.
-    pub fn hidden_registers(&self) -> RegisterSet {
-        still_hidden(self.cpu().registers(), self.status.scene.hidden_registers)
-    }
-
-    /// Those of a thread's [`registers`](Self::registers) whose values are not known.
-    pub fn hidden_registers_of(&self, thread: Tid) -> RegisterSet {
-        match self.running() {
-            Some(running) if running.thread == thread => self.hidden_registers(),
-            _ => self.parked(thread).map_or(RegisterSet::EMPTY, |parked| parked.hidden),
-        }
-    }
-
-    pub(crate) fn parked(&self, thread: Tid) -> Option<&Parked> {
-        self.status.scene.roster.parked(thread)
-    }
-
-    /// The top page table of a process. An excerpt knows it once the process has run, and a process
-    /// slice still does after the process has ended, until another one runs.
-    pub fn page_tables(&self, process: ProcessId) -> Option<PhysAddr> {
-        let last = self.status.scene.roster.space(process);
-        match &self.source {
-            Source::Original(original) => {
-                original.tracker()?.page_tables(self.cpu().ram(), process)
-            }
-            Source::Excerpt(player) if self.level() == Level::Process => {
-                player.page_tables(last?.0)
-            }
-            Source::Excerpt(_) => self.processes().get(process)?.end.is_none().then_some(last?.1),
-        }
-    }
-
-    /// Fills `bytes` from virtual memory, up to the first byte that is unmapped or not known, and
-    /// returns how many it filled.
-    pub fn read(&self, page_tables: PhysAddr, at: VirtAddr, bytes: &mut [u8]) -> usize {
-        let ram = self.cpu().ram();
-        for (at, part) in at.pieces(bytes.len()) {
-            let read = ram.translate(page_tables, at).and_then(|translation| {
-                let known = self.known().prefix(translation.phys, part.len());
-                ram.read(translation.phys, &mut bytes[part.start..][..known])?;
-                Some(known)
-            });
-            if read != Some(part.len()) {
-                return part.start + read.unwrap_or(0);
-            }
-        }
-        bytes.len()
-    }
-
-    /// Which bytes of RAM are the guest's.
-    pub fn known(&self) -> &Known {
-        &self.status.scene.known
-    }
-
-    /// What devices, injections and stitches wrote on the way to the last stop, whatever its kind.
-    /// The observer was shown each beforehand, as the write of a device.
-    pub fn injected(&self) -> &[Injected] {
-        &self.status.scene.injected
-    }
-
-    /// The frames that stopped being known on the way to the last stop. They keep their bytes, and
-    /// may become known again with no more than a small injection.
-    pub fn hidden_frames(&self) -> &[Frame] {
-        &self.status.scene.hidden_frames
-    }
-
-    /// Remembers the present stop. This is cheap, as the copy shares what does not change.
-    pub fn save(&self) -> Saved {
-        let source = match &self.source {
-            Source::Original(original) => SavedSource::Original(Box::new(original.save())),
-            Source::Excerpt(player) => SavedSource::Excerpt(Box::new(player.save())),
-        };
-        Saved { source, status: self.status.clone() }
-    }
-
-    /// Goes back or forth to a saved stop. The caller restores RAM.
-    ///
-    /// # Panics
-    ///
-    /// If `saved` is from the replay of another kind of recording.
-    pub fn restore(&mut self, saved: &Saved) {
-        match (&mut self.source, &saved.source) {
-            (Source::Original(original), SavedSource::Original(saved)) => original.restore(saved),
-            (Source::Excerpt(player), SavedSource::Excerpt(saved)) => player.restore(saved),
-            _ => panic!("the saved state belongs to another replay"),
-        }
-        self.status.clone_from(&saved.status);
-    }
 }
 
 impl Source {
@@ -410,15 +266,6 @@ impl Source {
             Self::Original(original) => original.replayer.time(),
             Self::Excerpt(player) => player.time(),
         }
-    }
-}
-
-pub(crate) fn require_processes(recording: &Reader) -> Result<()> {
-    match recording.header().level {
-        Level::Process => Ok(()),
-        Level::Machine => Profile::decode(&recording.header().kernel_profile)
-            .map(drop)
-            .map_err(|error| Error::NoProcesses(error.to_string())),
     }
 }
 

@@ -8,7 +8,7 @@ use crate::excerpt::{FIRST_DATA_FRAME, When};
 /// The frames that a processor leaves to devices.
 const DEVICE_HOLE: std::ops::Range<u32> = 3 << 18..4 << 18;
 
-pub(super) enum Slots {
+pub(crate) enum Slots {
     /// A machine's frames stay where they are.
     Same,
     /// A process slice packs its frames, which says nothing of the machine.

@@ -12,7 +12,7 @@ use crate::excerpt::{Edit, ExcerptWriter, When};
 const BRIDGED: usize = 4;
 
 /// The player has the known bytes of `before`, or else of the input's frame, and zeros elsewhere.
-pub(super) struct Held {
+pub(crate) struct Held {
     /// The frame's number in the output.
     pub slot: Frame,
     /// `None` stands for every byte.
@@ -36,7 +36,7 @@ pub(super) struct Held {
 }
 
 /// Where the edits of one frame go.
-pub(super) struct Edits<'a> {
+pub(crate) struct Edits<'a> {
     pub out: &'a mut ExcerptWriter,
     pub when: When,
     /// The frame's present contents in the input.
@@ -97,6 +97,15 @@ impl Held {
         };
         self.unhashed = false;
         hash.wrapping_sub(std::mem::replace(&mut self.hash, hash))
+    }
+
+    /// Says where a process has the frame, if its changes are about to be stored.
+    pub fn name_address(&self, edits: &mut Edits, address: Option<(SpaceId, VirtAddr)>) {
+        if let (Some((space, page)), Some(before), false) = (address, &self.before, self.hidden)
+            && **before != *edits.page
+        {
+            edits.out.edit(edits.when, Edit::Address { space, page, frame: self.slot });
+        }
     }
 
     /// Ends staleness. Bytes that have changed are stored if `store_changes`, and otherwise

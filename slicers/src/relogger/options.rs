@@ -1,0 +1,75 @@
+//! What kind of output a relogger writes.
+
+use std::collections::BTreeSet;
+
+use relog_introspect::ProcessId;
+use relog_recording::{Header, Level, Origin};
+
+use crate::Replay;
+
+/// Whose instructions an output holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// The kernel's and every process's.
+    Machine,
+    /// The user-mode instructions of these processes.
+    Processes(BTreeSet<ProcessId>),
+    /// The user-mode instructions of every process.
+    AllProcesses,
+}
+
+/// What kind of output to write.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Whose instructions it holds.
+    pub scope: Scope,
+    /// How it was made, for its list of stages.
+    pub stage: String,
+    /// What to list before that, if not the input's stages.
+    pub earlier_stages: Option<Vec<String>>,
+    /// Whether to leave out the guest kernel's symbols.
+    pub without_symbols: bool,
+    /// Whether a machine's snapshot holds all of RAM, or only the pages that go on to be used.
+    pub whole_snapshot: bool,
+    /// Whether to add what a debugger wants and no instruction needs: the registers of sleeping
+    /// threads, and in a process slice each thread's stack. The filter is not asked about those
+    /// registers.
+    pub context: bool,
+}
+
+impl Options {
+    /// An output at the level of the input, with nothing that its instructions do not need.
+    pub fn like(replay: &Replay, stage: impl Into<String>) -> Self {
+        let scope = match replay.level() {
+            Level::Machine => Scope::Machine,
+            Level::Process => Scope::AllProcesses,
+        };
+        let stage = stage.into();
+        Self {
+            scope,
+            stage,
+            earlier_stages: None,
+            without_symbols: false,
+            whole_snapshot: false,
+            context: false,
+        }
+    }
+
+    /// The header of an output at `level`.
+    pub(super) fn header(&self, input: &Header, level: Level) -> Header {
+        let earlier = self.earlier_stages.as_ref().unwrap_or(&input.stages);
+        let mut header = Header {
+            host_cpu: input.host_cpu.clone(),
+            cpu_profile: input.cpu_profile.clone(),
+            stages: earlier.iter().chain([&self.stage]).cloned().collect(),
+            ..Header::new(level, Origin::Excerpt)
+        };
+        if level == Level::Machine {
+            header.kernel_profile.clone_from(&input.kernel_profile);
+        }
+        if level == Level::Machine && !self.without_symbols {
+            header.kernel_symbols.clone_from(&input.kernel_symbols);
+        }
+        header
+    }
+}
