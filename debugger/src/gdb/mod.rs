@@ -8,9 +8,11 @@ mod files;
 mod inspect;
 mod monitor;
 mod registers;
+mod report;
 mod resume;
 mod signals;
 mod target;
+mod waiting;
 
 use std::io;
 
@@ -22,7 +24,7 @@ use relog_introspect::Tid;
 use crate::{Error, Files, Result, Session};
 pub use connection::Connection;
 use connection::{PACKET_SIZE, Packet};
-use resume::Report;
+use report::Report;
 use target::Target;
 
 /// Commands that prepare gdb for this server, to be run before it connects.

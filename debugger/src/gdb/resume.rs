@@ -1,7 +1,4 @@
-//! Carries out what the client asks for when it resumes, and words the stop.
-
-use std::io;
-use std::os::unix::ffi::OsStrExt;
+//! Carries out what the client asks for when it resumes.
 
 use gdbstub::common::{Signal, Tid as ClientTid};
 use gdbstub::stub::MultiThreadStopReason as Why;
@@ -11,17 +8,17 @@ use gdbstub::target::ext::base::multithread::{
     MultiThreadSingleStepOps,
 };
 use gdbstub::target::ext::base::reverse_exec::{
-    ReplayLogPosition, ReverseCont, ReverseContOps, ReverseStep, ReverseStepOps,
+    ReverseCont, ReverseContOps, ReverseStep, ReverseStepOps,
 };
-use gdbstub::target::ext::breakpoints::WatchKind;
-use relog_introspect::{ExitStatus, Tid};
-use relog_slicers::{Output, Seconds};
+use relog_introspect::Tid;
 
+use super::Connection;
 use super::inspect::View;
+use super::report::Report;
 use super::target::{Target, from_client, to_client};
-use super::{Connection, signals};
+use super::waiting::Waiting;
 use crate::fork::{Fork, Outcome};
-use crate::{Error, Halt, Plan, Reason, Result, User, hex};
+use crate::{Error, Plan, Result, User};
 
 /// The instructions that a fork runs between two looks for Ctrl-C.
 const FORK_STRIDE: u64 = 1_000_000;
@@ -48,68 +45,12 @@ pub(super) struct Resume {
     owed: Option<(Option<Motion>, Why<u64>)>,
 }
 
-/// A stop, for the client.
-pub(super) struct Report {
-    pub reason: Why<u64>,
-    /// The packet to send instead, for a new program; gdbstub has no such reason.
-    pub exec: Option<String>,
-}
-
-/// The client, while it waits for a stop.
-struct Waiting<'a> {
-    client: &'a mut Connection,
-    state: io::Result<()>,
-}
-
-impl Waiting<'_> {
-    fn print(&mut self, text: &str) {
-        if self.state.is_ok() {
-            self.state = self.client.print(text);
-        }
-    }
-
-    fn say(&mut self, message: impl std::fmt::Display) {
-        self.print(&format!("relog: {message}\n"));
-    }
-
-    /// Prints a guest's text so that it cannot drive the terminal.
-    fn print_untrusted(&mut self, bytes: &[u8]) {
-        let escape = |character: char| match character {
-            '\n' | '\t' => character.to_string(),
-            '\r' => String::new(),
-            _ if character.is_control() => character.escape_debug().to_string(),
-            _ => character.to_string(),
-        };
-        self.print(&String::from_utf8_lossy(bytes).chars().map(escape).collect::<String>());
-    }
-}
-
-impl User for Waiting<'_> {
-    fn interrupts(&mut self) -> bool {
-        loop {
-            match self.client.poll() {
-                Ok(None) => return self.state.is_err(),
-                Ok(Some(packet)) if packet.0 == b"+" => {}
-                Ok(Some(_)) => return true,
-                Err(error) => {
-                    self.state = Err(error);
-                    return true;
-                }
-            }
-        }
-    }
-
-    fn show(&mut self, output: &Output) {
-        self.print_untrusted(&output.bytes);
-    }
-}
-
 impl Target {
     /// Runs as the client has asked, until there is a stop to report.
     pub fn run(&mut self, client: &mut Connection) -> Result<Report> {
-        let mut user = Waiting { client, state: Ok(()) };
+        let mut user = Waiting::new(client);
         let report = self.run_for(&mut user)?;
-        user.state.map(|()| report).map_err(Error::client)
+        user.finish().map(|()| report).map_err(Error::client)
     }
 
     /// Makes the next resumption stop at once, so that the client looks at everything afresh.
@@ -162,84 +103,6 @@ impl Target {
             self.selected = halt.thread;
             reason = self.word(halt, user);
         }
-    }
-
-    /// A report of a program or of libraries that the client does not know yet.
-    fn news(&mut self, user: &mut Waiting<'_>) -> Option<Report> {
-        let process = self.session.process()?;
-        let modules = self.files.modules(process);
-        self.files.take_warnings().iter().for_each(|warning| user.say(warning));
-        let is_exec = self.program.as_ref() != Some(&process.program);
-        if !is_exec && modules == self.modules {
-            return None;
-        }
-        let alive = Some(self.selected).filter(|thread| process.threads.contains(thread));
-        let thread = to_client(alive.unwrap_or_else(|| self.session.current_thread()).0);
-        (self.program, self.modules) = (Some(process.program.clone()), modules);
-        if !self.is_gdb {
-            return None;
-        }
-        let exec = is_exec.then(|| {
-            let missing = format!("{} (not found)", process.program.path);
-            let path = self.executable().map_or(missing.as_bytes(), |it| it.as_os_str().as_bytes());
-            format!("T05exec:{};thread:p{:x}.{thread:x};", hex(path), self.pid())
-        });
-        if is_exec {
-            // gdb takes them to have gone with the old program, and sets them again.
-            self.session.breakpoints.clear();
-            self.session.watchpoints.clear();
-        }
-        Some(Report { reason: Why::Library(thread), exec })
-    }
-
-    /// The protocol's reason for a halt, unless it is no reason to stop.
-    fn word(&self, halt: Halt, user: &mut Waiting<'_>) -> Option<Why<u64>> {
-        let tid = to_client(halt.thread.0);
-        let signal = |signal| Why::SignalWithThread { tid, signal };
-        let edge = |pos| Why::ReplayLog { tid: Some(tid), pos };
-        let now = Seconds(self.session.replay().time());
-        Some(match halt.reason {
-            Reason::Loaded => return None,
-            Reason::Stepped => signal(Signal::SIGTRAP),
-            Reason::Interrupted => signal(Signal::SIGINT),
-            Reason::Signal(number) => signal(signals::from_linux(number)),
-            Reason::Breakpoint => Why::SwBreak(tid),
-            Reason::Watchpoint(watchpoint) => {
-                if self.session.is_at_gap() {
-                    user.say("what comes next was cut, and may have written the watched memory");
-                }
-                let kind = match (watchpoint.reads, watchpoint.writes) {
-                    (true, true) => WatchKind::ReadWrite,
-                    (true, false) => WatchKind::Read,
-                    (false, _) => WatchKind::Write,
-                };
-                Why::Watch { tid, kind, addr: watchpoint.address.0 }
-            }
-            Reason::Gap(gap) => {
-                let (from, to) = (Seconds(gap.start), Seconds(gap.end));
-                user.say(format_args!("the recording has a gap here, from {from}s to {to}s"));
-                signal(Signal::SIGZERO)
-            }
-            Reason::Begin if self.session.began_late() => {
-                user.say(format_args!(
-                    "this replay began at {now}s; `monitor goto` an earlier time"
-                ));
-                edge(ReplayLogPosition::Begin)
-            }
-            Reason::Begin => {
-                user.say(format_args!("nothing earlier is recorded (at {now}s)"));
-                edge(ReplayLogPosition::Begin)
-            }
-            Reason::End(status) => {
-                let what = match status {
-                    Some(ExitStatus::Code(code)) => format!("the process exits with status {code}"),
-                    Some(signal) => format!("the process is killed by {signal}"),
-                    None => "nothing later is recorded".into(),
-                };
-                user.say(format_args!("end of the recording: {what} (at {now}s)"));
-                edge(ReplayLogPosition::End)
-            }
-        })
     }
 
     fn run_fork(&self, fork: &mut Fork, user: &mut Waiting<'_>) -> Why<u64> {

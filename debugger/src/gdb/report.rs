@@ -1,0 +1,102 @@
+//! Words a stop for the client.
+
+use std::os::unix::ffi::OsStrExt;
+
+use gdbstub::common::Signal;
+use gdbstub::stub::MultiThreadStopReason as Why;
+use gdbstub::target::ext::base::reverse_exec::ReplayLogPosition;
+use gdbstub::target::ext::breakpoints::WatchKind;
+use relog_introspect::ExitStatus;
+use relog_slicers::Seconds;
+
+use super::signals;
+use super::target::{Target, to_client};
+use super::waiting::Waiting;
+use crate::{Halt, Reason, hex};
+
+/// A stop, for the client.
+pub(super) struct Report {
+    pub reason: Why<u64>,
+    /// The packet to send instead, for a new program; gdbstub has no such reason.
+    pub exec: Option<String>,
+}
+
+impl Target {
+    /// A report of a program or of libraries that the client does not know yet.
+    pub fn news(&mut self, user: &mut Waiting<'_>) -> Option<Report> {
+        let process = self.session.process()?;
+        let modules = self.files.modules(process);
+        self.files.take_warnings().iter().for_each(|warning| user.say(warning));
+        let is_exec = self.program.as_ref() != Some(&process.program);
+        if !is_exec && modules == self.modules {
+            return None;
+        }
+        let alive = Some(self.selected).filter(|thread| process.threads.contains(thread));
+        let thread = to_client(alive.unwrap_or_else(|| self.session.current_thread()).0);
+        (self.program, self.modules) = (Some(process.program.clone()), modules);
+        if !self.is_gdb {
+            return None;
+        }
+        let exec = is_exec.then(|| {
+            let missing = format!("{} (not found)", process.program.path);
+            let path = self.executable().map_or(missing.as_bytes(), |it| it.as_os_str().as_bytes());
+            format!("T05exec:{};thread:p{:x}.{thread:x};", hex(path), self.pid())
+        });
+        if is_exec {
+            // gdb takes them to have gone with the old program, and sets them again.
+            self.session.breakpoints.clear();
+            self.session.watchpoints.clear();
+        }
+        Some(Report { reason: Why::Library(thread), exec })
+    }
+
+    /// The protocol's reason for a halt, unless it is no reason to stop.
+    pub fn word(&self, halt: Halt, user: &mut Waiting<'_>) -> Option<Why<u64>> {
+        let tid = to_client(halt.thread.0);
+        let signal = |signal| Why::SignalWithThread { tid, signal };
+        let edge = |pos| Why::ReplayLog { tid: Some(tid), pos };
+        let now = Seconds(self.session.replay().time());
+        Some(match halt.reason {
+            Reason::Loaded => return None,
+            Reason::Stepped => signal(Signal::SIGTRAP),
+            Reason::Interrupted => signal(Signal::SIGINT),
+            Reason::Signal(number) => signal(signals::from_linux(number)),
+            Reason::Breakpoint => Why::SwBreak(tid),
+            Reason::Watchpoint(watchpoint) => {
+                if self.session.is_at_gap() {
+                    user.say("what comes next was cut, and may have written the watched memory");
+                }
+                let kind = match (watchpoint.reads, watchpoint.writes) {
+                    (true, true) => WatchKind::ReadWrite,
+                    (true, false) => WatchKind::Read,
+                    (false, _) => WatchKind::Write,
+                };
+                Why::Watch { tid, kind, addr: watchpoint.address.0 }
+            }
+            Reason::Gap(gap) => {
+                let (from, to) = (Seconds(gap.start), Seconds(gap.end));
+                user.say(format_args!("the recording has a gap here, from {from}s to {to}s"));
+                signal(Signal::SIGZERO)
+            }
+            Reason::Begin if self.session.began_late() => {
+                user.say(format_args!(
+                    "this replay began at {now}s; `monitor goto` an earlier time"
+                ));
+                edge(ReplayLogPosition::Begin)
+            }
+            Reason::Begin => {
+                user.say(format_args!("nothing earlier is recorded (at {now}s)"));
+                edge(ReplayLogPosition::Begin)
+            }
+            Reason::End(status) => {
+                let what = match status {
+                    Some(ExitStatus::Code(code)) => format!("the process exits with status {code}"),
+                    Some(signal) => format!("the process is killed by {signal}"),
+                    None => "nothing later is recorded".into(),
+                };
+                user.say(format_args!("end of the recording: {what} (at {now}s)"));
+                edge(ReplayLogPosition::End)
+            }
+        })
+    }
+}
