@@ -13,6 +13,7 @@
 #![forbid(unsafe_code)]
 
 mod core_file;
+mod elf;
 mod error;
 mod fork;
 mod gdb;
@@ -29,9 +30,6 @@ pub use session::{Halt, Plan, Reason, Session, User, Watchpoint};
 pub use symbols::{Files, Location, Module, Symbols, Warning};
 pub use timeline::Usage;
 
-/// The length of the `syscall` instruction.
-const SYSCALL_LENGTH: u64 = 2;
-
 fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+    data_encoding::HEXLOWER.encode(bytes)
 }

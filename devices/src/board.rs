@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::apic::Apic;
 use crate::ioapic::IoApic;
 use crate::layout::{
-    IOAPIC_ADDRESS, RESET_PORT, RESET_VALUE, RTC_PORT, SERIAL_PIN, SERIAL_PORT, SERIAL_PORTS,
-    SLEEP_PORT, SLEEP_TYPE_OFF, VirtioSlot,
+    CONSOLE_SLOT, FIRST_NETWORK_SLOT, IOAPIC_ADDRESS, RESET_PORT, RESET_VALUE, RNG_SLOT, RTC_PORT,
+    SERIAL_PIN, SERIAL_PORT, SERIAL_PORTS, SLEEP_PORT, SLEEP_TYPE_OFF, VirtioSlot,
 };
 use crate::rtc::Rtc;
 use crate::serial::Serial;
@@ -25,10 +25,6 @@ const SLEEP_OFF: u8 = SLEEP_ENABLE | SLEEP_TYPE_OFF << 2;
 /// There is no keyboard controller, but kernels still use its command to reset the machine.
 const KEYBOARD_COMMAND_PORT: u16 = 0x64;
 const KEYBOARD_RESET: u8 = 0xfe;
-
-const CONSOLE_SLOT: usize = 0;
-const RNG_SLOT: usize = 1;
-const FIRST_NETWORK_SLOT: usize = 2;
 
 /// Everything about a board, requests in flight included. Untrusted until [`Board::restore`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -34,6 +34,9 @@ pub const RESET_VALUE: u8 = 1;
 pub const VIRTIO_WINDOW: u32 = 0x1000;
 const VIRTIO_ADDRESS: u32 = 0xd000_0000;
 const VIRTIO_FIRST_PIN: u8 = 5;
+pub(crate) const CONSOLE_SLOT: usize = 0;
+pub(crate) const RNG_SLOT: usize = 1;
+pub(crate) const FIRST_NETWORK_SLOT: usize = 2;
 
 /// The place of one virtio device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,5 +64,5 @@ impl VirtioSlot {
 
 /// The slots in use, in order: console, entropy source, network cards, disks.
 pub fn virtio_slots(config: &BoardConfig) -> impl Iterator<Item = VirtioSlot> + use<> {
-    (0..2 + config.networks.len() + config.disks.len()).map(VirtioSlot::nth)
+    (0..FIRST_NETWORK_SLOT + config.networks.len() + config.disks.len()).map(VirtioSlot::nth)
 }

@@ -10,9 +10,11 @@
 //! - `kernel` reads the running kernel's structures with them, and `tracker` reports what changes.
 //! - `process` is plain data. Slices store the events, so their processes are known without a kernel.
 //! - [`strace`] decodes system calls from user registers and memory alone.
+//! - [`abi`] has the conventions of user code, which other crates need too.
 
 #![forbid(unsafe_code)]
 
+pub mod abi;
 mod image;
 mod kernel;
 mod process;

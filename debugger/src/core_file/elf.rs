@@ -4,15 +4,13 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use object::elf::{
-    self, FileHeader64, Ident, ProgramFlags, ProgramHeader64, ProgramType, SectionHeader64,
-};
+use object::elf::{self, ProgramFlags, ProgramHeader64, ProgramType, SectionHeader64};
 use object::{LittleEndian as LE, pod};
 use relog_introspect::Rights;
 
 use super::memory::Piece;
+use crate::elf::{Header, file_header, zeroed};
 
-type Header = FileHeader64<LE>;
 type Segment = ProgramHeader64<LE>;
 type Section = SectionHeader64<LE>;
 
@@ -53,18 +51,7 @@ fn flags(rights: Rights) -> ProgramFlags {
 }
 
 fn header(count: usize, segments_at: usize, has_section: bool) -> Header {
-    let mut header = zeroed::<Header>();
-    header.e_ident = Ident {
-        magic: elf::ELFMAG,
-        class: elf::ELFCLASS64,
-        data: elf::ELFDATA2LSB,
-        version: elf::EV_CURRENT,
-        ..header.e_ident
-    };
-    header.e_type.set(LE, elf::ET_CORE);
-    header.e_machine.set(LE, elf::EM_X86_64);
-    header.e_version.set(LE, 1);
-    header.e_ehsize.set(LE, size_of::<Header>() as u16);
+    let mut header = file_header(elf::ET_CORE);
     header.e_phoff.set(LE, segments_at as u64);
     header.e_phentsize.set(LE, size_of::<Segment>() as u16);
     header.e_phnum.set(LE, count.try_into().unwrap_or(elf::PN_XNUM));
@@ -99,10 +86,6 @@ fn segment(
     segment.p_memsz.set(LE, if kind == elf::PT_LOAD { size } else { 0 });
     segment.p_align.set(LE, 1);
     segment
-}
-
-fn zeroed<T: pod::Pod>() -> T {
-    *pod::from_bytes(&[0; 64]).expect("the headers are at most 64 bytes, and unaligned").0
 }
 
 #[cfg(test)]

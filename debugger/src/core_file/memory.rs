@@ -11,6 +11,9 @@ use relog_slicers::Replay;
 /// The entries of the top page table that belong to user mode.
 const USER_ENTRIES: u64 = 256;
 const ENTRIES: u64 = 512;
+/// The binary logarithms of what an entry maps in the top table and in the lowest.
+const TOP_SHIFT: u32 = 39;
+const PAGE_SHIFT: u32 = PAGE_SIZE.ilog2();
 
 /// Known bytes at consecutive addresses.
 pub struct Piece<'a> {
@@ -43,7 +46,7 @@ impl<'a> AddressSpace<'a> {
             }
         };
         if let Some(root) = replay.page_tables(process.id) {
-            visit_pages(ram, root, 39, 0, &mut budget, &mut add);
+            visit_pages(ram, root, TOP_SHIFT, 0, &mut budget, &mut add);
         }
         Self { pieces }
     }
@@ -92,20 +95,20 @@ fn visit_pages(
     budget: &mut u64,
     visit: &mut impl FnMut(u64, PhysAddr),
 ) -> Option<()> {
-    for index in 0..if shift == 39 { USER_ENTRIES } else { ENTRIES } {
+    for index in 0..if shift == TOP_SHIFT { USER_ENTRIES } else { ENTRIES } {
         let Some(entry) = ram.word(table + 8 * index).filter(|entry| entry & pte::PRESENT != 0)
         else {
             continue;
         };
         let (address, target) = (base + (index << shift), entry & pte::ADDRESS);
-        if shift == 12 || entry & pte::LARGE != 0 {
+        if shift == PAGE_SHIFT || entry & pte::LARGE != 0 {
             for offset in (0..1 << shift).step_by(PAGE_SIZE) {
                 *budget = budget.checked_sub(1)?;
                 visit(address + offset, PhysAddr(target >> shift << shift) + offset);
             }
         } else {
             *budget = budget.checked_sub(1)?;
-            visit_pages(ram, PhysAddr(target), shift - 9, address, budget, visit)?;
+            visit_pages(ram, PhysAddr(target), shift - ENTRIES.ilog2(), address, budget, visit)?;
         }
     }
     Some(())

@@ -1,12 +1,15 @@
 //! The notes of a core file, laid out as Linux writes them on x86-64.
 
 use object::elf::{
-    NT_AUXV, NT_FILE, NT_FPREGSET, NT_PRPSINFO, NT_PRSTATUS, NT_SIGINFO, NT_X86_XSTATE, NoteType,
+    NT_AUXV, NT_FILE, NT_FPREGSET, NT_PRPSINFO, NT_PRSTATUS, NT_SIGINFO, NT_X86_XSTATE,
 };
 use relog_cpu::bits::xstate;
 use relog_cpu::{PAGE_SIZE, PhysAddr, Registers, System, XsaveArea, gpr};
+use relog_introspect::abi::PTRACE_REGISTERS;
 use relog_introspect::{Mapping, Process, Signal, Tid};
 use relog_slicers::Replay;
+
+use crate::elf::add_note;
 
 const FXSAVE_SIZE: usize = 512;
 /// Where Linux says which components an xsave area has.
@@ -21,35 +24,28 @@ pub fn notes(replay: &Replay, process: &Process, signal: Option<Signal>) -> Vec<
     threads.sort_by_key(|&thread| Some(thread) != first);
 
     let mut notes = Vec::new();
-    add(&mut notes, "CORE", NT_PRPSINFO, &process_info(process));
+    add_note(&mut notes, "CORE", NT_PRPSINFO, &process_info(process));
     let auxv =
         process.program.auxv.iter().chain(&[(0, 0)]).flat_map(|&(kind, value)| [kind, value]);
-    add(&mut notes, "CORE", NT_AUXV, &words(auxv));
-    add(&mut notes, "CORE", NT_FILE, &mapped_files(process));
+    add_note(&mut notes, "CORE", NT_AUXV, &words(auxv));
+    add_note(&mut notes, "CORE", NT_FILE, &mapped_files(process));
     for thread in threads {
         let Some(registers) = replay.registers(thread) else { continue };
-        add(&mut notes, "CORE", NT_PRSTATUS, &thread_status(process, thread, registers, signal));
+        add_note(
+            &mut notes,
+            "CORE",
+            NT_PRSTATUS,
+            &thread_status(process, thread, registers, signal),
+        );
         if let Some(signal) = signal.filter(|signal| signal.thread == thread) {
-            add(&mut notes, "CORE", NT_SIGINFO, &signal_info(signal));
+            add_note(&mut notes, "CORE", NT_SIGINFO, &signal_info(signal));
         }
         let mut area = bytemuck::bytes_of(&XsaveArea::new(registers)).to_vec();
-        add(&mut notes, "CORE", NT_FPREGSET, &area[..FXSAVE_SIZE]);
+        add_note(&mut notes, "CORE", NT_FPREGSET, &area[..FXSAVE_SIZE]);
         area[XCR0_OFFSET..][..8].copy_from_slice(&xstate::ALL.to_le_bytes());
-        add(&mut notes, "LINUX", NT_X86_XSTATE, &area);
+        add_note(&mut notes, "LINUX", NT_X86_XSTATE, &area);
     }
     notes
-}
-
-fn add(notes: &mut Vec<u8>, owner: &str, kind: NoteType, contents: &[u8]) {
-    notes.extend(
-        [owner.len() as u32 + 1, contents.len() as u32, kind.0]
-            .map(u32::to_le_bytes)
-            .as_flattened(),
-    );
-    for part in [format!("{owner}\0").as_bytes(), contents] {
-        notes.extend(part);
-        notes.resize(notes.len().next_multiple_of(4), 0);
-    }
 }
 
 /// A struct of zeros, but for these bytes at these offsets.
@@ -86,14 +82,20 @@ fn thread_status(
     registers: &Registers,
     signal: Option<Signal>,
 ) -> [u8; 336] {
-    use gpr::*;
     const NO_SYSTEM_CALL: u64 = u64::MAX;
     let System { cs, ss, .. } = System::user(PhysAddr(0));
     let Registers { rip, rflags, fs_base, gs_base, .. } = *registers;
-    let general = [R15, R14, R13, R12, RBP, RBX, R11, R10, R9, R8, RAX, RCX, RDX, RSI, RDI]
-        .map(|i| registers.gpr[i]);
-    let rest =
-        [NO_SYSTEM_CALL, rip, cs.into(), rflags, registers.gpr[RSP], ss.into(), fs_base, gs_base];
+    let general = PTRACE_REGISTERS.map(|i| registers.gpr[i]);
+    let rest = [
+        NO_SYSTEM_CALL,
+        rip,
+        cs.into(),
+        rflags,
+        registers.gpr[gpr::RSP],
+        ss.into(),
+        fs_base,
+        gs_base,
+    ];
     let (number, has_fpu) = ([signal.map_or(0, |signal| signal.number)], [1]);
     c_struct(&[
         (0, &number),

@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 
 use relog_cpu::bits::vector;
 use relog_cpu::{Cpu, Exit, PAGE_SIZE, Profile, Registers, Source, System, Trap, VirtAddr, gpr};
+use relog_introspect::abi::{self, RED_ZONE, SYSCALL_LENGTH, Sysno};
 use relog_introspect::{Rights, Tid};
 
 use pages::Pages;
@@ -16,12 +17,8 @@ use pages::Pages;
 const RAM: u64 = 256 << 20;
 /// How far below its starting point the stack may grow.
 const STACK: u64 = 1 << 20;
-/// The bytes below the stack pointer that a function may still be using.
-const RED_ZONE: u64 = 128;
 /// Where the fork's own mappings go: far from Linux's programs, heaps, libraries and stacks.
 const HEAP: u64 = 0x3000_0000_0000;
-/// The system calls `exit` and `exit_group`.
-const EXITS: [u64; 2] = [60, 231];
 /// The most that one `write` prints.
 const MAX_WRITE: u64 = 4096;
 
@@ -150,12 +147,12 @@ impl Fork {
                     self.cpu.supply(self.time + self.cpu.count());
                     continue;
                 }
-                Exit::Trap(Trap::Syscall) if EXITS.contains(&self.registers().gpr[gpr::RAX]) => {
-                    Failure::Exit
-                }
-                Exit::Trap(Trap::Syscall) => match self.system_call(parent) {
-                    Some(outcome) => return outcome,
-                    None => continue,
+                Exit::Trap(Trap::Syscall) => match abi::system_call(self.registers()) {
+                    Some(Sysno::exit | Sysno::exit_group) => Failure::Exit,
+                    call => match self.system_call(call, parent) {
+                        Some(outcome) => return outcome,
+                        None => continue,
+                    },
                 },
                 Exit::Trap(Trap::Exception(fault)) if fault.vector == vector::PAGE_FAULT => {
                     // gdb makes a call return to a breakpoint on the stack, which cannot be fetched.
@@ -179,40 +176,34 @@ impl Fork {
     }
 
     /// Stands in for a kernel, just enough to print and to allocate. Nothing reaches the host.
-    fn system_call(&mut self, parent: &dyn Parent) -> Option<Outcome> {
-        const WRITE: u64 = 1;
-        const MMAP: u64 = 9;
-        const MUNMAP: u64 = 11;
-        const BRK: u64 = 12;
-        const MAP_FIXED: u64 = 0x10;
-        const MAP_ANONYMOUS: u64 = 0x20;
-        const EFAULT: u64 = 14u64.wrapping_neg();
-        const ENOSYS: u64 = 38u64.wrapping_neg();
-
-        let [number, first, second, third, fourth] =
-            [gpr::RAX, gpr::RDI, gpr::RSI, gpr::RDX, gpr::R10].map(|i| self.registers().gpr[i]);
+    fn system_call(&mut self, call: Option<Sysno>, parent: &dyn Parent) -> Option<Outcome> {
+        use libc::{EFAULT, ENOSYS, MAP_ANONYMOUS, MAP_FIXED};
+        let error = |number: i32| i64::from(-number) as u64;
+        let [first, second, third, flags, ..] = abi::arguments(self.registers());
         let mut outcome = None;
-        let result = match number {
-            WRITE if first == 1 || first == 2 => {
+        let result = match call {
+            Some(Sysno::write) if first == 1 || first == 2 => {
                 let mut text = vec![0; third.min(MAX_WRITE) as usize];
                 let length = self.read(parent, VirtAddr(second), &mut text);
                 text.truncate(length);
                 outcome = Some(Outcome::Printed(text));
-                if length == 0 && third != 0 { EFAULT } else { length as u64 }
+                if length == 0 && third != 0 { error(EFAULT) } else { length as u64 }
             }
-            MMAP if fourth & (MAP_ANONYMOUS | MAP_FIXED) == MAP_ANONYMOUS && second <= RAM => {
+            Some(Sysno::mmap)
+                if flags as i32 & (MAP_ANONYMOUS | MAP_FIXED) == MAP_ANONYMOUS && second <= RAM =>
+            {
                 let start = self.pages.heap.end;
                 self.pages.heap.end += second.next_multiple_of(PAGE_SIZE as u64);
                 start
             }
             // A break that does not move sends `malloc` to `mmap`.
-            MUNMAP | BRK => 0,
-            _ => ENOSYS,
+            Some(Sysno::munmap | Sysno::brk) => 0,
+            _ => error(ENOSYS),
         };
         self.cpu.dismiss_trap();
         let registers = self.cpu.registers_mut();
         registers.gpr[gpr::RAX] = result;
-        registers.rip = registers.rip.wrapping_add(crate::SYSCALL_LENGTH);
+        registers.rip = registers.rip.wrapping_add(SYSCALL_LENGTH);
         outcome
     }
 }

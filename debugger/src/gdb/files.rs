@@ -18,6 +18,7 @@ use gdbstub::target::ext::host_io::{
 use gdbstub::target::ext::libraries::LibrariesSvr4;
 use gdbstub::target::ext::target_description_xml_override::TargetDescriptionXmlOverride;
 use gdbstub::target::{TargetError, TargetResult};
+use libc::AT_SYSINFO_EHDR;
 use relog_introspect::{Mapping, Process};
 
 use super::registers;
@@ -26,7 +27,6 @@ use crate::{Module, symbols};
 
 /// The name under which the kernel's symbols are served.
 const KERNEL: &str = "/relog/kernel";
-const AT_SYSINFO_EHDR: u64 = 33;
 /// The most files that a client may have open.
 const MAX_OPEN: usize = 900;
 

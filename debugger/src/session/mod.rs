@@ -12,6 +12,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use relog_cpu::{PhysAddr, RegisterSet, Registers, Unobserved, VirtAddr};
+use relog_introspect::abi::SYSCALL_LENGTH;
 use relog_introspect::{
     Change, ExitStatus, Process, ProcessEvent, ProcessId, ProcessTable, Selector, Tid,
 };
@@ -37,8 +38,7 @@ fn is_long(gap: &Range<u64>) -> bool {
 
 /// The first process that a fault or `abort` kills.
 fn first_crash(processes: &ProcessTable) -> Option<ProcessId> {
-    // SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV and SIGSYS.
-    let crashed = |it: &&Process| matches!(it.status, Some(ExitStatus::Killed(4..=8 | 11 | 31)));
+    let crashed = |it: &&Process| it.status.is_some_and(ExitStatus::is_crash);
     processes.processes().iter().filter(crashed).min_by_key(|it| it.end).map(|it| it.id)
 }
 
@@ -193,7 +193,7 @@ impl Session {
         // As under ptrace, a thread that is inside a system call is past the instruction.
         let departure = self.timeline.visits().departures.get(&thread);
         if self.running() != Some(thread) && departure.is_some_and(|it| it.is_syscall) {
-            registers.rip = registers.rip.wrapping_add(crate::SYSCALL_LENGTH);
+            registers.rip = registers.rip.wrapping_add(SYSCALL_LENGTH);
         }
         Some(registers)
     }

@@ -1,8 +1,10 @@
 //! An ELF file made of a kernel's symbols, because gdb takes symbols in no other form.
 
-use object::elf::{self, FileHeader64, SectionHeader64, Sym64};
+use object::elf::{self, SectionHeader64, Sym64};
 use object::{LittleEndian as LE, U16, U32, U64, bytes_of, bytes_of_slice};
 use relog_introspect::Symbols;
+
+use crate::elf::{Header, add_note, file_header};
 
 const TEXT: u16 = 1;
 const DATA: u16 = 2;
@@ -45,8 +47,11 @@ pub(crate) fn kernel_elf(kernel: &Symbols) -> Vec<u8> {
 
     let names = ["", ".text", ".data", ".symtab", ".strtab", ".note.gnu.build-id"];
     let names = names.map(|name| strings.add(name));
-    let note = build_id_note(kernel.build_id());
-    let note_at = size_of::<FileHeader64<LE>>() + names.len() * size_of::<SectionHeader64<LE>>();
+    let mut note = Vec::new();
+    if !kernel.build_id().is_empty() {
+        add_note(&mut note, "GNU", elf::NT_GNU_BUILD_ID, kernel.build_id());
+    }
+    let note_at = size_of::<Header>() + names.len() * size_of::<SectionHeader64<LE>>();
     let table_at = note_at + note.len();
     let section = |index: usize, kind, flags, address, offset: usize, size| SectionHeader64 {
         sh_name: names[index],
@@ -79,37 +84,11 @@ pub(crate) fn kernel_elf(kernel: &Symbols) -> Vec<u8> {
     [bytes_of(&header), bytes_of_slice(&sections), &note, table, &strings.0].concat()
 }
 
-fn build_id_note(build_id: &[u8]) -> Vec<u8> {
-    let words = [4, build_id.len() as u32, elf::NT_GNU_BUILD_ID.0].map(u32::to_le_bytes);
-    let mut note = [words.as_flattened(), b"GNU\0", build_id].concat();
-    note.resize(if build_id.is_empty() { 0 } else { note.len().next_multiple_of(4) }, 0);
-    note
-}
-
-fn header(sections: u16) -> FileHeader64<LE> {
-    let size = size_of::<FileHeader64<LE>>() as u16;
-    FileHeader64 {
-        e_ident: elf::Ident {
-            magic: elf::ELFMAG,
-            class: elf::ELFCLASS64,
-            data: elf::ELFDATA2LSB,
-            version: elf::EV_CURRENT,
-            os_abi: elf::ELFOSABI_NONE,
-            abi_version: 0,
-            padding: [0; 7],
-        },
-        e_type: U16::new(LE, elf::ET_EXEC),
-        e_machine: U16::new(LE, elf::EM_X86_64),
-        e_version: U32::new(LE, elf::EV_CURRENT.0.into()),
-        e_entry: U64::new(LE, 0),
-        e_phoff: U64::new(LE, 0),
-        e_shoff: U64::new(LE, size.into()),
-        e_flags: U32::new(LE, elf::FileFlags(0)),
-        e_ehsize: U16::new(LE, size),
-        e_phentsize: U16::new(LE, 0),
-        e_phnum: U16::new(LE, 0),
-        e_shentsize: U16::new(LE, size_of::<SectionHeader64<LE>>() as u16),
-        e_shnum: U16::new(LE, sections),
-        e_shstrndx: U16::new(LE, elf::SymbolSection(STRINGS)),
-    }
+fn header(sections: u16) -> Header {
+    let mut header = file_header(elf::ET_EXEC);
+    header.e_shoff.set(LE, size_of::<Header>() as u64);
+    header.e_shentsize.set(LE, size_of::<SectionHeader64<LE>>() as u16);
+    header.e_shnum.set(LE, sections);
+    header.e_shstrndx.set(LE, elf::SymbolSection(STRINGS));
+    header
 }

@@ -9,8 +9,6 @@ use relog_introspect::{Mapping, Program};
 
 use super::elf::Elf;
 
-const AT_ENTRY: u64 = 9;
-
 /// A file on this host, and where a process has loaded it.
 #[derive(Clone, Debug)]
 pub struct Module {
@@ -37,7 +35,7 @@ impl Module {
         let unbiased = code.address.wrapping_sub(code.offset).wrapping_add(mapping.offset);
         let bias = mapping.range.start.wrapping_sub(unbiased);
         let mut module = Self { elf, bias, is_program: false };
-        module.is_program = match program.auxv.iter().find(|(key, _)| *key == AT_ENTRY) {
+        module.is_program = match program.auxv.iter().find(|(key, _)| *key == libc::AT_ENTRY) {
             Some(&(_, entry)) => module.contains(entry),
             None => mapping.path == program.path,
         };

@@ -3,6 +3,7 @@
 use relog_cpu::{Registers, gpr};
 
 use super::{Kernel, Mm, field};
+use crate::abi::PTRACE_REGISTERS;
 use crate::image::bytes::{u32_at, u64_at};
 use crate::{ExitStatus, ProcessId, Signal, Tid};
 
@@ -11,8 +12,8 @@ const PF_IO_WORKER: u32 = 0x10;
 const PF_KTHREAD: u32 = 0x20_0000;
 const SIGNAL_GROUP_EXIT: u32 = 4;
 
-/// SIGILL, SIGTRAP, SIGBUS, SIGFPE and SIGSEGV.
-const FAULT_SIGNALS: [u8; 5] = [4, 5, 7, 8, 11];
+const FAULT_SIGNALS: [i32; 5] =
+    [libc::SIGILL, libc::SIGTRAP, libc::SIGBUS, libc::SIGFPE, libc::SIGSEGV];
 
 /// The address of a `task_struct`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -114,27 +115,28 @@ impl Kernel<'_> {
     pub fn fatal_signal(&self, thread: Tid, siginfo: u64) -> Option<Signal> {
         let info = self.array::<24>(siginfo, 0)?;
         let (number, code) = (info[0], u32_at(&info, 8)? as i32);
-        let address = u64_at(&info, 16).filter(|_| code > 0 && FAULT_SIGNALS.contains(&number));
+        let address =
+            u64_at(&info, 16).filter(|_| code > 0 && FAULT_SIGNALS.contains(&number.into()));
         Some(Signal { thread, number, code, address, handled: false })
     }
 
     /// The user registers that a thread saved when it entered the kernel, at the top of its kernel
     /// stack and in the order that ptrace uses.
     pub fn saved_registers(&self, task: Task) -> Option<Registers> {
-        use gpr::*;
-        const GENERAL: [usize; 15] =
-            [R15, R14, R13, R12, RBP, RBX, R11, R10, R9, R8, RAX, RCX, RDX, RSI, RDI];
+        const RIP: u32 = 16;
+        const RFLAGS: u32 = 18;
+        const RSP: u32 = 19;
         const WORDS: u32 = 21;
         let top = self.pointer(task.0, self.at.task_stack)?.wrapping_add(self.profile.stack_size?);
         let word = |index: u32| self.u64(top.wrapping_sub((8 * WORDS).into()), 8 * index);
         let mut registers = Registers {
-            rip: word(16)?,
-            rflags: word(18)?,
+            rip: word(RIP)?,
+            rflags: word(RFLAGS)?,
             fs_base: self.u64(task.0, self.at.task_fs_base)?,
             gs_base: self.u64(task.0, self.at.task_gs_base)?,
             ..Registers::default()
         };
-        for (index, register) in (0..).zip(GENERAL).chain([(19, RSP)]) {
+        for (index, register) in (0..).zip(PTRACE_REGISTERS).chain([(RSP, gpr::RSP)]) {
             registers.gpr[register] = word(index)?;
         }
         Some(registers)

@@ -40,6 +40,13 @@ impl ExitStatus {
         }
     }
 
+    /// Whether a fault or `abort` ended the process.
+    pub fn is_crash(self) -> bool {
+        use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
+        const CRASHES: [i32; 7] = [SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGSYS];
+        matches!(self, Self::Killed(signal) if CRASHES.contains(&signal.into()))
+    }
+
     /// The status as a shell reports it: the code, or 128 plus the signal.
     pub fn shell_code(self) -> u32 {
         match self {

@@ -5,19 +5,14 @@ use std::fmt;
 
 use relog_cpu::{Registers, gpr};
 use syscalls::Errno;
-use syscalls::x86_64::Sysno;
 
 use super::decode::Decoder;
 use super::signatures::{Kind, optional_mode, returns_address, signature};
 use super::value::{Value, write_list};
+use crate::abi::{self, CONTEXT_REGISTERS, SYSCALL_LENGTH, Sysno};
 
-const SYSCALL_LENGTH: u64 = 2;
 /// Results in this range are negated error numbers.
 const ERRORS: std::ops::Range<i64> = -4095..0;
-/// Where a signal frame's `ucontext_t` keeps the interrupted registers.
-const SAVED_RDX: u64 = 136;
-const SAVED_RAX: u64 = 144;
-const SAVED_RIP: u64 = 168;
 
 /// A decoded system call.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,13 +73,11 @@ pub(super) struct Pending {
 impl Pending {
     /// Decodes the call that the instruction at `registers.rip` makes.
     pub fn new(now: u64, registers: &Registers, decoder: &Decoder) -> Self {
-        use gpr::*;
-        let raw = registers.gpr[RAX] as u32;
-        let number = Sysno::new(raw as usize);
+        let (number, raw) = (abi::system_call(registers), registers.gpr[gpr::RAX] as u32);
         let name =
             number.map_or_else(|| format!("syscall_{raw}").into(), |number| number.name().into());
         let mut words = [0; 7];
-        words[..6].copy_from_slice(&[RDI, RSI, RDX, R10, R8, R9].map(|i| registers.gpr[i]));
+        words[..6].copy_from_slice(&abi::arguments(registers));
 
         let mut kinds = signature(number);
         let creates =
@@ -131,8 +124,8 @@ impl Pending {
         let (mut rip, mut rax, mut context) =
             (registers.rip, registers.gpr[gpr::RAX], registers.gpr[gpr::RDX]);
         for _ in 0..self.handlers {
-            let saved = |offset| decoder.word(context.wrapping_add(offset));
-            (rip, rax, context) = (saved(SAVED_RIP)?, saved(SAVED_RAX)?, saved(SAVED_RDX)?);
+            let saved = CONTEXT_REGISTERS.map(|offset| decoder.word(context.wrapping_add(offset)));
+            [context, rax, rip] = [saved[0]?, saved[1]?, saved[2]?];
         }
         Some((rip, rax))
     }

@@ -9,6 +9,7 @@ use relog_cpu::VirtAddr;
 use super::constants::{FAMILY, FILE_TYPE, POLL};
 use super::signatures::Kind;
 use super::{ReadMemory, Value};
+use crate::abi::IOVEC_SIZE;
 use crate::image::bytes::{u16_at, u32_at, u64_at};
 use crate::{ExitStatus, signal_name};
 
@@ -91,7 +92,7 @@ impl Decoder<'_> {
 
     fn vectors(&self, address: u64, count: u64, mut bytes: u64) -> Option<Value> {
         list(count as u32 as u64, |i| {
-            let vector = self.array::<16>(address.wrapping_add(16 * i))?;
+            let vector = self.array::<16>(address.wrapping_add(IOVEC_SIZE * i))?;
             let (base, length) = (u64_at(&vector, 0)?, u64_at(&vector, 8)?.min(bytes));
             bytes -= length;
             Some(self.buffer(base, length).unwrap_or(Value::Unreadable(base)))

@@ -6,9 +6,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use relog_cpu::{PAGE_SIZE, Registers, gpr};
-use syscalls::x86_64::Sysno;
+use relog_cpu::{PAGE_SIZE, Registers};
 
+use crate::abi::{self, Sysno};
 use crate::kernel::{Kernel, Mm, Task, Usage};
 use crate::process::replace_mappings;
 use crate::{Change, Mapping};
@@ -28,12 +28,10 @@ pub enum Suspect {
 impl Suspect {
     /// Calls that are missing here are still noticed if they change the totals.
     pub fn of_call(registers: &Registers) -> Option<Self> {
-        const MAP_FIXED: u64 = 0x10;
-        let [number, address, length, flags] =
-            [gpr::RAX, gpr::RDI, gpr::RSI, gpr::R10].map(|i| registers.gpr[i]);
+        let [address, length, _, flags, ..] = abi::arguments(registers);
         let given = Self::Range(address..address.saturating_add(length));
-        match Sysno::new(number as u32 as usize)? {
-            Sysno::mmap if flags & MAP_FIXED == 0 => Some(Self::AtResult(length)),
+        match abi::system_call(registers)? {
+            Sysno::mmap if flags as i32 & libc::MAP_FIXED == 0 => Some(Self::AtResult(length)),
             Sysno::mmap | Sysno::munmap | Sysno::mprotect | Sysno::pkey_mprotect => Some(given),
             Sysno::brk => Some(Self::Range(address..address)),
             Sysno::mremap | Sysno::shmat | Sysno::remap_file_pages => Some(Self::Anywhere),

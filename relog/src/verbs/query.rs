@@ -143,8 +143,7 @@ fn to_json(answer: &Answer) -> Value {
         Action::Write { address, value: bytes, outside } => {
             object["address"] = hex(address).into();
             object["value"] = value(bytes).into();
-            object["bytes"] =
-                bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>().into();
+            object["bytes"] = data_encoding::HEXLOWER.encode(bytes).into();
             object["kernel"] = (*outside).into();
         }
         Action::Call { arguments } => object["arguments"] = arguments.iter().map(hex).collect(),

@@ -7,7 +7,7 @@ use relog_recording::at_most;
 use serde::{Deserialize, Serialize};
 
 use crate::Stream;
-use crate::registers::Delta;
+use crate::registers::{Delta, NAMES};
 
 /// The most ranges in a [`Record::Output`].
 pub(crate) const OUTPUT_RANGES: usize = 256;
@@ -114,7 +114,7 @@ pub(crate) struct RegisterCheck {
     #[serde(with = "postcard::fixint::le")]
     pub fingerprint: u64,
     /// A byte for each general register and for `rip`, to name those that differ.
-    pub short_hashes: [u8; 17],
+    pub short_hashes: [u8; NAMES.len()],
 }
 
 impl Check {
@@ -132,10 +132,6 @@ impl Check {
 
     /// What differs, if anything does.
     pub fn difference(&self, other: &Self) -> Option<String> {
-        const NAMES: [&str; 17] = [
-            "rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", "r8", "r9", "r10", "r11",
-            "r12", "r13", "r14", "r15", "rip",
-        ];
         let mut parts = Vec::new();
         if let (Some(one), Some(other)) = (&self.registers, &other.registers)
             && one != other

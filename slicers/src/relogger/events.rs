@@ -20,6 +20,8 @@ use crate::{Output, Replay, Stop, Stream};
 /// A check comes at the first stop after this many instructions or records.
 const CHECK_INSTRUCTIONS: u64 = 1 << 27;
 const CHECK_RECORDS: u64 = 1 << 13;
+/// The bytes of a vector register.
+const WIDEST_STORE: usize = 32;
 
 /// A kernel entry.
 pub(super) struct Entering {
@@ -251,7 +253,7 @@ fn may_have_begun_store(cpu: &Cpu, exception: Exception) -> bool {
     match (stores.next(), stores.next()) {
         (None, _) => false,
         // One small store that faults was never reported, unless it began on the page before.
-        (Some(store), None) if (1..=32).contains(&store.memory_size().size()) => {
+        (Some(store), None) if (1..=WIDEST_STORE).contains(&store.memory_size().size()) => {
             exception.vector != vector::PAGE_FAULT
                 || exception.error & page_fault::WRITE == 0
                 || exception.address.offset() == 0 && exception.address.0 != 0

@@ -9,6 +9,7 @@ use std::mem;
 use std::ops::Range;
 
 use relog_cpu::{Frame, PhysAddr, VirtAddr};
+use relog_introspect::abi::ISOLATION_BIT;
 use relog_introspect::{Mapping, ProcessId, SpaceId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -19,8 +20,6 @@ use crate::excerpt::{Edit, When};
 const NEW_MAPPINGS: usize = 256;
 /// How many address spaces are searched for the page that another was copied from.
 const RELATIVES: usize = 4;
-/// Under page-table isolation, user mode's top table follows the kernel's.
-const ISOLATION_BIT: u64 = 1 << 12;
 
 #[derive(Default)]
 pub(super) struct Spaces {

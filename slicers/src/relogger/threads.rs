@@ -1,6 +1,9 @@
 //! The returns to user mode in a process slice: state injections, and what the process printed.
 
 use relog_cpu::{PAGE_SIZE, PhysAddr, RegisterSet, Registers, Trap, VirtAddr, gpr};
+use relog_introspect::abi::{
+    self, CONTEXT_REGISTERS, IOV_MAX, IOVEC_SIZE, RED_ZONE, SYSCALL_LENGTH, Sysno,
+};
 use relog_introspect::{Change, ProcessEvent, RunningThread, SpaceId};
 use relog_recording::Level;
 
@@ -11,31 +14,19 @@ use crate::excerpt::{Record, user_system};
 use crate::registers::Delta;
 use crate::{Replay, Stream};
 
-/// The system calls that a slice takes an interest in. None of this is needed to replay it.
-mod number {
-    pub const WRITE: u64 = 1;
-    pub const MMAP: u64 = 9;
-    pub const WRITEV: u64 = 20;
-    pub const MADVISE: u64 = 28;
-}
-
-const SYSCALL_LENGTH: u64 = 2;
-/// The most buffers that `writev` takes.
-const IOV_MAX: u64 = 1024;
 /// The most bytes that one call writes.
 const MAX_WRITE: u64 = 0x7fff_f000;
-/// Where a handler's `ucontext_t` has the interrupted `rdx`, `rax` and `rip`.
-const CONTEXT_REGISTERS: [u64; 3] = [136, 144, 168];
+/// How many of a call's arguments are taken for pointers.
+const POINTER_ARGUMENTS: usize = 4;
 /// The most handlers that are looked through for a call's result.
 const NESTED_HANDLERS: usize = 32;
-/// How much of a stack is kept for a debugger, and how much of that lies below the stack pointer.
+/// How much of a stack is kept for a debugger.
 const STACK_BYTES: u64 = 256 << 10;
-const RED_ZONE: u64 = 128;
 
-/// A system call that has not returned yet.
+/// A system call that has not returned yet. No replay needs it, only what a slice prints and shows.
 pub(super) struct Call {
-    number: u64,
-    arguments: [u64; 4],
+    number: Option<Sysno>,
+    arguments: [u64; 6],
     next_instruction: u64,
 }
 
@@ -112,12 +103,12 @@ impl Relogger {
         let (Trap::Syscall, Some(running)) = (trap, self.thread) else { return };
         let registers = replay.cpu().registers();
         let call = Call {
-            number: registers.gpr[gpr::RAX],
-            arguments: [gpr::RDI, gpr::RSI, gpr::RDX, gpr::R10].map(|index| registers.gpr[index]),
+            number: abi::system_call(registers),
+            arguments: abi::arguments(registers),
             next_instruction: registers.rip.wrapping_add(SYSCALL_LENGTH),
         };
         // These replace pages and may leave the list of mappings as it is.
-        if let (number::MMAP | number::MADVISE, [start @ (1..), length, ..]) =
+        if let (Some(Sysno::mmap | Sysno::madvise), [start @ (1..), length, ..]) =
             (call.number, call.arguments)
         {
             self.spaces.suspect(running.process, start..start.saturating_add(length));
@@ -128,22 +119,23 @@ impl Relogger {
     fn finish_call(&mut self, replay: &Replay, view: View, call: &Call) {
         // The input has no kernel whose reads would show what the call refers to.
         if replay.level() == Level::Process {
-            call.arguments.iter().for_each(|&at| _ = self.keep_bytes(view, VirtAddr(at), 0));
+            let pointers = &call.arguments[..POINTER_ARGUMENTS];
+            pointers.iter().for_each(|&at| _ = self.keep_bytes(view, VirtAddr(at), 0));
         }
-        let [descriptor, pointer, count, _] = call.arguments;
+        let [descriptor, pointer, count, ..] = call.arguments;
         let stream = match (call.number, descriptor as u32) {
-            (number::WRITE | number::WRITEV, 1) => Stream::Stdout,
-            (number::WRITE | number::WRITEV, 2) => Stream::Stderr,
+            (Some(Sysno::write | Sysno::writev), 1) => Stream::Stdout,
+            (Some(Sysno::write | Sysno::writev), 2) => Stream::Stderr,
             _ => return,
         };
         let result = self.result(view, call, replay.cpu().registers());
         let mut left = result.filter(|&written| written <= MAX_WRITE).unwrap_or(0);
         let mut ranges = Vec::new();
-        for index in 0..if call.number == number::WRITE { 1 } else { count.min(IOV_MAX) } {
+        for index in 0..if call.number == Some(Sysno::write) { 1 } else { count.min(IOV_MAX) } {
             let buffer = match call.number {
                 _ if left == 0 => None,
-                number::WRITE => Some([pointer, count]),
-                _ => self.words(view, pointer.wrapping_add(16 * index), [0, 8]),
+                Some(Sysno::write) => Some([pointer, count]),
+                _ => self.words(view, pointer.wrapping_add(IOVEC_SIZE * index), [0, 8]),
             };
             let Some([start, length]) = buffer else { break };
             for (at, part) in VirtAddr(start).pieces(length.min(left) as usize) {

@@ -6,6 +6,8 @@ use std::ops::Range;
 use iced_x86::Register;
 use relog_cpu::{Cpu, PAGE_SIZE, PhysAddr, Registers, VirtAddr};
 
+use crate::registers::NAMES;
+
 /// Where each register lies among the register cells.
 pub(crate) mod layout {
     pub const GPR: usize = 0;
@@ -75,13 +77,9 @@ impl Cell {
 
 impl fmt::Display for Cell {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const NAMES: [&str; 8] = ["rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi"];
         match self.place() {
             Place::Memory(at) => write!(f, "physical {at}"),
-            Place::Register(at @ ..layout::YMM) => match NAMES.get(at / 8) {
-                Some(name) => f.write_str(name),
-                None => write!(f, "r{}", at / 8),
-            },
+            Place::Register(at @ ..layout::YMM) => f.write_str(NAMES[at / 8]),
             Place::Register(at @ ..layout::X87) => write!(f, "ymm{}", (at - layout::YMM) / 32),
             Place::Register(..layout::CARRY) => f.write_str("the x87 unit"),
             Place::Register(_) => f.write_str("the flags"),

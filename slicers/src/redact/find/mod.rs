@@ -3,6 +3,7 @@
 mod marks;
 mod matcher;
 mod memory;
+mod segment;
 mod streams;
 #[cfg(test)]
 mod tests;

@@ -3,8 +3,11 @@
 use std::ops::Range;
 
 use relog_cpu::{Cpu, PhysAddr, Source, Target, VirtAddr, gpr};
+use relog_devices::layout::SERIAL_PORT;
+use relog_introspect::abi::{self, IOV_MAX, IOVEC_SIZE, SYSCALL_LENGTH, Sysno};
 use rustc_hash::FxHashMap;
 
+use super::segment::{Connection, Segment};
 use super::{Matcher, Place, Sighting, Spot};
 use crate::Injected;
 use crate::taint::{Cell, Span};
@@ -13,18 +16,14 @@ use crate::taint::{Cell, Span};
 const MOST_OPEN: usize = 4096;
 /// The most bytes of a stream that are kept for the next piece to complete.
 const LONGEST_TAIL: usize = 256;
-const MOST_VECTORS: u64 = 1024;
-const SERIAL_DATA: Target = Target::Port { port: 0x3f8, size: 1 };
+/// Where a `struct msghdr` has the address of its buffers.
+const MSG_IOV: u64 = 16;
+const SERIAL_DATA: Target = Target::Port { port: SERIAL_PORT, size: 1 };
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Key {
-    Descriptor {
-        page_tables: PhysAddr,
-        descriptor: u32,
-        writes: bool,
-    },
-    /// The addresses and ports, as the headers have them.
-    Connection([u8; 36]),
+    Descriptor { page_tables: PhysAddr, descriptor: u32, writes: bool },
+    Connection(Connection),
     Serial,
 }
 
@@ -72,26 +71,23 @@ pub(super) struct Streams {
 impl Streams {
     pub(super) fn system_call(&mut self, cpu: &Cpu) {
         let (registers, page_tables) = (cpu.registers(), cpu.system().page_tables());
-        let (buffers, writes) = match registers.gpr[gpr::RAX] {
-            // read, pread64, recvfrom; write, pwrite64, sendto
-            0 | 17 | 45 => (Buffers::Single, false),
-            1 | 18 | 44 => (Buffers::Single, true),
-            // readv, preadv, preadv2; writev, pwritev, pwritev2
-            19 | 295 | 327 => (Buffers::Vector, false),
-            20 | 296 | 328 => (Buffers::Vector, true),
-            // recvmsg, sendmsg
-            47 => (Buffers::Message, false),
-            46 => (Buffers::Message, true),
+        let Some(number) = abi::system_call(registers) else { return };
+        let (buffers, writes) = match number {
+            Sysno::read | Sysno::pread64 | Sysno::recvfrom => (Buffers::Single, false),
+            Sysno::write | Sysno::pwrite64 | Sysno::sendto => (Buffers::Single, true),
+            Sysno::readv | Sysno::preadv | Sysno::preadv2 => (Buffers::Vector, false),
+            Sysno::writev | Sysno::pwritev | Sysno::pwritev2 => (Buffers::Vector, true),
+            Sysno::recvmsg => (Buffers::Message, false),
+            Sysno::sendmsg => (Buffers::Message, true),
             _ => return,
         };
         if self.calls.len() >= MOST_OPEN {
             self.calls.clear();
         }
-        let key =
-            Key::Descriptor { page_tables, descriptor: registers.gpr[gpr::RDI] as u32, writes };
-        let (address, returns_to) =
-            (VirtAddr(registers.gpr[gpr::RSI]), registers.rip.wrapping_add(2));
-        let call = Call { key, buffers, address, returns_to };
+        let [descriptor, address, ..] = abi::arguments(registers);
+        let key = Key::Descriptor { page_tables, descriptor: descriptor as u32, writes };
+        let returns_to = registers.rip.wrapping_add(SYSCALL_LENGTH);
+        let call = Call { key, buffers, address: VirtAddr(address), returns_to };
         self.calls.insert((page_tables, registers.gpr[gpr::RSP]), call);
     }
 
@@ -108,11 +104,11 @@ impl Streams {
         let vectors = match call.buffers {
             Buffers::Single => None,
             Buffers::Vector => Some(call.address),
-            Buffers::Message => Some(VirtAddr(word(call.address + 16).unwrap_or(0))),
+            Buffers::Message => Some(VirtAddr(word(call.address + MSG_IOV).unwrap_or(0))),
         };
-        for index in 0..MOST_VECTORS {
-            let buffer = match vectors {
-                Some(at) => word(at + 16 * index).map(VirtAddr).zip(word(at + (16 * index + 8))),
+        for index in 0..IOV_MAX {
+            let buffer = match vectors.map(|first| first + IOVEC_SIZE * index) {
+                Some(at) => word(at).map(VirtAddr).zip(word(at + 8)),
                 None => Some((call.address, left)),
             };
             let Some((start, length)) = buffer.filter(|_| left > 0) else { return };
@@ -139,8 +135,8 @@ impl Streams {
             joins
         });
         for (start, length) in ranges {
-            let mut headers = [0; 160];
-            let headers = &mut headers[..length.min(160)];
+            let mut headers = [0; Segment::LONGEST_HEADERS];
+            let headers = &mut headers[..length.min(Segment::LONGEST_HEADERS)];
             let read = context.cpu.ram().read(start, headers);
             let Some(segment) = read.and_then(|()| Segment::parse(headers)) else { continue };
             let key = Key::Connection(segment.connection);
@@ -196,36 +192,5 @@ impl Tail {
             self.bytes.push(cell.value(context.cpu));
             self.spots.push((!(context.is_known)(cell)).then_some(Spot { cell, count }));
         }
-    }
-}
-
-/// A TCP segment in a buffer of the network device.
-struct Segment {
-    connection: [u8; 36],
-    sequence: u32,
-    payload: Range<usize>,
-}
-
-impl Segment {
-    fn parse(buffer: &[u8]) -> Option<Self> {
-        /// The device's header and the Ethernet header.
-        const IP: usize = 12 + 14;
-        const TCP: u8 = 6;
-        let number =
-            |at: usize| Some(usize::from(u16::from_be_bytes(*buffer.get(at..)?.first_chunk()?)));
-        let ip = buffer.get(IP..IP + 40)?;
-        let (addresses, tcp, end) = match number(IP - 2)? {
-            0x0800 if ip[9] == TCP => {
-                (&ip[12..20], IP + usize::from(ip[0] & 15) * 4, IP + number(IP + 2)?)
-            }
-            0x86dd if ip[6] == TCP => (&ip[8..40], IP + 40, IP + 40 + number(IP + 4)?),
-            _ => return None,
-        };
-        let header = buffer.get(tcp..tcp + 20)?;
-        let mut connection = [0; 36];
-        connection[..4].copy_from_slice(&header[..4]);
-        connection[4..][..addresses.len()].copy_from_slice(addresses);
-        let sequence = u32::from_be_bytes(*header[4..].first_chunk()?);
-        Some(Self { connection, sequence, payload: tcp + usize::from(header[12] >> 4) * 4..end })
     }
 }

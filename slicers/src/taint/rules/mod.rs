@@ -10,6 +10,8 @@ mod operands;
 mod saved;
 mod vector;
 
+use std::ops::Range;
+
 use iced_x86::{Instruction, InstructionInfoFactory};
 use relog_cpu::{Cpu, Registers, Trap, VirtAddr, gpr};
 use relog_introspect::Process;
@@ -73,10 +75,15 @@ impl Rules {
 /// constant table. Small and unmapped values also need a register that pointed nearby.
 fn is_data_address(step: &Step, value: u64) -> bool {
     const NEAR: u64 = 1 << 21;
-    let high = matches!(value, 0x5000_0000_0000..0x8000_0000_0000)
-        || matches!(value, 0xffff_8000_0000_0000..0xffff_ffff_ff00_0000);
+    /// Where Linux loads programs that are not position-independent.
+    const LOWEST: u64 = 1 << 22;
+    /// Where it puts all other programs, with their heaps, libraries and stacks.
+    const USER: Range<u64> = 0x5000_0000_0000..0x8000_0000_0000;
+    /// The kernel's half, without what looks like a small negative number.
+    const KERNEL: Range<u64> = 0xffff_8000_0000_0000..0xffff_ffff_ff00_0000;
+    let high = USER.contains(&value) || KERNEL.contains(&value);
     let near = || step.before.gpr.iter().any(|other| other.abs_diff(value) < NEAR);
-    if value < 1 << 22 || !VirtAddr(value).is_canonical() {
+    if value < LOWEST || !VirtAddr(value).is_canonical() {
         return false;
     }
     match step.is_writable(VirtAddr(value)) {
