@@ -108,6 +108,12 @@ impl Summary {
         lengths.fold(0, u64::saturating_add)
     }
 
+    /// The times from the recording's start to its end, gaps included.
+    pub fn extent(&self) -> Range<u64> {
+        let (first, last) = (self.intervals.first(), self.intervals.last());
+        first.map_or(0, |first| first.start)..last.map_or(0, |last| last.end)
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
         let count = self.intervals.len() as u64;
         Error::check_limit("the number of kept intervals", count, limits::INTERVALS as u64)?;

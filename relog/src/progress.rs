@@ -14,9 +14,7 @@ pub struct Progress {
 impl Progress {
     /// A bar for a pass over a whole recording.
     pub fn over(label: &'static str, recording: &Reader) -> Self {
-        let kept = &recording.summary().intervals;
-        let (first, last) = (kept.first(), kept.last());
-        Self::new(label, first.map_or(0, |kept| kept.start)..last.map_or(0, |kept| kept.end))
+        Self::new(label, recording.summary().extent())
     }
 
     pub fn new(label: &'static str, span: Range<u64>) -> Self {

@@ -16,6 +16,9 @@ impl relog_slicers::Progress for Bars {
             Task::Surveying => "finding processes",
             Task::Writing => "writing",
             Task::Verifying => "verifying",
+            Task::Redacting => "redacting",
+            Task::Tracing => "tracing secrets back",
+            Task::Auditing => "auditing",
         };
         // The old bar must clear its line before the new one draws there.
         self.0 = None;

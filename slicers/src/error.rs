@@ -103,14 +103,14 @@ impl Error {
 
 /// An instant in the replay of an excerpt.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Place {
+pub struct Instant {
     /// The instructions since its start.
     pub count: u64,
     /// The guest's time.
     pub time: u64,
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Instant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "position {} (time {})", self.count, Seconds(self.time))
     }
@@ -119,10 +119,10 @@ impl fmt::Display for Place {
 /// Where and how a replay left its recording.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Divergence {
-    /// The last place at which the fingerprints matched.
-    pub matched: Place,
-    /// The first place at which something did not.
-    pub failed: Place,
+    /// The last instant at which the fingerprints matched.
+    pub matched: Instant,
+    /// The first instant at which something did not.
+    pub failed: Instant,
     /// What differs.
     pub difference: String,
     /// The pid and name of the process that ran.

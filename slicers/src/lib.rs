@@ -29,7 +29,7 @@ pub mod taint;
 mod time;
 
 pub use byte_set::ByteSet;
-pub use error::{Divergence, Error, Place, Result};
+pub use error::{Divergence, Error, Instant, Result};
 pub use excerpt::survey;
 pub use known::Known;
 pub use relogger::{Filter, Granularity, Options, Relogger, Scope, Totals};

@@ -52,10 +52,11 @@ impl Target {
 
     /// Moves, and says where to or why not.
     fn go_to(&mut self, place: &str) -> Result<String> {
-        let kept = &self.session.replay().recording().summary().intervals;
+        let summary = self.session.replay().recording().summary();
+        let (kept, start) = (&summary.intervals, summary.extent().start);
         match (place, place.strip_prefix('@').map(str::parse)) {
             ("start", _) if self.session.began_late() => {
-                self.session.go_to_time(kept.first().map_or(0, |kept| kept.start))?;
+                self.session.go_to_time(start)?;
             }
             ("start", _) => self.session.go_to(0)?,
             ("end", _) => self.session.go_to(u64::MAX)?,

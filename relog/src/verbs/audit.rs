@@ -8,8 +8,8 @@ use serde_json::json;
 use crate::{
     error::{About, Error, FAILURE, Result},
     input,
-    progress::Progress,
     secrets::{SearchArgs, SecretArgs, describe},
+    stage::Bars,
     text,
 };
 
@@ -31,11 +31,9 @@ pub struct Args {
 pub fn run(args: Args) -> Result {
     let secrets = args.secrets.read()?;
     let recording = input::open(&args.file)?;
-    let progress = Progress::over("auditing", &recording);
     let options = args.search.options();
-    let findings = redact::audit(&recording, &secrets, &options, &mut |time| progress.set(time));
+    let findings = redact::audit(&recording, &secrets, &options, &mut Bars::default());
     let findings = findings.about(&args.file)?;
-    drop(progress);
 
     if args.json {
         let findings: Vec<_> = findings.iter().map(to_json).collect();

@@ -2,16 +2,16 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use relog_slicers::redact::{self, Culprit, Phase, Presence, RedactError, Report};
+use relog_slicers::redact::{self, Culprit, Presence, RedactError, Report};
 use serde_json::json;
 
 use crate::{
     error::{Error, Result},
     input,
     output::OutputArgs,
-    progress::Progress,
     secrets::{SearchArgs, SecretArgs, describe},
-    stage, text,
+    stage::{self, Bars},
+    text,
 };
 
 /// The most intervals that are listed without `--json`.
@@ -34,7 +34,7 @@ pub struct Args {
     #[arg(long)]
     allow_missing: bool,
     /// Fail if less than this fraction of the instructions would remain
-    #[arg(long, value_name = "FRACTION", value_parser = fraction, default_value_t = redact::Options::default().least_kept)]
+    #[arg(long, value_name = "FRACTION", value_parser = fraction, default_value_t = redact::Options::default().min_kept)]
     min_kept: f64,
     /// Also cut what uses a length or an address that depends on a secret, which can be most of a program
     #[arg(long)]
@@ -58,21 +58,11 @@ pub fn run(args: Args) -> Result {
     let inputs = args.secrets.files().iter().chain([&args.file]).map(PathBuf::as_path);
     let draft = args.output.create(&inputs.collect::<Vec<_>>())?;
     let mut options = args.search.options();
-    (options.allow_missing, options.least_kept) = (args.allow_missing, args.min_kept);
+    (options.allow_missing, options.min_kept) = (args.allow_missing, args.min_kept);
     options.policy.follow_addresses = args.follow_addresses;
 
-    let mut shown: Option<(Phase, Progress)> = None;
     let result =
-        redact::redact(&recording, &draft.file()?, &secrets, options, &mut |phase, time| {
-            shown.take_if(|(old, _)| *old != phase);
-            let label = match phase {
-                Phase::Redacting => "redacting",
-                Phase::Tracing => "tracing secrets back",
-                Phase::Auditing => "auditing",
-            };
-            shown.get_or_insert_with(|| (phase, Progress::over(label, &recording))).1.set(time);
-        });
-    drop(shown);
+        redact::redact(&recording, &draft.file()?, &secrets, options, &mut Bars::default());
     let report = result.map_err(|error| match error {
         RedactError::Replay(error) => stage::explain(error, &args.file, &args.output.path),
         _ => Error::failure(format_args!("{}: {error}{}", args.file.display(), advice(&error))),

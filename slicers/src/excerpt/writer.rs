@@ -11,7 +11,7 @@ use std::mem;
 use relog_recording::{Effort, Header, Kind, Level, Summary, Writer, encode};
 
 use super::{Edit, Record, Start};
-use crate::{Error, Place, Result};
+use crate::{Error, Instant, Result};
 
 /// A chunk ends with the first record past this size.
 const CHUNK_BYTES: usize = 2 << 20;
@@ -21,17 +21,17 @@ const CHUNK_BYTES: usize = 2 << 20;
 pub(crate) enum When {
     /// Before the first instruction of the present interval.
     Opening,
-    /// At the present place.
+    /// At the present instant.
     Now,
 }
 
 /// It cannot fail in the middle of an access, so it keeps the first error for [`Self::status`].
 pub(crate) struct ExcerptWriter {
     file: Writer<File>,
-    /// The place of the next record.
-    pub now: Place,
-    /// The place that the records so far lead to.
-    written: Place,
+    /// The instant of the next record.
+    pub now: Instant,
+    /// The instant that the records so far lead to.
+    written: Instant,
     events: Vec<u8>,
     records: u64,
     opening: Option<Opening>,
@@ -57,8 +57,8 @@ impl ExcerptWriter {
         };
         Ok(Self {
             file: Writer::new(output, header, Effort::Small).map_err(Error::Output)?,
-            now: Place::default(),
-            written: Place::default(),
+            now: Instant::default(),
+            written: Instant::default(),
             events: Vec::new(),
             records: 0,
             opening: None,
@@ -86,8 +86,8 @@ impl ExcerptWriter {
         self.opening.is_some()
     }
 
-    /// The place of the last record.
-    pub fn written(&self) -> Place {
+    /// The instant of the last record.
+    pub fn written(&self) -> Instant {
         self.written
     }
 
@@ -131,7 +131,7 @@ impl ExcerptWriter {
         }
     }
 
-    /// Writes how far the present place is from the last record.
+    /// Writes how far the present instant is from the last record.
     pub fn catch_up(&mut self) {
         self.now.time = self.now.time.max(self.written.time);
         if self.now != self.written {

@@ -11,7 +11,7 @@ use super::find::{Finder, Matcher, Place};
 use super::report::{Culprit, masked};
 use super::{Options, Secrets};
 use crate::taint::Linkage;
-use crate::{Error, Replay, Stop};
+use crate::{Error, Progress, Replay, Stop, Task};
 
 /// One secret in one kind of place in one process.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,13 +31,11 @@ pub struct Finding {
 }
 
 /// Replays a recording, checking it as `verify` does, and lists where the secrets are in it.
-///
-/// `progress` is told the guest time.
 pub fn audit(
     recording: &Reader,
     secrets: &Secrets,
     options: &Options,
-    progress: &mut dyn FnMut(u64),
+    progress: &mut dyn Progress,
 ) -> Result<Vec<Finding>, Error> {
     let mut matcher = Matcher::new(secrets, options.policy.linkage == Linkage::Index);
     audit_with(recording, secrets, &mut matcher, options.every_write, progress)
@@ -49,8 +47,9 @@ pub(super) fn audit_with(
     secrets: &Secrets,
     matcher: &mut Matcher,
     every_write: bool,
-    progress: &mut dyn FnMut(u64),
+    progress: &mut dyn Progress,
 ) -> Result<Vec<Finding>, Error> {
+    progress.begin(Task::Auditing, recording.summary().extent());
     recording.check()?;
     let mut findings = Findings { secrets, list: Vec::new(), index: FxHashMap::default() };
     let mut replay = Replay::open(recording, 0)?;
@@ -63,7 +62,7 @@ pub(super) fn audit_with(
             findings.add(sighting.secret, sighting.place, sighting.spots.len(), Some(&replay));
         }
         observer.0.released.clear();
-        progress(replay.time());
+        progress.advance(replay.time());
         stop = match stop {
             Stop::End => break,
             Stop::Guarded => {

@@ -16,11 +16,12 @@ mod report;
 mod secrets;
 
 use std::fs::File;
-use std::io::{self, Seek};
 
 use relog_recording::Reader;
 
+use crate::stages::{read_back, start_over};
 use crate::taint::{Linkage, Policy};
+use crate::{Progress, Task};
 pub use audit::{Finding, audit};
 use find::Matcher;
 pub use find::{Place, Presence};
@@ -44,29 +45,13 @@ pub struct Options {
     /// Whether to go on if a secret does not occur.
     pub allow_missing: bool,
     /// The least fraction of the instructions that must remain.
-    pub least_kept: f64,
+    pub min_kept: f64,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self {
-            policy: Policy::default(),
-            every_write: false,
-            allow_missing: false,
-            least_kept: 0.02,
-        }
+        Self { policy: Policy::default(), every_write: false, allow_missing: false, min_kept: 0.02 }
     }
-}
-
-/// What a redaction is busy with. Each is a replay, and some are repeated.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
-    /// Finding secrets and writing the output.
-    Redacting,
-    /// Finding where a secret came from.
-    Tracing,
-    /// Searching and verifying the output.
-    Auditing,
 }
 
 /// Why there is no redacted recording.
@@ -75,9 +60,6 @@ pub enum RedactError {
     /// The input cannot be replayed, or the output cannot be written.
     #[error(transparent)]
     Replay(#[from] crate::Error),
-    /// The output cannot be rewound or read back.
-    #[error("cannot write the output: {0}")]
-    Output(#[from] io::Error),
     /// These secrets do not occur, or only in fragments.
     #[error("not found: {}", missing(.0))]
     NotFound(Vec<(String, Presence)>),
@@ -112,26 +94,24 @@ fn missing(secrets: &[(String, Presence)]) -> String {
 /// Writes `input` without its secrets to `output`, which must be open for reading too.
 ///
 /// The output has been verified and audited if this succeeds. If it fails, the output may hold
-/// secrets and must be deleted. `progress` is told the guest time.
+/// secrets and must be deleted.
 pub fn redact(
     input: &Reader,
     output: &File,
     secrets: &Secrets,
     mut options: Options,
-    progress: &mut dyn FnMut(Phase, u64),
+    progress: &mut dyn Progress,
 ) -> Result<Report, RedactError> {
     let mut matcher = Matcher::new(secrets, options.policy.linkage == Linkage::Index);
     let mut origins = Origins::default();
     for _ in 0..MOST_PASSES {
-        let mut file = output.try_clone()?;
-        file.set_len(0)?;
-        file.rewind()?;
         let knew = matcher.knowledge();
         let pass = Pass::new(input, secrets, &options, &mut matcher, origins.clone())?;
-        let mut report = match pass.run(file, &mut |time| progress(Phase::Redacting, time))? {
+        progress.begin(Task::Redacting, input.summary().extent());
+        let mut report = match pass.run(start_over(output)?, progress)? {
             Outcome::Done(report) => report,
             Outcome::Again(suspects) => {
-                origins.trace(input, &suspects, &mut |time| progress(Phase::Tracing, time))?;
+                origins.trace(input, &suspects, progress)?;
                 continue;
             }
         };
@@ -146,13 +126,12 @@ pub fn redact(
         if !missing.is_empty() && !options.allow_missing {
             return Err(RedactError::NotFound(missing));
         }
-        if report.kept() < options.least_kept {
+        if report.kept() < options.min_kept {
             return Err(RedactError::TooMuch { kept: report.kept() });
         }
 
         let learnt = matcher.knowledge() != knew;
-        let written = Reader::from_file(output.try_clone()?).map_err(crate::Error::from)?;
-        let progress = &mut |time| progress(Phase::Auditing, time);
+        let written = read_back(output)?;
         let findings =
             audit::audit_with(&written, secrets, &mut matcher, options.every_write, progress);
         return match findings.map_err(RedactError::Broken)?.into_iter().next() {

@@ -4,7 +4,7 @@ use std::fs::File;
 
 use relog_cpu::Trap;
 use relog_introspect::Text;
-use relog_recording::{Level, Origin as Writer, Reader};
+use relog_recording::{Level, Reader};
 
 use super::censor::{Censor, contains};
 use super::find::{Finder, Matcher, Place, Sighting};
@@ -12,7 +12,7 @@ use super::origins::{Origins, Suspect};
 use super::report::{Culprit, Cut, Report, last_process};
 use super::{Options, RedactError, Secrets};
 use crate::taint::{Grade, Label, Next, Origin, Span, Tracker};
-use crate::{Relogger, Replay, Stop};
+use crate::{Progress, Relogger, Replay, Stop};
 
 /// How far a cut reaches past the last tainted instruction. A loop over a secret then makes one
 /// cut, which hides its branches, and costs one stitch.
@@ -62,7 +62,7 @@ impl<'a> Pass<'a> {
     ) -> Result<Self, RedactError> {
         let mut replay = Replay::open(input, 0)?;
         let finder = Finder::new(&mut replay, matcher, secrets.marked(), options.every_write);
-        let partial = input.header().origin == Writer::Excerpt;
+        let partial = input.header().origin == relog_recording::Origin::Excerpt;
         let censor = Censor::new(Tracker::new(options.policy), finder, partial);
         let mut pass = Self {
             replay,
@@ -93,7 +93,7 @@ impl<'a> Pass<'a> {
     pub(super) fn run(
         mut self,
         output: File,
-        progress: &mut dyn FnMut(u64),
+        progress: &mut dyn Progress,
     ) -> Result<Outcome, RedactError> {
         let scrubbed =
             |stage: &String| self.censor.scrubbed(&Text(stage.clone().into())).lossy().into_owned();
@@ -113,7 +113,7 @@ impl<'a> Pass<'a> {
             let (stop, touched) = self.advance(step)?;
             self.observe(&stop)?;
             if self.replay.time() != time {
-                progress(self.replay.time());
+                progress.advance(self.replay.time());
             }
             let stopped = std::mem::take(&mut self.censor.stopped) && stop == Stop::Stopped;
             let blocked = stopped || stop == Stop::Guarded;
@@ -211,7 +211,7 @@ impl<'a> Pass<'a> {
         self.last_cut = self.replay.count();
         self.instructions_cut += instructions;
         let kept = 1.0 - self.instructions_cut as f64 / self.report.instructions as f64;
-        if self.instructions_cut > PATIENCE && kept < self.options.least_kept {
+        if self.instructions_cut > PATIENCE && kept < self.options.min_kept {
             return Err(RedactError::TooMuch { kept });
         }
         Ok(())

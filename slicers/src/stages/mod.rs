@@ -7,6 +7,7 @@ mod survey;
 mod window;
 
 use std::fs::File;
+use std::io::Seek;
 use std::ops::Range;
 
 use relog_cpu::Unobserved;
@@ -26,6 +27,12 @@ pub enum Task {
     Writing,
     /// Replaying the output.
     Verifying,
+    /// Finding secrets, and writing the output without them.
+    Redacting,
+    /// Finding where a secret came from.
+    Tracing,
+    /// Searching a recording for secrets.
+    Auditing,
 }
 
 /// Is told how far a stage has come. `()` ignores it.
@@ -44,7 +51,7 @@ pub fn prune(input: &Reader, output: &File, progress: &mut dyn Progress) -> Resu
     let mut replay = Replay::open(input, 0)?;
     let options = Options { context: true, ..Options::like(&replay, "prune") };
     let mut relogger = Relogger::new(&replay, duplicate(output)?, options)?;
-    progress.begin(Task::Writing, extent(input));
+    progress.begin(Task::Writing, input.summary().extent());
     relogger.keep(&mut replay);
     while relogger.run(&mut replay, u64::MAX, &mut Unobserved)? != Stop::End {
         progress.advance(replay.time());
@@ -55,8 +62,8 @@ pub fn prune(input: &Reader, output: &File, progress: &mut dyn Progress) -> Resu
 }
 
 fn verify_output(output: &File, progress: &mut dyn Progress) -> Result<()> {
-    let recording = Reader::from_file(duplicate(output)?).map_err(Error::Output)?;
-    progress.begin(Task::Verifying, extent(&recording));
+    let recording = read_back(output)?;
+    progress.begin(Task::Verifying, recording.summary().extent());
     let verified = verify(&recording, &mut |time| progress.advance(time));
     verified.map(drop).map_err(|error| Error::Unverified(Box::new(error)))
 }
@@ -65,8 +72,13 @@ fn duplicate(output: &File) -> Result<File> {
     output.try_clone().map_err(Error::output)
 }
 
-/// The times from a recording's start to its end.
-fn extent(recording: &Reader) -> Range<u64> {
-    let kept = &recording.summary().intervals;
-    kept.first().map_or(0, |first| first.start)..kept.last().map_or(0, |last| last.end)
+/// Empties an output that an earlier pass may have written, and returns a handle to write with.
+pub(crate) fn start_over(mut output: &File) -> Result<File> {
+    output.set_len(0).and_then(|()| output.rewind()).map_err(Error::output)?;
+    duplicate(output)
+}
+
+/// Opens what a stage has written.
+pub(crate) fn read_back(output: &File) -> Result<Reader> {
+    Reader::from_file(duplicate(output)?).map_err(Error::Output)
 }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::Seek;
 
 use relog_cpu::Unobserved;
 use relog_introspect::{Change, ProcessEvent, ProcessId, ProcessTable};
@@ -10,19 +9,18 @@ use relog_recording::Reader;
 
 use super::survey::{Plan, Survey};
 use super::window::Window;
-use super::{Progress, Selection, Task, duplicate, verify_output};
-use crate::{Error, Options, Relogger, Replay, Result, Scope, Stop};
+use super::{Progress, Selection, Task, start_over, verify_output};
+use crate::{Options, Relogger, Replay, Result, Scope, Stop};
 
 /// Writes a slice of `input` to the empty file `output`, and verifies it.
 pub fn slice(
     input: &Reader,
     selection: &Selection,
-    mut output: &File,
+    output: &File,
     progress: &mut dyn Progress,
 ) -> Result<()> {
     let mut plan = Survey { input, selection, progress }.plan(true)?;
     while let Some(table) = Pass::new(input, selection, &plan)?.write(output, progress)? {
-        output.set_len(0).and_then(|()| output.rewind()).map_err(Error::output)?;
         match selection.choose(&table) {
             Ok(processes) => plan = Plan::new(plan.ranges, processes, table, true),
             Err(_) => plan = Survey { input, selection, progress }.plan(false)?,
@@ -61,7 +59,7 @@ impl<'a> Pass<'a> {
         if !self.processes.is_empty() {
             options.scope = Scope::Processes(self.processes.clone());
         }
-        let mut relogger = Relogger::new(&self.replay, duplicate(output)?, options)?;
+        let mut relogger = Relogger::new(&self.replay, start_over(output)?, options)?;
         let filter = &mut self.selection.filter();
         progress.begin(Task::Writing, self.plan.times(&self.replay));
         while !self.window.is_over() {

@@ -11,7 +11,7 @@ use relog_cpu::Unobserved;
 use relog_introspect::{ProcessId, ProcessTable, Selector};
 use relog_recording::{Origin, Reader};
 
-use super::{Progress, Selection, Span, Task, extent, window};
+use super::{Progress, Selection, Span, Task, window};
 use crate::replay::require_processes;
 use crate::{Replay, Result, Stop};
 
@@ -41,7 +41,7 @@ impl Plan {
 
     /// The times that a pass covers, from where `replay` is.
     pub fn times(&self, replay: &Replay) -> Range<u64> {
-        replay.time()..horizon(&self.ranges).min(extent(replay.recording()).end)
+        replay.time()..horizon(&self.ranges).min(replay.recording().summary().extent().end)
     }
 }
 
@@ -53,7 +53,7 @@ pub(super) struct Survey<'a> {
 
 impl Survey<'_> {
     pub fn plan(&mut self, may_guess: bool) -> Result<Plan> {
-        let Range { start, end } = extent(self.input);
+        let Range { start, end } = self.input.summary().extent();
         let named = !self.selection.processes.is_empty();
         let ranges = match self.selection.span {
             Span::All => onward(start),
@@ -79,7 +79,7 @@ impl Survey<'_> {
 
     /// Looks back from the end, twice as far each time, until the processes' last moments are seen.
     fn plan_last(&mut self, length: u64) -> Result<Plan> {
-        let Range { start, end } = extent(self.input);
+        let Range { start, end } = self.input.summary().extent();
         let mut distance = if self.selection.children { u64::MAX } else { length.max(1) };
         loop {
             let (opened, table) = self.scan(end.saturating_sub(distance), u64::MAX, false)?;
@@ -92,7 +92,9 @@ impl Survey<'_> {
                     if seen_all || opened <= from {
                         return Ok(Plan::new(onward(from), processes, table, true));
                     }
-                    distance = (end - from).max(distance + 1);
+                    // Only a forged summary could keep this from being further back.
+                    let further = end.checked_sub(from).filter(|&further| further > distance);
+                    distance = further.unwrap_or(u64::MAX);
                 }
                 Err(error) if seen_all => return Err(error),
                 Err(_) => distance = distance.max(end.saturating_sub(opened)).saturating_mul(2),
@@ -110,11 +112,11 @@ impl Survey<'_> {
     fn scan(&mut self, from: u64, until: u64, hurried: bool) -> Result<(u64, ProcessTable)> {
         require_processes(self.input)?;
         if !self.is_original() {
-            return Ok((extent(self.input).start, crate::survey(self.input)?));
+            return Ok((self.input.summary().extent().start, crate::survey(self.input)?));
         }
         let mut replay = Replay::open(self.input, from)?;
         let opened = replay.time();
-        self.progress.begin(Task::Surveying, opened..until.min(extent(self.input).end));
+        self.progress.begin(Task::Surveying, opened..until.min(self.input.summary().extent().end));
         let mut missing: Vec<&Selector> = self.selection.processes.iter().collect();
         let mut changed: Vec<_> = replay.processes().processes().iter().map(|one| one.id).collect();
         replay.stop_at_time(Some(until));

@@ -11,7 +11,7 @@ use crate::excerpt::{Edit, Record, user_system};
 use crate::registers::Delta;
 use crate::replay::scene::{Scene, Watcher};
 use crate::roster::Parked;
-use crate::{Error, Output, Place, Result, Stop, Stream};
+use crate::{Error, Instant, Output, Result, Stop, Stream};
 
 /// More instructions than can lie between two records, so that a damaged count cannot spin for ever.
 const LONGEST_ADVANCE: u64 = 1 << 40;
@@ -87,7 +87,7 @@ impl Player {
         }
         let target = &mut self.progress.target;
         *target =
-            Place { count: target.count + instructions, time: target.time.saturating_add(nanos) };
+            Instant { count: target.count + instructions, time: target.time.saturating_add(nanos) };
         let upcoming = if instructions > 0 { self.progress.cursor.peek()? } else { None };
         self.progress.stops_at_target = match &upcoming {
             Some(upcoming) => match upcoming.decode()?.0 {

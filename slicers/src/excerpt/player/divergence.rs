@@ -5,7 +5,7 @@ use relog_cpu::{Exit, RegisterSet, Trap};
 use super::Player;
 use crate::excerpt::Check;
 use crate::replay::scene::Scene;
-use crate::{Divergence, Error, Place, Result};
+use crate::{Divergence, Error, Instant, Result};
 
 impl Player {
     pub(super) fn check(&mut self, recorded: &Check, scene: &Scene) -> Result<()> {
@@ -36,7 +36,7 @@ impl Player {
     pub(super) fn diverged(&self, scene: &Scene, difference: String) -> Error {
         Error::Diverged(Box::new(Divergence {
             matched: self.progress.matched,
-            failed: Place { count: self.cpu.count(), time: self.progress.time },
+            failed: Instant { count: self.cpu.count(), time: self.progress.time },
             difference,
             process: scene.roster.describe_running(),
         }))

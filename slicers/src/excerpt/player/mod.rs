@@ -14,7 +14,7 @@ use super::inject::Address;
 use super::tables::Tables;
 use super::{FIRST_DATA_FRAME, Record, Start};
 use crate::replay::scene::{Pace, Plain, Scene, Watcher, Watching};
-use crate::{Error, Place, Result, Stop};
+use crate::{Error, Instant, Result, Stop};
 
 /// A longer run of injections is reported in parts.
 const CHANGES_AT_ONCE: usize = 1 << 16;
@@ -29,14 +29,14 @@ pub(crate) struct Player {
 struct Progress {
     cursor: Cursor,
     /// Where the next record applies.
-    target: Place,
+    target: Instant,
     /// Whether the processor will stop there by itself.
     stops_at_target: bool,
     /// The time as of the last stop that told it.
     time: u64,
     /// What the last stop announced, and the next count does.
     due: Option<Due>,
-    matched: Place,
+    matched: Instant,
     bias: u64,
     tables: Arc<Tables>,
     address: Option<Address>,
@@ -79,7 +79,7 @@ impl Player {
             }
             cpu.set_system(System::user(PhysAddr(0)));
         }
-        let start = Place { count: 0, time };
+        let start = Instant { count: 0, time };
         let progress = Progress {
             cursor: Cursor::new(recording.clone(), chunks),
             target: start,

@@ -13,8 +13,8 @@ use std::ops::Range;
 use relog_recording::Reader;
 
 use super::find::Spot;
-use crate::Error;
 use crate::taint::{Cell, Grade, Label, Origin};
+use crate::{Error, Progress};
 
 /// How many instructions before a write are looked at, and are cut if they computed a secret.
 const WINDOW: u64 = 1000;
@@ -48,12 +48,12 @@ pub(super) struct Origins {
 }
 
 impl Origins {
-    /// Adds the origins of the suspects. `progress` is told the guest time of each replay.
+    /// Adds the origins of the suspects.
     pub(super) fn trace(
         &mut self,
         input: &Reader,
         suspects: &[Suspect],
-        progress: &mut dyn FnMut(u64),
+        progress: &mut dyn Progress,
     ) -> Result<(), Error> {
         let wanted = |Suspect { spot, origin }: &Suspect| Wanted {
             count: spot.count,

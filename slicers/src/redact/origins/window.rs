@@ -10,7 +10,7 @@ use crate::redact::report::last_process;
 use crate::taint::effect::{Effect, Link, Source};
 use crate::taint::stepper::Stepper;
 use crate::taint::{Cell, Grade, Label, Next, Span};
-use crate::{Error, Injected, Replay, Stop};
+use crate::{Error, Injected, Progress, Replay, Stop, Task};
 
 /// The most instructions that are held at once, when windows overlap.
 const LONGEST: u64 = 100_000;
@@ -41,13 +41,14 @@ pub(super) fn walk(
     input: &Reader,
     mut wanted: Vec<Wanted>,
     origins: &mut Origins,
-    progress: &mut dyn FnMut(u64),
+    progress: &mut dyn Progress,
 ) -> Result<Vec<Wanted>, Error> {
     let mut older = Vec::new();
     if wanted.is_empty() {
         return Ok(older);
     }
     wanted.sort_by_key(|each| each.count);
+    progress.begin(Task::Tracing, input.summary().extent());
     let mut replay = Replay::open(input, 0)?;
     let first = replay.count();
     let (mut stepper, mut next) = (Stepper::default(), Next::Instruction);
@@ -91,7 +92,7 @@ pub(super) fn walk(
                     changes.push((now, Change::Registers));
                 }
             }
-            progress(replay.time());
+            progress.advance(replay.time());
             if stop == Stop::End || stop == Stop::Limit && now >= end {
                 break;
             }

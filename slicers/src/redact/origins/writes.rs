@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::{Origins, Wanted};
 use crate::redact::censor::contains;
 use crate::taint::{Cell, Next};
-use crate::{ByteSet, Error, Replay, Stop};
+use crate::{ByteSet, Error, Progress, Replay, Stop, Task};
 
 /// Who wrote a byte last, and the count after it.
 #[derive(Clone, Copy)]
@@ -53,7 +53,7 @@ pub(super) fn rewind(
     input: &Reader,
     wanted: Vec<Wanted>,
     origins: &mut Origins,
-    progress: &mut dyn FnMut(u64),
+    progress: &mut dyn Progress,
 ) -> Result<Vec<Wanted>, Error> {
     let mut watch = Watch::default();
     for at in wanted.iter().filter_map(|each| each.cell.address()) {
@@ -63,6 +63,7 @@ pub(super) fn rewind(
             .or_insert(ByteSet::EMPTY)
             .insert(at.offset()..at.offset() + 1);
     }
+    progress.begin(Task::Tracing, input.summary().extent());
     let mut replay = Replay::open(input, 0)?;
     replay.cpu_mut().memory_mut().flush_tlb();
     let first = replay.count();
@@ -92,7 +93,7 @@ pub(super) fn rewind(
                     last.insert(cell, Writer::Instruction(count));
                 }
             }
-            progress(replay.time());
+            progress.advance(replay.time());
         }
         match last.get(&each.cell).copied().unwrap_or(Writer::Outside(first)) {
             _ if each.cell.address().is_none() => rewound.push(each),

@@ -21,7 +21,7 @@ fn state(replay: &Replay) -> (u64, u64, u64, u64) {
 }
 
 /// The counts at which something happens: traps, signals, stitches, and `rep` and rewritten code.
-fn landmarks(recording: &Reader) -> Vec<u64> {
+fn eventful_counts(recording: &Reader) -> Vec<u64> {
     let (mut replay, mut counts) = (Replay::open(recording, 0).unwrap(), Vec::new());
     loop {
         match replay.run(u64::MAX, &mut Unobserved).unwrap() {
@@ -35,7 +35,7 @@ fn landmarks(recording: &Reader) -> Vec<u64> {
 
 /// Makes `moves` random moves, and returns the state at each count that they stopped at.
 fn wander(recording: &Reader, seed: u64, moves: usize) -> BTreeMap<u64, (u64, u64, u64, u64)> {
-    let (mut random, landmarks) = (fastrand::Rng::with_seed(seed), landmarks(recording));
+    let (mut random, counts) = (fastrand::Rng::with_seed(seed), eventful_counts(recording));
     let mut session = Session::open(recording, None, BUDGET).unwrap();
     let mut seen = BTreeMap::new();
     for _ in 0..moves {
@@ -43,7 +43,7 @@ fn wander(recording: &Reader, seed: u64, moves: usize) -> BTreeMap<u64, (u64, u6
         let step = Plan { step: Some((thread, 0..0)), only: None };
         match random.u8(..16) {
             0..3 => {
-                let near = landmarks[random.usize(..landmarks.len())] + random.u64(..40);
+                let near = counts[random.usize(..counts.len())] + random.u64(..40);
                 session.go_to(near.saturating_sub(20)).unwrap();
             }
             3..7 => drop(session.forward(&step, &mut ()).unwrap()),
@@ -120,10 +120,10 @@ fn stops(session: &mut Session, forwards: bool) -> Vec<(u64, Reason)> {
 #[test]
 fn a_run_backwards_makes_the_stops_of_a_run_forwards() {
     let recording = Reader::open(&*TOUR).unwrap();
-    let (mut random, landmarks) = (fastrand::Rng::with_seed(1), landmarks(&recording));
+    let (mut random, counts) = (fastrand::Rng::with_seed(1), eventful_counts(&recording));
     let mut session = Session::open(&recording, None, BUDGET).unwrap();
     for _ in 0..4 {
-        session.go_to(landmarks[random.usize(..landmarks.len())] + 1).unwrap();
+        session.go_to(counts[random.usize(..counts.len())] + 1).unwrap();
         session.breakpoints.insert(VirtAddr(session.replay().cpu().registers().rip));
     }
     session.go_to(0).unwrap();

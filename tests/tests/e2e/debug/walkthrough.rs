@@ -1,4 +1,4 @@
-//! Runs the commands of docs/walkthrough.md, which is Crosscut's case: an overflow in a CGI program.
+//! Runs the commands of docs/walkthrough.md: an overflow in a CGI program.
 
 use std::{env, fs};
 
