@@ -7,7 +7,7 @@
 //! fork      a throwaway copy to change and to run
 //! core_file a process as an ELF core file              Core
 //! index     who wrote what, and who called what        build_index(), Index
-//! symbols   the guest's files on this host             Files, Symbols
+//! symbols   the guest's files on this host             Files
 //! ```
 
 #![forbid(unsafe_code)]
@@ -27,7 +27,8 @@ pub use error::{Error, Result};
 pub use gdb::{Connection, GDB_COMMANDS, ParseTime, serve};
 pub use index::{Action, Answer, BadTarget, Before, Index, IndexError, Target, build_index};
 pub use session::{Halt, Plan, Reason, Session, User, Watchpoint};
-pub use symbols::{Files, Location, Module, Symbols, Warning};
+pub use symbols::{Files, Location, Warning};
+use symbols::{Module, Symbols};
 pub use timeline::Usage;
 
 fn hex(bytes: &[u8]) -> String {

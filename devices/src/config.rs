@@ -21,7 +21,7 @@ impl BoardConfig {
     /// The most disks that a board holds. Each needs an interrupt pin of its own.
     pub const MAX_DISKS: usize = 15;
     /// The most network cards that a board holds.
-    pub const MAX_NETWORKS: usize = 2;
+    pub(crate) const MAX_NETWORKS: usize = 2;
 }
 
 /// One disk, as the guest sees it.

@@ -7,7 +7,7 @@ pub const APIC_ADDRESS: u32 = 0xfee0_0000;
 /// The I/O APIC's registers.
 pub const IOAPIC_ADDRESS: u32 = 0xfec0_0000;
 /// The number of interrupt pins on the I/O APIC.
-pub const IOAPIC_PINS: usize = 24;
+pub(crate) const IOAPIC_PINS: usize = 24;
 
 /// The first port of the serial port (COM1).
 pub const SERIAL_PORT: u16 = 0x3f8;

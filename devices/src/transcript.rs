@@ -72,7 +72,7 @@ impl Transcript {
     }
 
     /// Like [`sort`](Self::sort), for bytes written to a console port.
-    pub fn sort_console<'a>(
+    fn sort_console<'a>(
         &mut self,
         port: ConsolePort,
         bytes: &'a [u8],

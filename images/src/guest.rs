@@ -99,7 +99,7 @@ impl Guest {
     }
 
     /// Whether the kernel's command line names an installed system to boot.
-    pub fn names_root_disk(&self) -> bool {
+    fn names_root_disk(&self) -> bool {
         self.cmdline.iter().flat_map(|line| line.split(' ')).any(|word| word.starts_with("root="))
     }
 

@@ -4,10 +4,10 @@
 pub const CHUNK_BYTES: usize = 16 << 20;
 
 /// The most stages listed in a header.
-pub const STAGES: usize = 1 << 10;
+pub(crate) const STAGES: usize = 1 << 10;
 
 /// The most kept intervals listed in a summary.
-pub const INTERVALS: usize = 1 << 18;
+pub(crate) const INTERVALS: usize = 1 << 18;
 
 /// The most entries in the index. A longer recording lists only some of its older states.
-pub const INDEX_ENTRIES: usize = 1 << 19;
+pub(crate) const INDEX_ENTRIES: usize = 1 << 19;

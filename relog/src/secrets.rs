@@ -2,10 +2,7 @@
 
 use std::{ffi::OsString, path::PathBuf};
 
-use relog_slicers::{
-    redact::{Culprit, Options, Preset, SecretError, Secrets},
-    taint::Linkage,
-};
+use relog_slicers::redact::{Culprit, Linkage, Options, Preset, SecretError, Secrets};
 
 use crate::{
     error::{Error, Result},

@@ -12,10 +12,7 @@ use std::error::Error;
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 
-use relog_cpu::Unobserved;
-use relog_introspect::Selector;
-use relog_recording::Reader;
-use relog_slicers::{Options, Relogger, Replay, Stop, verify};
+use relog_slicers::{Options, Reader, Relogger, Replay, Selector, Stop, Unobserved, verify};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Vec<String> = env::args().skip(1).collect();
@@ -29,10 +26,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let file = File::options().write(true).create_new(true).mode(0o600).open(output)?;
     let options = Options::like(&replay, format!("drop_process {name}"));
     let mut relogger = Relogger::new(&replay, file, options)?;
-    // A filter could also keep certain bytes and registers out of the file.
+    // The filter that hides nothing from the output.
     let filter = &mut Unobserved;
 
-    relogger.keep(&mut replay);
+    relogger.keep();
     loop {
         match relogger.run(&mut replay, u64::MAX, filter)? {
             Stop::Returned => {
@@ -41,7 +38,7 @@ fn main() -> Result<(), Box<dyn Error>> {
                     relogger.skip(&mut replay, filter)?;
                 }
             }
-            Stop::Entering(_) => relogger.keep(&mut replay),
+            Stop::Entering(_) => relogger.keep(),
             Stop::End => break,
             _ => {}
         }

@@ -14,9 +14,9 @@ pub struct ByteSet([u64; WORDS]);
 
 impl ByteSet {
     /// No byte.
-    pub const EMPTY: Self = Self([0; WORDS]);
+    pub(crate) const EMPTY: Self = Self([0; WORDS]);
     /// Every byte.
-    pub const FULL: Self = Self([u64::MAX; WORDS]);
+    pub(crate) const FULL: Self = Self([u64::MAX; WORDS]);
 
     /// The bytes of one range.
     pub fn of(range: Range<usize>) -> Self {
@@ -26,14 +26,14 @@ impl ByteSet {
     }
 
     /// The offsets for which `member` holds.
-    pub fn from_fn(mut member: impl FnMut(usize) -> bool) -> Self {
+    pub(crate) fn from_fn(mut member: impl FnMut(usize) -> bool) -> Self {
         Self(array::from_fn(|word| {
             (0..BITS).fold(0, |bits, bit| bits | u64::from(member(word * BITS + bit)) << bit)
         }))
     }
 
     /// The offsets at which two pages differ.
-    pub fn differences(one: &Page, other: &Page) -> Self {
+    pub(crate) fn differences(one: &Page, other: &Page) -> Self {
         let (one, other) = (one.as_chunks::<BITS>().0, other.as_chunks::<BITS>().0);
         Self(array::from_fn(|word| {
             let (one, other) = (&one[word], &other[word]);
@@ -48,28 +48,28 @@ impl ByteSet {
     }
 
     /// The offsets at which a page is not zero.
-    pub fn nonzero(page: &Page) -> Self {
+    pub(crate) fn nonzero(page: &Page) -> Self {
         Self::differences(page, &[0; PAGE_SIZE])
     }
 
     /// Whether there is no member.
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         *self == Self::EMPTY
     }
 
     /// Whether every byte is a member.
-    pub fn is_full(&self) -> bool {
+    pub(crate) fn is_full(&self) -> bool {
         *self == Self::FULL
     }
 
     /// Whether the byte at `offset` is a member.
-    pub fn contains(&self, offset: usize) -> bool {
+    pub(crate) fn contains(&self, offset: usize) -> bool {
         self.0.get(offset / BITS).is_some_and(|word| word >> (offset % BITS) & 1 != 0)
     }
 
     /// Whether every byte of `range` that lies in the page is a member.
     #[inline]
-    pub fn covers(&self, range: Range<usize>) -> bool {
+    pub(crate) fn covers(&self, range: Range<usize>) -> bool {
         masks(range).all(|(word, mask)| self.0[word] & mask == mask)
     }
 
@@ -79,7 +79,7 @@ impl ByteSet {
     }
 
     /// Takes a range out.
-    pub fn remove(&mut self, range: Range<usize>) {
+    pub(crate) fn remove(&mut self, range: Range<usize>) {
         masks(range).for_each(|(word, mask)| self.0[word] &= !mask);
     }
 

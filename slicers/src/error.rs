@@ -14,6 +14,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 /// Why a replay or a stage failed. The messages read well after the input's name and a colon, or
 /// after the output's if [`Error::is_about_output`].
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     /// The input cannot be read.
     #[error(transparent)]

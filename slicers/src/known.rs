@@ -25,7 +25,7 @@ impl Known {
     }
 
     /// Whether all of the frame is known.
-    pub fn is_whole(&self, frame: Frame) -> bool {
+    pub(crate) fn is_whole(&self, frame: Frame) -> bool {
         self.everything || self.whole.contains(frame) && !self.hidden.contains(frame)
     }
 
@@ -35,7 +35,7 @@ impl Known {
     }
 
     /// How many of the `length` bytes from `at` are known before the first that is not.
-    pub fn prefix(&self, at: PhysAddr, length: usize) -> usize {
+    pub(crate) fn prefix(&self, at: PhysAddr, length: usize) -> usize {
         for (at, part) in at.pieces(length) {
             if !self.is_whole(at.frame()) {
                 let known = self.bytes(at.frame()).find(at.offset(), false) - at.offset();

@@ -76,7 +76,7 @@ impl Builder {
         let options = Options::like(&self.replay, "index");
         let mut relogger = Relogger::new(&self.replay, self.scratch.try_clone()?, options)?;
         let mut footprint = Footprint::new(space);
-        relogger.keep(&mut self.replay);
+        relogger.keep();
         let ending = self.run_epoch(&mut relogger, &mut footprint)?;
         relogger.finish(&mut self.replay, &mut footprint)?;
 

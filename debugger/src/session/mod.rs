@@ -172,12 +172,12 @@ impl Session {
     }
 
     /// The process that is debugged, unless it is a machine.
-    pub fn process(&self) -> Option<&Process> {
+    pub(crate) fn process(&self) -> Option<&Process> {
         self.replay().processes().get(self.focus?)
     }
 
     /// The threads that exist now.
-    pub fn threads(&self) -> Vec<Tid> {
+    pub(crate) fn threads(&self) -> Vec<Tid> {
         let threads = self.process().map(|process| process.threads.iter().copied().collect());
         threads.unwrap_or_else(|| vec![PROCESSOR])
     }
@@ -199,7 +199,7 @@ impl Session {
     }
 
     /// Those of a thread's registers that were redacted.
-    pub fn hidden_registers(&self, thread: Tid) -> RegisterSet {
+    pub(crate) fn hidden_registers(&self, thread: Tid) -> RegisterSet {
         match self.focus {
             Some(_) => self.replay().hidden_registers_of(thread),
             None => self.replay().hidden_registers(),
@@ -207,7 +207,7 @@ impl Session {
     }
 
     /// Reads from `at`, and returns how many leading bytes the recording holds.
-    pub fn read(&self, at: VirtAddr, bytes: &mut [u8]) -> usize {
+    pub(crate) fn read(&self, at: VirtAddr, bytes: &mut [u8]) -> usize {
         self.page_tables().map_or(0, |tables| self.replay().read(tables, at, bytes))
     }
 
@@ -218,7 +218,7 @@ impl Session {
     }
 
     /// Goes to the first state at or after a guest time.
-    pub fn go_to_time(&mut self, time: u64) -> Result<()> {
+    pub(crate) fn go_to_time(&mut self, time: u64) -> Result<()> {
         let recording = self.replay().recording().clone();
         let stored = recording.state_before(time).map_or(0, |state| state.time);
         let skipped = stored.saturating_sub(self.replay().time());

@@ -78,7 +78,7 @@ impl Files {
     }
 
     /// The program and the libraries of `process` that were found, in address order.
-    pub fn modules(&mut self, process: &Process) -> Vec<Module> {
+    pub(crate) fn modules(&mut self, process: &Process) -> Vec<Module> {
         let mut modules: Vec<Module> = Vec::new();
         for mapping in process.mappings.values().filter(|m| m.is_file() && m.rights.execute) {
             modules.extend(self.module(mapping, &process.program));

@@ -9,8 +9,9 @@ mod source;
 mod tls;
 
 pub use files::{Files, Warning};
-pub use module::Module;
-pub use source::{Location, Symbols};
+pub use source::Location;
 
 pub(crate) use kernel::kernel_elf;
+pub(crate) use module::Module;
+pub(crate) use source::Symbols;
 pub(crate) use tls::tls_block;

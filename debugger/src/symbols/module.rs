@@ -11,7 +11,7 @@ use super::elf::Elf;
 
 /// A file on this host, and where a process has loaded it.
 #[derive(Clone, Debug)]
-pub struct Module {
+pub(crate) struct Module {
     pub(super) elf: Rc<Elf>,
     /// What was added to the file's addresses.
     pub bias: u64,

@@ -21,7 +21,7 @@ pub struct Location {
 }
 
 /// The symbols and debug information of one module. Addresses are the process's.
-pub struct Symbols {
+pub(crate) struct Symbols {
     module: Module,
     separate: Option<Elf>,
     lines: OnceCell<Option<Loader>>,

@@ -68,14 +68,4 @@ impl Symbols {
             Some(Symbol { address, name, is_function: matches!(letter, "t" | "T" | "w" | "W") })
         })
     }
-
-    /// The address of the first symbol with this name. This scans the table.
-    pub fn address_of(&self, name: &str) -> Option<u64> {
-        self.iter().find(|symbol| symbol.name == name).map(|symbol| symbol.address)
-    }
-
-    /// The last symbol at or before `address`. This scans the table.
-    pub fn lookup(&self, address: u64) -> Option<Symbol<'_>> {
-        self.iter().take_while(|symbol| symbol.address <= address).last()
-    }
 }

@@ -1,6 +1,6 @@
 //! Takes secrets out of a recording, and shows that they are gone.
 //!
-//! A `pass` replays the input. `find` spots the secrets, [`crate::taint`] follows them, and each
+//! A `pass` replays the input. `find` spots the secrets, `taint` follows them, and each
 //! instruction that touches taint is cut; through `censor`, the relogger stores only untainted bytes
 //! that kept instructions read. If a secret is spotted only after instructions have handled it,
 //! `origins` traces it back and the pass is made again. Then [`audit`] searches the output.
@@ -20,7 +20,7 @@ use std::fs::File;
 use relog_recording::Reader;
 
 use crate::stages::{read_back, start_over};
-use crate::taint::{Linkage, Policy};
+pub use crate::taint::{Linkage, Policy};
 use crate::{Progress, Task};
 pub use audit::{Finding, audit};
 use find::Matcher;

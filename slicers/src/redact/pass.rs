@@ -168,7 +168,7 @@ impl<'a> Pass<'a> {
         }
         match &mut self.relogger {
             Some(relogger) if cutting => relogger.skip(replay, censor)?,
-            Some(relogger) => relogger.keep(replay),
+            Some(relogger) => relogger.keep(),
             None => {}
         }
         let stop = match (&mut self.relogger, step) {

@@ -39,6 +39,7 @@ use watch::{FEW_FRAMES, Watch};
 
 /// What a relogger kept.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Totals {
     /// The input's instructions that the output repeats.
     pub kept: u64,
@@ -62,9 +63,9 @@ enum Phase {
 
 /// Writes an excerpt of a [`Replay`].
 ///
-/// A stage drives the replay through [`run`](Self::run) or [`step`](Self::step), never directly,
-/// and at any stop may [`keep`](Self::keep), [`cut`](Self::cut) or [`skip`](Self::skip) what
-/// follows. The relogger stores whatever the kept instructions need to run by themselves.
+/// A stage drives the replay through [`run`](Self::run), never directly, and at any stop may
+/// [`keep`](Self::keep), [`cut`](Self::cut) or [`skip`](Self::skip) what follows. The relogger
+/// stores whatever the kept instructions need to run by themselves.
 ///
 /// A stop is written only at the next call, so the stage can look at it and tell its [`Filter`]
 /// first.
@@ -153,7 +154,7 @@ impl Relogger {
     }
 
     /// Keeps what follows. At a [`Stop::Entering`] that includes the entry.
-    pub fn keep(&mut self, _: &mut Replay) {
+    pub fn keep(&mut self) {
         self.wanted = true;
     }
 
@@ -180,14 +181,14 @@ impl Relogger {
     }
 
     /// Adds a process to a [`Scope::Processes`]. Do so at the stop that reports its start.
-    pub fn add_process(&mut self, process: ProcessId) {
+    pub(crate) fn add_process(&mut self, process: ProcessId) {
         if let Scope::Processes(processes) = &mut self.options.scope {
             processes.insert(process);
         }
     }
 
     /// The processes whose instructions have been kept, in a process slice.
-    pub fn processes_that_ran(&self) -> &BTreeSet<ProcessId> {
+    pub(crate) fn processes_that_ran(&self) -> &BTreeSet<ProcessId> {
         &self.ran
     }
 
@@ -202,12 +203,12 @@ impl Relogger {
     }
 
     /// Like [`Replay::step`].
-    pub fn step(&mut self, replay: &mut Replay, filter: &mut dyn Filter) -> Result<Stop> {
+    pub(crate) fn step(&mut self, replay: &mut Replay, filter: &mut dyn Filter) -> Result<Stop> {
         Self::advance(slice::from_mut(self), replay, replay.one_step(), filter)
     }
 
     /// Like [`run`](Self::run), for any number of outputs of one replay.
-    pub fn run_all(
+    pub(crate) fn run_all(
         reloggers: &mut [Self],
         replay: &mut Replay,
         limit: u64,

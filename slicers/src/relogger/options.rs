@@ -9,6 +9,7 @@ use crate::Replay;
 
 /// Whose instructions an output holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Scope {
     /// The kernel's and every process's.
     Machine,
@@ -20,6 +21,7 @@ pub enum Scope {
 
 /// What kind of output to write.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Options {
     /// Whose instructions it holds.
     pub scope: Scope,

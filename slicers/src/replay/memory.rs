@@ -53,7 +53,7 @@ impl Replay {
 
     /// The frames that stopped being known on the way to the last stop. They keep their bytes, and
     /// may become known again with no more than a small injection.
-    pub fn hidden_frames(&self) -> &[Frame] {
+    pub(crate) fn hidden_frames(&self) -> &[Frame] {
         &self.status.scene.hidden_frames
     }
 }

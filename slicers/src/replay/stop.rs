@@ -8,6 +8,7 @@ use relog_introspect::ProcessEvent;
 
 /// Why [`Replay::run`](crate::Replay::run) returned.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Stop {
     /// The count has reached the limit. Every other stop at this count has been reported, except
     /// [`Entering`](Self::Entering) and [`Gap`](Self::Gap), so a count names one state.

@@ -42,7 +42,7 @@ pub fn slice_each(
                 window.cross(&mut replay);
                 for relogger in &mut slices.reloggers {
                     match window.is_inside() {
-                        true => relogger.keep(&mut replay),
+                        true => relogger.keep(),
                         false => relogger.cut(&mut replay, filter)?,
                     }
                 }
@@ -58,7 +58,7 @@ pub fn slice_each(
             && (plan.certain.is_none() || plan.processes.contains(&running.process))
             && ran.insert(running.process)
         {
-            slices.begin(running.process, selection, &mut replay)?;
+            slices.begin(running.process, selection, &replay)?;
         }
     }
     while let Some(&(process, _)) = slices.files.last() {
@@ -79,7 +79,7 @@ struct Slices<'a> {
 }
 
 impl Slices<'_> {
-    fn begin(&mut self, id: ProcessId, selection: &Selection, replay: &mut Replay) -> Result<()> {
+    fn begin(&mut self, id: ProcessId, selection: &Selection, replay: &Replay) -> Result<()> {
         let Some(process) = replay.processes().get(id) else { return Ok(()) };
         let file = self.outputs.create(process).map_err(Error::output)?;
         let options = Options {
@@ -88,7 +88,7 @@ impl Slices<'_> {
             ..Options::like(replay, format!("{selection} --each"))
         };
         let mut relogger = Relogger::new(replay, duplicate(&file)?, options)?;
-        relogger.keep(replay);
+        relogger.keep();
         self.files.push((id, file));
         self.reloggers.push(relogger);
         Ok(())

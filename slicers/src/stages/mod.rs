@@ -52,7 +52,7 @@ pub fn prune(input: &Reader, output: &File, progress: &mut dyn Progress) -> Resu
     let options = Options { context: true, ..Options::like(&replay, "prune") };
     let mut relogger = Relogger::new(&replay, duplicate(output)?, options)?;
     progress.begin(Task::Writing, input.summary().extent());
-    relogger.keep(&mut replay);
+    relogger.keep();
     while relogger.run(&mut replay, u64::MAX, &mut Unobserved)? != Stop::End {
         progress.advance(replay.time());
     }

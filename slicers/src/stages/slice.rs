@@ -110,11 +110,11 @@ impl<'a> Pass<'a> {
     }
 
     /// A slice of processes begins when the first of them exists.
-    fn keep_if_wanted(&mut self, relogger: &mut Relogger) {
+    fn keep_if_wanted(&self, relogger: &mut Relogger) {
         let table = self.replay.processes();
         let exists = self.remaining.iter().any(|&id| table.get(id).is_some());
         if self.window.is_inside() && (exists || self.processes.is_empty()) {
-            relogger.keep(&mut self.replay);
+            relogger.keep();
         }
     }
 

@@ -12,11 +12,6 @@ impl Origin {
     pub fn new(number: usize) -> Self {
         Self(number.min(Self::SEVERAL.0.into()) as u16)
     }
-
-    /// The source's number, if it is a single one.
-    pub fn number(self) -> Option<usize> {
-        (self != Self::SEVERAL).then_some(self.0.into())
-    }
 }
 
 /// How a byte relates to its origin. Where two meet, the later in this list wins.

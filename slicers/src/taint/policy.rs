@@ -47,7 +47,7 @@ pub struct Policy {
     /// Whether lengths and addresses that depend on tainted bytes stay tainted.
     ///
     /// If they do, one `malloc` of a secret's length taints the heap's pointers, and through them
-    /// all that the program goes on to do. If not, they become [`Grade::Position`].
+    /// all that the program goes on to do. If not, they lose their taint soon.
     pub follow_addresses: bool,
 }
 

@@ -223,14 +223,14 @@ fn thousands_of_gaps_at_exact_counts_replay_and_can_be_sliced() {
             let options = Options::like(&replay, "gaps");
             let mut relogger =
                 Relogger::new(&replay, File::create(&path).unwrap(), options).unwrap();
-            relogger.keep(&mut replay);
+            relogger.keep();
             loop {
                 let limit = replay.count() + (1 << random.u32(..15));
                 match (relogger.run(&mut replay, limit, filter).unwrap(), random.u8(..200)) {
                     (Stop::End, _) => break,
                     (_, 0) => relogger.cut(&mut replay, filter).unwrap(),
                     (_, 1..80) => relogger.skip(&mut replay, filter).unwrap(),
-                    _ => relogger.keep(&mut replay),
+                    _ => relogger.keep(),
                 }
             }
             let totals = relogger.finish(&mut replay, filter).unwrap();
