@@ -45,6 +45,9 @@ pub struct ServerArgs {
 }
 
 impl ServerArgs {
+    /// What clap calls the options.
+    pub const IDS: [&str; 3] = ["sysroot", "process", "checkpoint_memory"];
+
     /// The same options, for another run of relog.
     pub fn words(&self) -> Vec<OsString> {
         let sysroot = self.sysroot.iter().flat_map(|folder| ["--sysroot".into(), folder.into()]);

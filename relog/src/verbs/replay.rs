@@ -17,6 +17,7 @@ use crate::{
 /// Run a recording again, printing the guest's output
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  relog replay vm.rec\n  relog replay crash.rec --gdb 1234")]
+#[command(group = clap::ArgGroup::new("serving").multiple(true).requires("gdb").args(ServerArgs::IDS))]
 pub struct Args {
     /// The recording
     file: PathBuf,

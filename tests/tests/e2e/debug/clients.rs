@@ -99,6 +99,7 @@ fn what_is_missing_is_named() {
     relog!["debug", nowhere].fails(1, "nowhere");
     relog!["debug", *TOUR, "--sysroot", nowhere].fails(1, "nowhere");
     relog!["replay", RECORDING.path, "--gdb", "stdio", "--process", "tour"].fails(1, "relog slice");
+    relog!["replay", *TOUR, "--process", "tour"].fails(2, "--gdb");
     let (_server, address) = serve(&TOUR);
     relog!["replay", *TOUR, "--gdb", address].fails(1, &format!("cannot listen on {address}"));
 }
