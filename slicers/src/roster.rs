@@ -83,10 +83,4 @@ impl Roster {
         self.parked = Arc::default();
         self.spaces = Arc::default();
     }
-
-    /// The pid and name of the process that runs, or did last.
-    pub fn describe_running(&self) -> Option<String> {
-        let process = self.table.get(self.table.running()?.process)?;
-        Some(format!("{} ({})", process.id.pid, process.name))
-    }
 }

@@ -35,6 +35,11 @@ pub struct Process {
 }
 
 impl Process {
+    /// Its pid and its name, for a message.
+    pub fn label(&self) -> String {
+        format!("{} ({})", self.id.pid, self.name)
+    }
+
     /// The mapping that holds `address`.
     pub fn mapping_at(&self, address: u64) -> Option<&Mapping> {
         let (_, mapping) = self.mappings.range(..=address).next_back()?;
@@ -176,6 +181,11 @@ impl ProcessTable {
     /// The thread that runs in user mode, or that did last.
     pub fn running(&self) -> Option<RunningThread> {
         self.running
+    }
+
+    /// That thread's process.
+    pub fn last_running(&self) -> Option<&Process> {
+        self.get(self.running?.process)
     }
 
     /// `roots` and every process that descends from one of them.

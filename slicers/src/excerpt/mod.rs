@@ -6,6 +6,7 @@
 //!
 //! After the first chunk, the payloads in file order are one stream of [`Record`]s.
 
+mod check;
 mod cursor;
 mod inject;
 mod player;
@@ -16,8 +17,9 @@ mod tables;
 mod tests;
 mod writer;
 
+pub(crate) use check::{Check, MemorySum, RegisterCheck};
 pub(crate) use player::{Player, Saved};
-pub(crate) use record::{Check, Edit, OUTPUT_RANGES, Record, Start, user_system};
+pub(crate) use record::{Edit, OUTPUT_RANGES, Record, Start, user_system};
 pub use survey::survey;
 pub(crate) use tables::FIRST_DATA_FRAME;
 pub(crate) use writer::{ExcerptWriter, When};

@@ -1,13 +1,14 @@
 //! What an excerpt can say. Nothing else reaches a stage's output.
 
 use relog_cpu::bits::cr4;
-use relog_cpu::{Frame, PhysAddr, Profile, Registers, System, Trap, VirtAddr};
+use relog_cpu::{Frame, PhysAddr, Profile, System, Trap, VirtAddr};
 use relog_introspect::{ProcessEvent, SpaceId, Tid};
 use relog_recording::at_most;
 use serde::{Deserialize, Serialize};
 
+use super::{Check, MemorySum};
 use crate::Stream;
-use crate::registers::{Delta, NAMES};
+use crate::registers::Delta;
 
 /// The most ranges in a [`Record::Output`].
 pub(crate) const OUTPUT_RANGES: usize = 256;
@@ -46,10 +47,10 @@ pub(crate) enum Record<'a> {
     /// Something happens to a process.
     Process(ProcessEvent),
     /// The state must be this one.
-    Check(Check),
+    Check(Box<Check>),
     /// Add this to the memory fingerprint of each later check. It stands for the pages that went
     /// into the snapshot or stitch after those checks were written.
-    Bias(u64),
+    Bias(Box<MemorySum>),
     /// Instructions are missing here, and so is this much time.
     Gap { nanos: u64 },
     /// Machine level: the processor's registers change.
@@ -95,58 +96,6 @@ pub(crate) enum Edit<'a> {
     Map { space: SpaceId, page: VirtAddr, frame: Option<Frame> },
     /// Process level: an address space is gone.
     Drop(SpaceId),
-}
-
-/// Fingerprints of the known state.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Check {
-    /// Of RAM, without a process slice's page tables and without the bias.
-    #[serde(with = "postcard::fixint::le")]
-    pub memory: u64,
-    /// Absent while no kept thread runs.
-    pub registers: Option<RegisterCheck>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct RegisterCheck {
-    /// The registers that count as reset.
-    pub hidden: u64,
-    #[serde(with = "postcard::fixint::le")]
-    pub fingerprint: u64,
-    /// A byte for each general register and for `rip`, to name those that differ.
-    pub short_hashes: [u8; NAMES.len()],
-}
-
-impl Check {
-    pub fn new(memory: u64, registers: Option<(&Registers, relog_cpu::RegisterSet)>) -> Self {
-        let registers = registers.map(|(registers, hidden)| {
-            let registers = crate::registers::scrubbed(registers, hidden);
-            RegisterCheck {
-                hidden: hidden.0,
-                fingerprint: registers.fingerprint(),
-                short_hashes: relog_vmm::event::Check::short_hashes(&registers),
-            }
-        });
-        Self { memory, registers }
-    }
-
-    /// What differs, if anything does.
-    pub fn difference(&self, other: &Self) -> Option<String> {
-        let mut parts = Vec::new();
-        if let (Some(one), Some(other)) = (&self.registers, &other.registers)
-            && one != other
-        {
-            let differs = |&i: &usize| one.short_hashes[i] != other.short_hashes[i];
-            parts.extend((0..NAMES.len()).filter(differs).map(|i| NAMES[i]));
-            if parts.is_empty() {
-                parts.push("the registers");
-            }
-        }
-        if self.memory != other.memory {
-            parts.push("memory");
-        }
-        (!parts.is_empty()).then(|| format!("there is a difference in {}", parts.join(", ")))
-    }
 }
 
 /// The part of the system state that a process can see, with nothing of the kernel.

@@ -51,7 +51,7 @@ impl Tables {
         frame: Option<Frame>,
     ) -> Result<()> {
         let entry_in =
-            |table: Frame, level: u32| table.address() + (page.0 >> (12 + 9 * level)) % ENTRIES * 8;
+            |table: Frame, level: u32| table.address() + (page.0 >> shift(level)) % ENTRIES * 8;
         let mut table = self.create(space)?;
         for level in (1..LEVELS).rev() {
             let entry = entry_in(table, level);
@@ -108,6 +108,26 @@ impl Tables {
         memory.write(at, bytes);
         self.fingerprint = self.fingerprint.wrapping_add(hash(memory));
     }
+}
+
+/// The lowest page at which the tables under `root` have a frame.
+pub(super) fn page_of(memory: &Memory, root: Frame, frame: Frame) -> Option<VirtAddr> {
+    fn search(memory: &Memory, table: Frame, level: u32, frame: Frame) -> Option<u64> {
+        (0..ENTRIES).find_map(|index| {
+            let next = target(memory, table.address() + index * 8)?;
+            let within = match level {
+                0 => (next == frame).then_some(0),
+                _ => search(memory, next, level - 1, frame),
+            };
+            Some(index << shift(level) | within?)
+        })
+    }
+    search(memory, root, LEVELS - 1, frame).map(VirtAddr)
+}
+
+/// The binary logarithm of what one entry maps, in a table this far above the lowest.
+fn shift(level: u32) -> u32 {
+    PAGE_SIZE.ilog2() + ENTRIES.ilog2() * level
 }
 
 fn target(memory: &Memory, entry: PhysAddr) -> Option<Frame> {

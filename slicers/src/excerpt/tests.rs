@@ -1,10 +1,10 @@
-//! The player on excerpts that are written by hand, whole and damaged.
+//! The player on excerpts that are put together record by record, whole and damaged.
 
 use relog_cpu::{Frame, Profile, RegisterSet, Registers, Trap, Unobserved, VirtAddr, gpr};
 use relog_introspect::{Change, ProcessEvent, ProcessId, SpaceId, Tid};
 use relog_recording::{Effort, Header, Kind, Level, Origin, Reader, Summary, Writer, encode};
 
-use super::{Check, Edit, FIRST_DATA_FRAME, Record, Start};
+use super::{Check, Edit, FIRST_DATA_FRAME, MemorySum, Record, RegisterCheck, Start};
 use crate::registers::Delta;
 use crate::{Error, Replay, Stop, Stream, verify};
 
@@ -25,7 +25,9 @@ fn payload(sum: u64, instructions: u64) -> Vec<u8> {
     last.gpr[gpr::RBX] = sum;
     let mut page = [0; 4096];
     page[..PROGRAM.len()].copy_from_slice(PROGRAM);
-    let memory = relog_cpu::page_fingerprint(frame, &page);
+    let mut memory = MemorySum::default();
+    memory.add(frame, relog_cpu::page_fingerprint(frame, &page));
+    let check = |registers| Record::Check(Box::new(Check { memory, registers }));
     let records = [
         event(Change::Started { parent: None, name, program, threads, since: None }),
         Record::Edit(Edit::Page { frame, bytes: PROGRAM }),
@@ -34,9 +36,9 @@ fn payload(sum: u64, instructions: u64) -> Vec<u8> {
         event(Change::Running { thread, space }),
         Record::Resume(Delta::new(&Registers::default(), none, &first, none)),
         Record::Advance { instructions: 1, nanos: 0 },
-        Record::Check(Check::new(memory, None)),
+        check(None),
         Record::Advance { instructions: instructions - 1, nanos: 500 },
-        Record::Check(Check::new(memory, Some((&last, none)))),
+        check(Some(RegisterCheck::new(&last, none))),
         Record::Enter { trap: Trap::Syscall, flags: 0, raised: true },
         Record::Edit(Edit::Forget { frame, offset: 15, length: 1 }),
         Record::Output { stream: Stream::Stdout, ranges: vec![(frame.address() + 14, 2)] },

@@ -8,9 +8,10 @@
 use std::fs::File;
 use std::mem;
 
+use relog_cpu::Frame;
 use relog_recording::{Effort, Header, Kind, Level, Summary, Writer, encode};
 
-use super::{Edit, Record, Start};
+use super::{Edit, MemorySum, Record, Start};
 use crate::{Error, Instant, Result};
 
 /// A chunk ends with the first record past this size.
@@ -46,7 +47,7 @@ struct Opening {
     /// Chunks of events, with their times.
     waiting: Vec<(u64, Vec<u8>)>,
     /// What the opening's late additions add to the fingerprint of memory.
-    bias: u64,
+    bias: MemorySum,
 }
 
 impl ExcerptWriter {
@@ -78,8 +79,8 @@ impl ExcerptWriter {
     pub fn open(&mut self) {
         self.seal();
         self.end_chunk();
-        let (records, waiting) = Default::default();
-        self.opening = Some(Opening { time: self.now.time, records, waiting, bias: 0 });
+        let (records, waiting, bias) = Default::default();
+        self.opening = Some(Opening { time: self.now.time, records, waiting, bias });
     }
 
     pub fn is_open(&self) -> bool {
@@ -96,10 +97,10 @@ impl ExcerptWriter {
         self.records
     }
 
-    /// Adds to the bias of an open opening.
-    pub fn add_bias(&mut self, change: u64) {
+    /// Adds a change in a frame's hash to the bias of an open opening.
+    pub fn add_bias(&mut self, frame: Frame, change: u64) {
         if let Some(opening) = &mut self.opening {
-            opening.bias = opening.bias.wrapping_add(change);
+            opening.bias.add(frame, change);
         }
     }
 
@@ -167,7 +168,7 @@ impl ExcerptWriter {
         let Some(Opening { time, mut records, waiting, bias }) = self.opening.take() else {
             return;
         };
-        let result = encode(&Record::Bias(bias), &mut records)
+        let result = encode(&Record::Bias(Box::new(bias)), &mut records)
             .and_then(|()| self.file.append(Kind::Memory, time, &records))
             .and_then(|_| {
                 waiting.into_iter().try_for_each(|(time, events)| {

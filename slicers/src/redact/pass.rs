@@ -9,7 +9,7 @@ use relog_recording::{Level, Reader};
 use super::censor::{Censor, contains};
 use super::find::{Finder, Matcher, Place, Sighting};
 use super::origins::{Origins, Suspect};
-use super::report::{Culprit, Cut, Report, last_process};
+use super::report::{Culprit, Cut, Report};
 use super::{Options, RedactError, Secrets};
 use crate::taint::{Grade, Label, Next, Origin, Span, Tracker};
 use crate::{Progress, Relogger, Replay, Stop};
@@ -177,8 +177,9 @@ impl<'a> Pass<'a> {
             (None, true) => replay.step(censor),
             (None, false) => replay.run(limit, censor),
         }?;
-        let touched =
-            step && censor.tracker.end_step(replay.cpu(), last_process(replay)) == Some(true);
+        let touched = step
+            && censor.tracker.end_step(replay.cpu(), replay.processes().last_running())
+                == Some(true);
         let count = replay.count();
         // A kept delivery may write its frame over tainted bytes, which needs no cut.
         let touched = touched && cutting;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use relog_introspect::{Process, Text};
+use relog_introspect::Text;
 
 use super::Presence;
 use super::find::Matcher;
@@ -19,14 +19,9 @@ pub struct Culprit {
 
 impl Culprit {
     pub(super) fn of(replay: &Replay) -> Option<Self> {
-        let process = last_process(replay)?;
+        let process = replay.processes().last_running()?;
         Some(Self { pid: process.id.pid, name: process.name.clone() })
     }
-}
-
-/// The process that runs, or that the kernel has last run.
-pub(super) fn last_process(replay: &Replay) -> Option<&Process> {
-    replay.processes().get(replay.processes().running()?.process)
 }
 
 /// Cuts that follow each other closely in one process.

@@ -12,7 +12,7 @@ use relog_recording::Level;
 
 use super::ledger::{Hint, Need};
 use super::{Filter, Phase, Relogger, hidden_registers, input};
-use crate::excerpt::{Check, OUTPUT_RANGES, Record};
+use crate::excerpt::{Check, OUTPUT_RANGES, Record, RegisterCheck};
 use crate::registers::scrubbed;
 use crate::roster::Parked;
 use crate::{Output, Replay, Stop, Stream};
@@ -218,8 +218,10 @@ impl Relogger {
 
     pub(super) fn check(&mut self, replay: &Replay, filter: &dyn Filter) {
         let memory = self.ledger.fingerprint(input(replay, filter));
-        let registers = (replay.cpu().registers(), hidden_registers(replay, filter));
-        self.push(&Record::Check(Check::new(memory, self.is_executing().then_some(registers))));
+        let hidden = hidden_registers(replay, filter);
+        let registers =
+            self.is_executing().then(|| RegisterCheck::new(replay.cpu().registers(), hidden));
+        self.push(&Record::Check(Box::new(Check { memory, registers })));
         self.checked = (self.ledger.out.now.count, self.ledger.out.records());
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use relog_cpu::{Cpu, Trap, VirtAddr};
 use relog_devices::Transcript;
-use relog_introspect::{ProcessEvent, Profile, Tracker};
+use relog_introspect::{Process, ProcessEvent, Profile, Tracker};
 use relog_recording::Reader;
 use relog_vmm::{Replayer, Stop as MachineStop};
 
@@ -106,7 +106,7 @@ impl Original {
             } else {
                 self.replayer.run(pace.limit, observer)
             };
-            let stop = stop.map_err(|source| self.failure(source))?;
+            let stop = stop.map_err(|source| self.failure(source, &scene.roster))?;
             // Whatever a device wrote is reported before another instruction runs.
             let unreported = (!scene.injected.is_empty()).then_some(Stop::Input);
             if let Some(stop) = self.convert(stop).or(unreported) {
@@ -169,10 +169,18 @@ impl Original {
     }
 
     /// Names the process, which costs nothing until the replay has failed.
-    fn failure(&self, source: relog_vmm::Error) -> Error {
-        let mut roster = Roster::default();
-        self.find_processes(&mut roster, true);
-        Error::Machine { source: Box::new(source), process: roster.describe_running() }
+    fn failure(&self, source: relog_vmm::Error, followed: &Roster) -> Error {
+        let (cpu, mut roster) = (self.replayer.cpu(), Roster::default());
+        let tracker = self.find_processes(&mut roster, true);
+        // The kernel idles, and runs its own threads, on the page tables of the last process.
+        let lent_page_tables = || {
+            let (tracker, in_use) = (tracker?, Some(cpu.system().page_tables()));
+            let mut processes = roster.table().processes().iter();
+            processes.find(|process| tracker.page_tables(cpu.ram(), process.id) == in_use)
+        };
+        let process = roster.table().last_running().or_else(lent_page_tables);
+        let process = process.or(followed.table().last_running());
+        Error::Machine { source: Box::new(source), process: process.map(Process::label) }
     }
 }
 

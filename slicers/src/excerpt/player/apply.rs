@@ -56,7 +56,7 @@ impl Player {
             }
             Record::Process(event) => return Ok(Some(Stop::Process(event))),
             Record::Check(check) => self.check(&check, scene)?,
-            Record::Bias(bias) => self.progress.bias = bias,
+            Record::Bias(bias) => self.progress.bias = *bias,
             Record::Gap { nanos } => {
                 self.progress.due = Some(Due::Gap { nanos });
                 let start = self.progress.target.time;

@@ -12,7 +12,7 @@ use relog_recording::{Kind, Level, Reader};
 use super::cursor::Cursor;
 use super::inject::Address;
 use super::tables::Tables;
-use super::{FIRST_DATA_FRAME, Record, Start};
+use super::{FIRST_DATA_FRAME, MemorySum, Record, Start};
 use crate::replay::scene::{Pace, Plain, Scene, Watcher, Watching};
 use crate::{Error, Instant, Result, Stop};
 
@@ -37,7 +37,7 @@ struct Progress {
     /// What the last stop announced, and the next count does.
     due: Option<Due>,
     matched: Instant,
-    bias: u64,
+    bias: MemorySum,
     tables: Arc<Tables>,
     address: Option<Address>,
 }
@@ -87,7 +87,7 @@ impl Player {
             time,
             due: None,
             matched: start,
-            bias: 0,
+            bias: MemorySum::default(),
             tables: Arc::default(),
             address: None,
         };

@@ -6,7 +6,6 @@ use rustc_hash::FxHashMap;
 
 use super::{Origins, Seed, WINDOW, Wanted};
 use crate::redact::censor::contains;
-use crate::redact::report::last_process;
 use crate::taint::effect::{Effect, Link, Source};
 use crate::taint::stepper::Stepper;
 use crate::taint::{Cell, Grade, Label, Next, Span};
@@ -75,7 +74,7 @@ pub(super) fn walk(
             let now = replay.count();
             next = next.after(&replay, &stop, now != count);
             if let Some(effect) =
-                stepper.end(replay.cpu(), last_process(&replay)).filter(|_| stepping)
+                stepper.end(replay.cpu(), replay.processes().last_running()).filter(|_| stepping)
             {
                 let change = if matches!(stop, Stop::Supplied(..)) {
                     Change::Supplied

@@ -23,7 +23,7 @@ use relog_introspect::SpaceId;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Granularity;
-use crate::excerpt::{Edit, ExcerptWriter, When};
+use crate::excerpt::{Edit, ExcerptWriter, MemorySum, When};
 use held::{Edits, Held};
 pub(super) use input::Input;
 pub(super) use slots::Slots;
@@ -53,8 +53,8 @@ pub(super) struct Ledger {
     last_stores: VecDeque<(Frame, Range<usize>)>,
     last_entries: VecDeque<PhysAddr>,
     /// The sum of the frames' hashes, less the bias of the present opening.
-    fingerprint: u64,
-    bias: u64,
+    fingerprint: MemorySum,
+    bias: MemorySum,
 }
 
 impl Ledger {
@@ -74,8 +74,8 @@ impl Ledger {
             unsettled: Vec::new(),
             last_stores: VecDeque::new(),
             last_entries: VecDeque::new(),
-            fingerprint: 0,
-            bias: 0,
+            fingerprint: MemorySum::default(),
+            bias: MemorySum::default(),
         }
     }
 
@@ -96,7 +96,7 @@ impl Ledger {
     pub fn open(&mut self) {
         self.out.open();
         self.moved.clear();
-        self.fingerprint = self.fingerprint.wrapping_add(mem::take(&mut self.bias));
+        self.fingerprint += mem::take(&mut self.bias);
     }
 
     /// Edits a held frame, and keeps the fingerprint right.
@@ -117,12 +117,12 @@ impl Ledger {
             return;
         }
         if held.unhashed {
-            self.fingerprint = self.fingerprint.wrapping_add(held.rehash(edits.page));
+            self.fingerprint.add(held.slot, held.rehash(edits.page));
         }
         change(held, edits);
         let bias = held.rehash(edits.page);
-        self.bias = self.bias.wrapping_add(bias);
-        self.out.add_bias(bias);
+        self.bias.add(held.slot, bias);
+        self.out.add_bias(held.slot, bias);
     }
 
     /// Notes that something that is not kept is about to write a frame. `replaces_all` says that
@@ -192,14 +192,14 @@ impl Ledger {
         {
             let mut held = entry.remove();
             held.clear(&mut self.out);
-            self.fingerprint = self.fingerprint.wrapping_sub(held.hash);
+            self.fingerprint.add(held.slot, held.hash.wrapping_neg());
             self.slots.give_back(held.slot);
         }
     }
 
     /// The fingerprint of the player's memory, less the bias. Bytes that have become secret are
     /// forgotten first.
-    pub fn fingerprint(&mut self, input: Input) -> u64 {
+    pub fn fingerprint(&mut self, input: Input) -> MemorySum {
         self.pause(input);
         for frame in self.unhashed.drain(..) {
             let Some(held @ Held { unhashed: true, .. }) = self.frames.get_mut(&frame) else {
@@ -212,7 +212,7 @@ impl Ledger {
                 self.moved.insert(frame);
                 self.evictions.push(frame);
             }
-            self.fingerprint = self.fingerprint.wrapping_add(held.rehash(edits.page));
+            self.fingerprint.add(held.slot, held.rehash(edits.page));
         }
         self.fingerprint
     }

@@ -1,6 +1,7 @@
 //! `slice` and `prune`. The tests share one recording, which has a disk and a network client.
 
 mod chains;
+mod divergences;
 mod processes;
 mod refusals;
 mod times;
