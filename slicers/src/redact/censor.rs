@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
-use relog_cpu::{Access, Agent, Frame, Observer, PAGE_SIZE, PhysAddr, Ram, RegisterSet, Verdict};
+use relog_cpu::{Access, Agent, Frame, Observer, PAGE_SIZE, Ram, RegisterSet, Verdict};
 use relog_introspect::{ProcessEvent, Text};
 use rustc_hash::FxHashMap;
 
 use super::find::{FRAGMENT, Finder};
 use super::handover::Handover;
+use super::injections::Injections;
 use super::report::{MASK, masked};
-use crate::taint::{Cell, Label, Shadow, Span, Tracker};
+use crate::taint::{Label, Shadow, Tracker};
 use crate::{ByteSet, Filter, Granularity, Replay};
 
 /// The taint and the search of one pass, as the replay's observer and the relogger's filter.
@@ -19,8 +20,7 @@ pub(super) struct Censor<'a> {
     /// Whether the tracker has stopped the processor.
     pub stopped: bool,
     handover: Option<Handover>,
-    /// Tainted memory that an outside hand is about to write, and what it holds.
-    overwritten: Vec<(PhysAddr, Vec<u8>)>,
+    injections: Injections,
     /// Names and arguments with tainted bytes, and their masked forms.
     texts: FxHashMap<Vec<u8>, Text>,
 }
@@ -28,9 +28,9 @@ pub(super) struct Censor<'a> {
 impl<'a> Censor<'a> {
     /// A recording that is `partial` leaves out some of what moves data.
     pub(super) fn new(tracker: Tracker, finder: Finder<'a>, partial: bool) -> Self {
-        let (overwritten, texts) = Default::default();
+        let (injections, texts) = Default::default();
         let handover = partial.then(Handover::default);
-        Self { tracker, finder, stopped: false, handover, overwritten, texts }
+        Self { tracker, finder, stopped: false, handover, injections, texts }
     }
 
     /// The handover, if there is one, and the shadow that it works on.
@@ -40,27 +40,9 @@ impl<'a> Censor<'a> {
 
     /// Relabels what outside hands wrote on the way to the last stop.
     pub(super) fn settle_injections(&mut self, replay: &Replay) {
-        let (cpu, shadow) = (replay.cpu(), &mut self.tracker.shadow);
-        for (at, old) in self.overwritten.drain(..) {
-            let is_write = |cell: &Cell| {
-                let mut writes = replay.injected().iter().filter(|injected| injected.changed);
-                writes.any(|injected| contains(injected.phys, injected.length, *cell))
-            };
-            // A stage may state again what a page holds, tainted bytes and all.
-            for (cell, old) in Span::new(Cell::memory(at), old.len()).cells().zip(old) {
-                if self.handover.is_none() || cell.value(cpu) != old && is_write(&cell) {
-                    shadow.fill(Span::new(cell, 1), Label::CLEAN);
-                }
-            }
-        }
-        for injected in replay.injected() {
-            if let Some(from) = injected.copied_from {
-                for offset in 0..injected.length as u64 {
-                    let label = shadow.label(Cell::memory(from + offset));
-                    shadow.fill(Span::new(Cell::memory(injected.phys + offset), 1), label);
-                }
-            }
-            self.handover.iter().for_each(|handover| handover.inject(cpu, shadow, injected));
+        match &self.handover {
+            Some(handover) => self.injections.settle(replay, &mut self.tracker.shadow, handover),
+            None => self.injections.clear_labels(&mut self.tracker.shadow),
         }
     }
 
@@ -104,11 +86,6 @@ impl<'a> Censor<'a> {
     }
 }
 
-/// Whether the cell is one of the `length` bytes from `start`.
-pub(super) fn contains(start: PhysAddr, length: usize, cell: Cell) -> bool {
-    cell.address().is_some_and(|at| at.0.wrapping_sub(start.0) < length as u64)
-}
-
 /// The starts of the windows of `width` bytes that may hold a tainted byte.
 fn tainted_windows(
     labels: &[Label; PAGE_SIZE],
@@ -127,9 +104,7 @@ impl Observer for Censor<'_> {
         let search = self.finder.access(ram, access, taint != Verdict::Cache);
         self.stopped |= taint == Verdict::Stop;
         if access.agent == Agent::Device && taint != Verdict::Cache {
-            let mut old = vec![0; access.length];
-            ram.read(access.phys, &mut old);
-            self.overwritten.push((access.phys, old));
+            self.injections.note(ram, access);
         }
         match (taint, search) {
             (Verdict::Stop, _) | (_, Verdict::Stop) => Verdict::Stop,

@@ -2,40 +2,81 @@
 //!
 //! There are no instructions to follow there, so values are recognised when they come back.
 
-use relog_cpu::{Cpu, PAGE_SIZE, Registers};
-use relog_introspect::Tid;
+use relog_cpu::{Cpu, PAGE_SIZE, Registers, Trap, gpr};
+use relog_introspect::abi::{self, Sysno};
+use relog_introspect::{Change, ProcessEvent, Tid};
 use rustc_hash::FxHashMap;
 
 use super::find::{FRAGMENT, is_distinctive};
-use crate::Injected;
 use crate::taint::cell::{layout, register_bytes};
 use crate::taint::{Cell, Grade, Label, RegisterLabels, Shadow, Span};
+use crate::{Injected, Stop};
 
 const MOST_VALUES: usize = 1 << 21;
+
+/// Registers with some taint, as a thread left them.
+#[derive(Clone)]
+struct Departure {
+    registers: Registers,
+    labels: RegisterLabels,
+    /// Whether the thread may be making a new one, which starts with these registers.
+    may_create: bool,
+}
 
 /// Tainted values that went out of sight.
 #[derive(Default)]
 pub(super) struct Handover {
-    /// The registers of each thread that left with tainted ones; of the machine under `None`.
-    threads: FxHashMap<Option<Tid>, Option<Box<(Registers, RegisterLabels)>>>,
-    /// The thread that left last, which a new thread has its registers from.
+    /// What each thread may come back with; the machine under `None`. For a thread that has not run
+    /// yet, that is what any of its possible creators left.
+    threads: FxHashMap<Option<Tid>, Vec<Departure>>,
+    /// The thread that left last, which stands in for the creator of one that was made in a gap.
     last: Option<Tid>,
     values: FxHashMap<[u8; FRAGMENT], Label>,
 }
 
 impl Handover {
-    /// Call when `thread` goes out of sight. Its registers keep their taint until [`Self::resume`].
-    pub(super) fn suspend(&mut self, cpu: &Cpu, shadow: &mut Shadow, thread: Option<Tid>) {
+    /// Call when `thread` goes out of sight at `stop`. Its registers keep their taint until
+    /// [`Self::resume`].
+    pub(super) fn suspend(
+        &mut self,
+        cpu: &Cpu,
+        shadow: &mut Shadow,
+        thread: Option<Tid>,
+        stop: &Stop,
+    ) {
         shadow.visit_grown(|frame, labels| {
             cpu.ram().page(frame).into_iter().for_each(|page| self.remember(page, labels));
         });
-        let tainted = shadow.registers().iter().any(|label| label.is_tainted());
-        if tainted {
-            self.remember(&register_bytes(cpu.registers()), shadow.registers());
+        let mut departures = Vec::new();
+        if shadow.registers().iter().any(|label| label.is_tainted()) {
+            let (registers, labels) = (cpu.registers().clone(), *shadow.registers());
+            self.remember(&register_bytes(&registers), &labels);
+            let may_create = match stop {
+                Stop::Entering(Trap::Syscall) => matches!(
+                    abi::system_call(&registers),
+                    Some(Sysno::fork | Sysno::vfork | Sysno::clone | Sysno::clone3)
+                ),
+                Stop::Entering(_) => false,
+                _ => true,
+            };
+            departures.push(Departure { registers, labels, may_create });
         }
-        let saved = tainted.then(|| Box::new((cpu.registers().clone(), *shadow.registers())));
-        self.threads.insert(thread, saved);
+        self.threads.insert(thread, departures);
         self.last = thread;
+    }
+
+    /// Call for each event of a process slice. By the time that a new thread runs, its creator may
+    /// have gone on and wiped the registers that it handed down.
+    pub(super) fn note_event(&mut self, event: &ProcessEvent) {
+        let new = match &event.change {
+            Change::Started { threads, since: None, .. } => &threads[..],
+            Change::ThreadStarted(thread) => std::slice::from_ref(thread),
+            _ => return,
+        };
+        let creators = self.threads.values().flatten().filter(|departure| departure.may_create);
+        let heritage: Vec<_> =
+            creators.map(|creator| Departure { may_create: false, ..creator.clone() }).collect();
+        self.threads.extend(new.iter().map(|&thread| (Some(thread), heritage.clone())));
     }
 
     fn remember(&mut self, bytes: &[u8], labels: &[Label]) {
@@ -50,24 +91,20 @@ impl Handover {
     /// Call when `thread` is in sight again. Registers that it left with are as tainted as then.
     pub(super) fn resume(&mut self, cpu: &Cpu, shadow: &mut Shadow, thread: Option<Tid>) {
         let now = register_bytes(cpu.registers());
-        let labels = shadow.registers_mut();
-        labels.fill(Label::CLEAN);
-        let saved = self.threads.get(&thread).or_else(|| self.threads.get(&self.last));
-        if let Some((registers, old_labels)) = saved.and_then(Option::as_deref) {
+        shadow.registers_mut().fill(Label::CLEAN);
+        let departures = self.threads.get(&thread).or_else(|| self.threads.get(&self.last));
+        for Departure { registers, labels, .. } in departures.into_iter().flatten() {
             let old = register_bytes(registers);
-            labels[layout::X87_STATUS..].copy_from_slice(&old_labels[layout::X87_STATUS..]);
-            for word in (0..layout::X87_STATUS).step_by(8).map(|at| at..at + 8) {
-                if old[word.clone()] == now[word.clone()] {
-                    labels[word.clone()].copy_from_slice(&old_labels[word]);
-                }
+            // The flags and the x87 status have no bytes to compare, so they count as unchanged.
+            let word =
+                |bytes: &[u8], index: usize| bytes.as_chunks::<8>().0.get(index / 8).copied();
+            for index in (0..layout::END).filter(|&index| word(&old, index) == word(&now, index)) {
+                shadow.add(Cell::register(index), labels[index]);
             }
-            // `syscall` leaves the flags in r11.
-            let flags = shadow.join(Span::FLAGS);
-            Span::gpr(relog_cpu::gpr::R11)
-                .part(0, 2)
-                .cells()
-                .for_each(|cell| shadow.add(cell, flags));
         }
+        // `syscall` leaves the flags in r11.
+        let flags = shadow.join(Span::FLAGS);
+        Span::gpr(gpr::R11).part(0, 2).cells().for_each(|cell| shadow.add(cell, flags));
         self.recognise(&now, |index, label| shadow.add(Cell::register(index), label));
     }
 

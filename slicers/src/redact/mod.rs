@@ -9,6 +9,7 @@ mod audit;
 mod censor;
 mod find;
 mod handover;
+mod injections;
 mod origins;
 mod pass;
 mod preset;

@@ -6,7 +6,7 @@ use relog_cpu::Trap;
 use relog_introspect::Text;
 use relog_recording::{Level, Reader};
 
-use super::censor::{Censor, contains};
+use super::censor::Censor;
 use super::find::{Finder, Matcher, Place, Sighting};
 use super::origins::{Origins, Suspect};
 use super::report::{Culprit, Cut, Report};
@@ -241,10 +241,13 @@ impl<'a> Pass<'a> {
         if let Stop::Process(event) = stop {
             let ram = self.replay.cpu().ram();
             event.clone().change.visit_text(|text| self.censor.examine(ram, text));
+            if let Some((handover, _)) = self.censor.handover().filter(|_| is_slice) {
+                handover.note_event(event);
+            }
         }
         let leaves = self.next == Next::Absence && matches!(stop, Stop::Entering(_) | Stop::Gap(_));
         if let Some((handover, shadow)) = self.censor.handover().filter(|_| leaves) {
-            handover.suspend(self.replay.cpu(), shadow, thread);
+            handover.suspend(self.replay.cpu(), shadow, thread, stop);
         }
 
         if self.censor.finder.matcher.is_full() || self.suspects.len() > MOST_SUSPECTS {
@@ -283,9 +286,9 @@ impl<'a> Pass<'a> {
                 self.censor.tracker.shadow.add(spot.cell, Label::new(origin, Grade::Copy));
             }
             let is_new = match spot.cell.address() {
-                Some(_) => injected.iter().any(|each| {
-                    each.copied_from.is_none() && contains(each.phys, each.length, spot.cell)
-                }),
+                Some(_) => {
+                    injected.iter().any(|each| each.copied_from.is_none() && spot.cell.is_in(each))
+                }
                 None => registers_are_new,
             };
             // A marked buffer's unused zeros have no past that matters.

@@ -6,6 +6,7 @@ use std::ops::Range;
 use iced_x86::Register;
 use relog_cpu::{Cpu, PAGE_SIZE, PhysAddr, Registers, VirtAddr};
 
+use crate::Injected;
 use crate::registers::NAMES;
 
 /// Where each register lies among the register cells.
@@ -59,6 +60,11 @@ impl Cell {
     /// The physical address, if the byte is in RAM.
     pub fn address(self) -> Option<PhysAddr> {
         (self.0 < Self::REGISTERS).then_some(PhysAddr(self.0))
+    }
+
+    /// Whether the byte is one of those that were injected.
+    pub fn is_in(self, injected: &Injected) -> bool {
+        self.address().is_some_and(|at| at.0.wrapping_sub(injected.phys.0) < injected.length as u64)
     }
 
     /// What the byte holds now; zero for flags and for memory that is not there.

@@ -5,7 +5,6 @@ use relog_recording::{Level, Reader};
 use rustc_hash::FxHashMap;
 
 use super::{Origins, Seed, WINDOW, Wanted};
-use crate::redact::censor::contains;
 use crate::taint::effect::{Effect, Link, Source};
 use crate::taint::stepper::Stepper;
 use crate::taint::{Cell, Grade, Label, Next, Span};
@@ -140,7 +139,7 @@ impl Walk<'_> {
 
     fn undo(&mut self, count: u64, change: &Change) {
         let from_outside = |cell: &Cell| match change {
-            Change::Memory(injected) => contains(injected.phys, injected.length, *cell),
+            Change::Memory(injected) => cell.is_in(injected),
             _ => cell.address().is_none(),
         };
         match change {

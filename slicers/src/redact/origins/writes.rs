@@ -5,7 +5,6 @@ use relog_recording::Reader;
 use rustc_hash::FxHashMap;
 
 use super::{Origins, Wanted};
-use crate::redact::censor::contains;
 use crate::taint::{Cell, Next};
 use crate::{ByteSet, Error, Progress, Replay, Stop, Task};
 
@@ -109,7 +108,7 @@ pub(super) fn rewind(
 
 /// The byte that the last stop's injections copied to this one.
 fn source(replay: &Replay, cell: Cell) -> Option<Cell> {
-    let injected = replay.injected().iter().find(|each| contains(each.phys, each.length, cell))?;
+    let injected = replay.injected().iter().find(|each| cell.is_in(each))?;
     let from: PhysAddr = injected.copied_from?;
     Some(Cell::memory(from + (cell.address()?.0 - injected.phys.0)))
 }
