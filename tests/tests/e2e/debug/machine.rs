@@ -1,6 +1,13 @@
 //! Whole machines in gdb.
 
+use relog_tests::{Mode, Recording, relog};
+
 use super::{PRUNED, RECORDING, debug, round_time};
+
+/// The seconds that `monitor when` or `monitor goto` printed.
+fn time_in(answer: &str) -> f64 {
+    answer.split([' ', 's']).nth(1).unwrap().parse().unwrap()
+}
 
 #[test]
 fn the_kernel_has_names_and_processes_and_runs_backwards() {
@@ -28,8 +35,7 @@ fn the_kernel_has_names_and_processes_and_runs_backwards() {
         ],
     );
     assert_eq!(answers[5], answers[12]);
-    let time: f64 = answers[0].split([' ', 's']).nth(1).unwrap().parse().unwrap();
-    assert!((time - middle).abs() < 1e-3, "{answers:?}");
+    assert!((time_in(&answers[0]) - middle).abs() < 1e-3, "{answers:?}");
 }
 
 #[test]
@@ -45,4 +51,24 @@ fn a_pruned_machine_has_no_zeros_for_what_it_lacks() {
             ("continue", "the recording has a gap here"),
         ],
     );
+}
+
+#[test]
+fn a_far_jump_starts_from_a_checkpoint_of_the_recording() {
+    let recording = Recording::with(Mode::Auto, |record| {
+        record.args(["--checkpoint-every=500ms", "--", "sleep", "3"])
+    });
+    let far = relog!["info", recording.path, "--json"].json()["duration"].as_f64().unwrap() - 0.2;
+    let answers = debug(
+        &recording.path,
+        &[
+            (&format!("monitor goto {far}"), "time "),
+            ("monitor ps", "init"),
+            ("reverse-continue", "this replay began at"),
+            ("monitor when", "position @0"),
+            ("monitor goto start", "time 0s, position @0"),
+            ("reverse-continue", "nothing earlier is recorded"),
+        ],
+    );
+    assert!(time_in(&answers[0]) >= far && time_in(&answers[3]) > 2.0, "{answers:?}");
 }

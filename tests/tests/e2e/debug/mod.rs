@@ -3,6 +3,7 @@
 mod clients;
 mod machine;
 mod process;
+mod redacted;
 mod symbols;
 mod travel;
 mod walkthrough;
@@ -28,11 +29,11 @@ static LEDGER: LazyLock<PathBuf> = LazyLock::new(|| {
 
 /// Every program of `guests/debug` but the CGI one, each at the path that it has on the host.
 static RECORDING: LazyLock<Recording> = LazyLock::new(|| {
-    let [tour, spin, workers, plugin] =
-        ["tour", "spin", "workers", "plugin"].map(|name| compile(&format!("debug/{name}")));
-    let script = r#""$1"; "$1" "$2" 1; "$3" "$4"; "$5"
+    let [tour, spin, workers, plugin, vault] = ["tour", "spin", "workers", "plugin", "vault"]
+        .map(|name| compile(&format!("debug/{name}")));
+    let script = r#""$1"; "$1" "$2" 1; "$3" "$4"; "$5"; "$6"
         mkdir /tmp/guest-only; cp "$1" /tmp/guest-only/elsewhere; /tmp/guest-only/elsewhere; true"#;
-    let programs = [&tour, &spin, &workers, &plugin, &LEDGER];
+    let programs = [&tour, &spin, &workers, &plugin, &LEDGER, &vault];
     Recording::with(Mode::Auto, |record| {
         let copies = programs.iter().flat_map(|program| [Path::new("--copy"), program]);
         record.args(copies).args(["--", "sh", "-c", script, "sh"]).args(programs)
