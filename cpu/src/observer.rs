@@ -51,6 +51,13 @@ pub enum Verdict {
     /// Go on, and report no more accesses of this kind, by this agent through this virtual page,
     /// until it is evicted. Caching a write caches reads too.
     Cache,
+    /// Like `Cache`, but go on reporting the accesses that touch these offsets of the page.
+    CacheAround {
+        /// The first offset.
+        start: u16,
+        /// The one after the last.
+        end: u16,
+    },
     /// Go on, and report the next access as well.
     Once,
     /// Stop before the instruction, with [`Exit::Stopped`](crate::Exit::Stopped). It counts as

@@ -2,7 +2,7 @@
 //!
 //! A recording is a checkpoint, then batches of events, with further checkpoints between batches.
 
-use relog_cpu::{PhysAddr, Profile, Registers, Sought, State, VirtAddr};
+use relog_cpu::{Bucket, PhysAddr, Profile, Registers, Sketch, Sought, State, VirtAddr};
 use relog_devices::{BoardState, Input};
 use relog_recording::at_most;
 use serde::{Deserialize, Serialize};
@@ -100,6 +100,9 @@ pub struct Check {
     pub fingerprint: Fingerprint,
     /// A short hash of each general register and of `rip`, to name those that differ.
     pub registers: [u8; 17],
+    /// The same for the pages of RAM.
+    #[serde(deserialize_with = "at_most::<{ Sketch::BUCKETS }, _, _>")]
+    pub pages: Vec<Bucket>,
 }
 
 impl Check {

@@ -242,10 +242,12 @@ impl Vm {
         }
     }
 
-    pub(crate) fn check(&mut self) -> Check {
+    /// The state, with this many buckets for naming pages.
+    pub(crate) fn check(&mut self, buckets: usize) -> Check {
         Check {
             fingerprint: self.fingerprint(),
             registers: Check::short_hashes(self.cpu.registers()),
+            pages: self.cpu.memory().sketch().folded(buckets),
         }
     }
 }

@@ -72,16 +72,21 @@ impl Memory {
         }
         let unwatched = kind != Kind::Write || self.before_write(phys, length);
         // The tables that the walk went through may have lost their watch since.
-        if verdict == Verdict::Cache && unwatched && generation == self.tables.generation {
-            let group = self.group(user, virt);
-            if kind == Kind::Fetch {
+        if !unwatched || generation != self.tables.generation {
+            return Ok(phys);
+        }
+        let (group, host) = (self.group(user, virt), self.ram.host_address(frame.address()));
+        match (verdict, kind) {
+            (Verdict::Cache, Kind::Fetch) => {
                 let id = self.prepare_code(virt, frame, user);
                 let blocks = self.blocks(id).as_ptr() as u64;
                 self.tlb.fill_fetch(group, virt, frame, blocks);
-            } else {
-                let host = self.ram.host_address(frame.address());
-                self.tlb.fill_data(group, virt, frame, host, kind == Kind::Write);
             }
+            (Verdict::Cache, _) => self.tlb.fill_data(group, virt, frame, host, need.writes()),
+            (Verdict::CacheAround { start, end }, Kind::Read | Kind::Write) => {
+                self.tlb.fill_around(group, virt, frame, host, need.writes(), [start, end]);
+            }
+            _ => {}
         }
         Ok(phys)
     }

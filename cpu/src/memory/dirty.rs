@@ -1,6 +1,6 @@
 //! Which frames have been written, and the fingerprint of RAM.
 
-use super::Memory;
+use super::{Memory, Sketch};
 use crate::{Frame, PAGE_SIZE, Page};
 use std::sync::LazyLock;
 use twox_hash::XxHash3_64;
@@ -80,11 +80,17 @@ impl Memory {
         self.fingerprint
     }
 
+    /// What names the frames behind a difference in the last [`Self::fingerprint`].
+    pub fn sketch(&self) -> &Sketch {
+        &self.sketch
+    }
+
     /// Brings one frame's share of the fingerprint up to date, and says whether it changed.
     pub(super) fn rehash(&mut self, frame: Frame) -> bool {
         let new = self.ram.page(frame).map_or(0, |page| page_fingerprint(frame, page));
         let old = std::mem::replace(&mut self.frames[frame.0 as usize].hash, new);
         self.fingerprint = self.fingerprint.wrapping_sub(old).wrapping_add(new);
+        self.sketch.update(frame, old, new);
         new != old
     }
 }

@@ -8,6 +8,7 @@ mod access;
 mod code;
 mod dirty;
 mod mirror;
+mod sketch;
 mod tables;
 mod tlb;
 mod walk;
@@ -16,7 +17,8 @@ pub(crate) use access::{Need, Reach};
 pub(crate) use code::{Blocks, CodeId};
 pub use dirty::{Tracker, page_fingerprint};
 pub use mirror::{Loan, Revocation};
-pub(crate) use tlb::column;
+pub use sketch::{Bucket, Sketch};
+pub(crate) use tlb::{HOLED, column};
 pub use walk::Translation;
 
 use crate::coverage::Coverage;
@@ -61,6 +63,7 @@ pub struct Memory {
     mirror: mirror::Mirror,
     dirty: [Vec<Frame>; dirty::SETS],
     fingerprint: u64,
+    sketch: Sketch,
     pub(crate) coverage: Option<Coverage>,
 }
 
@@ -75,6 +78,7 @@ impl Memory {
             mirror: mirror::Mirror::default(),
             dirty: Default::default(),
             fingerprint: 0,
+            sketch: Sketch::default(),
             coverage: None,
             ram,
         })

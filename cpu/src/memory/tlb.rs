@@ -3,13 +3,26 @@
 use crate::address::PAGE_SHIFT;
 use crate::mapping::Mapping;
 use crate::native::Slots;
-use crate::{Error, Frame, VirtAddr};
+use crate::{Error, Frame, PAGE_SIZE, VirtAddr};
 use bytemuck::{Pod, Zeroable};
 use std::mem::offset_of;
 
 const ENTRIES: usize = 1 << 16;
 /// The number of address spaces whose user-mode entries are kept at once.
 pub(crate) const SPACES: usize = 12;
+/// The tag of a page that is cached around a hole is this many pages off, so that its checks miss
+/// in a way that translated code can tell.
+pub(crate) const HOLED: u16 = 2;
+/// The pages of a set that can have a hole at once. The low 16 bits of an address index their room.
+const HOLES: usize = (1 << 16) / PAGE_SIZE;
+
+/// The offsets of a page that its entry does not cover.
+#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+struct Hole {
+    entry: Entry,
+    offsets: [u16; 2],
+}
 
 /// One column of a set. The padding keeps the columns out of each other's cache sets.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -35,6 +48,9 @@ pub(crate) struct Set {
     blocks: Column,
     /// For data and for fetches, the frame's number plus one, or zero if the entry is empty.
     frames: [[u32; ENTRIES]; 2],
+    holes: [Hole; HOLES],
+    /// For each offset of a page with a hole, how many bytes from there are covered, up to 255.
+    room: [[u8; PAGE_SIZE]; HOLES],
 }
 
 /// Where translated code finds the columns, from the stack pointer.
@@ -46,6 +62,7 @@ pub(crate) mod column {
     pub(crate) const ADDEND: i32 = (offset_of!(Set, addend) - SLOTS) as i32;
     pub(crate) const FETCH: i32 = (offset_of!(Set, fetch) - SLOTS) as i32;
     pub(crate) const BLOCKS: i32 = (offset_of!(Set, blocks) - SLOTS) as i32;
+    pub(crate) const ROOM: i32 = (offset_of!(Set, room) - SLOTS) as i32;
     pub(crate) const FETCH_FRAME: i32 = (offset_of!(Set, frames) + 4 * ENTRIES - SLOTS) as i32;
 }
 
@@ -112,9 +129,9 @@ impl Entry {
         usize::from(self.0 as u16)
     }
 
-    /// A tag that no address hits. Zero would be hit from the first page and the last.
+    /// A tag that no address hits. Zero would pass for a hit or a hole in the first pages and the last.
     fn empty_tag(self) -> u64 {
-        if matches!(self.0 as u16, 0 | u16::MAX) { 1 << 27 } else { 0 }
+        if matches!(self.0 as u16, 0..=HOLED | u16::MAX) { 1 << 27 } else { 0 }
     }
 }
 
@@ -137,8 +154,9 @@ impl Tlb {
         };
         for group in Group::all() {
             for lane in [Lane::Data, Lane::Fetch] {
-                tlb.clear(Entry::new(group, lane, VirtAddr(0)));
-                tlb.clear(Entry::new(group, lane, VirtAddr(u64::MAX)));
+                for page in (0..=HOLED).chain([u16::MAX]) {
+                    tlb.clear(Entry::new(group, lane, VirtAddr(u64::from(page) << PAGE_SHIFT)));
+                }
             }
         }
         Ok(tlb)
@@ -182,6 +200,38 @@ impl Tlb {
         set.read.0[entry.index()] = tag(address);
         set.write.0[entry.index()] = if write { tag(address) } else { entry.empty_tag() };
         set.addend.0[entry.index()] = host.wrapping_sub(address.page().0);
+    }
+
+    /// Like [`Self::fill_data`], but for the `offsets` of the page. Reads that are cached stay so.
+    pub(crate) fn fill_around(
+        &mut self,
+        group: Group,
+        address: VirtAddr,
+        frame: Frame,
+        host: u64,
+        write: bool,
+        offsets: [u16; 2],
+    ) {
+        let entry = Entry::new(group, Lane::Data, address);
+        let (hole, number) = (Hole { entry, offsets }, entry.index() % HOLES);
+        let readable = self.data(group, address, false) == Some(frame);
+        let old = std::mem::replace(&mut self.sets[entry.set()].holes[number], hole);
+        if old != hole {
+            self.clear(old.entry);
+            let [start, end] = offsets.map(usize::from);
+            for (offset, room) in self.sets[entry.set()].room[number].iter_mut().enumerate() {
+                let next = if offset < end { start.min(PAGE_SIZE) } else { PAGE_SIZE };
+                *room = next.saturating_sub(offset).min(u8::MAX.into()) as u8;
+            }
+        }
+        self.fill_data(group, address, frame, host, false);
+        let set = &mut self.sets[entry.set()];
+        if !readable {
+            set.read.0[entry.index()] = holed_tag(address);
+        }
+        if write {
+            set.write.0[entry.index()] = holed_tag(address);
+        }
     }
 
     /// Caches a page for fetching; `blocks` is where the host has its table of blocks.
@@ -237,8 +287,10 @@ impl Tlb {
     }
 
     pub(crate) fn drop_page(&mut self, group: Group, address: VirtAddr) {
-        if self.data(group, address, false).is_some() {
-            self.clear(Entry::new(group, Lane::Data, address));
+        let entry = Entry::new(group, Lane::Data, address);
+        let found = self.sets[entry.set()].read.0[entry.index()];
+        if found == tag(address) || found == holed_tag(address) {
+            self.clear(entry);
         }
         if self.fetch(group, address).is_some() {
             self.clear(Entry::new(group, Lane::Fetch, address));
@@ -271,4 +323,8 @@ impl Tlb {
 
 fn tag(address: VirtAddr) -> u64 {
     address.page().0.wrapping_neg()
+}
+
+fn holed_tag(address: VirtAddr) -> u64 {
+    tag(address).wrapping_add(u64::from(HOLED) << PAGE_SHIFT)
 }

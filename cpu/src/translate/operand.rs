@@ -5,7 +5,6 @@ use super::asm::{ADDEND, ADDRESS, Assembler, BUDGET, CALL, Mem, Reg, SCRATCH, SL
 use super::block::{Block, Home, home};
 use super::decode::{Decoded, Simple, Touch};
 use super::expand::KEPT;
-use super::routines::MISS;
 use crate::PAGE_SIZE;
 use crate::coverage::Footstep;
 use crate::gpr::RSP;
@@ -150,7 +149,8 @@ impl Block<'_> {
     }
 
     fn check(&mut self, size: u8, need: Need, distance: u8, span: u8) {
-        LookUp::data(need.writes(), span.max(size - 1)).write(&mut self.out.hot, CALL, MISS);
+        let last = span.max(size - 1);
+        LookUp::data(need.writes(), last).write(&mut self.out.hot, CALL, super::routines::miss(last));
         self.checked_until = 0;
         self.out
             .checks

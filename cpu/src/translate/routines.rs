@@ -3,16 +3,19 @@
 use super::asm::{ADDEND, ADDRESS, Assembler, BUDGET, JRCXZ, Mem, RETURN, Reg, SCRATCH, SLOTS};
 use super::leave;
 use super::operand::LookUp;
+use crate::memory::{HOLED, column};
 use crate::native::{Reason, Slots};
 use std::mem::offset_of;
 
 /// Leaves for the guest address in `ADDRESS`. An empty entry in a table of blocks leads here.
 pub(super) const NO_BLOCK: u32 = 0;
-/// Called when a check has missed. The dispatcher returns to the caller.
-pub(super) const MISS: u32 = 32;
+/// Hands a miss to the dispatcher, which returns to the check.
+const MISS: u32 = 32;
 const STRINGS: u32 = 64;
 const STRING_SIZE: u32 = 256;
-const END: u32 = STRINGS + 8 * STRING_SIZE;
+const MISSES: u32 = STRINGS + 8 * STRING_SIZE;
+const MISS_SIZE: u32 = 48;
+const END: u32 = MISSES + 256 * MISS_SIZE;
 
 /// Inside a routine, the stack pointer is below the slots by the return address.
 const DEPTH: i32 = 8;
@@ -21,6 +24,11 @@ const DEPTH: i32 = 8;
 /// `SCRATCH`. Otherwise it does nothing.
 pub(super) fn string(copies: bool, size: usize) -> u32 {
     STRINGS + (u32::from(copies) << 2 | size.ilog2()) * STRING_SIZE
+}
+
+/// Called when the check of `ADDRESS` and the `last` bytes after it has missed.
+pub(super) fn miss(last: u8) -> u32 {
+    MISSES + u32::from(last) * MISS_SIZE
 }
 
 fn slot(offset: usize) -> Mem {
@@ -47,7 +55,24 @@ pub(super) fn write(code: &mut Assembler) {
         start(code, string(copies, size));
         write_string(code, copies, size);
     }
+    for last in 0..=u8::MAX {
+        start(code, miss(last));
+        write_miss(code, last);
+    }
     start(code, END);
+}
+
+/// Returns at once if the page is cached around a hole that the bytes keep clear of.
+fn write_miss(code: &mut Assembler, last: u8) {
+    code.lea(SCRATCH, Mem::at(SCRATCH, -i32::from(HOLED)));
+    code.jump_unless_zero(MISS);
+    code.mov(SCRATCH, ADDRESS);
+    code.keep_low_word_of_scratch();
+    code.load8(SCRATCH, Mem::indexed(SLOTS, SCRATCH, 0, column::ROOM + DEPTH));
+    code.lea(SCRATCH, Mem::at(SCRATCH, -1 - i32::from(last)));
+    code.shrx(SCRATCH, SCRATCH, BUDGET);
+    code.jump_unless_zero(MISS);
+    code.raw(&[RETURN]);
 }
 
 fn write_string(code: &mut Assembler, copies: bool, size: usize) {

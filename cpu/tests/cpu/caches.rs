@@ -4,7 +4,7 @@ use crate::guest::{CODE, DATA, EXECUTABLE, Guest, WRITABLE};
 use relog_cpu::bits::{pte, vector};
 use relog_cpu::gpr::{RAX, RBX, RCX, RDI, RSI};
 use relog_cpu::{
-    Access, Agent, Exit, Frame, Kind, Observer, Ram, RegisterSet, Sought, Tracker, Trap,
+    Access, Agent, Exit, Frame, Kind, Observer, Ram, RegisterSet, Sketch, Sought, Tracker, Trap,
     Unobserved, Verdict, VirtAddr,
 };
 
@@ -154,4 +154,49 @@ fn an_observer_sees_each_uncached_write_and_can_stop_one() {
     let mut guest = guest(COUNT_IN_MEMORY);
     assert_eq!(guest.cpu.run(u64::MAX, &mut StopAt(100)), Exit::Stopped);
     assert_eq!((guest.cpu.count(), guest.cpu.ram().word(Frame(50).address())), (297, Some(99)));
+}
+
+#[test]
+fn a_page_is_cached_around_a_hole() {
+    #[derive(Default)]
+    struct Around(Vec<usize>);
+    impl Observer for Around {
+        fn access(&mut self, _: &Ram, access: &Access) -> Verdict {
+            if (access.agent, access.kind) != (Agent::User, Kind::Write) {
+                return Verdict::Cache;
+            }
+            self.0.push(access.virt.offset());
+            Verdict::CacheAround { start: 500, end: 502 }
+        }
+    }
+    for swapped in [false, true] {
+        // l: inc dword [rdi]; inc rdi; loop l; int3
+        let (mut guest, mut seen) = (guest(b"\xff\x07\x48\xff\xc7\xe2\xf9\xcc"), Around::default());
+        if swapped {
+            guest.cpu.swap_check_form();
+        }
+        guest.cpu.run(300, &mut seen);
+        guest.map(DATA, Frame(51), WRITABLE);
+        assert_eq!(guest.cpu.run(u64::MAX, &mut seen), INT3);
+        seen.0.dedup();
+        assert_eq!(seen.0, [0, 100, 497, 498, 499, 500, 501]);
+        let first_words = [50, 51].map(|frame| guest.cpu.ram().word(Frame(frame).address() + 96));
+        assert_eq!(first_words, [Some(0x0101_0101), Some(0x0101_0101 << 32)]);
+    }
+}
+
+#[test]
+fn a_sketch_names_the_pages_that_differ() {
+    let [mut ours, mut theirs] = [(); 2].map(|()| guest(COUNT_IN_MEMORY));
+    // The last two share a bucket.
+    for frame in [50, 133, 7, 71] {
+        theirs.set_word(Frame(frame).address(), 1);
+    }
+    assert_ne!(ours.cpu.memory_mut().fingerprint(), theirs.cpu.memory_mut().fingerprint());
+    let differences = |count| {
+        ours.cpu.memory().sketch().differences(&theirs.cpu.memory().sketch().folded(count), 256)
+    };
+    assert_eq!(differences(Sketch::BUCKETS), [Some(Frame(133)), None, Some(Frame(50))]);
+    assert_eq!(differences(4), [Some(Frame(133)), Some(Frame(50)), None]);
+    assert_eq!(differences(0), []);
 }

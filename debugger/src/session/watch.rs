@@ -99,7 +99,7 @@ impl Observer for Watcher {
         let in_space = self.space.is_some_and(|space| {
             access.virt.is_high() || (space.0 ^ access.page_tables.0) & !ISOLATION_BIT == 0
         });
-        let mut verdict = Verdict::Cache;
+        let mut hole: Option<Range<usize>> = None;
         for piece in &self.pieces {
             let Watchpoint { reads, writes, .. } = piece.watchpoint;
             let same_page = piece.frame == Some(access.phys.page())
@@ -108,13 +108,17 @@ impl Observer for Watcher {
             if !same_page || access.kind == Kind::Read && !reads {
                 continue;
             }
-            verdict = Verdict::Once;
+            let Range { start, end } = hole.unwrap_or(piece.offsets.clone());
+            hole = Some(start.min(piece.offsets.start)..end.max(piece.offsets.end));
             let counts = access.kind == Kind::Read || writes || access.reads;
             if counts && piece.overlaps(access.phys.offset(), access.length) {
                 self.touched = Some(piece.watchpoint);
                 return if self.passing { Verdict::Once } else { Verdict::Stop };
             }
         }
-        verdict
+        hole.map_or(Verdict::Cache, |hole| Verdict::CacheAround {
+            start: hole.start as u16,
+            end: hole.end as u16,
+        })
     }
 }

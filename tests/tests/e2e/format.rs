@@ -89,7 +89,9 @@ fn an_altered_input_is_a_divergence_with_a_position() {
     });
     assert_eq!(altered, 1);
     let output = relog!["verify", forged].fails(1, "diverged");
-    assert!(output.stderr.contains("at position"), "{output}");
+    for part in ["at position", "last matched at position", "the physical page"] {
+        assert!(output.stderr.contains(part), "{output}");
+    }
 }
 
 #[test]

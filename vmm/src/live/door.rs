@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use relog_cpu::{Source, Unobserved};
+use relog_cpu::{Sketch, Source, Unobserved};
 use relog_devices::Input;
 
 use super::{Machine, landmark};
@@ -15,6 +15,8 @@ const CLOCK_LAG: u64 = 250_000;
 const BATCH_TIME: u64 = 700_000_000;
 /// The time between two turns of copying ahead for a checkpoint.
 const COPY_INTERVAL: u64 = 4_000_000;
+/// The check that ends a quiet batch can name fewer pages, which keeps an idle guest's log small.
+const QUIET_BUCKETS: usize = 3;
 /// The translator makes a tick at least this often, far below `MAX_BURST`.
 const LONGEST_BURST: u64 = 1 << 30;
 
@@ -135,7 +137,8 @@ impl Machine {
 
     fn end_batch(&mut self, now: u64, checkpoint: bool) {
         self.settle();
-        let check = self.vm.check();
+        let quiet = self.writer.as_ref().is_some_and(|writer| writer.batch_is_quiet());
+        let check = self.vm.check(if quiet { QUIET_BUCKETS } else { Sketch::BUCKETS });
         self.act(Action::Check(check));
         self.batch_began = now;
         let Some(writer) = &mut self.writer else { return };

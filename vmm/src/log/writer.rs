@@ -13,10 +13,12 @@ use relog_recording::{Error, Header, Result};
 use super::encoder::Encoder;
 use super::schedule::Schedule;
 use super::{EngineTime, KeepLast, Message, Saver, batch, nanos, queue};
-use crate::event::{Batch, Event, MachineState};
+use crate::event::{Action, Batch, Event, MachineState};
 
 /// The memory that a batch takes when it is full.
 const BATCH_BYTES: usize = 4 << 20;
+/// An idle guest enters the kernel less often than this in a batch.
+const QUIET_ENTRIES: usize = 40;
 const PAGES_IN_MESSAGE: usize = 256;
 /// Copying ahead fills the queue only this far. That leaves room for the pages of the pause, and
 /// keeps events from waiting long behind pages.
@@ -110,6 +112,12 @@ impl Writer {
     /// Whether the current batch must end before more input is taken.
     pub fn batch_is_full(&self) -> bool {
         self.batch_bytes >= BATCH_BYTES
+    }
+
+    /// Whether the current batch is that of an idle guest.
+    pub fn batch_is_quiet(&self) -> bool {
+        let is_input = |event: &Event| matches!(event.action, Action::Input(_));
+        self.batch.entry_flags.len() < QUIET_ENTRIES && !self.batch.events.iter().any(is_input)
     }
 
     /// Ends the current batch at the guest time `now`. This waits if the disk is far behind.

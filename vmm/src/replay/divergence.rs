@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use relog_cpu::Memory;
+
 use crate::event::Check;
 
 /// An instant, as a report names it.
@@ -28,7 +30,7 @@ pub struct Divergence {
 }
 
 /// Says what differs between a recorded state and the replay's.
-pub(super) fn describe(recorded: &Check, replayed: &Check) -> String {
+pub(super) fn describe(recorded: &Check, replayed: &Check, memory: &Memory) -> String {
     const NAMES: [&str; 17] = [
         "rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", "r8", "r9", "r10", "r11", "r12",
         "r13", "r14", "r15", "rip",
@@ -39,8 +41,24 @@ pub(super) fn describe(recorded: &Check, replayed: &Check) -> String {
     if parts.is_empty() && recorded.fingerprint.registers != replayed.fingerprint.registers {
         parts.push("the registers");
     }
-    if recorded.fingerprint.memory != replayed.fingerprint.memory {
-        parts.push("memory");
+    let pages = differing_pages(recorded, memory);
+    if recorded.fingerprint.memory != replayed.fingerprint.memory || parts.is_empty() {
+        parts.push(&pages);
     }
     format!("the recording has other values in {}", parts.join(", "))
+}
+
+fn differing_pages(recorded: &Check, memory: &Memory) -> String {
+    let differences = memory.sketch().differences(&recorded.pages, memory.ram().frame_limit());
+    let mut frames: Vec<_> = differences.iter().flatten().collect();
+    frames.sort_unstable();
+    let names: Vec<_> = frames.iter().map(|frame| format!("{:#x}", frame.address().0)).collect();
+    let names = names.join(", ");
+    match (frames.len(), 2 * (differences.len() - frames.len())) {
+        (0, 0) => "memory".into(),
+        (0, unnamed) => format!("at least {unnamed} pages"),
+        (1, 0) => format!("the physical page {names}"),
+        (_, 0) => format!("the physical pages {names}"),
+        (_, unnamed) => format!("the physical pages {names} and at least {unnamed} more"),
+    }
 }

@@ -260,9 +260,10 @@ impl Replayer {
         let Event { position, action } = &batch.events[self.place.cursor.event];
         let mut changed = true;
         if let Action::Check(recorded) = action {
-            let replayed = self.vm.check();
+            let replayed = self.vm.check(recorded.pages.len());
             if replayed != *recorded {
-                return Err(self.diverged(divergence::describe(recorded, &replayed)));
+                let memory = self.vm.cpu.memory();
+                return Err(self.diverged(divergence::describe(recorded, &replayed, memory)));
             }
             (self.place.matched, changed) = (self.instant(), false);
         }
