@@ -50,7 +50,7 @@ pub fn debian_root_with(packages: &str) -> PathBuf {
 pub fn chroot(root: &Path, tmp: &Path, command: &str) -> Run {
     let enter = r#"set -e; export PATH=/usr/sbin:/usr/bin:/sbin:/bin; ip link set lo up
         mount --bind "$1" "$0/tmp"; mount --rbind /dev "$0/dev"; mount -t proc proc "$0/proc"
-        exec env -i PATH="$PATH" chroot "$0" sh -c "$2""#;
+        exec env --default-signal -i PATH="$PATH" chroot "$0" sh -c "$2""#;
     Run::new("unshare")
         .args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"))
         .args(["--mount", "--net", "--pid", "--kill-child", "sh", "-c", enter])

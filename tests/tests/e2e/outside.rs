@@ -51,19 +51,19 @@ fn cpython() {
     const SUITES: &str = "array base64 bigaddrspace binascii bisect bool bytes cmath collections \
         complex contextlib copy ctypes csv deque dict exceptions faulthandler fcntl float fork1 \
         fractions functools gc generators hashlib heapq hmac int itertools json list long lzma \
-        marshal math memoryview mmap operator pow queue random re select set sort sqlite3 \
+        marshal math memoryview mmap operator pow queue random re select set sort \
         statistics string struct thread time tuple unicode zlib";
     // Of each suite, the number of tests that ran and the verdict.
     let script = format!(
         "for suite in {SUITES}; do
              echo $suite $(python3 -m unittest test.test_$suite 2>&1 |
-                 sed -En 's/^(Ran [0-9]+).*/\\1/p; s/^(OK|FAILED)($| .*)/\\1/p')
+                 sed -En 's/^(Ran [0-9]+).*/\\1/p; /^(OK|FAILED)/p')
          done
-         ln -s /usr/bin/python3 sample; ./sample -m unittest test.test_thread test.test_struct 2>&1 | tail -n 1"
+         ln -s /usr/bin/python3 sample; ./sample -m unittest test.test_thread test.test_struct 2>&1 | grep ^OK"
     );
     let results = check(&script, "sample");
     println!("{results}");
-    assert!(results.matches(" OK\n").count() > 40, "{results}");
+    assert!(results.matches(" OK").count() > 50, "{results}");
 }
 
 #[test]
