@@ -44,7 +44,9 @@ pub use cpu::Cpu;
 pub use error::Error;
 pub use exit::{Exception, Exit, Shutdown, Source, Target, Trap};
 pub use fpu::XsaveArea;
-pub use memory::{Bucket, Loan, Memory, Revocation, Sketch, Tracker, Translation, page_fingerprint};
+pub use memory::{
+    Bucket, Loan, Memory, Revocation, Sketch, Tracker, Translation, page_fingerprint,
+};
 pub use observer::{Access, Agent, Kind, Observer, Unobserved, Verdict};
 pub use profile::{Profile, host_model, host_vendor};
 pub use ram::Ram;

@@ -90,3 +90,16 @@ impl<T> Drop for Mapping<T> {
         unsafe { libc::munmap(self.outer.as_ptr(), Self::bytes(self.length) + MARGINS) };
     }
 }
+
+/// Zeroes part of a [`Mapping`], and gives the whole pages in it back to the host.
+pub(crate) fn discard(bytes: &mut [u8]) {
+    let (head, rest) = bytes.split_at_mut(bytes.as_ptr().align_offset(PAGE_SIZE).min(bytes.len()));
+    let (pages, tail) = rest.as_chunks_mut::<PAGE_SIZE>();
+    let pages = pages.as_flattened_mut();
+    // SAFETY: the pages are borrowed exclusively, and any contents are valid for bytes.
+    if unsafe { libc::madvise(pages.as_mut_ptr().cast(), pages.len(), libc::MADV_DONTNEED) } != 0 {
+        pages.fill(0);
+    }
+    head.fill(0);
+    tail.fill(0);
+}

@@ -104,7 +104,7 @@ impl Cpu {
             probes: &page.probes,
             breakpoints: &self.breakpoints,
             sought: self.sought.as_ref(),
-            merge_checks: !page.unmerged,
+            unmerged: page.unmerged,
             ram,
         });
         self.memory.add_block(id, at.offset(), block.start);

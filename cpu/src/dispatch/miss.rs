@@ -3,12 +3,13 @@
 use super::{Next, rebased};
 use crate::bits::vector;
 use crate::memory::{Need, Reach};
-use crate::translate::Check;
+use crate::translate::{Check, stretch_of};
 use crate::{Cpu, Exception, Exit, Observer, PAGE_SIZE, PhysAddr, VirtAddr};
 use iced_x86::{Instruction, Register};
 
-/// A page gets separate TLB checks once this many merged ones fail within `MERGE_WINDOW` instructions.
-const MERGE_FAILURES: u32 = 128;
+/// Code gets separate TLB checks once this many merged ones fail in its page within `MERGE_WINDOW`
+/// instructions.
+const MERGE_FAILURES: u32 = 24;
 const MERGE_WINDOW: u64 = 500_000;
 
 /// Stands in for an operand that is not in one piece of RAM.
@@ -38,7 +39,7 @@ impl Cpu {
     ) -> Result<Option<u64>, Exit> {
         let (user, need, size) = (self.state.system.is_user(), check.need, usize::from(check.size));
         if checked.offset() + usize::from(check.span) >= PAGE_SIZE {
-            return Ok(self.merge_failed(running));
+            return Ok(self.merge_failed(running, check));
         }
         let address = checked + check.distance.into();
         let reach = self.memory.reach(address, size, need, user, observer)?;
@@ -47,7 +48,7 @@ impl Cpu {
             return Ok(None);
         }
         if check.span != 0 && self.memory.cached(address, need.writes(), user).is_none() {
-            return Ok(self.merge_failed(running));
+            return Ok(self.merge_failed(running, check));
         }
         let in_ram = |at: PhysAddr| self.memory.ram().contains(at.frame());
         if reach.second.is_none() && in_ram(reach.first) {
@@ -77,18 +78,20 @@ impl Cpu {
         self.bounce.bytes[range].as_mut_ptr() as u64
     }
 
-    /// Notes that a check of several accesses could not be met, and gives up such checks in the
-    /// running page if that is common there.
+    /// Notes that a check of several accesses could not be met, and gives up such checks around
+    /// it if that is common.
     #[cold]
-    fn merge_failed(&mut self, running: Option<VirtAddr>) -> Option<u64> {
+    fn merge_failed(&mut self, running: Option<VirtAddr>, check: Check) -> Option<u64> {
         let (_, id) = self.memory.cached_code(running?, self.state.system.is_user())?;
         let page = self.memory.code_page_mut(id);
         if self.count.wrapping_sub(page.failures_since) > MERGE_WINDOW {
-            (page.failures, page.failures_since) = (0, self.count);
+            (page.failures, page.failing, page.failures_since) = (0, 0, self.count);
         }
         page.failures += 1;
+        page.failing |= stretch_of(check.place.offset.into());
         if page.failures == MERGE_FAILURES {
-            page.unmerged = true;
+            page.unmerged |= page.failing | page.failing << 1;
+            (page.failures, page.failing) = (0, 0);
             self.memory.drop_blocks(id);
         }
         None

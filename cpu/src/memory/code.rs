@@ -24,9 +24,10 @@ pub(crate) struct CodePage {
     starts: Vec<u16>,
     /// The addresses at which these blocks hand over to the dispatcher.
     pub(crate) probes: Vec<VirtAddr>,
-    /// Whether each access gets a TLB check of its own.
-    pub(crate) unmerged: bool,
-    /// How often a merged check has failed since the instruction count `failures_since`.
+    /// The stretches of code, one bit each, in which each access gets a TLB check of its own.
+    pub(crate) unmerged: u64,
+    /// Where and how often merged checks have failed since the instruction count `failures_since`.
+    pub(crate) failing: u64,
     pub(crate) failures: u32,
     pub(crate) failures_since: u64,
 }

@@ -21,6 +21,8 @@ pub enum Tracker {
 const FINGERPRINT: usize = 4;
 const EVER: usize = 5;
 pub(super) const SETS: usize = 6;
+/// A frame that has changed for this many fingerprints is expected to change for the next.
+const HOT_STREAK: u16 = 2;
 const ALL_SETS: u8 = (1 << SETS) - 1;
 
 /// One frame's share of [`Memory::fingerprint`], which is the wrapping sum. A zero page gives zero.
@@ -55,16 +57,14 @@ impl Memory {
 
     /// The frames that may have been written since the last call for this tracker.
     pub fn take_dirty(&mut self, tracker: Tracker) -> Vec<Frame> {
-        self.take_set(tracker as usize)
+        let frames = std::mem::take(&mut self.dirty[tracker as usize]);
+        frames.iter().for_each(|&frame| self.leave_set(frame, tracker as usize));
+        frames
     }
 
-    fn take_set(&mut self, set: usize) -> Vec<Frame> {
-        let frames = std::mem::take(&mut self.dirty[set]);
-        for &frame in &frames {
-            self.frames[frame.0 as usize].dirty &= !(1 << set);
-            self.tlb.protect(frame);
-        }
-        frames
+    fn leave_set(&mut self, frame: Frame, set: usize) {
+        self.frames[frame.0 as usize].dirty &= !(1 << set);
+        self.tlb.protect(frame);
     }
 
     /// Every frame that may not be zero.
@@ -72,11 +72,23 @@ impl Memory {
         &self.dirty[EVER]
     }
 
-    /// A hash of all RAM. Only frames written since the last call are read.
+    /// A hash of all RAM. Only frames that may have been written since the last call are read.
     pub fn fingerprint(&mut self) -> u64 {
-        for frame in self.take_set(FINGERPRINT) {
-            self.rehash(frame);
-        }
+        let mut frames = std::mem::take(&mut self.dirty[FINGERPRINT]);
+        // In order, the host's processor reads ahead.
+        frames.sort_unstable();
+        // Hashing a frame that keeps changing costs less than seeing its next write.
+        frames.retain(|&frame| {
+            let changed = self.rehash(frame);
+            let streak = &mut self.frames[frame.0 as usize].streak;
+            *streak = if changed { streak.saturating_add(1) } else { 0 };
+            let hot = *streak >= HOT_STREAK;
+            if !hot {
+                self.leave_set(frame, FINGERPRINT);
+            }
+            hot
+        });
+        self.dirty[FINGERPRINT] = frames;
         self.fingerprint
     }
 

@@ -8,6 +8,7 @@ mod access;
 mod code;
 mod dirty;
 mod mirror;
+mod set;
 mod sketch;
 mod tables;
 mod tlb;
@@ -17,8 +18,8 @@ pub(crate) use access::{Need, Reach};
 pub(crate) use code::{Blocks, CodeId};
 pub use dirty::{Tracker, page_fingerprint};
 pub use mirror::{Loan, Revocation};
+pub(crate) use set::{HOLED, column};
 pub use sketch::{Bucket, Sketch};
-pub(crate) use tlb::{HOLED, column};
 pub use walk::Translation;
 
 use crate::coverage::Coverage;
@@ -50,7 +51,8 @@ struct FrameInfo {
     watch: u8,
     /// One bit for each dirty set that holds it.
     dirty: u8,
-    padding: u16,
+    /// How many of the fingerprints that read it in a row found it changed.
+    streak: u16,
 }
 
 /// The guest's RAM, with everything that is cached about it.

@@ -51,7 +51,8 @@ impl Sketch {
         let differing = pairs.filter(|(_, (ours, theirs))| ours != *theirs);
         let culprit = |(index, (ours, theirs)): (usize, (Bucket, &Bucket))| {
             let (sum, moment) = (ours.0.wrapping_sub(theirs.0), ours.1.wrapping_sub(theirs.1));
-            let members = (0..frame_limit).filter(|frame| frame % Self::BUCKETS % other.len() == index);
+            let members =
+                (0..frame_limit).filter(|frame| frame % Self::BUCKETS % other.len() == index);
             let mut fits = members.filter(|&frame| sum.wrapping_mul(frame as u32) == moment);
             fits.next().filter(|_| fits.next().is_none()).map(|frame| Frame(frame as u32))
         };

@@ -1,70 +1,19 @@
-//! The software TLB, in the layout that translated code reads.
+//! The software TLB: fills and drops the entries of its sets, and knows which point at a frame.
 
+use super::set::{DATA_ENTRIES, FETCH_ENTRIES, Set, empty_tag, holed_tag, tag};
 use crate::address::PAGE_SHIFT;
-use crate::mapping::Mapping;
+use crate::mapping::{self, Mapping};
 use crate::native::Slots;
 use crate::{Error, Frame, PAGE_SIZE, VirtAddr};
 use bytemuck::{Pod, Zeroable};
-use std::mem::offset_of;
+use rustc_hash::FxHashSet;
 
-const ENTRIES: usize = 1 << 16;
 /// The number of address spaces whose user-mode entries are kept at once.
 pub(crate) const SPACES: usize = 12;
-/// The tag of a page that is cached around a hole is this many pages off, so that its checks miss
-/// in a way that translated code can tell.
-pub(crate) const HOLED: u16 = 2;
-/// The pages of a set that can have a hole at once. The low 16 bits of an address index their room.
-const HOLES: usize = (1 << 16) / PAGE_SIZE;
-
-/// The offsets of a page that its entry does not cover.
-#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
-#[repr(C)]
-struct Hole {
-    entry: Entry,
-    offsets: [u16; 2],
-}
-
-/// One column of a set. The padding keeps the columns out of each other's cache sets.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Column([u64; ENTRIES], [u64; 40]);
-
-/// The entries of kernel mode, or of one address space's user mode.
-///
-/// While translated code runs, the host's stack pointer points at `slots`, so switching sets is
-/// free. A tag is the negated address of its page: adding an address gives the offset on a hit.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct Set {
-    /// Room for the host's signal handlers.
-    stack: [u8; 128 << 10],
-    slots: Slots,
-    read: Column,
-    write: Column,
-    /// The host's address less the guest's.
-    addend: Column,
-    fetch: Column,
-    /// The address of the page's table of blocks, less four times the page's address.
-    blocks: Column,
-    /// For data and for fetches, the frame's number plus one, or zero if the entry is empty.
-    frames: [[u32; ENTRIES]; 2],
-    holes: [Hole; HOLES],
-    /// For each offset of a page with a hole, how many bytes from there are covered, up to 255.
-    room: [[u8; PAGE_SIZE]; HOLES],
-}
-
-/// Where translated code finds the columns, from the stack pointer.
-pub(crate) mod column {
-    use super::*;
-    const SLOTS: usize = offset_of!(Set, slots);
-    pub(crate) const READ: i32 = (offset_of!(Set, read) - SLOTS) as i32;
-    pub(crate) const WRITE: i32 = (offset_of!(Set, write) - SLOTS) as i32;
-    pub(crate) const ADDEND: i32 = (offset_of!(Set, addend) - SLOTS) as i32;
-    pub(crate) const FETCH: i32 = (offset_of!(Set, fetch) - SLOTS) as i32;
-    pub(crate) const BLOCKS: i32 = (offset_of!(Set, blocks) - SLOTS) as i32;
-    pub(crate) const ROOM: i32 = (offset_of!(Set, room) - SLOTS) as i32;
-    pub(crate) const FETCH_FRAME: i32 = (offset_of!(Set, frames) + 4 * ENTRIES - SLOTS) as i32;
-}
+/// The data entries that share a page of the host's in each column.
+const STRIPE: usize = PAGE_SIZE / size_of::<u64>();
+/// The stripes that may take host memory, beyond those that all of RAM needs in both modes.
+const SPARE_STRIPES: usize = 2048;
 
 /// Data accesses and fetches have entries of their own.
 #[derive(Clone, Copy, PartialEq)]
@@ -109,29 +58,24 @@ impl Group {
 struct Entry(u32);
 
 impl Entry {
+    const INDEX_BITS: u32 = DATA_ENTRIES.ilog2();
+
     fn new(group: Group, lane: Lane, address: VirtAddr) -> Self {
-        Self(
-            (group.set() as u32) << 17
-                | (lane as u32) << 16
-                | u32::from((address.0 >> PAGE_SHIFT) as u16),
-        )
+        let entries = if lane == Lane::Data { DATA_ENTRIES } else { FETCH_ENTRIES };
+        let index = (address.0 >> PAGE_SHIFT) as usize % entries;
+        Self(((group.set() << 1 | lane as usize) << Self::INDEX_BITS | index) as u32)
     }
 
     fn set(self) -> usize {
-        (self.0 >> 17) as usize
+        (self.0 >> (Self::INDEX_BITS + 1)) as usize
     }
 
-    fn lane(self) -> usize {
-        (self.0 >> 16 & 1) as usize
+    fn lane(self) -> Lane {
+        if self.0 >> Self::INDEX_BITS & 1 == 0 { Lane::Data } else { Lane::Fetch }
     }
 
     fn index(self) -> usize {
-        usize::from(self.0 as u16)
-    }
-
-    /// A tag that no address hits. Zero would pass for a hit or a hole in the first pages and the last.
-    fn empty_tag(self) -> u64 {
-        if matches!(self.0 as u16, 0..=HOLED | u16::MAX) { 1 << 27 } else { 0 }
+        self.0 as usize % DATA_ENTRIES
     }
 }
 
@@ -143,23 +87,22 @@ pub(crate) struct Tlb {
     aliases: Mapping<Aliases>,
     /// What each group has filled, so that a flush costs no more than the fills did.
     filled: [Vec<Entry>; Group::COUNT],
+    /// The stripes that take host memory. Each new process uses others, as its addresses are random.
+    stripes: FxHashSet<u32>,
+    most_stripes: usize,
 }
 
 impl Tlb {
     pub(crate) fn new(frames: usize) -> Result<Self, Error> {
-        let mut tlb = Self {
-            sets: Mapping::new(1 + SPACES)?,
+        let mut sets = Mapping::<Set>::new(1 + SPACES)?;
+        sets.iter_mut().for_each(Set::mark_edges);
+        Ok(Self {
+            sets,
             aliases: Mapping::new(frames)?,
             filled: Default::default(),
-        };
-        for group in Group::all() {
-            for lane in [Lane::Data, Lane::Fetch] {
-                for page in (0..=HOLED).chain([u16::MAX]) {
-                    tlb.clear(Entry::new(group, lane, VirtAddr(u64::from(page) << PAGE_SHIFT)));
-                }
-            }
-        }
-        Ok(tlb)
+            stripes: FxHashSet::default(),
+            most_stripes: SPARE_STRIPES + 2 * frames / STRIPE,
+        })
     }
 
     /// The scratch space of the group's set.
@@ -170,9 +113,9 @@ impl Tlb {
     #[inline]
     pub(crate) fn data(&self, group: Group, address: VirtAddr, write: bool) -> Option<Frame> {
         let entry = Entry::new(group, Lane::Data, address);
-        let set = &self.sets[entry.set()];
-        let tags = if write { &set.write } else { &set.read };
-        (tags.0[entry.index()] == tag(address)).then(|| Frame(set.frames[0][entry.index()] - 1))
+        let data = &self.sets[entry.set()].data;
+        let tags = if write { &data.write } else { &data.read };
+        (tags.0[entry.index()] == tag(address)).then(|| Frame(data.frames[entry.index()] - 1))
     }
 
     #[inline]
@@ -180,7 +123,7 @@ impl Tlb {
         let entry = Entry::new(group, Lane::Fetch, address);
         let set = &self.sets[entry.set()];
         (set.fetch.0[entry.index()] == tag(address))
-            .then(|| Frame(set.frames[1][entry.index()] - 1))
+            .then(|| Frame(set.fetch_frames[entry.index()] - 1))
     }
 
     /// Caches a page for reading, and perhaps writing; `host` is where the host has the frame.
@@ -194,12 +137,14 @@ impl Tlb {
     ) {
         let entry = Entry::new(group, Lane::Data, address);
         if self.data(group, address, false) != Some(frame) {
+            self.use_stripe(entry);
             self.claim(group, entry, frame);
         }
-        let set = &mut self.sets[entry.set()];
-        set.read.0[entry.index()] = tag(address);
-        set.write.0[entry.index()] = if write { tag(address) } else { entry.empty_tag() };
-        set.addend.0[entry.index()] = host.wrapping_sub(address.page().0);
+        let (data, index) = (&mut self.sets[entry.set()].data, entry.index());
+        data.frames[index] = frame.0 + 1;
+        data.read.0[index] = tag(address);
+        data.write.0[index] = if write { tag(address) } else { empty_tag(index) };
+        data.addend.0[index] = host.wrapping_sub(address.page().0);
     }
 
     /// Like [`Self::fill_data`], but for the `offsets` of the page. Reads that are cached stay so.
@@ -213,24 +158,15 @@ impl Tlb {
         offsets: [u16; 2],
     ) {
         let entry = Entry::new(group, Lane::Data, address);
-        let (hole, number) = (Hole { entry, offsets }, entry.index() % HOLES);
         let readable = self.data(group, address, false) == Some(frame);
-        let old = std::mem::replace(&mut self.sets[entry.set()].holes[number], hole);
-        if old != hole {
-            self.clear(old.entry);
-            let [start, end] = offsets.map(usize::from);
-            for (offset, room) in self.sets[entry.set()].room[number].iter_mut().enumerate() {
-                let next = if offset < end { start.min(PAGE_SIZE) } else { PAGE_SIZE };
-                *room = next.saturating_sub(offset).min(u8::MAX.into()) as u8;
-            }
-        }
+        self.sets[entry.set()].dig_hole(entry.index(), offsets);
         self.fill_data(group, address, frame, host, false);
-        let set = &mut self.sets[entry.set()];
+        let data = &mut self.sets[entry.set()].data;
         if !readable {
-            set.read.0[entry.index()] = holed_tag(address);
+            data.read.0[entry.index()] = holed_tag(address);
         }
         if write {
-            set.write.0[entry.index()] = holed_tag(address);
+            data.write.0[entry.index()] = holed_tag(address);
         }
     }
 
@@ -245,8 +181,22 @@ impl Tlb {
         let entry = Entry::new(group, Lane::Fetch, address);
         self.claim(group, entry, frame);
         let set = &mut self.sets[entry.set()];
+        set.fetch_frames[entry.index()] = frame.0 + 1;
         set.fetch.0[entry.index()] = tag(address);
         set.blocks.0[entry.index()] = blocks.wrapping_sub(address.page().0.wrapping_mul(4));
+    }
+
+    /// Drops all data entries and gives their memory back, if they have come to take too much.
+    fn use_stripe(&mut self, entry: Entry) {
+        if self.stripes.len() == self.most_stripes {
+            self.stripes.clear();
+            self.filled.iter_mut().for_each(|all| all.retain(|entry| entry.lane() == Lane::Fetch));
+            for set in self.sets.iter_mut() {
+                mapping::discard(bytemuck::bytes_of_mut(&mut set.data));
+                set.mark_edges();
+            }
+        }
+        self.stripes.insert(entry.0 / STRIPE as u32);
     }
 
     fn claim(&mut self, group: Group, entry: Entry, frame: Frame) {
@@ -259,36 +209,34 @@ impl Tlb {
             victim
         });
         self.aliases[frame.0 as usize][place] = entry;
-        self.sets[entry.set()].frames[entry.lane()][entry.index()] = frame.0 + 1;
 
         let filled = &mut self.filled[group.index()];
-        if filled.len() >= 4 * ENTRIES {
-            let mut seen = vec![false; 2 * ENTRIES];
-            filled.retain(|entry| {
-                !std::mem::replace(&mut seen[entry.lane() * ENTRIES + entry.index()], true)
-            });
+        if filled.len() == filled.capacity() && filled.len() >= FETCH_ENTRIES {
+            filled.sort_unstable_by_key(|entry| entry.0);
+            filled.dedup();
+            filled.reserve(filled.len());
         }
         filled.push(entry);
     }
 
     fn points_at(&self, entry: Entry, frame: Frame) -> bool {
-        self.sets[entry.set()].frames[entry.lane()][entry.index()] == frame.0 + 1
+        let set = &self.sets[entry.set()];
+        let frames: &[u32] =
+            if entry.lane() == Lane::Data { &set.data.frames } else { &set.fetch_frames };
+        frames[entry.index()] == frame.0 + 1
     }
 
     fn clear(&mut self, entry: Entry) {
-        let (set, index) = (&mut self.sets[entry.set()], entry.index());
-        set.frames[entry.lane()][index] = 0;
-        if entry.lane() == Lane::Fetch as usize {
-            set.fetch.0[index] = entry.empty_tag();
-        } else {
-            set.read.0[index] = entry.empty_tag();
-            set.write.0[index] = entry.empty_tag();
+        let set = &mut self.sets[entry.set()];
+        match entry.lane() {
+            Lane::Data => set.clear_data(entry.index()),
+            Lane::Fetch => set.clear_fetch(entry.index()),
         }
     }
 
     pub(crate) fn drop_page(&mut self, group: Group, address: VirtAddr) {
         let entry = Entry::new(group, Lane::Data, address);
-        let found = self.sets[entry.set()].read.0[entry.index()];
+        let found = self.sets[entry.set()].data.read.0[entry.index()];
         if found == tag(address) || found == holed_tag(address) {
             self.clear(entry);
         }
@@ -299,7 +247,7 @@ impl Tlb {
 
     pub(crate) fn drop_frame(&mut self, frame: Frame, lane: Lane) {
         for entry in self.aliases[frame.0 as usize] {
-            if entry.lane() == lane as usize && self.points_at(entry, frame) {
+            if entry.lane() == lane && self.points_at(entry, frame) {
                 self.clear(entry);
             }
         }
@@ -308,8 +256,8 @@ impl Tlb {
     /// Makes the next write to the frame miss.
     pub(crate) fn protect(&mut self, frame: Frame) {
         for entry in self.aliases[frame.0 as usize] {
-            if entry.lane() == Lane::Data as usize && self.points_at(entry, frame) {
-                self.sets[entry.set()].write.0[entry.index()] = entry.empty_tag();
+            if entry.lane() == Lane::Data && self.points_at(entry, frame) {
+                self.sets[entry.set()].data.write.0[entry.index()] = empty_tag(entry.index());
             }
         }
     }
@@ -319,12 +267,4 @@ impl Tlb {
             self.clear(entry);
         }
     }
-}
-
-fn tag(address: VirtAddr) -> u64 {
-    address.page().0.wrapping_neg()
-}
-
-fn holed_tag(address: VirtAddr) -> u64 {
-    tag(address).wrapping_add(u64::from(HOLED) << PAGE_SHIFT)
 }

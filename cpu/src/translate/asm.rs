@@ -53,11 +53,12 @@ impl Assembler {
         self.origin + self.bytes.len() as u32
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn raw(&mut self, bytes: &[u8]) {
         self.bytes.extend_from_slice(bytes);
     }
 
+    #[inline(always)]
     fn rex(&mut self, wide: bool, reg: Reg, index: u8, base: u8) {
         let rex = u8::from(wide) << 3 | (reg.0 >> 3) << 2 | (index >> 3) << 1 | base >> 3;
         if rex != 0 {
@@ -65,7 +66,15 @@ impl Assembler {
         }
     }
 
-    #[inline]
+    /// Appends the lowest `length` bytes of a number. A copy of a fixed size needs no call.
+    #[inline(always)]
+    fn pack(&mut self, bytes: u64, length: usize) {
+        let end = self.bytes.len() + length;
+        self.bytes.extend_from_slice(&bytes.to_le_bytes());
+        self.bytes.truncate(end);
+    }
+
+    #[inline(always)]
     fn with_memory(&mut self, wide: bool, opcode: &[u8], reg: Reg, mem: Mem) {
         const NO_INDEX: u8 = 4;
         const NO_BASE: u8 = 5;
@@ -79,15 +88,16 @@ impl Assembler {
             -128..128 => (1, 1),
             _ => (2, 4),
         };
-        let head = mode << 6 | (reg.0 & 7) << 3;
+        let (head, displacement) = (mode << 6 | (reg.0 & 7) << 3, mem.displacement as u64);
         if mem.index.is_some() || mem.base.is_none() || base & 7 == 4 {
-            self.raw(&[head | 4, scale << 6 | (index & 7) << 3 | base & 7]);
+            let both = u16::from_le_bytes([head | 4, scale << 6 | (index & 7) << 3 | base & 7]);
+            self.pack(u64::from(both) | displacement << 16, 2 + size);
         } else {
-            self.bytes.push(head | base & 7);
+            self.pack(u64::from(head | base & 7) | displacement << 8, 1 + size);
         }
-        self.raw(&mem.displacement.to_le_bytes()[..size]);
     }
 
+    #[inline(always)]
     fn with_register(&mut self, wide: bool, opcode: &[u8], reg: Reg, other: Reg) {
         self.rex(wide, reg, 0, other.0);
         self.raw(opcode);
@@ -95,12 +105,14 @@ impl Assembler {
     }
 
     /// A 64-bit VEX instruction on general registers.
+    #[inline(always)]
     fn vex(&mut self, map: u8, prefix: u8, opcode: u8, reg: Reg, second: Reg, other: Reg) {
         let extensions = !((reg.0 >> 3) << 2 | other.0 >> 3) << 5;
         let modrm = 0xc0 | (reg.0 & 7) << 3 | other.0 & 7;
         self.raw(&[0xc4, extensions | map, 0x80 | (!second.0 & 15) << 3 | prefix, opcode, modrm]);
     }
 
+    #[inline]
     pub(super) fn lea(&mut self, to: Reg, mem: Mem) {
         self.with_memory(true, &[0x8d], to, mem);
     }
@@ -109,6 +121,7 @@ impl Assembler {
         self.with_memory(false, &[0x8d], to, mem);
     }
 
+    #[inline]
     pub(super) fn load(&mut self, to: Reg, mem: Mem) {
         self.with_memory(true, &[0x8b], to, mem);
     }
@@ -146,10 +159,11 @@ impl Assembler {
         let wide = value > u32::MAX.into();
         self.rex(wide, Reg(0), 0, to.0);
         self.bytes.push(0xb8 | to.0 & 7);
-        self.raw(&value.to_le_bytes()[..if wide { 8 } else { 4 }]);
+        self.pack(value, if wide { 8 } else { 4 });
     }
 
     /// Zero-extends `cx` into `rcx`.
+    #[inline]
     pub(super) fn keep_low_word_of_scratch(&mut self) {
         self.with_register(false, &[0x0f, 0xb7], SCRATCH, SCRATCH);
     }
@@ -171,8 +185,17 @@ impl Assembler {
         self.vex(2, 2, 0xf7, to, count, from);
     }
 
+    #[inline]
     pub(super) fn shrx(&mut self, to: Reg, from: Reg, count: Reg) {
         self.vex(2, 3, 0xf7, to, count, from);
+    }
+
+    #[inline]
+    pub(super) fn shrx32(&mut self, to: Reg, from: Reg, count: Reg) {
+        const WIDE: u8 = 0x80;
+        self.shrx(to, from, count);
+        let third = self.bytes.len() - 3;
+        self.bytes[third] &= !WIDE;
     }
 
     pub(super) fn pext(&mut self, to: Reg, from: Reg, mask: Reg) {
@@ -185,6 +208,7 @@ impl Assembler {
     }
 
     /// An instruction that ends in a 32-bit distance to `target`.
+    #[inline(always)]
     pub(super) fn relative(&mut self, opcode: &[u8], target: u32) {
         self.raw(opcode);
         self.raw(&target.wrapping_sub(self.here() + 4).to_le_bytes());
@@ -223,6 +247,7 @@ impl Assembler {
 
     /// Jumps or calls to `target` unless `rcx` has the expected value. This is the common test, and
     /// taken branches are what slows translated code, so it has none where `loop` is fast.
+    #[inline]
     pub(super) fn unless_expected(&mut self, opcode: u8, target: u32) {
         if self.fast_loop {
             self.rarely(LOOP, opcode, target)

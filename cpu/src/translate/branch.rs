@@ -97,8 +97,8 @@ impl Block<'_> {
     fn call(&mut self, instruction: &Instruction) {
         let after =
             self.request.blocks.and_then(|blocks| blocks.get(instruction.next_ip() as usize));
-        let shared = after.and_then(|after| self.out.calls.get(after));
-        if let Some(&(_, start)) = shared.filter(|(offset, _)| *offset == self.offset) {
+        let shared = after.and_then(|after| self.out.calls.get(*after));
+        if let Some((_, start)) = shared.filter(|(offset, _)| *offset == self.offset) {
             return self.out.hot.jump(start);
         }
         let start = self.out.hot.here();
@@ -107,7 +107,7 @@ impl Block<'_> {
         } else {
             self.jump_to_address(|code| code.raw(CALL_SCRATCH_AT_SLOTS));
         }
-        self.out.calls.insert(self.out.hot.here(), (self.offset, start));
+        self.out.calls.push(self.out.hot.here(), (self.offset, start));
         self.ends_in_call = true;
     }
 

@@ -107,9 +107,10 @@ pub(crate) fn reads_flags_only(following: &[u8]) -> bool {
     matches!(following, [0x58..=0x5f, ..] | [0x41, 0x58..=0x5f, ..])
 }
 
-/// Whether it is a `rep stos` or `rep movs` with no other prefix that matters.
+/// Whether it is a `rep stos`, a `rep movs` or a `movsq`, with no other prefix that matters.
 fn is_plain_fill_or_copy(instruction: &Instruction) -> bool {
-    instruction.has_rep_prefix()
+    let once = instruction.code() == Code::Movsq_m64_m64 && !instruction.has_repne_prefix();
+    (instruction.has_rep_prefix() || once)
         && instruction.op0_kind() == OpKind::MemoryESRDI
         && !instruction.has_segment_prefix()
         && !instruction.is_privileged()

@@ -5,7 +5,7 @@ use super::block::Block;
 use super::decode::{Decoded, Simple};
 use super::rename::{renamed, set_memory};
 use crate::bits::flags;
-use crate::gpr::{RBP, RSP};
+use crate::gpr::{RBP, RDI, RSI, RSP};
 use crate::native::{Reason, Slots};
 use iced_x86::{Code, Instruction, OpKind};
 use std::mem::offset_of;
@@ -41,6 +41,7 @@ impl Block<'_> {
             }),
             Code::Pop_r64 => self.pop(Simple::POP, register),
             Code::Leaveq => self.pop(Simple::LEAVE, RBP),
+            Code::Movsq_m64_m64 if !instruction.has_rep_prefix() => self.copy_word(decoded),
             _ if instruction.is_string_instruction() => {
                 let (exit, copies) =
                     (self.interpreter_exit(decoded), instruction.op1_kind() != OpKind::Register);
@@ -99,6 +100,21 @@ impl Block<'_> {
         self.out.hot.load(value, top);
         self.move_stack(access.base, 8);
         self.set(guest, value);
+    }
+
+    fn copy_word(&mut self, decoded: &Decoded) {
+        let exit = self.interpreter_exit(decoded);
+        self.out.hot.load(SCRATCH, Mem::slot(offset_of!(Slots, backwards)));
+        self.out.hot.jump_unless_zero(exit);
+        let from = self.simple_access(Simple { base: RSI, ..Simple::POP });
+        self.out.hot.load(SCRATCH, from);
+        self.out.hot.store(Mem::slot(KEPT), SCRATCH);
+        let to = self.simple_access(Simple { base: RDI, displacement: 0, ..Simple::PUSH });
+        self.out.hot.load(SCRATCH, Mem::slot(KEPT));
+        self.out.hot.store(to, SCRATCH);
+        for pointer in [RSI, RDI].map(|guest| self.destination(guest)) {
+            self.out.hot.lea(pointer, Mem::at(pointer, 8));
+        }
     }
 
     fn lea(&mut self, instruction: &Instruction, guest: usize) -> bool {

@@ -9,6 +9,7 @@
 mod asm;
 mod block;
 mod branch;
+mod by_offset;
 mod decode;
 mod expand;
 mod operand;
@@ -20,8 +21,9 @@ pub(crate) use decode::{MAX_BLOCK, MAX_LENGTH, decode_at, reads_flags_only};
 use crate::mapping::Mapping;
 use crate::memory::{Blocks, Need};
 use crate::native::Slots;
-use crate::{Error, Profile, Ram, RegisterSet, Sought, VirtAddr};
+use crate::{Error, PAGE_SIZE, Profile, Ram, RegisterSet, Sought, VirtAddr};
 use asm::{Assembler, Mem, SCRATCH};
+use by_offset::ByOffset;
 use iced_x86::{Encoder, Instruction, InstructionInfoFactory};
 use rustc_hash::FxHashMap;
 use std::mem::offset_of;
@@ -63,7 +65,8 @@ pub(crate) struct Request<'a> {
     pub(crate) probes: &'a [VirtAddr],
     pub(crate) breakpoints: &'a [VirtAddr],
     pub(crate) sought: Option<&'a Sought>,
-    pub(crate) merge_checks: bool,
+    /// The [stretches](stretch_of) in which no TLB check may serve several accesses.
+    pub(crate) unmerged: u64,
     pub(crate) ram: &'a Ram,
 }
 
@@ -96,10 +99,10 @@ pub(crate) struct Translator {
     hot: Assembler,
     cold: Assembler,
     /// The TLB checks, by where they end.
-    checks: FxHashMap<u32, Check>,
+    checks: ByOffset<Check>,
     links: Vec<Link>,
     /// The host calls that stand for the guest's, by where they end: the guest's offset, and their start.
-    calls: FxHashMap<u32, (u64, u32)>,
+    calls: ByOffset<(u64, u32)>,
     /// The guest instructions that run as themselves, by where they start.
     places: Vec<(u32, Place)>,
     interpreted: Vec<Instruction>,
@@ -119,9 +122,9 @@ impl Translator {
             buffer: Mapping::executable(HOT_SIZE + COLD_SIZE)?,
             hot: Assembler::default(),
             cold: Assembler::default(),
-            checks: FxHashMap::default(),
+            checks: ByOffset::default(),
             links: Vec::new(),
-            calls: FxHashMap::default(),
+            calls: ByOffset::default(),
             places: Vec::new(),
             interpreted: Vec::new(),
             singles: FxHashMap::default(),
@@ -191,7 +194,7 @@ impl Translator {
             probes: &[],
             breakpoints: &[],
             sought: None,
-            merge_checks: false,
+            unmerged: !0,
             ram,
         };
         let start = self.translate(&request).start;
@@ -240,7 +243,7 @@ impl Translator {
 
     /// The TLB check that ends at a host address.
     pub(crate) fn check_before(&self, code: u64) -> Check {
-        self.checks[&self.offset_of(code)]
+        self.checks.get(self.offset_of(code)).expect("only checks miss")
     }
 
     /// The guest instruction that faulted at a host address.
@@ -261,6 +264,11 @@ impl Translator {
     pub(crate) fn registers_of(&mut self, instruction: &Instruction) -> RegisterSet {
         RegisterSet::used_by(instruction, self.info.info(instruction))
     }
+}
+
+/// The bit for the 64th part of a page that holds an offset.
+pub(crate) fn stretch_of(offset: u64) -> u64 {
+    1 << (offset / (PAGE_SIZE as u64 / 64) % 64)
 }
 
 fn leave(code: &mut Assembler, reason: u32) {

@@ -1,10 +1,10 @@
 //! Computes guest addresses, and checks them against the TLB.
 
-use super::Check;
 use super::asm::{ADDEND, ADDRESS, Assembler, BUDGET, CALL, Mem, Reg, SCRATCH, SLOTS};
 use super::block::{Block, Home, home};
 use super::decode::{Decoded, Simple, Touch};
 use super::expand::KEPT;
+use super::{Check, stretch_of};
 use crate::PAGE_SIZE;
 use crate::coverage::Footstep;
 use crate::gpr::RSP;
@@ -122,7 +122,8 @@ impl Block<'_> {
             (first.displacement, first.displacement + i32::from(first.size), 0);
         let mut moved = 0;
         let rest = self.instructions.iter().enumerate().skip(self.index);
-        for (index, decoded) in rest.take_while(|_| self.request.merge_checks) {
+        let merges = self.request.unmerged & stretch_of(self.offset) == 0;
+        for (index, decoded) in rest.take_while(|_| merges) {
             match decoded.memory {
                 Touch::Nothing => {}
                 Touch::Simple(next)
@@ -150,11 +151,15 @@ impl Block<'_> {
 
     fn check(&mut self, size: u8, need: Need, distance: u8, span: u8) {
         let last = span.max(size - 1);
-        LookUp::data(need.writes(), last).write(&mut self.out.hot, CALL, super::routines::miss(last));
+        LookUp::data(need.writes(), last).write(
+            &mut self.out.hot,
+            CALL,
+            super::routines::miss(last),
+        );
         self.checked_until = 0;
         self.out
             .checks
-            .insert(self.out.hot.here(), Check { place: self.place(), size, distance, span, need });
+            .push(self.out.hot.here(), Check { place: self.place(), size, distance, span, need });
     }
 }
 
@@ -179,6 +184,7 @@ impl LookUp {
     }
 
     /// Looks `ADDRESS` up, with a jump or call to `miss`.
+    #[inline(always)]
     pub(super) fn write(&self, code: &mut Assembler, opcode: u8, miss: u32) {
         self.load(code, ADDRESS, 0);
         let hit = code.expected() * PAGE_SIZE as i32;
@@ -188,9 +194,12 @@ impl LookUp {
     }
 
     /// Loads an address's entry into `ADDEND` and `SCRATCH`, with `depth` bytes on the host's stack.
+    #[inline(always)]
     pub(super) fn load(&self, code: &mut Assembler, address: Reg, depth: i32) {
-        code.shrx(SCRATCH, address, BUDGET);
-        code.keep_low_word_of_scratch();
+        code.shrx32(SCRATCH, address, BUDGET);
+        if self.tags == column::FETCH {
+            code.keep_low_word_of_scratch();
+        }
         code.load(ADDEND, Mem::indexed(SLOTS, SCRATCH, 3, self.values + depth));
         code.load(SCRATCH, Mem::indexed(SLOTS, SCRATCH, 3, self.tags + depth));
     }

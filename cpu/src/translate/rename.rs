@@ -5,6 +5,7 @@ use super::block::{Block, Home, home};
 use super::decode::Decoded;
 use crate::gpr::RCX;
 use crate::table::has_memory_operand;
+use iced_x86::OpCodeOperandKind::r64_or_mem;
 use iced_x86::{Code, Instruction, Mnemonic as M, OpAccess, OpKind, Register};
 
 impl Block<'_> {
@@ -14,14 +15,16 @@ impl Block<'_> {
         if self.plain_move(&instruction) {
             return true;
         }
-        let operands = (0..instruction.op_count())
-            .filter(|&i| decoded.instruction.op_kind(i) == OpKind::Register);
-        let operands = operands
-            .map(|i| (i, decoded.instruction.op_register(i)))
+        let slot = name_slot(&mut instruction);
+        let original = instruction;
+        let operands = (0..original.op_count())
+            .filter(|&i| original.op_kind(i) == OpKind::Register)
+            .map(|i| (i, original.op_register(i)))
             .filter(|(_, register)| register.is_gpr());
         // `ah` to `bh` exist only without a REX prefix, so then no register above 7 can be named.
         let legacy = operands.clone().any(|(_, register)| is_high_byte(register));
-        let mut memory = has_memory_operand(&instruction).then(|| self.memory_operand(decoded));
+        let mut memory =
+            slot.or_else(|| has_memory_operand(&instruction).then(|| self.memory_operand(decoded)));
         if legacy {
             memory = memory.map(|mem| self.fold(mem));
         }
@@ -120,6 +123,59 @@ impl Block<'_> {
             ADDEND
         })
     }
+}
+
+/// Turns a register that lives in a slot into a memory operand, where that saves a load or a store.
+fn name_slot(instruction: &mut Instruction) -> Option<Mem> {
+    let registers = [0, 1, 2].map(|operand| instruction.op_register(operand));
+    let slot = |operand: usize| match home(registers[operand].full_register().number() % 16) {
+        Home::Slot(slot) if registers[operand].is_gpr() => Some(slot),
+        _ => None,
+    };
+    let spilled = [slot(0), slot(1), slot(2)];
+    if spilled.iter().all(Option::is_none) || has_memory_operand(instruction) {
+        return None;
+    }
+    let (code, operand) = match instruction.mnemonic() {
+        M::Rorx | M::Movzx | M::Movsx | M::Movsxd => (instruction.code(), 1),
+        M::Andn => (instruction.code(), 2),
+        // Writing 32 bits must clear the other 32.
+        _ if registers[0].is_gpr32() && !matches!(instruction.mnemonic(), M::Cmp | M::Test) => {
+            (with_memory_second(instruction.code())?, 1)
+        }
+        M::Add | M::Sub | M::And | M::Or | M::Xor | M::Cmp | M::Test
+            if spilled[0].is_some() && instruction.op_code().op0_kind() == r64_or_mem =>
+        {
+            (instruction.code(), 0)
+        }
+        _ => (with_memory_second(instruction.code())?, 1),
+    };
+    // The same register twice would be in two places, or be an idiom that reads nothing.
+    let slot = spilled[operand].filter(|_| registers[0] != registers[1])?;
+    instruction.set_code(code);
+    instruction.set_op_kind(operand as u32, OpKind::Memory);
+    Some(slot)
+}
+
+/// The form of an instruction on two registers that can have memory as its source.
+fn with_memory_second(code: Code) -> Option<Code> {
+    use Code::*;
+    Some(match code {
+        Add_rm32_r32 => Add_r32_rm32,
+        Add_rm64_r64 => Add_r64_rm64,
+        Sub_rm32_r32 => Sub_r32_rm32,
+        Sub_rm64_r64 => Sub_r64_rm64,
+        And_rm32_r32 => And_r32_rm32,
+        And_rm64_r64 => And_r64_rm64,
+        Or_rm32_r32 => Or_r32_rm32,
+        Or_rm64_r64 => Or_r64_rm64,
+        Xor_rm32_r32 => Xor_r32_rm32,
+        Xor_rm64_r64 => Xor_r64_rm64,
+        Cmp_rm32_r32 => Cmp_r32_rm32,
+        Cmp_rm64_r64 => Cmp_r64_rm64,
+        Mov_rm32_r32 => Mov_r32_rm32,
+        _ => return None,
+    })
 }
 
 fn is_high_byte(register: Register) -> bool {

@@ -1,11 +1,11 @@
 //! The guest cannot tell what is cached, and stops are exact.
 
-use crate::guest::{CODE, DATA, EXECUTABLE, Guest, WRITABLE};
+use crate::guest::{CODE, DATA, EXECUTABLE, Guest, ROOT, WRITABLE};
 use relog_cpu::bits::{pte, vector};
 use relog_cpu::gpr::{RAX, RBX, RCX, RDI, RSI};
 use relog_cpu::{
-    Access, Agent, Exit, Frame, Kind, Observer, Ram, RegisterSet, Sketch, Sought, Tracker, Trap,
-    Unobserved, Verdict, VirtAddr,
+    Access, Agent, Exit, Frame, Kind, Observer, PhysAddr, Ram, RegisterSet, Sketch, Sought, System,
+    Tracker, Trap, Unobserved, Verdict, VirtAddr,
 };
 
 const INT3: Exit = Exit::Trap(Trap::Software { vector: vector::BREAKPOINT, length: 1 });
@@ -199,4 +199,36 @@ fn a_sketch_names_the_pages_that_differ() {
     assert_eq!(differences(Sketch::BUCKETS), [Some(Frame(133)), None, Some(Frame(50))]);
     assert_eq!(differences(4), [Some(Frame(133)), Some(Frame(50)), None]);
     assert_eq!(differences(0), []);
+}
+
+#[test]
+fn the_fingerprint_follows_a_frame_that_grows_hot_and_cools() {
+    let [mut often, mut once] = [(); 2].map(|()| guest(COUNT_IN_MEMORY));
+    for limit in [300, 600, 900, 900, 900, 1200] {
+        often.cpu.run(limit, &mut Unobserved);
+        often.cpu.memory_mut().fingerprint();
+    }
+    once.cpu.run(1200, &mut Unobserved);
+    assert_eq!(often.cpu.memory_mut().fingerprint(), once.cpu.memory_mut().fingerprint());
+}
+
+#[test]
+fn entries_all_over_the_address_space_come_and_go_unseen() {
+    const GIB: u64 = 1 << 30;
+    // l: inc qword [rdi]; add rdi, 0x200000; loop l; int3
+    let mut guest = guest(b"\x48\xff\x07\x48\x81\xc7\x00\x00\x20\x00\xe2\xf4\xcc");
+    // Four gigabytes of large pages, all at frame zero, and seen from two address spaces.
+    let table = Frame(100).address();
+    let upper = PhysAddr(guest.cpu.ram().word(ROOT).unwrap() & pte::ADDRESS);
+    (0..512).for_each(|slot| guest.set_word(table + 8 * slot, WRITABLE | pte::LARGE));
+    (4..8).for_each(|slot| guest.set_word(upper + 8 * slot, table.0 | WRITABLE));
+    let other = Frame(101).address();
+    guest.set_word(other, guest.cpu.ram().word(ROOT).unwrap());
+    for root in [ROOT, other, ROOT] {
+        guest.cpu.set_system(System::user(root));
+        let registers = guest.cpu.registers_mut();
+        (registers.rip, registers.gpr[RDI], registers.gpr[RCX]) = (CODE, 4 * GIB, 2048);
+        assert_eq!(run(&mut guest), INT3);
+    }
+    assert_eq!(guest.cpu.ram().word(PhysAddr(0)), Some(3 * 2048));
 }

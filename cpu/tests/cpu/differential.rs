@@ -5,9 +5,9 @@ use crate::generate;
 use crate::guest::{CODE, DATA, EXECUTABLE, Guest, READ_ONLY, WRITABLE};
 use crate::host::{CODE_SIZE, DATA_SIZE, Ending, Host};
 use fastrand::Rng;
-use iced_x86::{Code, FlowControl, Instruction, Mnemonic as M, OpKind};
+use iced_x86::{Code, Encoder, FlowControl, Instruction, Mnemonic as M, OpKind, Register};
 use relog_cpu::bits::{flags, vector};
-use relog_cpu::gpr::{RAX, RDX};
+use relog_cpu::gpr::{RAX, RCX, RDI, RDX, RSI};
 use relog_cpu::{
     Exit, Frame, PAGE_SIZE, Profile, Registers, Trap, Treatment, Unobserved, VirtAddr,
 };
@@ -214,7 +214,7 @@ fn forms(rng: &mut Rng) -> Vec<Code> {
         let form = code.op_code();
         let mut blank = Instruction::default();
         blank.set_code(*code);
-        (0..4).for_each(|operand| blank.set_op_register(operand, iced_x86::Register::RAX));
+        (0..4).for_each(|operand| blank.set_op_register(operand, Register::RAX));
         form.is_instruction()
             && form.mode64()
             && form.intel_decoder64()
@@ -276,8 +276,7 @@ fn sequences_agree_with_the_host() {
     let mut completed = 0;
     for round in 0..6000 {
         let rng = &mut pair.rng;
-        let (base, mut program) =
-            (iced_x86::Register::RAX + [4, 4, 5, 3, 14][rng.usize(..5)], Vec::new());
+        let (base, mut program) = (Register::RAX + [4, 4, 5, 3, 14][rng.usize(..5)], Vec::new());
         while program.len() < 2 + round % 7 {
             let code = if rng.u8(..5) == 0 {
                 all[rng.usize(..all.len())]
@@ -285,8 +284,7 @@ fn sequences_agree_with_the_host() {
                 common[rng.usize(..common.len())]
             };
             let near_base = |instruction: &Instruction| {
-                instruction.memory_base() == base
-                    && instruction.memory_index() == iced_x86::Register::None
+                instruction.memory_base() == base && instruction.memory_index() == Register::None
             };
             let case = (0..300).filter_map(|_| generate::instruction(rng, code)).find(
                 |(_, instruction)| {
@@ -310,6 +308,44 @@ fn sequences_agree_with_the_host() {
         completed += u32::from(pair.compare(&program, registers));
     }
     assert!(completed > 2000, "only {completed} sequences ran to their end");
+    pair.finish();
+}
+
+/// Registers that have no host register take other paths for each pairing.
+#[test]
+fn all_pairs_of_registers_agree_with_the_host() {
+    use Code::*;
+    let mut pair = Pair::new(4);
+    let wide = [Add_rm64_r64, Sub_r64_rm64, Xor_rm64_r64, Cmp_rm64_r64, Test_rm64_r64];
+    let narrow = [And_rm32_r32, Xor_rm32_r32, Cmp_rm32_r32, Test_rm32_r32, Mov_rm32_r32];
+    for (codes, first) in [(wide, Register::RAX), (narrow, Register::EAX)] {
+        for (code, number) in codes.into_iter().flat_map(|code| (0..256).map(move |n| (code, n))) {
+            let instruction =
+                Instruction::with2(code, first + number / 16, first + number % 16).unwrap();
+            let mut encoder = Encoder::new(64);
+            encoder.encode(&instruction, 0).unwrap();
+            let registers = generate::registers(&mut pair.rng);
+            assert!(pair.compare(&[(encoder.take_buffer(), instruction)], registers));
+        }
+    }
+    pair.finish();
+}
+
+/// A string within cached pages runs in translated code, overlapping or not.
+#[test]
+fn short_copies_agree_with_the_host() {
+    let mut pair = Pair::new(5);
+    for round in 0..600 {
+        let code = [Code::Movsb_m8_m8, Code::Movsq_m64_m64, Code::Stosd_m32_EAX][round % 3];
+        let case = generate::instruction(&mut pair.rng, code).unwrap();
+        let mut registers = generate::registers(&mut pair.rng);
+        let near = DATA + [0x800, 0xff0][round % 2];
+        registers.gpr[RCX] = pair.rng.u64(..40);
+        for pointer in [RSI, RDI] {
+            registers.gpr[pointer] = near + pair.rng.u64(..24);
+        }
+        pair.compare(&[case], registers);
+    }
     pair.finish();
 }
 

@@ -1,0 +1,124 @@
+//! One set of TLB entries, in the layout that translated code reads.
+//!
+//! The columns are large and sparse, so only the parts that have held an entry take host memory.
+
+use crate::address::PAGE_SHIFT;
+use crate::native::Slots;
+use crate::{PAGE_SIZE, VirtAddr};
+use bytemuck::{Pod, Zeroable};
+use std::mem::offset_of;
+
+/// A 32-bit shift of an address gives its index, so 4 GiB of data can be cached at once.
+pub(super) const DATA_ENTRIES: usize = 1 << (32 - PAGE_SHIFT);
+pub(super) const FETCH_ENTRIES: usize = 1 << 16;
+/// The tag of a page that is cached around a hole is this many pages off, so that its checks miss
+/// in a way that translated code can tell.
+pub(crate) const HOLED: u16 = 2;
+/// The pages that can have a hole at once. The low 16 bits of an address index their room.
+const HOLES: usize = (1 << 16) / PAGE_SIZE;
+
+/// The padding keeps the columns out of each other's cache sets.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Column<const ENTRIES: usize>(pub(super) [u64; ENTRIES], [u64; 40]);
+
+// SAFETY: it is made of words alone.
+unsafe impl<const ENTRIES: usize> Zeroable for Column<ENTRIES> {}
+// SAFETY: likewise.
+unsafe impl<const ENTRIES: usize> Pod for Column<ENTRIES> {}
+
+/// The entries for data.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Data {
+    pub(super) read: Column<DATA_ENTRIES>,
+    pub(super) write: Column<DATA_ENTRIES>,
+    /// The host's address less the guest's.
+    pub(super) addend: Column<DATA_ENTRIES>,
+    /// The frame's number plus one, or zero if the entry is empty.
+    pub(super) frames: [u32; DATA_ENTRIES],
+}
+
+/// The entries of kernel mode, or of one address space's user mode.
+///
+/// While translated code runs, the host's stack pointer points at `slots`, so switching sets is
+/// free. A tag is the negated address of its page: adding an address gives the offset on a hit.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Set {
+    /// Room for the host's signal handlers.
+    stack: [u8; 128 << 10],
+    pub(super) slots: Slots,
+    pub(super) data: Data,
+    pub(super) fetch: Column<FETCH_ENTRIES>,
+    /// The address of the page's table of blocks, less four times the page's address.
+    pub(super) blocks: Column<FETCH_ENTRIES>,
+    pub(super) fetch_frames: [u32; FETCH_ENTRIES],
+    /// Each hole's entry, its first offset and the one after its last.
+    holes: [[u32; 3]; HOLES],
+    /// For each offset of a page with a hole, how many bytes from there are covered, up to 255.
+    room: [[u8; PAGE_SIZE]; HOLES],
+}
+
+/// Where translated code finds the columns, from the stack pointer.
+pub(crate) mod column {
+    use super::*;
+    const SLOTS: usize = offset_of!(Set, slots);
+    pub(crate) const READ: i32 = (offset_of!(Set, data.read) - SLOTS) as i32;
+    pub(crate) const WRITE: i32 = (offset_of!(Set, data.write) - SLOTS) as i32;
+    pub(crate) const ADDEND: i32 = (offset_of!(Set, data.addend) - SLOTS) as i32;
+    pub(crate) const FETCH: i32 = (offset_of!(Set, fetch) - SLOTS) as i32;
+    pub(crate) const BLOCKS: i32 = (offset_of!(Set, blocks) - SLOTS) as i32;
+    pub(crate) const FETCH_FRAME: i32 = (offset_of!(Set, fetch_frames) - SLOTS) as i32;
+    pub(crate) const ROOM: i32 = (offset_of!(Set, room) - SLOTS) as i32;
+}
+
+impl Set {
+    /// Gives tags to the empty entries for which zero would pass for a hit or a hole.
+    pub(super) fn mark_edges(&mut self) {
+        for index in 0..=HOLED.into() {
+            self.clear_data(index);
+            self.clear_fetch(index);
+        }
+        self.clear_data(DATA_ENTRIES - 1);
+        self.clear_fetch(FETCH_ENTRIES - 1);
+    }
+
+    pub(super) fn clear_data(&mut self, index: usize) {
+        self.data.frames[index] = 0;
+        self.data.read.0[index] = empty_tag(index);
+        self.data.write.0[index] = empty_tag(index);
+    }
+
+    pub(super) fn clear_fetch(&mut self, index: usize) {
+        self.fetch_frames[index] = 0;
+        self.fetch.0[index] = empty_tag(index);
+    }
+
+    /// Describes the hole in the page of a data entry. That may cost another page its entry.
+    pub(super) fn dig_hole(&mut self, index: usize, [start, end]: [u16; 2]) {
+        let hole = [index as u32, start.into(), end.into()];
+        let old = std::mem::replace(&mut self.holes[index % HOLES], hole);
+        if old == hole {
+            return;
+        }
+        self.clear_data(old[0] as usize);
+        for (offset, room) in self.room[index % HOLES].iter_mut().enumerate() {
+            let next = if offset < end.into() { PAGE_SIZE.min(start.into()) } else { PAGE_SIZE };
+            *room = next.saturating_sub(offset).min(u8::MAX.into()) as u8;
+        }
+    }
+}
+
+pub(super) fn tag(address: VirtAddr) -> u64 {
+    address.page().0.wrapping_neg()
+}
+
+pub(super) fn holed_tag(address: VirtAddr) -> u64 {
+    tag(address).wrapping_add(u64::from(HOLED) << PAGE_SHIFT)
+}
+
+/// A tag that no address hits.
+pub(super) fn empty_tag(index: usize) -> u64 {
+    if matches!(index as u16, 0..=HOLED | u16::MAX) { 1 << 27 } else { 0 }
+}
