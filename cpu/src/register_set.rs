@@ -23,6 +23,16 @@ impl RegisterSet {
     /// Used by the marks that programs leave for stages: `nop [rax + rax + 0x474c52XX]`.
     pub const MARK: Self = Self(1 << 35);
 
+    /// One general register.
+    pub const fn gpr(number: usize) -> Self {
+        Self(1 << number)
+    }
+
+    /// One vector register.
+    pub const fn ymm(number: usize) -> Self {
+        Self(1 << (16 + number))
+    }
+
     /// Whether the sets have a register in common.
     pub fn intersects(self, other: Self) -> bool {
         self.0 & other.0 != 0
@@ -64,8 +74,8 @@ impl RegisterSet {
 
     fn of(register: Register) -> Self {
         match register {
-            _ if register.is_gpr() => Self(1 << register.full_register().number()),
-            _ if register.is_vector_register() => Self(1 << (16 + register.number() % 16)),
+            _ if register.is_gpr() => Self::gpr(register.full_register().number()),
+            _ if register.is_vector_register() => Self::ymm(register.number() % 16),
             _ if register.is_mm() || register.is_st() => Self::X87,
             _ => Self::EMPTY,
         }

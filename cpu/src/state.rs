@@ -82,6 +82,12 @@ impl Default for Registers {
 }
 
 impl Registers {
+    /// The names of the general registers, and then of `rip`.
+    pub const NAMES: [&str; 17] = [
+        "rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", "r8", "r9", "r10", "r11", "r12",
+        "r13", "r14", "r15", "rip",
+    ];
+
     /// A hash of all registers but the arithmetic flags, whose undefined values differ by vendor.
     pub fn fingerprint(&self) -> u64 {
         let x87 = &self.x87;
@@ -101,10 +107,8 @@ impl Registers {
 
     /// The names of the registers that differ, apart from the arithmetic flags.
     pub fn differences(&self, other: &Self) -> Vec<String> {
-        const NAMES: [&str; 8] = ["rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi"];
-        let general = (0..16)
-            .filter(|&i| self.gpr[i] != other.gpr[i])
-            .map(|i| NAMES.get(i).map_or_else(|| format!("r{i}"), |name| name.to_string()));
+        let general = (0..16).filter(|&i| self.gpr[i] != other.gpr[i]);
+        let general = general.map(|i| Self::NAMES[i].to_string());
         let vector = (0..16).filter(|&i| self.ymm[i] != other.ymm[i]).map(|i| format!("ymm{i}"));
         let rest = [
             ("rip", self.rip != other.rip),

@@ -7,11 +7,7 @@ use relog_cpu::{RegisterSet, Registers, X87};
 use relog_recording::at_most;
 use serde::{Deserialize, Serialize};
 
-/// The general registers and `rip`, which are the first words.
-pub(crate) const NAMES: [&str; 17] = [
-    "rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", "r8", "r9", "r10", "r11", "r12", "r13",
-    "r14", "r15", "rip",
-];
+// The general registers are the first words.
 const RIP: usize = 16;
 const RFLAGS: usize = 17;
 const FS_BASE: usize = 18;

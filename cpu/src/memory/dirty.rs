@@ -102,7 +102,7 @@ impl Memory {
         let new = self.ram.page(frame).map_or(0, |page| page_fingerprint(frame, page));
         let old = std::mem::replace(&mut self.frames[frame.0 as usize].hash, new);
         self.fingerprint = self.fingerprint.wrapping_sub(old).wrapping_add(new);
-        self.sketch.update(frame, old, new);
+        self.sketch.update(frame, new.wrapping_sub(old));
         new != old
     }
 }

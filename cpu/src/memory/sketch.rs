@@ -5,12 +5,38 @@
 
 use crate::Frame;
 use serde::{Deserialize, Serialize};
+use std::ops::AddAssign;
 
-/// The sum of hashes, and the sum of hashes times frame numbers.
+/// The sum of some frames' hashes, and the sum of each times the frame's number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bucket(u32, u32);
 
-/// The summary, with all its buckets.
+impl AddAssign for Bucket {
+    fn add_assign(&mut self, other: Self) {
+        *self = Self(self.0.wrapping_add(other.0), self.1.wrapping_add(other.1));
+    }
+}
+
+impl Bucket {
+    /// The share of a frame's hash, or of a change in it.
+    pub fn of(frame: Frame, hash: u64) -> Self {
+        Self(hash as u32, (hash as u32).wrapping_mul(frame.0))
+    }
+
+    /// For each bucket in which two lists differ, the frame that does, if there is only one.
+    pub fn differences(ours: &[Self], theirs: &[Self], frame_limit: usize) -> Vec<Option<Frame>> {
+        let culprit = |(index, (one, other)): (usize, (&Self, &Self))| {
+            let (sum, product) = (one.0.wrapping_sub(other.0), one.1.wrapping_sub(other.1));
+            let members = (index as u32..frame_limit as u32).step_by(ours.len());
+            let mut fits = members.filter(|&frame| sum.wrapping_mul(frame) == product);
+            fits.next().filter(|_| fits.next().is_none()).map(Frame)
+        };
+        let pairs = ours.iter().zip(theirs).enumerate();
+        pairs.filter(|(_, (one, other))| one != other).map(culprit).collect()
+    }
+}
+
+/// The buckets of all RAM.
 #[derive(Clone)]
 pub struct Sketch([Bucket; Self::BUCKETS]);
 
@@ -20,42 +46,21 @@ impl Default for Sketch {
     }
 }
 
-impl Bucket {
-    fn add(&mut self, other: Self) {
-        *self = Self(self.0.wrapping_add(other.0), self.1.wrapping_add(other.1));
-    }
-}
-
 impl Sketch {
     /// The most buckets that there can be.
     pub const BUCKETS: usize = 64;
 
     /// Follows a change in a frame's hash.
-    pub(super) fn update(&mut self, frame: Frame, old: u64, new: u64) {
-        let change = ((new >> 32) as u32).wrapping_sub((old >> 32) as u32);
-        self.0[frame.0 as usize % Self::BUCKETS].add(Bucket(change, change.wrapping_mul(frame.0)));
+    pub(super) fn update(&mut self, frame: Frame, change: u64) {
+        self.0[frame.0 as usize % Self::BUCKETS] += Bucket::of(frame, change);
     }
 
-    /// The same summary in fewer buckets.
+    /// The same summary in fewer buckets, whose `count` is a power of two.
     pub fn folded(&self, count: usize) -> Vec<Bucket> {
         let mut buckets = vec![Bucket::default(); count];
         for (&bucket, index) in self.0.iter().zip((0..count).cycle()) {
-            buckets[index].add(bucket);
+            buckets[index] += bucket;
         }
         buckets
-    }
-
-    /// For each bucket that differs from another copy's, the frame that does, if there is only one.
-    pub fn differences(&self, other: &[Bucket], frame_limit: usize) -> Vec<Option<Frame>> {
-        let pairs = self.folded(other.len()).into_iter().zip(other).enumerate();
-        let differing = pairs.filter(|(_, (ours, theirs))| ours != *theirs);
-        let culprit = |(index, (ours, theirs)): (usize, (Bucket, &Bucket))| {
-            let (sum, moment) = (ours.0.wrapping_sub(theirs.0), ours.1.wrapping_sub(theirs.1));
-            let members =
-                (0..frame_limit).filter(|frame| frame % Self::BUCKETS % other.len() == index);
-            let mut fits = members.filter(|&frame| sum.wrapping_mul(frame as u32) == moment);
-            fits.next().filter(|_| fits.next().is_none()).map(|frame| Frame(frame as u32))
-        };
-        differing.map(culprit).collect()
     }
 }

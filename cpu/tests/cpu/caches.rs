@@ -4,8 +4,8 @@ use crate::guest::{CODE, DATA, EXECUTABLE, Guest, ROOT, WRITABLE};
 use relog_cpu::bits::{pte, vector};
 use relog_cpu::gpr::{RAX, RBX, RCX, RDI, RSI};
 use relog_cpu::{
-    Access, Agent, Exit, Frame, Kind, Observer, PhysAddr, Ram, RegisterSet, Sketch, Sought, System,
-    Tracker, Trap, Unobserved, Verdict, VirtAddr,
+    Access, Agent, Bucket, Exit, Frame, Kind, Observer, PhysAddr, Ram, RegisterSet, Sketch, Sought,
+    System, Tracker, Trap, Unobserved, Verdict, VirtAddr,
 };
 
 const INT3: Exit = Exit::Trap(Trap::Software { vector: vector::BREAKPOINT, length: 1 });
@@ -132,10 +132,10 @@ fn a_search_tells_passes_apart_by_memory() {
 #[test]
 fn a_guard_stops_before_the_first_use() {
     let mut guest = guest(COUNT_IN_MEMORY);
-    guest.cpu.guard(RegisterSet(1 << RCX));
+    guest.cpu.guard(RegisterSet::gpr(RCX));
     assert_eq!((run(&mut guest), guest.cpu.count()), (Exit::Guarded, 1));
     assert_eq!(guest.cpu.step(&mut Unobserved), Exit::Limit);
-    guest.cpu.guard(RegisterSet(1 << RBX));
+    guest.cpu.guard(RegisterSet::gpr(RBX));
     assert_eq!((run(&mut guest), guest.cpu.count()), (INT3, 3000));
 }
 
@@ -194,7 +194,8 @@ fn a_sketch_names_the_pages_that_differ() {
     }
     assert_ne!(ours.cpu.memory_mut().fingerprint(), theirs.cpu.memory_mut().fingerprint());
     let differences = |count| {
-        ours.cpu.memory().sketch().differences(&theirs.cpu.memory().sketch().folded(count), 256)
+        let [ours, theirs] = [&ours, &theirs].map(|it| it.cpu.memory().sketch().folded(count));
+        Bucket::differences(&ours, &theirs, 256)
     };
     assert_eq!(differences(Sketch::BUCKETS), [Some(Frame(133)), None, Some(Frame(50))]);
     assert_eq!(differences(4), [Some(Frame(133)), Some(Frame(50)), None]);

@@ -3,10 +3,8 @@
 use std::ops::Range;
 
 use relog_cpu::{Access, Agent, Kind, Observer, PhysAddr, Ram, Verdict, VirtAddr};
+use relog_introspect::abi::ISOLATION_BIT;
 use relog_slicers::Injected;
-
-/// With page-table isolation, an address space has two top tables, which differ in this bit.
-const ISOLATION_BIT: u64 = 1 << 12;
 
 /// Memory to stop at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,7 +7,6 @@ use iced_x86::Register;
 use relog_cpu::{Cpu, PAGE_SIZE, PhysAddr, Registers, VirtAddr};
 
 use crate::Injected;
-use crate::registers::NAMES;
 
 /// Where each register lies among the register cells.
 pub(crate) mod layout {
@@ -85,7 +84,7 @@ impl fmt::Display for Cell {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.place() {
             Place::Memory(at) => write!(f, "physical {at}"),
-            Place::Register(at @ ..layout::YMM) => f.write_str(NAMES[at / 8]),
+            Place::Register(at @ ..layout::YMM) => f.write_str(Registers::NAMES[at / 8]),
             Place::Register(at @ ..layout::X87) => write!(f, "ymm{}", (at - layout::YMM) / 32),
             Place::Register(..layout::CARRY) => f.write_str("the x87 unit"),
             Place::Register(_) => f.write_str("the flags"),

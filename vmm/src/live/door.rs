@@ -16,7 +16,7 @@ const BATCH_TIME: u64 = 700_000_000;
 /// The time between two turns of copying ahead for a checkpoint.
 const COPY_INTERVAL: u64 = 4_000_000;
 /// The check that ends a quiet batch can name fewer pages, which keeps an idle guest's log small.
-const QUIET_BUCKETS: usize = 3;
+const QUIET_BUCKETS: usize = 2;
 /// The translator makes a tick at least this often, far below `MAX_BURST`.
 const LONGEST_BURST: u64 = 1 << 30;
 

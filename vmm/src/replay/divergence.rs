@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use relog_cpu::Memory;
+use relog_cpu::{Bucket, Ram, Registers};
 
 use crate::event::Check;
 
@@ -30,26 +30,22 @@ pub struct Divergence {
 }
 
 /// Says what differs between a recorded state and the replay's.
-pub(super) fn describe(recorded: &Check, replayed: &Check, memory: &Memory) -> String {
-    const NAMES: [&str; 17] = [
-        "rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", "r8", "r9", "r10", "r11", "r12",
-        "r13", "r14", "r15", "rip",
-    ];
+pub(super) fn describe(recorded: &Check, replayed: &Check, ram: &Ram) -> String {
     let differs = |&(i, _): &(usize, &str)| recorded.registers[i] != replayed.registers[i];
     let mut parts: Vec<&str> =
-        NAMES.into_iter().enumerate().filter(differs).map(|(_, name)| name).collect();
+        Registers::NAMES.into_iter().enumerate().filter(differs).map(|(_, name)| name).collect();
     if parts.is_empty() && recorded.fingerprint.registers != replayed.fingerprint.registers {
         parts.push("the registers");
     }
-    let pages = differing_pages(recorded, memory);
+    let pages = differing_pages(recorded, replayed, ram);
     if recorded.fingerprint.memory != replayed.fingerprint.memory || parts.is_empty() {
         parts.push(&pages);
     }
     format!("the recording has other values in {}", parts.join(", "))
 }
 
-fn differing_pages(recorded: &Check, memory: &Memory) -> String {
-    let differences = memory.sketch().differences(&recorded.pages, memory.ram().frame_limit());
+fn differing_pages(recorded: &Check, replayed: &Check, ram: &Ram) -> String {
+    let differences = Bucket::differences(&recorded.pages, &replayed.pages, ram.frame_limit());
     let mut frames: Vec<_> = differences.iter().flatten().collect();
     frames.sort_unstable();
     let names: Vec<_> = frames.iter().map(|frame| format!("{:#x}", frame.address().0)).collect();

@@ -262,8 +262,8 @@ impl Replayer {
         if let Action::Check(recorded) = action {
             let replayed = self.vm.check(recorded.pages.len());
             if replayed != *recorded {
-                let memory = self.vm.cpu.memory();
-                return Err(self.diverged(divergence::describe(recorded, &replayed, memory)));
+                let what = divergence::describe(recorded, &replayed, self.vm.cpu.ram());
+                return Err(self.diverged(what));
             }
             (self.place.matched, changed) = (self.instant(), false);
         }

@@ -42,8 +42,8 @@ impl Place {
     /// The register that this is, or is part of.
     fn set(self) -> RegisterSet {
         match self {
-            Self::General(i) => RegisterSet(1 << i),
-            Self::Vector(i, _) => RegisterSet(1 << (16 + i)),
+            Self::General(i) => RegisterSet::gpr(i),
+            Self::Vector(i, _) => RegisterSet::ymm(i),
             Self::St(_) | Self::X87Control | Self::X87Status | Self::X87Tags => RegisterSet::X87,
             Self::Flags => RegisterSet::FLAGS,
             Self::Mxcsr => RegisterSet::MXCSR,
