@@ -64,7 +64,9 @@ pub fn run(args: Args) -> Result {
         println!("{:>9} KB  {name}", folder.join(name).metadata()?.len().div_ceil(1000));
     }
     match &args.output {
-        Some(folder) => println!("\nNext: relog debug {}", folder.join("slice.rec").display()),
+        Some(folder) => {
+            println!("\nNext: relog debug {}", quote(&folder.join("slice.rec").to_string_lossy()));
+        }
         None => println!("\nTo keep these files: relog demo -o DIR"),
     }
     Ok(())

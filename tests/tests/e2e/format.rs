@@ -6,7 +6,7 @@ use std::{
     sync::LazyLock,
 };
 
-use relog_recording::{Effort, Kind, Reader, Writer, limits};
+use relog_recording::{Effort, Header, Kind, Reader, Writer, limits};
 use relog_tests::{Mode, Recording, Run, compile, relog, relog_binary, scratch, source};
 
 const NAME: &str = "someone\n";
@@ -113,6 +113,16 @@ fn other_files_and_newer_versions_are_refused_by_name() {
         relog![verb, save(b"")].fails(1, "not a recording");
         relog![verb, source("guests")].fails(1, "not a recording");
     }
+}
+
+#[test]
+fn another_vendors_recording_gets_a_warning() {
+    let original = Reader::open(&TINY.path).unwrap();
+    let header = Header { host_cpu: "OtherVendor 1".into(), ..original.header().clone() };
+    let empty = Writer::new(Vec::new(), &header, Effort::Fast).unwrap().finish(original.summary());
+    let output = relog!["verify", save(&empty.unwrap())].output();
+    assert!(output.stderr.contains("another vendor's CPU (OtherVendor 1)"), "{output}");
+    assert!(!relog!["verify", TINY.path].succeeds().stderr.contains("vendor"));
 }
 
 #[test]

@@ -10,6 +10,7 @@ mod durability;
 mod exact;
 mod failures;
 mod format;
+mod guest_text;
 mod history;
 mod large_memory;
 mod network;
