@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
+use relog_recording::Level;
 use relog_slicers::redact::{self, Culprit, Presence, RedactError, Report};
 use serde_json::json;
 
@@ -74,6 +75,12 @@ pub fn run(args: Args) -> Result {
     }
     if report.kept() < 0.5 {
         eprintln!("relog: the secrets reach most of the recording, so little of it remains");
+    }
+    if recording.header().level == Level::Process {
+        eprintln!(
+            "relog: a slice does not show what passes through the kernel, so short or encoded pieces \
+             can be missed; redacting the whole machine and then slicing is safer"
+        );
     }
     if args.json {
         return text::print_json(&to_json(&report));
