@@ -26,6 +26,11 @@ pub struct Measurement {
 }
 
 pub fn measure(run: Run) -> Measurement {
+    measure_within(run, LIMIT).unwrap_or_else(|failure| panic!("{failure}"))
+}
+
+/// Kills the job after `limit`. The error says how it ended.
+pub fn measure_within(run: Run, limit: Duration) -> Result<Measurement, String> {
     let mut command = run.into_command();
     let launch = Instant::now();
     let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn();
@@ -42,7 +47,7 @@ pub fn measure(run: Run) -> Measurement {
         memory = status_bytes(child.id(), "VmHWM:").map_or(memory, |bytes| bytes as f64 / 1e6);
         match child.try_wait().expect("it is our child") {
             Some(status) => break status,
-            None if launch.elapsed() > LIMIT => _ = child.kill(),
+            None if launch.elapsed() > limit => _ = child.kill(),
             None => thread::sleep(SAMPLE_INTERVAL),
         }
     };
@@ -50,9 +55,9 @@ pub fn measure(run: Run) -> Measurement {
     let lines = reader.join().expect("the reader does not panic");
     let job = lines.windows(2).find(|pair| pair[0].1 == START).filter(|_| status.success());
     let Some([(boot, _), (end, result)]) = job else {
-        panic!("{command:?} ended with {status} after {lines:#?}")
+        return Err(format!("{command:?} ended with {status} after {lines:#?}"));
     };
-    Measurement { boot: *boot, work: end - boot, total, memory, result: result.clone() }
+    Ok(Measurement { boot: *boot, work: end - boot, total, memory, result: result.clone() })
 }
 
 pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {

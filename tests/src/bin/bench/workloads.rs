@@ -1,6 +1,6 @@
 //! The workloads under relog and under QEMU, as ratios to native time.
 
-use std::{collections::BTreeMap, fs, path::Path};
+use std::{collections::BTreeMap, fs, path::Path, time::Duration};
 
 use clap::ValueEnum;
 use relog_tests::{
@@ -9,7 +9,7 @@ use relog_tests::{
 };
 
 use crate::{
-    measure::{Measurement, measure, median},
+    measure::{Measurement, measure, measure_within, median},
     qemu::QemuGuest,
 };
 
@@ -52,6 +52,17 @@ impl Way {
         }
     }
 
+    /// QEMU's replay sometimes hangs, so it gets three times the seconds that its recording took.
+    fn measure(self, workload: &str, log: &Path, recorded: f64) -> Option<Measurement> {
+        let command = self.command(workload, log);
+        match self {
+            Self::QemuReplay => {
+                measure_within(command, Duration::from_secs_f64(3.0 * recorded)).ok()
+            }
+            _ => Some(measure(command)),
+        }
+    }
+
     fn command(self, workload: &str, log: &Path) -> Run {
         let record = |mode: Mode| mode.apply(relog!["record", "--force", "-o", log]);
         let qemu = |action| QemuGuest::new(&workloads::command(workload)).run(action, log);
@@ -84,12 +95,16 @@ pub fn run(args: Args) {
     let mut samples = Samples::new();
     for round in 1..=args.rounds {
         for workload in &args.workloads {
-            let mut checksum = None;
+            let (mut checksum, mut last_total) = (None, 0.0);
             for &way in &ways {
                 if way.recorder().is_none() {
                     _ = fs::remove_file(&log);
                 }
-                let measured = measure(way.command(workload, &log));
+                let Some(measured) = way.measure(workload, &log, last_total) else {
+                    eprintln!("round {round}: {workload} {} failed or hung", way.name());
+                    continue;
+                };
+                last_total = measured.total;
                 eprintln!("round {round}: {workload} {} {:.2} s", way.name(), measured.work);
                 assert_eq!(&measured.result, checksum.get_or_insert(measured.result.clone()));
                 let size = fs::metadata(&log).ok().filter(|_| way.recorder().is_none());
@@ -107,7 +122,7 @@ pub fn run(args: Args) {
 
 fn report(workloads: &[String], ways: &[Way], samples: &Samples) {
     let figure = |workload: &str, way, pick: &dyn Fn(&Sample) -> Option<f64>| {
-        let values: Option<Vec<f64>> = samples[&(workload, way)].iter().map(pick).collect();
+        let values: Option<Vec<f64>> = samples.get(&(workload, way))?.iter().map(pick).collect();
         values.map(median)
     };
     let work = |workload: &str, way| figure(workload, way, &|sample| Some(sample.measured.work));
@@ -130,9 +145,10 @@ fn report(workloads: &[String], ways: &[Way], samples: &Samples) {
 /// Prints a Markdown table with a column for each way that has the figure.
 fn table(title: &str, workloads: &[String], ways: &[Way], cell: impl Fn(&str, Way) -> Option<f64>) {
     let column = |&way: &Way| {
-        let mut cells = workloads.iter().map(|name| cell(name, way)).collect::<Option<Vec<_>>>()?;
-        cells.push((cells.iter().map(|cell| cell.ln()).sum::<f64>() / cells.len() as f64).exp());
-        Some((way.name(), cells))
+        let mut cells: Vec<_> = workloads.iter().map(|name| cell(name, way)).collect();
+        let logarithms: Option<f64> = cells.iter().map(|cell| cell.map(f64::ln)).sum();
+        cells.push(logarithms.map(|sum| (sum / workloads.len() as f64).exp()));
+        cells.iter().any(Option::is_some).then(|| (way.name(), cells))
     };
     let columns: Vec<_> = ways.iter().filter_map(column).collect();
     println!("\n{title}:\n");
@@ -140,7 +156,8 @@ fn table(title: &str, workloads: &[String], ways: &[Way], cell: impl Fn(&str, Wa
     row("---", columns.iter().map(|_| "---:".into()));
     let labels = workloads.iter().map(String::as_str).chain(["geometric mean"]);
     for (index, label) in labels.enumerate() {
-        row(label, columns.iter().map(|(_, cells)| format!("{:.2}", cells[index])));
+        let text = |cell: Option<f64>| cell.map_or("-".into(), |cell| format!("{cell:.2}"));
+        row(label, columns.iter().map(|(_, cells)| text(cells[index])));
     }
 }
 
