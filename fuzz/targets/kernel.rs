@@ -17,8 +17,10 @@ use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 const BTF_MAGIC: &[u8] = b"\x9f\xeb\x01\x00\x18\x00\x00\x00";
 const DIGIT_TOKENS: &[u8] = b"0\x001\x002\x003\x004\x005\x006\x007\x008\x009\x00";
 
-/// The image, and the parts of it that are parsed.
-static KERNEL: LazyLock<Mutex<(Vec<u8>, Vec<Range<usize>>)>> = LazyLock::new(|| {
+/// An image, and the parts of it that are parsed.
+type Victim = (Vec<u8>, Vec<Range<usize>>);
+
+static KERNEL: LazyLock<Mutex<Victim>> = LazyLock::new(|| {
     let cache = Cache::from_environment().unwrap();
     let kernel = Kernel::from_package(&cache, Kernel::DEFAULT_PACKAGE).unwrap();
     let image = std::fs::read(kernel.vmlinux).unwrap();
