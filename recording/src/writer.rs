@@ -9,12 +9,17 @@ use crate::header::prelude;
 use crate::index::Index;
 use crate::{Chunk, ChunkId, Error, Header, Kind, Result, Summary, encode, limits};
 
+/// Beyond this size a file is not passed around, and compressing it hard would take minutes.
+const LARGE_FILE: u64 = 32 << 20;
+const FAST_LEVEL: i32 = 1;
+const SMALL_LEVEL: i32 = 6;
+
 /// How hard a [`Writer`] compresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effort {
     /// Keeps up with a running guest.
     Fast,
-    /// For files that are made once and passed around.
+    /// For files that are made once and passed around. Large ones go on as `Fast`.
     Small,
 }
 
@@ -43,8 +48,8 @@ impl<W: Write> Writer<W> {
             position: ChunkId(prelude.len() as u64),
             index: Index::default(),
             compressor: zstd::bulk::Compressor::new(match effort {
-                Effort::Fast => 1,
-                Effort::Small => 6,
+                Effort::Fast => FAST_LEVEL,
+                Effort::Small => SMALL_LEVEL,
             })?,
             buffer: Vec::new(),
             broken: false,
@@ -102,6 +107,9 @@ impl<W: Write> Writer<W> {
     }
 
     fn write(&mut self, kind: Kind, time: u64, payload: &[u8]) -> Result<Chunk> {
+        if self.position.0 > LARGE_FILE {
+            self.compressor.set_compression_level(FAST_LEVEL)?;
+        }
         if self.broken {
             return Err(io::Error::other("an earlier write to the recording failed").into());
         }
