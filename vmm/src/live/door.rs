@@ -15,7 +15,9 @@ const CLOCK_LAG: u64 = 250_000;
 const BATCH_TIME: u64 = 700_000_000;
 /// The time between two turns of copying ahead for a checkpoint.
 const COPY_INTERVAL: u64 = 4_000_000;
-/// The check that ends a quiet batch can name fewer pages, which keeps an idle guest's log small.
+/// A batch without input and with less work than this ends in a check that can name fewer pages,
+/// which keeps an idle guest's log small.
+const QUIET_WORK: Duration = Duration::from_millis(100);
 const QUIET_BUCKETS: usize = 2;
 /// The translator makes a tick at least this often, far below `MAX_BURST`.
 const LONGEST_BURST: u64 = 1 << 30;
@@ -137,12 +139,14 @@ impl Machine {
 
     fn end_batch(&mut self, now: u64, checkpoint: bool) {
         self.settle();
-        let quiet = self.writer.as_ref().is_some_and(|writer| writer.batch_is_quiet());
+        let busy = Duration::from_nanos(now).saturating_sub(self.idle);
+        let quiet = busy.saturating_sub(std::mem::replace(&mut self.busy_before_batch, busy))
+            < QUIET_WORK
+            && !self.writer.as_ref().is_some_and(|writer| writer.batch_has_input());
         let check = self.vm.check(if quiet { QUIET_BUCKETS } else { Sketch::BUCKETS });
         self.act(Action::Check(check));
         self.batch_began = now;
         let Some(writer) = &mut self.writer else { return };
-        let busy = Duration::from_nanos(now).saturating_sub(self.idle);
         let kvm = self.native.as_ref().map_or(Duration::ZERO, |native| native.time);
         writer.end_batch(self.vm.time(), EngineTime { kvm, translator: busy.saturating_sub(kvm) });
         if checkpoint {

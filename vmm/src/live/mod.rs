@@ -61,6 +61,8 @@ pub struct Machine {
     end: u64,
     /// The host's time that the guest has spent idle.
     idle: Duration,
+    /// The rest of its time, up to the current batch.
+    busy_before_batch: Duration,
 }
 
 impl Machine {
@@ -97,6 +99,7 @@ impl Machine {
             next_copy: 0,
             end: u64::MAX,
             idle: Duration::ZERO,
+            busy_before_batch: Duration::ZERO,
         })
     }
 

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use std::{iter, mem};
 
 use relog_cpu::{Memory, PAGE_SIZE, Tracker};
+use relog_devices::Input;
 use relog_recording::{Error, Header, Result};
 
 use super::encoder::Encoder;
@@ -17,8 +18,6 @@ use crate::event::{Action, Batch, Event, MachineState};
 
 /// The memory that a batch takes when it is full.
 const BATCH_BYTES: usize = 4 << 20;
-/// An idle guest enters the kernel less often than this in a batch.
-const QUIET_ENTRIES: usize = 40;
 const PAGES_IN_MESSAGE: usize = 256;
 /// Copying ahead fills the queue only this far. That leaves room for the pages of the pause, and
 /// keeps events from waiting long behind pages.
@@ -114,10 +113,13 @@ impl Writer {
         self.batch_bytes >= BATCH_BYTES
     }
 
-    /// Whether the current batch is that of an idle guest.
-    pub fn batch_is_quiet(&self) -> bool {
-        let is_input = |event: &Event| matches!(event.action, Action::Input(_));
-        self.batch.entry_flags.len() < QUIET_ENTRIES && !self.batch.events.iter().any(is_input)
+    /// Whether the current batch has input other than entropy, which even an idle guest asks for.
+    pub fn batch_has_input(&self) -> bool {
+        let is_input = |event: &Event| match &event.action {
+            Action::Input(input) => !matches!(input, Input::Entropy(_)),
+            _ => false,
+        };
+        self.batch.events.iter().any(is_input)
     }
 
     /// Ends the current batch at the guest time `now`. This waits if the disk is far behind.
