@@ -15,10 +15,10 @@ const CLOCK_LAG: u64 = 250_000;
 const BATCH_TIME: u64 = 700_000_000;
 /// The time between two turns of copying ahead for a checkpoint.
 const COPY_INTERVAL: u64 = 4_000_000;
-/// A batch without input and with less work than this ends in a check that can name fewer pages,
+/// A batch without input and with less work than this ends in a check that can name only one page,
 /// which keeps an idle guest's log small.
 const QUIET_WORK: Duration = Duration::from_millis(100);
-const QUIET_BUCKETS: usize = 2;
+const QUIET_BUCKETS: usize = 1;
 /// The translator makes a tick at least this often, far below `MAX_BURST`.
 const LONGEST_BURST: u64 = 1 << 30;
 
