@@ -14,8 +14,8 @@
 //! | `memory` | the MMU, and all that must change when RAM does |
 //!
 //! Guest code is untrusted. Translated code reaches memory only through a TLB entry or an answer of
-//! the dispatcher, and both point into the guest's RAM. `unsafe` is in `mapping`, `ram`, `native`
-//! and the one call of it in `dispatch`.
+//! the dispatcher, and both point into the guest's RAM. `unsafe` is in `mapping`, `ram`, `native`,
+//! the one call of it in `dispatch`, and two marker traits in `memory::set`.
 
 mod address;
 pub mod bits;

@@ -111,6 +111,11 @@ impl Check {
         let hash = |value: u64| (value.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8;
         std::array::from_fn(|i| hash(*registers.gpr.get(i).unwrap_or(&registers.rip)))
     }
+
+    /// The names of the registers whose short hashes differ.
+    pub fn differing_registers(one: &[u8; 17], other: &[u8; 17]) -> Vec<&'static str> {
+        (0..one.len()).filter(|&i| one[i] != other[i]).map(|i| Registers::NAMES[i]).collect()
+    }
 }
 
 /// An action and when it happened.

@@ -104,12 +104,18 @@ impl Assembler {
         self.bytes.push(0xc0 | (reg.0 & 7) << 3 | other.0 & 7);
     }
 
-    /// A 64-bit VEX instruction on general registers.
+    /// A VEX instruction on general registers.
     #[inline(always)]
-    fn vex(&mut self, map: u8, prefix: u8, opcode: u8, reg: Reg, second: Reg, other: Reg) {
+    fn vex(&mut self, wide: bool, map: u8, prefix: u8, opcode: u8, [reg, second, other]: [Reg; 3]) {
         let extensions = !((reg.0 >> 3) << 2 | other.0 >> 3) << 5;
         let modrm = 0xc0 | (reg.0 & 7) << 3 | other.0 & 7;
-        self.raw(&[0xc4, extensions | map, 0x80 | (!second.0 & 15) << 3 | prefix, opcode, modrm]);
+        self.raw(&[
+            0xc4,
+            extensions | map,
+            u8::from(wide) << 7 | (!second.0 & 15) << 3 | prefix,
+            opcode,
+            modrm,
+        ]);
     }
 
     #[inline]
@@ -178,32 +184,29 @@ impl Assembler {
     }
 
     pub(super) fn shlx(&mut self, to: Reg, from: Reg, count: Reg) {
-        self.vex(2, 1, 0xf7, to, count, from);
+        self.vex(true, 2, 1, 0xf7, [to, count, from]);
     }
 
     pub(super) fn sarx(&mut self, to: Reg, from: Reg, count: Reg) {
-        self.vex(2, 2, 0xf7, to, count, from);
+        self.vex(true, 2, 2, 0xf7, [to, count, from]);
     }
 
     #[inline]
     pub(super) fn shrx(&mut self, to: Reg, from: Reg, count: Reg) {
-        self.vex(2, 3, 0xf7, to, count, from);
+        self.vex(true, 2, 3, 0xf7, [to, count, from]);
     }
 
     #[inline]
     pub(super) fn shrx32(&mut self, to: Reg, from: Reg, count: Reg) {
-        const WIDE: u8 = 0x80;
-        self.shrx(to, from, count);
-        let third = self.bytes.len() - 3;
-        self.bytes[third] &= !WIDE;
+        self.vex(false, 2, 3, 0xf7, [to, count, from]);
     }
 
     pub(super) fn pext(&mut self, to: Reg, from: Reg, mask: Reg) {
-        self.vex(2, 2, 0xf5, to, from, mask);
+        self.vex(true, 2, 2, 0xf5, [to, from, mask]);
     }
 
     pub(super) fn rorx(&mut self, to: Reg, from: Reg, count: u8) {
-        self.vex(3, 3, 0xf0, to, Reg(0), from);
+        self.vex(true, 3, 3, 0xf0, [to, Reg(0), from]);
         self.bytes.push(count);
     }
 

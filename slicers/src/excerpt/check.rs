@@ -38,9 +38,8 @@ impl RegisterCheck {
     /// The names of those `registers` that differ. There is one at least if any does.
     pub fn differences(&self, registers: &Registers) -> Vec<&'static str> {
         let found = Self::new(registers, RegisterSet(self.hidden));
-        let differs = |&i: &usize| self.short_hashes[i] != found.short_hashes[i];
-        let names: Vec<_> =
-            (0..Registers::NAMES.len()).filter(differs).map(|i| Registers::NAMES[i]).collect();
+        let names =
+            relog_vmm::event::Check::differing_registers(&self.short_hashes, &found.short_hashes);
         if names.is_empty() && found != *self { vec!["the registers"] } else { names }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use relog_cpu::{Bucket, Ram, Registers};
+use relog_cpu::{Bucket, Ram};
 
 use crate::event::Check;
 
@@ -31,9 +31,7 @@ pub struct Divergence {
 
 /// Says what differs between a recorded state and the replay's.
 pub(super) fn describe(recorded: &Check, replayed: &Check, ram: &Ram) -> String {
-    let differs = |&(i, _): &(usize, &str)| recorded.registers[i] != replayed.registers[i];
-    let mut parts: Vec<&str> =
-        Registers::NAMES.into_iter().enumerate().filter(differs).map(|(_, name)| name).collect();
+    let mut parts = Check::differing_registers(&recorded.registers, &replayed.registers);
     if parts.is_empty() && recorded.fingerprint.registers != replayed.fingerprint.registers {
         parts.push("the registers");
     }

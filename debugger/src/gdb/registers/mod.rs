@@ -7,7 +7,7 @@ use std::num::NonZeroUsize;
 use std::sync::LazyLock;
 
 use gdbstub::arch::{self, Arch};
-use relog_cpu::{RegisterSet, gpr};
+use relog_cpu::{RegisterSet, Registers, gpr};
 
 pub(super) use description::description;
 pub(super) use values::{Block, Snapshot, write};
@@ -71,11 +71,10 @@ static REGISTERS: LazyLock<Vec<Register>> = LazyLock::new(|| {
     };
     let core = "org.gnu.gdb.i386.core";
     let order = [gpr::RAX, gpr::RBX, gpr::RCX, gpr::RDX, gpr::RSI, gpr::RDI, gpr::RBP, gpr::RSP];
-    for (name, i) in ["rax", "rbx", "rcx", "rdx", "rsi", "rdi", "rbp", "rsp"].iter().zip(order) {
+    for i in order.into_iter().chain(8..16) {
         let kind = if [gpr::RBP, gpr::RSP].contains(&i) { "data_ptr" } else { "int64" };
-        add(core, name, 8, kind, Place::General(i));
+        add(core, Registers::NAMES[i], 8, kind, Place::General(i));
     }
-    (8..16).for_each(|i| add(core, &format!("r{i}"), 8, "int64", Place::General(i)));
     add(core, "rip", 8, "code_ptr", Place::Rip);
     add(core, "eflags", 4, "i386_eflags", Place::Flags);
     for (i, name) in ["cs", "ss", "ds", "es", "fs", "gs"].iter().enumerate() {

@@ -43,7 +43,7 @@ impl Snapshot<'_> {
         let value = match (register.place, self.registers) {
             (Place::Position, _) => self.position,
             (_, None) => return None,
-            (place, _) if place.set().0 & self.hidden.0 != 0 => return None,
+            (place, _) if place.set().intersects(self.hidden) => return None,
             (Place::St(i), Some(r)) => return Some(r.x87.stack[i].to_vec()),
             (Place::Vector(i, from), Some(r)) => return Some(r.ymm[i][from..][..16].to_vec()),
             (Place::General(i), Some(r)) => r.gpr[i],
