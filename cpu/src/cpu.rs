@@ -5,8 +5,8 @@ use crate::dispatch::Bounce;
 use crate::interpret::{Interpreter, Pending};
 use crate::translate::{MAX_BLOCK, MAX_LENGTH, Translator, decode_at};
 use crate::{
-    Error, Memory, Observer, Profile, Ram, RegisterSet, Registers, Shutdown, Sought, State, System,
-    Translation, Trap, VirtAddr,
+    Error, GuestRam, LandmarkFilter, Observer, Profile, Ram, RegisterSet, Registers, Shutdown,
+    State, System, Translation, Trap, VirtAddr,
 };
 use iced_x86::Instruction;
 
@@ -17,7 +17,7 @@ use iced_x86::Instruction;
 pub struct Cpu {
     pub(crate) profile: Profile,
     pub(crate) state: State,
-    pub(crate) memory: Memory,
+    pub(crate) memory: GuestRam,
     pub(crate) translator: Translator,
     pub(crate) count: u64,
     pub(crate) kernel_count: u64,
@@ -26,7 +26,7 @@ pub struct Cpu {
     pub(crate) pending: Option<Pending>,
     /// Sorted.
     pub(crate) breakpoints: Vec<VirtAddr>,
-    pub(crate) sought: Option<Sought>,
+    pub(crate) sought: Option<LandmarkFilter>,
     /// The counts at which a breakpoint and a candidate were last reported.
     pub(crate) reported: [Option<u64>; 2],
     pub(crate) guarded: RegisterSet,
@@ -49,7 +49,7 @@ impl Cpu {
         let mut cpu = Self {
             profile,
             state: State::default(),
-            memory: Memory::new(ram_size)?,
+            memory: GuestRam::new(ram_size)?,
             translator: Translator::new(profile)?,
             count: 0,
             kernel_count: 0,
@@ -125,12 +125,12 @@ impl Cpu {
     }
 
     /// RAM with its caches.
-    pub fn memory(&self) -> &Memory {
+    pub fn memory(&self) -> &GuestRam {
         &self.memory
     }
 
     /// The same, to change it.
-    pub fn memory_mut(&mut self) -> &mut Memory {
+    pub fn memory_mut(&mut self) -> &mut GuestRam {
         &mut self.memory
     }
 
@@ -221,7 +221,7 @@ impl Cpu {
     }
 
     /// Asks for [`Exit::Candidate`](crate::Exit::Candidate) wherever the state fits, or no longer.
-    pub fn seek(&mut self, sought: Option<Sought>) {
+    pub fn seek(&mut self, sought: Option<LandmarkFilter>) {
         // Blocks hold the old digest, so they go even if the address stays.
         self.memory.set_probes(self.breakpoints.clone());
         if let Some(sought) = &sought {

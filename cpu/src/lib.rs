@@ -45,12 +45,12 @@ pub use error::Error;
 pub use exit::{Exception, Exit, Shutdown, Source, Target, Trap};
 pub use fpu::XsaveArea;
 pub use memory::{
-    Bucket, Loan, Memory, Revocation, Sketch, Tracker, Translation, page_fingerprint,
+    Bucket, DirtySet, GuestRam, Loan, PageHashBuckets, Revocation, Translation, page_fingerprint,
 };
-pub use observer::{Access, Agent, Kind, Observer, Unobserved, Verdict};
+pub use observer::{Access, AccessKind, Accessor, Observer, Unobserved, Verdict};
 pub use profile::{Profile, host_model, host_vendor};
 pub use ram::Ram;
 pub use register_set::RegisterSet;
-pub use sought::Sought;
+pub use sought::LandmarkFilter;
 pub use state::{Registers, State, System, Table, X87, gpr};
 pub use table::Treatment;

@@ -4,7 +4,7 @@ use crate::{PhysAddr, Ram, VirtAddr};
 
 /// What an access does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum AccessKind {
     /// It reads.
     Read,
     /// It writes, and may read the same bytes first.
@@ -15,7 +15,7 @@ pub enum Kind {
 
 /// Who makes an access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Agent {
+pub enum Accessor {
     /// An instruction in user mode.
     User,
     /// An instruction in kernel mode, or the processor for a descriptor table or interrupt frame.
@@ -30,11 +30,11 @@ pub enum Agent {
 #[derive(Clone, Copy, Debug)]
 pub struct Access {
     /// What it does.
-    pub kind: Kind,
+    pub kind: AccessKind,
     /// False for a write that replaces every byte without looking at it.
     pub reads: bool,
     /// Who makes it.
-    pub agent: Agent,
+    pub accessor: Accessor,
     /// The virtual address; for the walker the one being translated, for a device zero.
     pub virt: VirtAddr,
     /// The top page table of the current address space.
@@ -48,7 +48,7 @@ pub struct Access {
 /// An observer's answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// Go on, and report no more accesses of this kind, by this agent through this virtual page,
+    /// Go on, and report no more accesses of this kind, by this accessor through this virtual page,
     /// until it is evicted. Caching a write caches reads too.
     Cache,
     /// Like `Cache`, but go on reporting the accesses that touch these offsets of the page.
@@ -74,7 +74,7 @@ pub trait Observer {
     /// Reports an access; `ram` still holds the old bytes.
     fn access(&mut self, ram: &Ram, access: &Access) -> Verdict;
 
-    /// Names a frame to evict, as [`Memory::evict`](crate::Memory::evict) does. It is called after
+    /// Names a frame to evict, as [`GuestRam::evict`](crate::GuestRam::evict) does. It is called after
     /// each `access` until it returns `None`, and takes effect before that access is cached.
     fn next_eviction(&mut self) -> Option<crate::Frame> {
         None

@@ -10,7 +10,7 @@ const DEVICE_HOLE: Range<u64> = 3 << 30..4 << 30;
 
 /// The guest's RAM: up to 3 GiB from address zero, and the rest from 4 GiB.
 ///
-/// This view only reads. Writes go through [`Memory`](crate::Memory), which keeps the caches right.
+/// This view only reads. Writes go through [`GuestRam`](crate::GuestRam), which keeps the caches right.
 pub struct Ram {
     // Declared before the mapping that it points into, so that it is dropped first.
     regions: GuestMemoryMmap,
@@ -110,7 +110,7 @@ impl Ram {
     }
 
     /// The same memory for rust-vmm's crates. Announce each write through it first, with
-    /// [`Memory::will_write`](crate::Memory::will_write), and keep no clone of it.
+    /// [`GuestRam::will_write`](crate::GuestRam::will_write), and keep no clone of it.
     pub fn regions(&self) -> &GuestMemoryMmap {
         &self.regions
     }

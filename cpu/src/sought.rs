@@ -4,7 +4,7 @@ use crate::{PhysAddr, Ram, Registers, VirtAddr};
 
 /// Describes a user-mode state for [`Cpu::seek`](crate::Cpu::seek).
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Sought {
+pub struct LandmarkFilter {
     /// The address of the next instruction.
     pub rip: VirtAddr,
     /// The 64-bit lanes of the vector registers that go into the digest, numbered from 0 to 63.
@@ -15,7 +15,7 @@ pub struct Sought {
     pub digest: u64,
 }
 
-impl Sought {
+impl LandmarkFilter {
     /// The most lanes, and the most words, that count.
     pub const MAX_HINTS: usize = 4;
 

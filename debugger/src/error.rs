@@ -10,7 +10,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// The recording cannot be replayed.
     #[error(transparent)]
-    Replay(#[from] relog_slicers::Error),
+    Replay(#[from] relog_replay::Error),
     /// The process to debug was not named well.
     #[error(transparent)]
     Select(#[from] relog_introspect::SelectError),

@@ -15,10 +15,12 @@
 #![forbid(unsafe_code)]
 
 pub mod abi;
+pub mod elf;
 mod image;
 mod kernel;
 mod process;
 pub mod strace;
+pub mod symbols;
 mod tracker;
 
 pub use image::{Description, Profile, ProfileError, Symbol, Symbols, describe};

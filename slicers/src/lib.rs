@@ -17,27 +17,19 @@
 
 #![forbid(unsafe_code)]
 
-mod byte_set;
-mod error;
-mod excerpt;
-mod known;
+mod excerpt_writer;
 pub mod redact;
-mod registers;
 mod relogger;
-mod replay;
-mod roster;
 mod stages;
-mod taint;
-mod time;
 
-pub use byte_set::ByteSet;
-pub use error::{Divergence, Error, Instant, Result};
-pub use excerpt::survey;
-pub use known::Known;
 pub use relog_cpu::Unobserved;
 pub use relog_introspect::{Process, ProcessId, ProcessTable, RunningThread, Selector};
 pub use relog_recording::Reader;
+pub use relog_replay::ByteSet;
+pub use relog_replay::Known;
+pub use relog_replay::survey;
+pub use relog_replay::{Divergence, Error, Instant, Result};
+pub use relog_replay::{Injected, Output, Replay, Saved, Stop, Stream, verify};
+pub use relog_replay::{Seconds, kept_time};
 pub use relogger::{Filter, Granularity, Options, Relogger, Scope, Totals};
-pub use replay::{Injected, Output, Replay, Saved, Stop, Stream, verify};
 pub use stages::{Outputs, Progress, Selection, Span, Task, prune, slice, slice_each};
-pub use time::{Seconds, kept_time};

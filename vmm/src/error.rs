@@ -1,8 +1,8 @@
-//! Why a machine cannot run or a replay cannot go on.
+//! Why a machine cannot run.
 
-use crate::{Divergence, boot, host};
+use crate::{boot, host};
 
-/// Why a machine cannot run or a replay cannot go on.
+/// Why a machine cannot run.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -28,10 +28,4 @@ pub enum Error {
     /// The recording cannot be read or written.
     #[error(transparent)]
     Recording(#[from] relog_recording::Error),
-    /// The devices' saved state is impossible.
-    #[error("the recording is damaged: {0}")]
-    Devices(#[from] relog_devices::InvalidState),
-    /// The replay left the recorded path.
-    #[error(transparent)]
-    Diverged(#[from] Box<Divergence>),
 }

@@ -10,16 +10,11 @@
 //! logs and the replay side reads back.
 
 pub mod boot;
-mod chaos;
 mod error;
-pub mod event;
 pub mod host;
 mod kvm;
 mod live;
 pub mod log;
-mod replay;
-mod vm;
 
 pub use error::Error;
 pub use live::{Accel, Machine, Stopper};
-pub use replay::{Divergence, Replayer, Saved, Stop};

@@ -93,7 +93,7 @@ impl Cpu {
     #[inline]
     fn probed(&mut self) -> Option<Exit> {
         let (rip, now) = (VirtAddr(self.state.registers.rip), Some(self.count));
-        let fits = |sought: &crate::Sought| {
+        let fits = |sought: &crate::LandmarkFilter| {
             sought.rip == rip && sought.digest_of(self.registers(), self.ram()) == sought.digest
         };
         if self.sought.as_ref().is_some_and(fits)

@@ -14,7 +14,7 @@ use crate::gpr::{RAX, RBP, RBX, RCX, RDX, RSP};
 use crate::memory::Need;
 use crate::table::{moves_all_state, uses_descriptors};
 use crate::translate::reads_flags_only;
-use crate::{Exception, Exit, Memory, Observer, Profile, Source, State, Target, Trap, VirtAddr};
+use crate::{Exception, Exit, GuestRam, Observer, Profile, Source, State, Target, Trap, VirtAddr};
 use iced_x86::{Code, Instruction, Mnemonic as M, OpKind, Register};
 
 type Result<T> = std::result::Result<T, Exit>;
@@ -22,7 +22,7 @@ type Result<T> = std::result::Result<T, Exit>;
 pub(crate) struct Interpreter<'a> {
     profile: Profile,
     state: &'a mut State,
-    memory: &'a mut Memory,
+    memory: &'a mut GuestRam,
     observer: &'a mut dyn Observer,
     /// Where to go on if the instruction completes.
     next: u64,
@@ -84,7 +84,7 @@ impl<'a> Interpreter<'a> {
     pub(crate) fn new(
         profile: Profile,
         state: &'a mut State,
-        memory: &'a mut Memory,
+        memory: &'a mut GuestRam,
         observer: &'a mut dyn Observer,
     ) -> Self {
         Self { profile, state, memory, observer, next: 0 }

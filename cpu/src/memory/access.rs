@@ -1,14 +1,16 @@
 //! The processor's accesses to virtual memory: the TLB first, then a walk that fills it.
 
 use super::walk::Path;
-use super::{CodeId, Memory, watch};
+use super::{CodeId, GuestRam, watch};
 use crate::bits::{page_fault, pte, vector};
-use crate::{Access, Agent, Exception, Exit, Frame, Kind, Observer, PhysAddr, Verdict, VirtAddr};
+use crate::{
+    Access, AccessKind, Accessor, Exception, Exit, Frame, Observer, PhysAddr, Verdict, VirtAddr,
+};
 
 /// What physical addresses without RAM or a device read as.
 const OPEN_BUS: u8 = 0xff;
 
-impl Memory {
+impl GuestRam {
     /// The frame that the TLB holds for a data access.
     #[inline]
     pub(crate) fn cached(&self, address: VirtAddr, write: bool, user: bool) -> Option<Frame> {
@@ -34,8 +36,8 @@ impl Memory {
     ) -> Result<PhysAddr, Exit> {
         let group = self.group(user, virt);
         let hit = match need.kind {
-            Kind::Fetch => self.tlb.fetch(group, virt),
-            kind => self.tlb.data(group, virt, kind == Kind::Write),
+            AccessKind::Fetch => self.tlb.fetch(group, virt),
+            kind => self.tlb.data(group, virt, kind == AccessKind::Write),
         };
         let phys = match hit {
             Some(frame) => frame.address() + virt.offset() as u64,
@@ -62,28 +64,28 @@ impl Memory {
             return Ok(phys);
         }
         let generation = self.tables.generation;
-        let agent = if user { Agent::User } else { Agent::Kernel };
+        let accessor = if user { Accessor::User } else { Accessor::Kernel };
         let verdict = self.report(
             observer,
-            &Access { kind, reads, agent, page_tables: self.tables.root, virt, phys, length },
+            &Access { kind, reads, accessor, page_tables: self.tables.root, virt, phys, length },
         );
         if verdict == Verdict::Stop {
             return Err(Exit::Stopped);
         }
-        let unwatched = kind != Kind::Write || self.before_write(phys, length);
+        let unwatched = kind != AccessKind::Write || self.before_write(phys, length);
         // The tables that the walk went through may have lost their watch since.
         if !unwatched || generation != self.tables.generation {
             return Ok(phys);
         }
         let (group, host) = (self.group(user, virt), self.ram.host_address(frame.address()));
         match (verdict, kind) {
-            (Verdict::Cache, Kind::Fetch) => {
+            (Verdict::Cache, AccessKind::Fetch) => {
                 let id = self.prepare_code(virt, frame, user);
                 let blocks = self.blocks(id).as_ptr() as u64;
                 self.tlb.fill_fetch(group, virt, frame, blocks);
             }
             (Verdict::Cache, _) => self.tlb.fill_data(group, virt, frame, host, need.writes()),
-            (Verdict::CacheAround { start, end }, Kind::Read | Kind::Write) => {
+            (Verdict::CacheAround { start, end }, AccessKind::Read | AccessKind::Write) => {
                 self.tlb.fill_around(group, virt, frame, host, need.writes(), [start, end]);
             }
             _ => {}
@@ -95,7 +97,7 @@ impl Memory {
     fn walk(
         &mut self,
         virt: VirtAddr,
-        kind: Kind,
+        kind: AccessKind,
         user: bool,
         observer: &mut dyn Observer,
     ) -> Result<PhysAddr, Exception> {
@@ -107,32 +109,32 @@ impl Memory {
         let walker = |kind, phys| Access {
             kind,
             reads: true,
-            agent: Agent::Walker,
+            accessor: Accessor::Walker,
             page_tables,
             virt,
             phys,
             length: 8,
         };
         for &(at, _) in path.entries() {
-            self.report(observer, &walker(Kind::Read, at));
+            self.report(observer, &walker(AccessKind::Read, at));
         }
         let allowed = path.outcome.and_then(|page| {
             page.allows(kind, user, rules).then_some(page).ok_or(page_fault::PRESENT)
         });
         let page = allowed.map_err(|reason| {
             let cause = match kind {
-                Kind::Write => page_fault::WRITE,
-                Kind::Fetch if rules.no_execute || rules.smep => page_fault::FETCH,
+                AccessKind::Write => page_fault::WRITE,
+                AccessKind::Fetch if rules.no_execute || rules.smep => page_fault::FETCH,
                 _ => 0,
             };
             let error = reason | cause | if user { page_fault::USER } else { 0 };
             Exception { vector: vector::PAGE_FAULT, error, address: virt }
         })?;
         for (depth, &(at, entry)) in path.entries().iter().enumerate() {
-            let dirty = kind == Kind::Write && depth + 1 == path.entries().len();
+            let dirty = kind == AccessKind::Write && depth + 1 == path.entries().len();
             let bits = pte::ACCESSED | if dirty { pte::DIRTY } else { 0 };
             if entry & bits != bits {
-                self.report(observer, &walker(Kind::Write, at));
+                self.report(observer, &walker(AccessKind::Write, at));
                 self.set_entry_bits(at, bits as u8);
             }
         }
@@ -232,17 +234,17 @@ impl Reach {
 /// What an instruction does with its operand.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Need {
-    pub(crate) kind: Kind,
+    pub(crate) kind: AccessKind,
     pub(crate) reads: bool,
 }
 
 impl Need {
-    pub(crate) const LOAD: Self = Self { kind: Kind::Read, reads: true };
-    pub(crate) const STORE: Self = Self { kind: Kind::Write, reads: false };
-    pub(crate) const MODIFY: Self = Self { kind: Kind::Write, reads: true };
-    pub(crate) const FETCH: Self = Self { kind: Kind::Fetch, reads: true };
+    pub(crate) const LOAD: Self = Self { kind: AccessKind::Read, reads: true };
+    pub(crate) const STORE: Self = Self { kind: AccessKind::Write, reads: false };
+    pub(crate) const MODIFY: Self = Self { kind: AccessKind::Write, reads: true };
+    pub(crate) const FETCH: Self = Self { kind: AccessKind::Fetch, reads: true };
 
     pub(crate) fn writes(self) -> bool {
-        self.kind == Kind::Write
+        self.kind == AccessKind::Write
     }
 }

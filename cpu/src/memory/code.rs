@@ -4,7 +4,7 @@
 //! the frame. Blocks jump straight only to blocks of the same frame, so a write drops one table.
 
 use super::tlb::Lane;
-use super::{Memory, watch};
+use super::{GuestRam, watch};
 use crate::mapping::Mapping;
 use crate::{Error, Frame, PAGE_SIZE, VirtAddr};
 
@@ -51,7 +51,7 @@ impl CodePages {
     }
 }
 
-impl Memory {
+impl GuestRam {
     #[inline]
     pub(crate) fn code_id(&self, frame: Frame, user: bool) -> Option<CodeId> {
         self.frames[frame.0 as usize].code[usize::from(user)].checked_sub(1).map(CodeId)

@@ -1,47 +1,41 @@
 //! Which frames have been written, and the fingerprint of RAM.
 
-use super::{Memory, Sketch};
+use super::{GuestRam, PageHashBuckets};
 use crate::{Frame, PAGE_SIZE, Page};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock, Weak};
 use twox_hash::XxHash3_64;
 
-/// The users of dirty sets. Each has a set of its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tracker {
-    /// The recorder's checkpoints.
-    Checkpoint,
-    /// A debugger's checkpoints.
-    Debugger,
-    /// A stage.
-    Stage,
-    /// The recorder's choice of a landmark.
-    Landmark,
-}
+/// Names a set of written frames, which [`GuestRam::new_dirty_set`] began to collect.
+#[derive(Debug)]
+pub struct DirtySet(Arc<usize>);
 
-const FINGERPRINT: usize = 4;
-const EVER: usize = 5;
-pub(super) const SETS: usize = 6;
+/// For each set that can be handed out, its handle while that lives.
+pub(super) type Owners = [Weak<usize>; FINGERPRINT];
+
+const FINGERPRINT: usize = 6;
+const EVER: usize = 7;
+pub(super) const SETS: usize = 8;
 /// A frame that has changed for this many fingerprints is expected to change for the next.
 const HOT_STREAK: u16 = 2;
-const ALL_SETS: u8 = (1 << SETS) - 1;
+pub(super) const OWN_SETS: u8 = 1 << FINGERPRINT | 1 << EVER;
 
-/// One frame's share of [`Memory::fingerprint`], which is the wrapping sum. A zero page gives zero.
+/// One frame's share of [`GuestRam::fingerprint`], which is the wrapping sum. A zero page gives zero.
 pub fn page_fingerprint(frame: Frame, page: &Page) -> u64 {
     static ZERO: LazyLock<u64> = LazyLock::new(|| XxHash3_64::oneshot(&[0; PAGE_SIZE]));
     let weight = XxHash3_64::oneshot(&frame.0.to_le_bytes()) | 1;
     (XxHash3_64::oneshot(page) ^ *ZERO).wrapping_mul(weight)
 }
 
-impl Memory {
+impl GuestRam {
     /// Notes that a frame of RAM may have been written.
     #[inline]
     pub fn mark_dirty(&mut self, frame: Frame) {
-        self.add_to_sets(frame, ALL_SETS);
+        self.add_to_sets(frame, self.dirty_in_use);
     }
 
     /// The same for a frame whose share of the fingerprint is up to date.
     pub(super) fn mark_hashed_dirty(&mut self, frame: Frame) {
-        self.add_to_sets(frame, ALL_SETS & !(1 << FINGERPRINT));
+        self.add_to_sets(frame, self.dirty_in_use & !(1 << FINGERPRINT));
     }
 
     #[inline]
@@ -55,10 +49,26 @@ impl Memory {
         }
     }
 
-    /// The frames that may have been written since the last call for this tracker.
-    pub fn take_dirty(&mut self, tracker: Tracker) -> Vec<Frame> {
-        let frames = std::mem::take(&mut self.dirty[tracker as usize]);
-        frames.iter().for_each(|&frame| self.leave_set(frame, tracker as usize));
+    /// Begins a set, which at first holds every frame that may not be zero.
+    ///
+    /// # Panics
+    ///
+    /// If six sets are alive already.
+    pub fn new_dirty_set(&mut self) -> DirtySet {
+        let free = self.dirty_owners.iter().position(|owner| owner.strong_count() == 0);
+        let set = Arc::new(free.expect("at most six dirty sets are alive"));
+        self.dirty_owners[*set] = Arc::downgrade(&set);
+        self.dirty_in_use |= 1 << *set;
+        for index in 0..self.dirty[EVER].len() {
+            self.add_to_sets(self.dirty[EVER][index], 1 << *set);
+        }
+        DirtySet(set)
+    }
+
+    /// Empties a set, and returns the frames that may have been written since that was last done.
+    pub fn take_dirty(&mut self, set: &DirtySet) -> Vec<Frame> {
+        let frames = std::mem::take(&mut self.dirty[*set.0]);
+        frames.iter().for_each(|&frame| self.leave_set(frame, *set.0));
         frames
     }
 
@@ -93,7 +103,7 @@ impl Memory {
     }
 
     /// What names the frames behind a difference in the last [`Self::fingerprint`].
-    pub fn sketch(&self) -> &Sketch {
+    pub fn page_hash_buckets(&self) -> &PageHashBuckets {
         &self.sketch
     }
 

@@ -6,7 +6,7 @@
 
 use super::tlb::{Group, SPACES};
 use super::walk::Path;
-use super::{Memory, watch};
+use super::{GuestRam, watch};
 use crate::bits::pte;
 use crate::{Frame, VirtAddr};
 
@@ -18,9 +18,9 @@ const QUEUE_LIMIT: usize = 16_384;
 pub struct Loan {
     /// Its frame.
     pub frame: Frame,
-    /// Whether it may be written, after [`Memory::lend_for_writing`].
+    /// Whether it may be written, after [`GuestRam::lend_for_writing`].
     pub writable: bool,
-    /// Whether it may be executed, after [`Memory::lend_for_executing`].
+    /// Whether it may be executed, after [`GuestRam::lend_for_executing`].
     pub executable: bool,
 }
 
@@ -67,7 +67,7 @@ impl Mirror {
     }
 }
 
-impl Memory {
+impl GuestRam {
     /// The number of address spaces that can be on loan at once.
     pub const SPACES: usize = SPACES;
 

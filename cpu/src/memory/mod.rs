@@ -1,6 +1,6 @@
 //! RAM behind its MMU and caches.
 //!
-//! Every write passes [`Memory::before_write`], or a TLB entry that it approved. That one door keeps
+//! Every write passes [`GuestRam::before_write`], or a TLB entry that it approved. That one door keeps
 //! translated code (`code`), cached translations (`tables`), dirty sets (`dirty`) and pages on loan
 //! to another engine (`mirror`) in step with RAM.
 
@@ -16,16 +16,16 @@ mod walk;
 
 pub(crate) use access::{Need, Reach};
 pub(crate) use code::{Blocks, CodeId};
-pub use dirty::{Tracker, page_fingerprint};
+pub use dirty::{DirtySet, page_fingerprint};
 pub use mirror::{Loan, Revocation};
 pub(crate) use set::{HOLED, column};
-pub use sketch::{Bucket, Sketch};
+pub use sketch::{Bucket, PageHashBuckets};
 pub use walk::Translation;
 
 use crate::coverage::Coverage;
 use crate::mapping::Mapping;
 use crate::native::Slots;
-use crate::{Access, Agent, Error, Frame, Kind, Observer, PhysAddr, Ram, VirtAddr};
+use crate::{Access, AccessKind, Accessor, Error, Frame, Observer, PhysAddr, Ram, VirtAddr};
 use bytemuck::{Pod, Zeroable};
 use tlb::{Group, Lane, Tlb};
 
@@ -56,7 +56,7 @@ struct FrameInfo {
 }
 
 /// The guest's RAM, with everything that is cached about it.
-pub struct Memory {
+pub struct GuestRam {
     ram: Ram,
     frames: Mapping<FrameInfo>,
     tlb: Tlb,
@@ -64,12 +64,15 @@ pub struct Memory {
     code: code::CodePages,
     mirror: mirror::Mirror,
     dirty: [Vec<Frame>; dirty::SETS],
+    dirty_owners: dirty::Owners,
+    /// One bit for each dirty set that is being collected.
+    dirty_in_use: u8,
     fingerprint: u64,
-    sketch: Sketch,
+    sketch: PageHashBuckets,
     pub(crate) coverage: Option<Coverage>,
 }
 
-impl Memory {
+impl GuestRam {
     pub(crate) fn new(size: u64) -> Result<Self, Error> {
         let ram = Ram::new(size)?;
         Ok(Self {
@@ -79,8 +82,10 @@ impl Memory {
             code: code::CodePages::new()?,
             mirror: mirror::Mirror::default(),
             dirty: Default::default(),
+            dirty_owners: Default::default(),
+            dirty_in_use: dirty::OWN_SETS,
             fingerprint: 0,
-            sketch: Sketch::default(),
+            sketch: PageHashBuckets::default(),
             coverage: None,
             ram,
         })
@@ -126,9 +131,9 @@ impl Memory {
             self.report(
                 observer,
                 &Access {
-                    kind: Kind::Write,
+                    kind: AccessKind::Write,
                     reads: false,
-                    agent: Agent::Device,
+                    accessor: Accessor::Device,
                     page_tables: self.tables.root,
                     virt: VirtAddr(0),
                     phys,

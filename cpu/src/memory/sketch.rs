@@ -38,15 +38,15 @@ impl Bucket {
 
 /// The buckets of all RAM.
 #[derive(Clone)]
-pub struct Sketch([Bucket; Self::BUCKETS]);
+pub struct PageHashBuckets([Bucket; Self::BUCKETS]);
 
-impl Default for Sketch {
+impl Default for PageHashBuckets {
     fn default() -> Self {
         Self([Bucket::default(); _])
     }
 }
 
-impl Sketch {
+impl PageHashBuckets {
     /// The most buckets that there can be.
     pub const BUCKETS: usize = 64;
 

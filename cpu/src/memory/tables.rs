@@ -5,7 +5,7 @@
 
 use super::tlb::{Group, SPACES};
 use super::walk::{Path, Rules, entry_shift};
-use super::{Memory, watch};
+use super::{GuestRam, watch};
 use crate::bits::{cr0, cr4, efer, pte};
 use crate::{Frame, PAGE_SIZE, PhysAddr, System, VirtAddr};
 use rustc_hash::FxHashMap;
@@ -71,7 +71,7 @@ impl Tables {
     }
 }
 
-impl Memory {
+impl GuestRam {
     /// Follows a change of the control registers.
     pub(crate) fn configure(&mut self, system: &System) {
         let rules = Rules {

@@ -2,7 +2,7 @@
 
 use crate::bits::{page_fault, pte};
 use crate::profile::PHYSICAL_BITS;
-use crate::{Kind, PhysAddr, Ram, VirtAddr};
+use crate::{AccessKind, PhysAddr, Ram, VirtAddr};
 
 /// The number of bytes that one entry maps, as a power of two; leaf tables are level 1.
 pub(super) const fn entry_shift(level: u8) -> u32 {
@@ -31,12 +31,12 @@ pub struct Translation {
 }
 
 impl Translation {
-    pub(super) fn allows(&self, kind: Kind, user: bool, rules: Rules) -> bool {
+    pub(super) fn allows(&self, kind: AccessKind, user: bool, rules: Rules) -> bool {
         (self.user || !user)
             && match kind {
-                Kind::Read => true,
-                Kind::Write => self.writable || !(user || rules.write_protect),
-                Kind::Fetch => self.executable && !(rules.smep && self.user && !user),
+                AccessKind::Read => true,
+                AccessKind::Write => self.writable || !(user || rules.write_protect),
+                AccessKind::Fetch => self.executable && !(rules.smep && self.user && !user),
             }
     }
 }

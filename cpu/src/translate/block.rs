@@ -7,7 +7,7 @@ use super::{Place, Request, Translator, leave};
 use crate::memory::column;
 use crate::native::{Reason, Slots, unit};
 use crate::table::Treatment;
-use crate::{PAGE_SIZE, PhysAddr, RegisterSet, Sought, VirtAddr};
+use crate::{LandmarkFilter, PAGE_SIZE, PhysAddr, RegisterSet, VirtAddr};
 use std::mem::offset_of;
 
 /// Where a guest's general register lives while translated code runs.
@@ -233,8 +233,8 @@ impl<'a> Block<'a> {
         true
     }
 
-    /// Computes [`Sought::digest_of`].
-    fn compare_digest(&mut self, sought: &Sought) {
+    /// Computes [`LandmarkFilter::digest_of`].
+    fn compare_digest(&mut self, sought: &LandmarkFilter) {
         let add = |block: &mut Self, value| {
             block.out.hot.lea(SCRATCH, Mem::indexed(value, SCRATCH, 1, 0))
         };

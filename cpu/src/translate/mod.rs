@@ -21,7 +21,7 @@ pub(crate) use decode::{MAX_BLOCK, MAX_LENGTH, decode_at, reads_flags_only};
 use crate::mapping::Mapping;
 use crate::memory::{Blocks, Need};
 use crate::native::Slots;
-use crate::{Error, PAGE_SIZE, Profile, Ram, RegisterSet, Sought, VirtAddr};
+use crate::{Error, LandmarkFilter, PAGE_SIZE, Profile, Ram, RegisterSet, VirtAddr};
 use asm::{Assembler, Mem, SCRATCH};
 use by_offset::ByOffset;
 use iced_x86::{Encoder, Instruction, InstructionInfoFactory};
@@ -64,7 +64,7 @@ pub(crate) struct Request<'a> {
     pub(crate) blocks: Option<&'a Blocks>,
     pub(crate) probes: &'a [VirtAddr],
     pub(crate) breakpoints: &'a [VirtAddr],
-    pub(crate) sought: Option<&'a Sought>,
+    pub(crate) sought: Option<&'a LandmarkFilter>,
     /// The [stretches](stretch_of) in which no TLB check may serve several accesses.
     pub(crate) unmerged: u64,
     pub(crate) ram: &'a Ram,

@@ -4,8 +4,8 @@ use crate::guest::{CODE, DATA, EXECUTABLE, Guest, ROOT, WRITABLE};
 use relog_cpu::bits::{pte, vector};
 use relog_cpu::gpr::{RAX, RBX, RCX, RDI, RSI};
 use relog_cpu::{
-    Access, Agent, Bucket, Exit, Frame, Kind, Observer, PhysAddr, Ram, RegisterSet, Sketch, Sought,
-    System, Tracker, Trap, Unobserved, Verdict, VirtAddr,
+    Access, AccessKind, Accessor, Bucket, Exit, Frame, LandmarkFilter, Observer, PageHashBuckets,
+    PhysAddr, Ram, RegisterSet, System, Trap, Unobserved, Verdict, VirtAddr,
 };
 
 const INT3: Exit = Exit::Trap(Trap::Software { vector: vector::BREAKPOINT, length: 1 });
@@ -93,9 +93,10 @@ fn dirty_sets_and_the_fingerprint_follow_cached_writes() {
     let mut guest = guest(COUNT_IN_MEMORY);
     guest.cpu.run(300, &mut Unobserved);
     let before = guest.cpu.memory_mut().fingerprint();
-    guest.cpu.memory_mut().take_dirty(Tracker::Stage);
+    let dirty = guest.cpu.memory_mut().new_dirty_set();
+    guest.cpu.memory_mut().take_dirty(&dirty);
     guest.cpu.run(600, &mut Unobserved);
-    assert_eq!(guest.cpu.memory_mut().take_dirty(Tracker::Stage), [Frame(50)]);
+    assert_eq!(guest.cpu.memory_mut().take_dirty(&dirty), [Frame(50)]);
     assert_ne!(guest.cpu.memory_mut().fingerprint(), before);
     guest.set_word(Frame(50).address(), 100);
     assert_eq!(guest.cpu.memory_mut().fingerprint(), before);
@@ -118,7 +119,7 @@ fn a_search_tells_passes_apart_by_memory() {
     // l: inc qword [rdi]; jmp l
     let [mut ahead, mut behind] = [(); 2].map(|()| guest(b"\x48\xff\x07\xeb\xfb"));
     ahead.cpu.run(5001, &mut Unobserved);
-    let mut sought = Sought {
+    let mut sought = LandmarkFilter {
         rip: VirtAddr(CODE + 3),
         lanes: vec![37],
         words: vec![Frame(50).address()],
@@ -144,7 +145,7 @@ fn an_observer_sees_each_uncached_write_and_can_stop_one() {
     struct StopAt(u32);
     impl Observer for StopAt {
         fn access(&mut self, _: &Ram, access: &Access) -> Verdict {
-            if (access.agent, access.kind) != (Agent::User, Kind::Write) {
+            if (access.accessor, access.kind) != (Accessor::User, AccessKind::Write) {
                 return Verdict::Cache;
             }
             self.0 -= 1;
@@ -162,7 +163,7 @@ fn a_page_is_cached_around_a_hole() {
     struct Around(Vec<usize>);
     impl Observer for Around {
         fn access(&mut self, _: &Ram, access: &Access) -> Verdict {
-            if (access.agent, access.kind) != (Agent::User, Kind::Write) {
+            if (access.accessor, access.kind) != (Accessor::User, AccessKind::Write) {
                 return Verdict::Cache;
             }
             self.0.push(access.virt.offset());
@@ -194,10 +195,11 @@ fn a_sketch_names_the_pages_that_differ() {
     }
     assert_ne!(ours.cpu.memory_mut().fingerprint(), theirs.cpu.memory_mut().fingerprint());
     let differences = |count| {
-        let [ours, theirs] = [&ours, &theirs].map(|it| it.cpu.memory().sketch().folded(count));
+        let [ours, theirs] =
+            [&ours, &theirs].map(|it| it.cpu.memory().page_hash_buckets().folded(count));
         Bucket::differences(&ours, &theirs, 256)
     };
-    assert_eq!(differences(Sketch::BUCKETS), [Some(Frame(133)), None, Some(Frame(50))]);
+    assert_eq!(differences(PageHashBuckets::BUCKETS), [Some(Frame(133)), None, Some(Frame(50))]);
     assert_eq!(differences(4), [Some(Frame(133)), Some(Frame(50)), None]);
     assert_eq!(differences(0), []);
 }

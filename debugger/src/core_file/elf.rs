@@ -9,7 +9,7 @@ use object::{LittleEndian as LE, pod};
 use relog_introspect::Rights;
 
 use super::memory::Piece;
-use crate::elf::{Header, file_header, zeroed};
+use relog_introspect::elf::{Header, file_header, zeroed};
 
 type Segment = ProgramHeader64<LE>;
 type Section = SectionHeader64<LE>;

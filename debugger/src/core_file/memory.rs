@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use relog_cpu::bits::pte;
 use relog_cpu::{PAGE_SIZE, PhysAddr, Ram, VirtAddr};
 use relog_introspect::{Process, Rights};
-use relog_slicers::Replay;
+use relog_replay::Replay;
 
 /// The entries of the top page table that belong to user mode.
 const USER_ENTRIES: u64 = 256;

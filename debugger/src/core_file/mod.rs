@@ -13,7 +13,7 @@ mod notes;
 use std::io::{self, Write};
 
 use relog_introspect::{ProcessId, SelectError, Signal};
-use relog_slicers::Replay;
+use relog_replay::Replay;
 
 use crate::Files;
 use memory::AddressSpace;
@@ -23,7 +23,7 @@ use memory::AddressSpace;
 pub enum CoreError {
     /// The replay failed.
     #[error(transparent)]
-    Replay(#[from] relog_slicers::Error),
+    Replay(#[from] relog_replay::Error),
     /// The process that was asked for is not there.
     #[error(transparent)]
     Select(#[from] SelectError),

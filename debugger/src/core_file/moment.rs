@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use relog_cpu::Unobserved;
 use relog_introspect::{Change, Process, ProcessId, ProcessTable, Selector, Signal};
 use relog_recording::Reader;
-use relog_slicers::{Replay, Stop};
+use relog_replay::{Replay, Stop};
 
 use super::{Core, CoreError};
 

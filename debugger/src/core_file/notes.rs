@@ -7,9 +7,9 @@ use relog_cpu::bits::xstate;
 use relog_cpu::{PAGE_SIZE, PhysAddr, Registers, System, XsaveArea, gpr};
 use relog_introspect::abi::PTRACE_REGISTERS;
 use relog_introspect::{Mapping, Process, Signal, Tid};
-use relog_slicers::Replay;
+use relog_replay::Replay;
 
-use crate::elf::add_note;
+use relog_introspect::elf::add_note;
 
 const FXSAVE_SIZE: usize = 512;
 /// Where Linux says which components an xsave area has.

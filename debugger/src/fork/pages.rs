@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use relog_cpu::bits::pte;
 use relog_cpu::{
-    Access, Agent, Frame, Kind, Memory, Observer, PAGE_SIZE, PhysAddr, Ram, Verdict, VirtAddr,
+    Access, AccessKind, Accessor, Frame, GuestRam, Observer, PAGE_SIZE, PhysAddr, Ram, Verdict,
+    VirtAddr,
 };
 use relog_introspect::Rights;
 
@@ -44,7 +45,12 @@ impl Pages {
     }
 
     /// Copies the page of `at`, unless nothing is mapped there or the fork's RAM is full.
-    pub fn fetch(&mut self, memory: &mut Memory, parent: &dyn Parent, at: VirtAddr) -> Option<()> {
+    pub fn fetch(
+        &mut self,
+        memory: &mut GuestRam,
+        parent: &dyn Parent,
+        at: VirtAddr,
+    ) -> Option<()> {
         let page = at.page();
         if self.has(page) {
             return Some(());
@@ -81,7 +87,7 @@ impl Pages {
     }
 
     /// Writes within one copied page, whatever its rights.
-    pub fn write(&mut self, memory: &mut Memory, at: VirtAddr, bytes: &[u8]) -> Option<()> {
+    pub fn write(&mut self, memory: &mut GuestRam, at: VirtAddr, bytes: &[u8]) -> Option<()> {
         let Copied { frame, known } = self.copied.get_mut(&at.page())?;
         if let Some(known) = known {
             known[at.offset()..][..bytes.len()].fill(true);
@@ -89,13 +95,19 @@ impl Pages {
         memory.write(frame.address() + at.offset() as u64, bytes)
     }
 
-    fn allocate(&mut self, memory: &Memory) -> Option<Frame> {
+    fn allocate(&mut self, memory: &GuestRam) -> Option<Frame> {
         let frame = Some(Frame(self.frames_used)).filter(|&frame| memory.ram().contains(frame))?;
         self.frames_used += 1;
         Some(frame)
     }
 
-    fn map(&mut self, memory: &mut Memory, at: VirtAddr, to: Frame, rights: Rights) -> Option<()> {
+    fn map(
+        &mut self,
+        memory: &mut GuestRam,
+        at: VirtAddr,
+        to: Frame,
+        rights: Rights,
+    ) -> Option<()> {
         let slot = |table: PhysAddr, shift: u32| table + (at.0 >> shift & 511) * 8;
         let bit = |set: bool, bit: u64| if set { bit } else { 0 };
         let present = pte::PRESENT | pte::ACCESSED | bit(!at.is_high(), pte::USER);
@@ -116,12 +128,14 @@ impl Pages {
 /// Stops code from computing with bytes that the recording does not hold.
 impl Observer for Pages {
     fn access(&mut self, _: &Ram, access: &Access) -> Verdict {
-        let page =
-            self.copied.get_mut(&access.virt.page()).filter(|_| access.agent != Agent::Walker);
+        let page = self
+            .copied
+            .get_mut(&access.virt.page())
+            .filter(|_| access.accessor != Accessor::Walker);
         let Some(known) = page.and_then(|page| page.known.as_mut()) else { return Verdict::Cache };
-        let length = if access.kind == Kind::Fetch { 1 } else { access.length };
+        let length = if access.kind == AccessKind::Fetch { 1 } else { access.length };
         let known = &mut known[access.virt.offset()..][..length];
-        if access.kind == Kind::Write && !access.reads {
+        if access.kind == AccessKind::Write && !access.reads {
             known.fill(true);
         }
         match known.iter().position(|&known| !known).map(|offset| access.virt + offset as u64) {

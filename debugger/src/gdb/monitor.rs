@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use gdbstub::target::ext::monitor_cmd::{ConsoleOutput, MonitorCmd};
-use relog_slicers::{Seconds, kept_time};
+use relog_replay::{Seconds, kept_time};
 
 use super::target::Target;
 use crate::{Result, Usage};

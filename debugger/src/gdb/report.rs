@@ -7,7 +7,7 @@ use gdbstub::stub::MultiThreadStopReason as Why;
 use gdbstub::target::ext::base::reverse_exec::ReplayLogPosition;
 use gdbstub::target::ext::breakpoints::WatchKind;
 use relog_introspect::ExitStatus;
-use relog_slicers::Seconds;
+use relog_replay::Seconds;
 
 use super::signals;
 use super::target::{Target, to_client};

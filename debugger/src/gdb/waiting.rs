@@ -2,7 +2,7 @@
 
 use std::io;
 
-use relog_slicers::Output;
+use relog_replay::Output;
 
 use super::Connection;
 use crate::User;

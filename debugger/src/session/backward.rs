@@ -1,12 +1,12 @@
 //! Stepping and continuing backwards, by replaying from earlier checkpoints.
 
 use relog_introspect::Tid;
-use relog_slicers::Stop;
+use relog_replay::Stop;
 
 use super::scan::{Hit, Scan};
 use super::{Halt, Reason, Session, User, is_long};
 use crate::Result;
-use crate::timeline::Position;
+use relog_replay::timeline::Position;
 
 impl Session {
     /// Runs backwards to the last breakpoint, watchpoint, signal or gap. A watchpoint stops it

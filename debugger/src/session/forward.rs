@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use relog_cpu::VirtAddr;
 use relog_introspect::{Change, ProcessEvent, Tid};
-use relog_slicers::Stop;
+use relog_replay::Stop;
 
 use super::scan::{Hit, Scan};
 use super::{Halt, Reason, Session, User, is_long};
 use crate::Result;
-use crate::timeline::Position;
+use relog_replay::timeline::Position;
 
 /// How far to run forwards.
 #[derive(Clone, Debug, Default)]

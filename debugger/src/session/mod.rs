@@ -17,11 +17,11 @@ use relog_introspect::{
     Change, ExitStatus, Process, ProcessEvent, ProcessId, ProcessTable, Selector, Tid,
 };
 use relog_recording::{Level, Origin, Reader};
-use relog_slicers::{Output, Replay, Stop};
+use relog_replay::{Output, Replay, Stop};
 
-use crate::timeline::{Position, Timeline};
 use crate::{Error, Result, Usage};
 pub use forward::Plan;
+use relog_replay::timeline::{Position, Timeline};
 pub use watch::Watchpoint;
 
 /// The one thread of a machine.
@@ -117,7 +117,7 @@ impl Session {
                 Err(Error::NotASlice)
             };
         }
-        let all = relog_slicers::survey(recording)?;
+        let all = relog_replay::survey(recording)?;
         let wanted = match process {
             Some(selector) => Some(all.select_one(selector)?.id),
             None => first_crash(&all),
@@ -158,7 +158,7 @@ impl Session {
                 _ => {}
             }
         }
-        self.timeline.seek(start)
+        Ok(self.timeline.seek(start)?)
     }
 
     /// The present state.
@@ -258,8 +258,8 @@ impl Session {
     fn stay_in_process(&mut self) -> Result<()> {
         let ended = self.process().is_some_and(|process| process.threads.is_empty());
         match self.last_seen().filter(|_| ended) {
-            Some((last, _)) => self.timeline.go_to(last),
-            None => self.timeline.go_to(self.timeline.position().max(self.begin)),
+            Some((last, _)) => Ok(self.timeline.go_to(last)?),
+            None => Ok(self.timeline.go_to(self.timeline.position().max(self.begin))?),
         }
     }
 

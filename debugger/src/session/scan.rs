@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use relog_cpu::PhysAddr;
 use relog_introspect::{Change, Mapping, ProcessEvent, Tid};
-use relog_slicers::Stop;
+use relog_replay::Stop;
 
 use super::watch::Watcher;
 use super::{Reason, Session, is_long};
 use crate::Result;
-use crate::timeline::Position;
+use relog_replay::timeline::Position;
 
 /// Something to stop for, which has just happened.
 pub(super) struct Hit {

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use relog_cpu::{Access, Agent, Kind, Observer, PhysAddr, Ram, Verdict, VirtAddr};
+use relog_cpu::{Access, AccessKind, Accessor, Observer, PhysAddr, Ram, Verdict, VirtAddr};
 use relog_introspect::abi::ISOLATION_BIT;
-use relog_slicers::Injected;
+use relog_replay::Injected;
 
 /// Memory to stop at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,7 +91,9 @@ impl Watcher {
 
 impl Observer for Watcher {
     fn access(&mut self, _: &Ram, access: &Access) -> Verdict {
-        if access.kind == Kind::Fetch || !matches!(access.agent, Agent::User | Agent::Kernel) {
+        if access.kind == AccessKind::Fetch
+            || !matches!(access.accessor, Accessor::User | Accessor::Kernel)
+        {
             return Verdict::Cache;
         }
         let in_space = self.space.is_some_and(|space| {
@@ -103,12 +105,12 @@ impl Observer for Watcher {
             let same_page = piece.frame == Some(access.phys.page())
                 || in_space && piece.page == access.virt.page();
             // Caching a write would hide reads too.
-            if !same_page || access.kind == Kind::Read && !reads {
+            if !same_page || access.kind == AccessKind::Read && !reads {
                 continue;
             }
             let Range { start, end } = hole.unwrap_or(piece.offsets.clone());
             hole = Some(start.min(piece.offsets.start)..end.max(piece.offsets.end));
-            let counts = access.kind == Kind::Read || writes || access.reads;
+            let counts = access.kind == AccessKind::Read || writes || access.reads;
             if counts && piece.overlaps(access.phys.offset(), access.length) {
                 self.touched = Some(piece.watchpoint);
                 return if self.passing { Verdict::Once } else { Verdict::Stop };

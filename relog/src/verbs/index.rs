@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use relog_debugger::{IndexError, build_index};
+use relog_analysis::{IndexError, build_index};
 
 use crate::{
     error::{About, Result},

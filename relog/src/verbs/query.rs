@@ -2,7 +2,8 @@
 
 use std::{fmt::Write, path::PathBuf};
 
-use relog_debugger::{Action, Answer, Before, Files, Index, Location, Target, Warning};
+use relog_analysis::{Action, Answer, Before, Index, Target};
+use relog_introspect::symbols::{Files, Location, Warning};
 use serde_json::{Value, json};
 
 use crate::{

@@ -10,8 +10,8 @@ use rustc_hash::FxHashMap;
 use super::find::{Finder, Matcher, Place};
 use super::report::{Culprit, masked};
 use super::{Options, Secrets};
-use crate::taint::Linkage;
 use crate::{Error, Progress, Replay, Stop, Task};
+use relog_taint_engine::Linkage;
 
 /// One secret in one kind of place in one process.
 #[derive(Clone, Debug, PartialEq, Eq)]

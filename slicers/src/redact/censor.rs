@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use relog_cpu::{Access, Agent, Frame, Observer, PAGE_SIZE, Ram, RegisterSet, Verdict};
+use relog_cpu::{Access, Accessor, Frame, Observer, PAGE_SIZE, Ram, RegisterSet, Verdict};
 use relog_introspect::{ProcessEvent, Text};
 use rustc_hash::FxHashMap;
 
@@ -10,8 +10,8 @@ use super::find::{FRAGMENT, Finder};
 use super::handover::Handover;
 use super::injections::Injections;
 use super::report::{MASK, masked};
-use crate::taint::{Label, Shadow, Tracker};
 use crate::{ByteSet, Filter, Granularity, Replay};
+use relog_taint_engine::{Label, Shadow, Tracker};
 
 /// The taint and the search of one pass, as the replay's observer and the relogger's filter.
 pub(super) struct Censor<'a> {
@@ -103,7 +103,7 @@ impl Observer for Censor<'_> {
         let taint = self.tracker.access(ram, access);
         let search = self.finder.access(ram, access, taint != Verdict::Cache);
         self.stopped |= taint == Verdict::Stop;
-        if access.agent == Agent::Device && taint != Verdict::Cache {
+        if access.accessor == Accessor::Device && taint != Verdict::Cache {
             self.injections.note(ram, access);
         }
         match (taint, search) {

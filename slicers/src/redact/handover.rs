@@ -8,9 +8,9 @@ use relog_introspect::{Change, ProcessEvent, Tid};
 use rustc_hash::FxHashMap;
 
 use super::find::{FRAGMENT, is_distinctive};
-use crate::taint::cell::{layout, register_bytes};
-use crate::taint::{Cell, Grade, Label, RegisterLabels, Shadow, Span};
 use crate::{Injected, Stop};
+use relog_taint_engine::cell::{layout, register_bytes};
+use relog_taint_engine::{Cell, Grade, Label, RegisterLabels, Shadow, Span};
 
 const MOST_VALUES: usize = 1 << 21;
 

@@ -8,8 +8,8 @@ use relog_recording::Level;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::handover::Handover;
-use crate::taint::{Cell, Label, Shadow, Span};
 use crate::{Injected, Replay};
+use relog_taint_engine::{Cell, Label, Shadow, Span};
 
 #[derive(Default)]
 pub(super) struct Injections {

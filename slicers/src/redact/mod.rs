@@ -21,7 +21,6 @@ use std::fs::File;
 use relog_recording::Reader;
 
 use crate::stages::{read_back, start_over};
-pub use crate::taint::{Linkage, Policy};
 use crate::{Progress, Task};
 pub use audit::{Finding, audit};
 use find::Matcher;
@@ -29,6 +28,7 @@ pub use find::{Place, Presence};
 use origins::Origins;
 use pass::{Outcome, Pass};
 pub use preset::Preset;
+pub use relog_taint_engine::{Linkage, Policy};
 pub use report::{Culprit, Cut, Report};
 pub use secrets::{SecretError, Secrets};
 

@@ -11,8 +11,8 @@ use super::find::{Finder, Matcher, Place, Sighting};
 use super::origins::{Origins, Suspect};
 use super::report::{Culprit, Cut, Report};
 use super::{Options, RedactError, Secrets};
-use crate::taint::{Grade, Label, Next, Origin, Span, Tracker};
 use crate::{Progress, Relogger, Replay, Stop};
+use relog_taint_engine::{Grade, Label, Next, Origin, Span, Tracker};
 
 /// How far a cut reaches past the last tainted instruction. A loop over a secret then makes one
 /// cut, which hides its branches, and costs one stitch.

@@ -12,10 +12,10 @@ use relog_recording::Level;
 
 use super::ledger::{Hint, Need};
 use super::{Filter, Phase, Relogger, hidden_registers, input};
-use crate::excerpt::{Check, OUTPUT_RANGES, Record, RegisterCheck};
-use crate::registers::scrubbed;
-use crate::roster::Parked;
 use crate::{Output, Replay, Stop, Stream};
+use relog_replay::excerpt::{Check, OUTPUT_RANGES, Record, RegisterCheck};
+use relog_replay::registers::scrubbed;
+use relog_replay::thread_table::Parked;
 
 /// A check comes at the first stop after this many instructions or records.
 const CHECK_INSTRUCTIONS: u64 = 1 << 27;
@@ -182,7 +182,7 @@ impl Relogger {
     }
 
     pub(super) fn annotate(&mut self, event: ProcessEvent) {
-        self.roster.apply(self.ledger.out.now.time, &event);
+        self.threads.apply(self.ledger.out.now.time, &event);
         self.push(&Record::Process(event));
     }
 

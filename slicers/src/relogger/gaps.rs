@@ -7,8 +7,9 @@ use super::events::as_played;
 use super::ledger::{Hint, Need};
 use super::{Filter, Phase, Relogger, hidden_registers, input};
 use crate::Replay;
-use crate::excerpt::{Record, Start, When};
-use crate::registers::Delta;
+use crate::excerpt_writer::When;
+use relog_replay::excerpt::{Record, Start};
+use relog_replay::registers::Delta;
 
 impl Relogger {
     /// Begins a gap, or makes a skip into a cut.
@@ -39,7 +40,7 @@ impl Relogger {
 
     /// An interval of a process slice ends with its last process.
     fn end_interval(&mut self, replay: &Replay) {
-        let (out, processes) = (&mut self.ledger.out, self.roster.table().processes());
+        let (out, processes) = (&mut self.ledger.out, self.threads.table().processes());
         let over = self.level == Level::Process && processes.iter().all(|one| one.end.is_some());
         out.now.time = if over { out.written().time } else { replay.time() };
         out.catch_up();
@@ -62,7 +63,7 @@ impl Relogger {
         self.totals.gaps += 1;
         self.push(&Record::Gap { nanos });
         if nanos > 0 {
-            self.roster.cross_gap();
+            self.threads.cross_gap();
         }
     }
 
@@ -106,7 +107,7 @@ impl Relogger {
         if first && self.level == Level::Machine && self.options.whole_snapshot {
             self.store_all_memory(replay, filter);
         }
-        for event in replay.processes().catch_up(self.roster.table()) {
+        for event in replay.processes().catch_up(self.threads.table()) {
             self.write_event(event, filter);
         }
         if self.options.context {
@@ -125,14 +126,14 @@ impl Relogger {
 
     fn store_sleeping_threads(&mut self, replay: &Replay) {
         let running = replay.running().map(|running| running.thread);
-        let processes = self.roster.table().processes().iter();
+        let processes = self.threads.table().processes().iter();
         let threads: Vec<_> = processes.flat_map(|process| &process.threads).copied().collect();
         for thread in threads.into_iter().filter(|&thread| Some(thread) != running) {
             if let Some(parked) = replay.parked(thread) {
                 let (reset, sure) = (Registers::default(), RegisterSet::EMPTY);
                 let delta = Delta::new(&reset, sure, &parked.registers, parked.hidden);
                 self.push(&Record::Parked(thread, delta));
-                self.roster.park(thread, parked.clone());
+                self.threads.park(thread, parked.clone());
             }
         }
     }

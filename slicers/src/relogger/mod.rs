@@ -24,15 +24,16 @@ use relog_introspect::{ProcessId, RunningThread, Tid};
 use relog_recording::{Level, Summary};
 use rustc_hash::FxHashMap;
 
-use crate::excerpt::{ExcerptWriter, Record};
-use crate::registers::Delta;
-use crate::replay::scene::Pace;
-use crate::roster::{Parked, Roster};
+use crate::excerpt_writer::ExcerptWriter;
 use crate::{Error, Replay, Result, Stop};
 use events::Entering;
 pub use filter::{Filter, Granularity};
 use ledger::{Input, Ledger, Slots};
 pub use options::{Options, Scope};
+use relog_replay::excerpt::Record;
+use relog_replay::registers::Delta;
+use relog_replay::replay::scene::Pace;
+use relog_replay::thread_table::{Parked, ThreadTable};
 use spaces::Spaces;
 use threads::Call;
 use watch::{FEW_FRAMES, Watch};
@@ -97,7 +98,7 @@ pub struct Relogger {
     checked: (u64, u64),
 
     /// The processes and threads that the player knows.
-    roster: Roster,
+    threads: ThreadTable,
     system: System,
     /// What a machine's player has in its registers during a gap.
     left: Parked,
@@ -139,7 +140,7 @@ impl Relogger {
             entering: replay.entering().map(Entering::new),
             unrepeatable: false,
             checked: (0, 0),
-            roster: Roster::default(),
+            threads: ThreadTable::default(),
             system: match level {
                 Level::Machine => System::kernel(PhysAddr(0)),
                 Level::Process => System::user(PhysAddr(0)),

@@ -14,7 +14,8 @@ use relog_introspect::{Mapping, ProcessId, SpaceId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::ledger::{Hint, Input, Ledger, Need};
-use crate::excerpt::{Edit, When};
+use crate::excerpt_writer::When;
+use relog_replay::excerpt::Edit;
 
 /// With more new mappings than this, no further page goes into the opening.
 const NEW_MAPPINGS: usize = 256;

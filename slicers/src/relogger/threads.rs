@@ -10,9 +10,9 @@ use relog_recording::Level;
 use super::events::as_played;
 use super::ledger::{Input, Need};
 use super::{Filter, Relogger, hidden_registers, input};
-use crate::excerpt::{Record, user_system};
-use crate::registers::Delta;
 use crate::{Replay, Stream};
+use relog_replay::excerpt::{Record, user_system};
+use relog_replay::registers::Delta;
 
 /// The most bytes that one call writes.
 const MAX_WRITE: u64 = 0x7fff_f000;
@@ -60,7 +60,7 @@ impl Relogger {
         let RunningThread { process, thread, space } = running;
         let (cpu, page_tables) = (replay.cpu(), replay.cpu().system().page_tables());
         let view = View { input: input(replay, filter), space, page_tables };
-        if self.roster.table().running() != Some(running) {
+        if self.threads.table().running() != Some(running) {
             self.annotate(ProcessEvent { process, change: Change::Running { thread, space } });
         }
         self.spaces.sync(&mut self.ledger, view.input, space, page_tables);
@@ -78,18 +78,18 @@ impl Relogger {
             self.system = system;
         }
         let hidden = hidden_registers(replay, filter);
-        self.resuming = Some(match self.roster.parked(thread) {
+        self.resuming = Some(match self.threads.parked(thread) {
             Some(old) => Delta::new(&old.registers, old.hidden, cpu.registers(), hidden),
             None => Delta::new(&Registers::default(), RegisterSet::EMPTY, cpu.registers(), hidden),
         });
-        self.roster.resume(PhysAddr(0));
+        self.threads.resume(PhysAddr(0));
         self.thread = Some(running);
     }
 
     /// Notes the state in which the kept thread leaves user mode.
     pub(super) fn park_thread(&mut self, replay: &Replay, filter: &dyn Filter) {
         if let Some(running) = self.thread {
-            self.roster.park(running.thread, as_played(replay, filter));
+            self.threads.park(running.thread, as_played(replay, filter));
             self.system = user_system(replay.cpu().system(), PhysAddr(0));
             self.system.step_trap_due = false;
         }

@@ -12,8 +12,8 @@ use relog_introspect::{ProcessId, ProcessTable, Selector};
 use relog_recording::{Origin, Reader};
 
 use super::{Progress, Selection, Span, Task, window};
-use crate::replay::require_processes;
 use crate::{Replay, Result, Stop};
+use relog_replay::replay::require_processes;
 
 /// What to keep.
 pub(super) struct Plan {

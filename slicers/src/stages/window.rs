@@ -90,7 +90,9 @@ mod tests {
         let range = |&(start, end): &(u64, u64)| start * SECOND..end.saturating_mul(SECOND);
         let kept = [(1, 10), (20, 30)].each_ref().map(range);
         let ranges = merge(&ranges.iter().map(range).collect::<Vec<_>>(), &kept);
-        ranges.map(|ranges| crate::time::ranges_text(&ranges)).map_err(|error| error.to_string())
+        ranges
+            .map(|ranges| relog_replay::time::ranges_text(&ranges))
+            .map_err(|error| error.to_string())
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::{
     sync::LazyLock,
 };
 
-use relog_cpu::{Access, Agent, Kind, Observer, Ram, Verdict};
+use relog_cpu::{Access, AccessKind, Accessor, Observer, Ram, Verdict};
 use relog_recording::Reader;
 use relog_slicers::{Replay, Stop};
 use relog_tests::{Mode, Recording, Run, compile, relog, scratch, source};
@@ -197,8 +197,8 @@ struct Writes<F>(F);
 
 impl<F: FnMut(Range<u64>) -> Verdict> Observer for Writes<F> {
     fn access(&mut self, _: &Ram, access: &Access) -> Verdict {
-        match (access.agent, access.kind) {
-            (Agent::User, Kind::Write) => {
+        match (access.accessor, access.kind) {
+            (Accessor::User, AccessKind::Write) => {
                 self.0(access.virt.0..access.virt.0 + access.length as u64)
             }
             _ => Verdict::Cache,

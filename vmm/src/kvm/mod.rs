@@ -13,7 +13,7 @@ mod tables;
 use std::time::Instant;
 
 use relog_cpu::bits::{efer, flags, vector, xstate};
-use relog_cpu::{Cpu, Memory, VirtAddr};
+use relog_cpu::{Cpu, GuestRam, VirtAddr};
 
 pub(crate) use kick::Kicker;
 
@@ -138,12 +138,12 @@ impl Engine {
     }
 
     /// Applies revocations, and starts afresh where that is cheaper or the tables have run out.
-    fn make_room(&mut self, memory: &mut Memory) -> Result<(), Error> {
+    fn make_room(&mut self, memory: &mut GuestRam) -> Result<(), Error> {
         self.shadow.revoke(&self.sandbox.monitor, memory);
         if self.sandbox.monitor.free_tables() < TABLES_FOR_A_FILL {
             return self.forget_everything(memory);
         }
-        for space in 0..Memory::SPACES {
+        for space in 0..GuestRam::SPACES {
             let tree = &self.shadow.trees[space];
             // Rewriting an entry costs about twice as much as touching a page afresh.
             if tree.stale.len() > 64 + tree.pages / 2 {
@@ -154,13 +154,13 @@ impl Engine {
     }
 
     /// Unmaps every page.
-    pub(crate) fn forget_everything(&mut self, memory: &mut Memory) -> Result<(), Error> {
+    pub(crate) fn forget_everything(&mut self, memory: &mut GuestRam) -> Result<(), Error> {
         std::mem::take(&mut self.shadow).mark_dirty(memory);
         self.sandbox.forget_tables()
     }
 
     /// Unmaps the current address space's pages.
-    pub(crate) fn forget_space(&mut self, memory: &mut Memory) {
+    pub(crate) fn forget_space(&mut self, memory: &mut GuestRam) {
         self.shadow.drop_space(memory, memory.space());
     }
 
@@ -170,7 +170,7 @@ impl Engine {
     }
 
     /// Brings the fingerprint up to date with what the sandbox wrote.
-    pub(crate) fn settle(&mut self, memory: &mut Memory) {
+    pub(crate) fn settle(&mut self, memory: &mut GuestRam) {
         self.shadow.revoke(&self.sandbox.monitor, memory);
         self.shadow.settle(&self.sandbox.monitor, memory);
     }

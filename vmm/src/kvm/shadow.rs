@@ -1,7 +1,7 @@
 //! Which of the guest's pages the sandbox maps, and with what rights.
 
 use relog_cpu::bits::{page_fault, pte};
-use relog_cpu::{Cpu, Frame, Loan, Memory, PAGE_SIZE, PhysAddr, Revocation, VirtAddr};
+use relog_cpu::{Cpu, Frame, GuestRam, Loan, PAGE_SIZE, PhysAddr, Revocation, VirtAddr};
 use rustc_hash::FxHashMap;
 
 use super::monitor::Monitor;
@@ -35,7 +35,7 @@ pub(super) struct Shadow {
     writable: FxHashMap<Frame, Writable>,
     code: FxHashMap<Frame, Code>,
     /// The address spaces that have run since the last fingerprint.
-    pub(super) ran: [bool; Memory::SPACES],
+    pub(super) ran: [bool; GuestRam::SPACES],
 }
 
 fn frame_of(entry: u64) -> Frame {
@@ -180,7 +180,7 @@ impl Shadow {
     }
 
     /// Unmaps what the guest's memory has taken back.
-    pub(super) fn revoke(&mut self, monitor: &Monitor, memory: &mut Memory) {
+    pub(super) fn revoke(&mut self, monitor: &Monitor, memory: &mut GuestRam) {
         for revocation in memory.take_revocations() {
             match revocation {
                 Revocation::Space(space) => self.drop_space(memory, space),
@@ -207,7 +207,7 @@ impl Shadow {
         }
     }
 
-    fn unmap(&mut self, monitor: &Monitor, memory: &mut Memory, holder: Holder) {
+    fn unmap(&mut self, monitor: &Monitor, memory: &mut GuestRam, holder: Holder) {
         let value = monitor.read(holder.1);
         if value == 0 {
             return;
@@ -228,7 +228,7 @@ impl Shadow {
     }
 
     /// Takes the right to write a frame from every address space.
-    fn protect(&mut self, monitor: &Monitor, memory: &mut Memory, frame: Frame) {
+    fn protect(&mut self, monitor: &Monitor, memory: &mut GuestRam, frame: Frame) {
         for (space, entry) in
             self.writable.remove(&frame).map(|writable| writable.holders).unwrap_or_default()
         {
@@ -238,7 +238,7 @@ impl Shadow {
     }
 
     /// Abandons an address space's tree.
-    pub(super) fn drop_space(&mut self, memory: &mut Memory, space: usize) {
+    pub(super) fn drop_space(&mut self, memory: &mut GuestRam, space: usize) {
         if std::mem::take(&mut self.trees[space]).pages == 0 {
             return;
         }
@@ -253,7 +253,7 @@ impl Shadow {
     }
 
     /// Hashes the frames that the sandbox may have written, and protects those that have gone cold.
-    pub(super) fn settle(&mut self, monitor: &Monitor, memory: &mut Memory) {
+    pub(super) fn settle(&mut self, monitor: &Monitor, memory: &mut GuestRam) {
         let ran = std::mem::take(&mut self.ran);
         let mut cold = Vec::new();
         for (&frame, writable) in &mut self.writable {
@@ -266,7 +266,7 @@ impl Shadow {
     }
 
     /// Marks every frame that the sandbox can write as dirty.
-    pub(super) fn mark_dirty(&self, memory: &mut Memory) {
+    pub(super) fn mark_dirty(&self, memory: &mut GuestRam) {
         self.writable.keys().for_each(|&frame| memory.mark_dirty(frame));
     }
 }

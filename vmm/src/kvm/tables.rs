@@ -2,7 +2,7 @@
 //! lost a right without KVM having seen it.
 
 use relog_cpu::bits::pte;
-use relog_cpu::{Memory, PhysAddr, VirtAddr};
+use relog_cpu::{GuestRam, PhysAddr, VirtAddr};
 
 use super::monitor::Monitor;
 
@@ -18,7 +18,7 @@ pub(super) struct Tree {
     pub(super) stale: Vec<PhysAddr>,
 }
 
-pub(super) type Trees = [Tree; Memory::SPACES];
+pub(super) type Trees = [Tree; GuestRam::SPACES];
 
 fn entry_in(table: PhysAddr, address: VirtAddr, shift: u32) -> PhysAddr {
     table + (address.0 >> shift & 511) * 8

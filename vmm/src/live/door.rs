@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use relog_cpu::{Sketch, Source, Unobserved};
+use relog_cpu::{PageHashBuckets, Source, Unobserved};
 use relog_devices::Input;
 
 use super::{Machine, landmark};
-use crate::event::{Action, CLOCK_STEP, Event, Position, Progress};
 use crate::log::EngineTime;
+use relog_machine::event::{Action, CLOCK_STEP, Event, Position, Progress};
 
 /// A read of the clock is at most this far behind the host's, in nanoseconds.
 const CLOCK_LAG: u64 = 250_000;
@@ -59,7 +59,7 @@ impl Machine {
     /// Corrects the clock in a burst that has been in KVM for `native` nanoseconds, unless the burst
     /// ends by itself on the way to the landmark.
     fn force_tick(&mut self, now: u64, native: u64) -> bool {
-        let sought = match landmark::approach(&mut self.vm) {
+        let sought = match landmark::approach(&mut self.vm, &self.landmark_writes) {
             Ok(sought) => sought,
             Err(exit) => {
                 self.handle(exit);
@@ -143,7 +143,7 @@ impl Machine {
         let quiet = busy.saturating_sub(std::mem::replace(&mut self.busy_before_batch, busy))
             < QUIET_WORK
             && !self.writer.as_ref().is_some_and(|writer| writer.batch_has_input());
-        let check = self.vm.check(if quiet { QUIET_BUCKETS } else { Sketch::BUCKETS });
+        let check = self.vm.check(if quiet { QUIET_BUCKETS } else { PageHashBuckets::BUCKETS });
         self.act(Action::Check(check));
         self.batch_began = now;
         let Some(writer) = &mut self.writer else { return };

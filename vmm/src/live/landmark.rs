@@ -1,12 +1,12 @@
 //! Names an instant in a burst that KVM has run part of, where there is no count to name it by.
 
 use relog_cpu::{
-    Access, Agent, Exit, Frame, Kind, Observer, Page, PhysAddr, Ram, Sought, Tracker, Verdict,
-    VirtAddr,
+    Access, AccessKind, Accessor, DirtySet, Exit, Frame, LandmarkFilter, Observer, Page, PhysAddr,
+    Ram, Verdict, VirtAddr,
 };
 
-use crate::event::{Fingerprint, Landmark};
-use crate::vm::Vm;
+use relog_machine::Vm;
+use relog_machine::event::{Fingerprint, Landmark};
 
 /// KVM may have stopped inside a `rep`, where replay never does, so the translator runs on a little.
 const RUN_ON: u64 = 400;
@@ -21,7 +21,7 @@ struct Written(Vec<(Frame, Page)>);
 impl Observer for Written {
     fn access(&mut self, ram: &Ram, access: &Access) -> Verdict {
         let frame = access.phys.frame();
-        if (access.kind, access.agent) == (Kind::Write, Agent::User)
+        if (access.kind, access.accessor) == (AccessKind::Write, Accessor::User)
             && self.0.len() < MOST_PAGES
             && self.0.iter().all(|(known, _)| *known != frame)
         {
@@ -39,17 +39,17 @@ impl Written {
             let words =
                 (0..).step_by(8).map(|offset| frame.address() + offset).zip(before.as_chunks().0);
             let changed = words.filter(|&(at, old)| ram.word(at) != Some(u64::from_le_bytes(*old)));
-            ranked.extend(changed.map(|(at, _)| at).enumerate().take(Sought::MAX_HINTS));
+            ranked.extend(changed.map(|(at, _)| at).enumerate().take(LandmarkFilter::MAX_HINTS));
         }
         ranked.sort_by_key(|&(rank, _)| rank);
-        ranked.into_iter().map(|(_, at)| at).take(Sought::MAX_HINTS).collect()
+        ranked.into_iter().map(|(_, at)| at).take(LandmarkFilter::MAX_HINTS).collect()
     }
 }
 
 /// Runs on to an instant that replay passes too, and describes it by what changed on the way. If
 /// something happens first, that makes a tick and no landmark is needed.
-pub(super) fn approach(vm: &mut Vm) -> Result<Sought, Exit> {
-    vm.cpu.memory_mut().take_dirty(Tracker::Landmark);
+pub(super) fn approach(vm: &mut Vm, dirty: &DirtySet) -> Result<LandmarkFilter, Exit> {
+    vm.cpu.memory_mut().take_dirty(dirty);
     let lanes = |vm: &Vm| bytemuck::cast::<_, [u64; 64]>(vm.cpu.registers().ymm);
     let (before, mut written) = (lanes(vm), Written::default());
     match vm.run_about(vm.cpu.count() + RUN_ON, &mut written) {
@@ -60,8 +60,8 @@ pub(super) fn approach(vm: &mut Vm) -> Result<Sought, Exit> {
     let mut lanes: Vec<u8> =
         (0..64).filter(|&lane| before[usize::from(lane)] != after[usize::from(lane)]).collect();
     lanes.sort_by_key(|lane| lane % 4);
-    lanes.truncate(Sought::MAX_HINTS);
-    let mut sought = Sought {
+    lanes.truncate(LandmarkFilter::MAX_HINTS);
+    let mut sought = LandmarkFilter {
         rip: VirtAddr(cpu.registers().rip),
         lanes,
         words: written.changed_words(cpu.ram()),
@@ -72,9 +72,14 @@ pub(super) fn approach(vm: &mut Vm) -> Result<Sought, Exit> {
 }
 
 /// The landmark for the present instant, in a burst that has had `native` nanoseconds in KVM.
-pub(super) fn landmark(vm: &Vm, sought: Sought, fingerprint: Fingerprint, native: u64) -> Landmark {
+pub(super) fn landmark(
+    vm: &Vm,
+    sought: LandmarkFilter,
+    fingerprint: Fingerprint,
+    native: u64,
+) -> Landmark {
     let most = vm.burst() + native * MOST_INSTRUCTIONS_A_NANOSECOND;
-    let Sought { rip, lanes, words, digest } = sought;
+    let LandmarkFilter { rip, lanes, words, digest } = sought;
     let ceiling = (most + 1).next_power_of_two().ilog2() as u8;
     Landmark {
         rip: rip.0,

@@ -10,7 +10,7 @@ use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use relog_cpu::{Cpu, Exit, Profile, Trap, Unobserved};
+use relog_cpu::{Cpu, DirtySet, Exit, Profile, Trap, Unobserved};
 use relog_devices::{Board, Ending, Input, Output};
 use relog_recording::Header;
 
@@ -18,13 +18,13 @@ pub use alarm::Stopper;
 
 use crate::Error;
 use crate::boot::{self, BootImage};
-use crate::event::CLOCK_STEP;
 use crate::host::{Host, Report};
 use crate::kvm::Engine;
 use crate::log::{self, Saver, Writer};
-use crate::vm::{Lent, Vm};
 use alarm::Alarm;
 use native::Native;
+use relog_machine::event::CLOCK_STEP;
+use relog_machine::{Lent, Vm};
 
 /// The translator looks at the outside world after this many instructions.
 const QUANTUM: u64 = 100_000;
@@ -47,6 +47,8 @@ pub struct Machine {
     // Before `vm`, whose RAM it shares.
     native: Option<Native>,
     vm: Vm,
+    /// Emptied before a landmark, so that the writes on the way to it are seen.
+    landmark_writes: DirtySet,
     host: Host,
     writer: Option<Writer>,
     alarm: Arc<Alarm>,
@@ -89,6 +91,7 @@ impl Machine {
         host.set_waker(Arc::new(move || ringer.ring()));
         Ok(Self {
             native: engine.map(Native::new),
+            landmark_writes: cpu.memory_mut().new_dirty_set(),
             vm: Vm::new(cpu, Board::new(&config)),
             host,
             writer: None,

@@ -4,7 +4,7 @@
 //! burst of user code starts in the translator, and moves to KVM once it has outlasted its address
 //! space's *patience*, which grows when such moves end soon and shrinks when they last.
 
-use relog_cpu::{Cpu, Memory, PhysAddr};
+use relog_cpu::{Cpu, GuestRam, PhysAddr};
 
 const FIRST_PATIENCE: u64 = 400_000;
 const PATIENCE: std::ops::RangeInclusive<u64> = 500..=8_000_000;
@@ -26,7 +26,7 @@ impl Habit {
 }
 
 pub(super) struct Pacing {
-    habits: [Habit; Memory::SPACES],
+    habits: [Habit; GuestRam::SPACES],
     /// The shortest trip so far, in nanoseconds.
     trip: u64,
     /// The count at which the present burst moves to KVM.
@@ -35,7 +35,7 @@ pub(super) struct Pacing {
 
 impl Default for Pacing {
     fn default() -> Self {
-        Self { habits: [Habit::new(PhysAddr(0)); Memory::SPACES], trip: 50_000, switch_at: 0 }
+        Self { habits: [Habit::new(PhysAddr(0)); GuestRam::SPACES], trip: 50_000, switch_at: 0 }
     }
 }
 

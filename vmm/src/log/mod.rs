@@ -1,4 +1,4 @@
-//! Original recordings on disk: how [events](crate::event) and checkpoints get into a file and out.
+//! Original recordings on disk: how [events](relog_machine::event) and checkpoints get into a file and out.
 //!
 //! ```text
 //!  vCPU's thread            log thread
@@ -9,13 +9,9 @@
 //! The vCPU's thread only copies. Hashing, compressing and writing happen on the log thread, behind
 //! a queue of bounded size. docs/format.md specifies what ends up in the file.
 
-mod batch;
-mod content;
 mod encoder;
 mod flight;
-mod page_map;
 mod queue;
-mod reader;
 mod schedule;
 mod spool;
 #[cfg(test)]
@@ -25,15 +21,12 @@ mod writer;
 use std::time::Duration;
 
 use relog_cpu::{Frame, Page};
+use relog_machine::log::{STATE_BYTES, batch, content, page_map};
 
 pub use flight::{KeepLast, Saver};
-pub use reader::{Batches, Checkpoint};
 pub use writer::{Options, Writer};
 
-use crate::event::{Batch, MachineState};
-
-/// The most bytes of registers, device state and list of leaves in a checkpoint.
-const STATE_BYTES: usize = 1 << 20;
+use relog_machine::event::{Batch, MachineState};
 
 /// How long the guest has run in each engine since boot, by the host's clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -17,7 +17,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 
 use super::content::is_zero;
 use super::{EngineTime, KeepLast, Message, nanos};
-use crate::event::{Batch, MachineState};
+use relog_machine::event::{Batch, MachineState};
 
 /// Bounds the open files when checkpoints are frequent.
 const SEGMENTS_IN_WINDOW: u64 = 16;

@@ -8,13 +8,14 @@ use std::thread;
 use std::time::Duration;
 
 use fastrand::Rng;
-use relog_cpu::{Cpu, Frame, Memory, PAGE_SIZE, Page, Profile, State};
+use relog_cpu::{Cpu, Frame, GuestRam, PAGE_SIZE, Page, Profile, State};
 use relog_devices::{Board, BoardConfig, DiskCompletion, Input};
+use relog_machine::log::Checkpoint;
 use relog_recording::{Effort, Error, Header, Kind, Level, Origin, Reader};
 use vm_memory::{Bytes, GuestAddress};
 
 use super::*;
-use crate::event::{Action, Event, Position, Progress};
+use relog_machine::event::{Action, Event, Position, Progress};
 
 const RAM_SIZE: u64 = 8 << 20;
 const MILLISECOND: u64 = 1_000_000;
@@ -197,7 +198,7 @@ fn a_frame_that_kvm_changes_back_after_it_was_copied_ahead_is_copied_again() {
     let mut cpu = Cpu::new(Profile::host(), 32 << 20).unwrap();
     let (memory, header) = (cpu.memory_mut(), Header::new(Level::Machine, Origin::Original));
     let mut writer = Writer::start(disk.clone(), &header, options(), memory, state(0)).unwrap();
-    let write_unseen = |memory: &Memory, byte: u8| {
+    let write_unseen = |memory: &GuestRam, byte: u8| {
         memory.ram().regions().write_obj(byte, GuestAddress(0)).unwrap();
     };
     (0..5000).for_each(|frame| memory.mark_dirty(Frame(frame)));

@@ -7,14 +7,14 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{iter, mem};
 
-use relog_cpu::{Memory, PAGE_SIZE, Tracker};
+use relog_cpu::{DirtySet, GuestRam, PAGE_SIZE};
 use relog_devices::Input;
 use relog_recording::{Error, Header, Result};
 
 use super::encoder::Encoder;
 use super::schedule::Schedule;
 use super::{EngineTime, KeepLast, Message, Saver, batch, nanos, queue};
-use crate::event::{Action, Batch, Event, MachineState};
+use relog_machine::event::{Action, Batch, Event, MachineState};
 
 /// The memory that a batch takes when it is full.
 const BATCH_BYTES: usize = 4 << 20;
@@ -54,17 +54,17 @@ pub struct Writer {
     batch: Batch,
     batch_bytes: usize,
     schedule: Schedule,
+    /// The frames that have changed since `schedule` was last told.
+    dirty: DirtySet,
 }
 
 impl Writer {
     /// Starts a recording in the empty `output` with a snapshot of `state` and `memory`.
-    ///
-    /// The writer follows changes to `memory` with [`Tracker::Checkpoint`], which must be unused.
     pub fn start(
         output: impl Write + Send + 'static,
         header: &Header,
         options: Options,
-        memory: &mut Memory,
+        memory: &mut GuestRam,
         state: MachineState,
     ) -> Result<Self> {
         let frame_limit = memory.ram().frame_limit();
@@ -81,7 +81,16 @@ impl Writer {
         let (queue, messages) = queue::channel();
         let thread = thread::Builder::new().name("log".into()).spawn(|| log.run(messages))?;
         let batch = Batch::default();
-        let mut writer = Self { queue, thread, stopped, saver, batch, batch_bytes: 0, schedule };
+        let mut writer = Self {
+            queue,
+            thread,
+            stopped,
+            saver,
+            batch,
+            batch_bytes: 0,
+            schedule,
+            dirty: memory.new_dirty_set(),
+        };
         writer.checkpoint(memory, state);
         Ok(writer)
     }
@@ -139,7 +148,7 @@ impl Writer {
 
     /// Copies a few megabytes of the changed frames, without ever waiting for the disk. Returns
     /// whether now is the time for the [`checkpoint`](Self::checkpoint).
-    pub fn copy_ahead(&mut self, memory: &mut Memory) -> bool {
+    pub fn copy_ahead(&mut self, memory: &mut GuestRam) -> bool {
         self.note_changes(memory);
         for _ in 0..MESSAGES_AHEAD_AT_ONCE {
             if self.queue.backlog() >= AHEAD_BYTES {
@@ -154,8 +163,8 @@ impl Writer {
     }
 
     /// Takes a checkpoint, which must come right after [`end_batch`](Self::end_batch), with
-    /// every write of the other engine [settled](Memory::settle).
-    pub fn checkpoint(&mut self, memory: &mut Memory, state: MachineState) {
+    /// every write of the other engine [settled](GuestRam::settle).
+    pub fn checkpoint(&mut self, memory: &mut GuestRam, state: MachineState) {
         debug_assert_eq!(self.batch_bytes, 0, "checkpoints lie between batches");
         let started = Instant::now();
         self.note_changes(memory);
@@ -175,12 +184,12 @@ impl Writer {
         self.thread.join().unwrap_or_else(|_| Err(io::Error::other("the log thread died").into()))
     }
 
-    fn note_changes(&mut self, memory: &mut Memory) {
-        let changed = memory.take_dirty(Tracker::Checkpoint);
+    fn note_changes(&mut self, memory: &mut GuestRam) {
+        let changed = memory.take_dirty(&self.dirty);
         changed.into_iter().for_each(|frame| self.schedule.mark(frame));
     }
 
-    fn copy_pages(&mut self, memory: &mut Memory) {
+    fn copy_pages(&mut self, memory: &mut GuestRam) {
         let mut pages = Vec::with_capacity(PAGES_IN_MESSAGE.min(self.schedule.remaining()));
         let frames = iter::from_fn(|| self.schedule.next_frame()).take(PAGES_IN_MESSAGE);
         for frame in frames {
@@ -192,7 +201,7 @@ impl Writer {
             }
         }
         // What settling found is in the copies.
-        memory.take_dirty(Tracker::Checkpoint);
+        memory.take_dirty(&self.dirty);
         let bytes = pages.len() * PAGE_SIZE;
         self.queue.send(Message::Pages(pages), bytes);
     }

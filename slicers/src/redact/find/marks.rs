@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use iced_x86::Code;
-use relog_cpu::{Access, Agent, Cpu, PhysAddr, VirtAddr, gpr};
+use relog_cpu::{Access, Accessor, Cpu, PhysAddr, VirtAddr, gpr};
 use rustc_hash::FxHashMap;
 
-use crate::taint::{Cell, Span};
+use relog_taint_engine::{Cell, Span};
 
 /// The displacements of the two no-ops in guest-tools/include/relog_taint.h.
 const UNTAINT: u32 = 0x474c_5200;
@@ -52,7 +52,8 @@ impl Marks {
 
     /// Notes an access. Returns whether it has made a mark due.
     pub(super) fn access(&mut self, access: &Access) -> bool {
-        if self.waiting.is_empty() || !matches!(access.agent, Agent::User | Agent::Kernel) {
+        if self.waiting.is_empty() || !matches!(access.accessor, Accessor::User | Accessor::Kernel)
+        {
             return false;
         }
         let Some(range) = self.waiting.remove(&(access.page_tables, access.virt.page())) else {

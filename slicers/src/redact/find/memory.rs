@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use relog_cpu::{
-    Access, Agent, Cpu, Frame, Kind, PAGE_SIZE, Page, PhysAddr, Ram, Verdict, VirtAddr,
+    Access, AccessKind, Accessor, Cpu, Frame, PAGE_SIZE, Page, PhysAddr, Ram, Verdict, VirtAddr,
 };
 use rustc_hash::FxHashMap;
 
 use super::Matcher;
-use crate::taint::Cell;
+use relog_taint_engine::Cell;
 
 /// The most pages that wait for the next search.
 const MOST_DIRTY: usize = 2048;
@@ -63,10 +63,10 @@ impl MemorySearch {
         tainted: bool,
         matcher: &Matcher,
     ) -> Verdict {
-        let (frame, write) = (access.phys.frame(), access.kind == Kind::Write);
-        let virt = matches!(access.agent, Agent::User | Agent::Kernel)
+        let (frame, write) = (access.phys.frame(), access.kind == AccessKind::Write);
+        let virt = matches!(access.accessor, Accessor::User | Accessor::Kernel)
             .then(|| Mapped(access.page_tables, access.virt.page()));
-        if access.agent == Agent::Walker {
+        if access.accessor == Accessor::Walker {
             return Verdict::Cache;
         }
         if let Some(virt) = virt.filter(|_| write && self.every_write) {

@@ -12,14 +12,14 @@ use std::fmt;
 
 use relog_cpu::{Access, Frame, Ram, RegisterSet, Trap, Verdict};
 
-use crate::taint::cell::register_bytes;
-use crate::taint::{Cell, Span};
 use crate::{Replay, Stop};
 use marks::Marks;
 pub(crate) use marks::next_mark;
 pub use matcher::Presence;
 pub(crate) use matcher::{FRAGMENT, Matcher, is_distinctive};
 use memory::MemorySearch;
+use relog_taint_engine::cell::register_bytes;
+use relog_taint_engine::{Cell, Span};
 use streams::{Context, Streams};
 
 /// The most instructions between two searches of memory.

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::segment::{Connection, Segment};
 use super::{Matcher, Place, Sighting, Spot};
 use crate::Injected;
-use crate::taint::{Cell, Span};
+use relog_taint_engine::{Cell, Span};
 
 /// The most streams, and the most system calls in progress, that are remembered.
 const MOST_OPEN: usize = 4096;

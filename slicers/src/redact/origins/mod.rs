@@ -13,8 +13,8 @@ use std::ops::Range;
 use relog_recording::Reader;
 
 use super::find::Spot;
-use crate::taint::{Cell, Grade, Label, Origin};
 use crate::{Error, Progress};
+use relog_taint_engine::{Cell, Grade, Label, Origin};
 
 /// How many instructions before a write are looked at, and are cut if they computed a secret.
 const WINDOW: u64 = 1000;

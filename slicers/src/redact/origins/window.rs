@@ -5,10 +5,10 @@ use relog_recording::{Level, Reader};
 use rustc_hash::FxHashMap;
 
 use super::{Origins, Seed, WINDOW, Wanted};
-use crate::taint::effect::{Effect, Link, Source};
-use crate::taint::stepper::Stepper;
-use crate::taint::{Cell, Grade, Label, Next, Span};
 use crate::{Error, Injected, Progress, Replay, Stop, Task};
+use relog_taint_engine::effect::{Effect, Link, Source};
+use relog_taint_engine::stepper::Stepper;
+use relog_taint_engine::{Cell, Grade, Label, Next, Span};
 
 /// The most instructions that are held at once, when windows overlap.
 const LONGEST: u64 = 100_000;

@@ -1,12 +1,12 @@
 //! Finds the last write to each wanted byte.
 
-use relog_cpu::{Access, Agent, Frame, Kind, Observer, PhysAddr, Ram, Verdict};
+use relog_cpu::{Access, AccessKind, Accessor, Frame, Observer, PhysAddr, Ram, Verdict};
 use relog_recording::Reader;
 use rustc_hash::FxHashMap;
 
 use super::{Origins, Wanted};
-use crate::taint::{Cell, Next};
 use crate::{ByteSet, Error, Progress, Replay, Stop, Task};
+use relog_taint_engine::{Cell, Next};
 
 /// Who wrote a byte last, and the count after it.
 #[derive(Clone, Copy)]
@@ -28,19 +28,19 @@ struct Watch {
 impl Observer for Watch {
     fn access(&mut self, _: &Ram, access: &Access) -> Verdict {
         let watched = self.bytes.get(&access.phys.frame());
-        let Some(watched) = watched.filter(|_| access.kind == Kind::Write) else {
+        let Some(watched) = watched.filter(|_| access.kind == AccessKind::Write) else {
             return Verdict::Cache;
         };
         let bytes = (0..access.length as u64).map(|offset| access.phys + offset);
         let mut bytes = bytes.filter(|at| watched.contains(at.offset())).peekable();
-        match access.agent {
-            Agent::Walker => {}
-            Agent::User | Agent::Kernel if !self.stepping && bytes.peek().is_some() => {
+        match access.accessor {
+            Accessor::Walker => {}
+            Accessor::User | Accessor::Kernel if !self.stepping && bytes.peek().is_some() => {
                 return Verdict::Stop;
             }
-            agent => {
-                self.written.extend(bytes.map(|at| (Cell::memory(at), agent == Agent::Device)))
-            }
+            accessor => self
+                .written
+                .extend(bytes.map(|at| (Cell::memory(at), accessor == Accessor::Device))),
         }
         Verdict::Once
     }

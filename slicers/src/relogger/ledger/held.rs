@@ -6,7 +6,8 @@ use relog_cpu::{Frame, PAGE_SIZE, Page, VirtAddr, page_fingerprint};
 use relog_introspect::SpaceId;
 
 use crate::ByteSet;
-use crate::excerpt::{Edit, ExcerptWriter, When};
+use crate::excerpt_writer::{ExcerptWriter, When};
+use relog_replay::excerpt::Edit;
 
 /// Patches that are at most this far apart become one, as a record costs more than that.
 const BRIDGED: usize = 4;

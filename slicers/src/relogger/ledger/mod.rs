@@ -23,9 +23,10 @@ use relog_introspect::SpaceId;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Granularity;
-use crate::excerpt::{Edit, ExcerptWriter, MemorySum, When};
+use crate::excerpt_writer::{ExcerptWriter, When};
 use held::{Edits, Held};
 pub(super) use input::Input;
+use relog_replay::excerpt::{Edit, MemorySum};
 pub(super) use slots::Slots;
 pub(super) use supply::{Hint, Need};
 

@@ -7,8 +7,9 @@ use relog_cpu::{Frame, PAGE_SIZE, Page, VirtAddr};
 use relog_introspect::SpaceId;
 
 use super::{Held, Input, Ledger};
-use crate::excerpt::{Edit, When};
+use crate::excerpt_writer::When;
 use crate::{ByteSet, Granularity};
+use relog_replay::excerpt::Edit;
 
 const WHOLE: Range<usize> = 0..PAGE_SIZE;
 /// After this many accesses in a row that need nothing new, a partly known frame is busy.

@@ -7,7 +7,8 @@ use std::ops::Range;
 use relog_cpu::{Frame, PhysAddr};
 
 use super::{Input, Ledger};
-use crate::excerpt::{Edit, When};
+use crate::excerpt_writer::When;
+use relog_replay::excerpt::Edit;
 
 /// More stores than one instruction or one delivery makes.
 const STORES_AT_ONCE: usize = 4;

@@ -3,7 +3,7 @@
 use std::{collections::HashSet, fs, path::Path};
 
 use data_encoding::{BASE64_NOPAD, HEXLOWER, HEXUPPER};
-use relog_cpu::{Tracker, Unobserved};
+use relog_cpu::Unobserved;
 use relog_recording::Reader;
 use relog_slicers::{Replay, Stop};
 use relog_tests::relog;
@@ -54,7 +54,8 @@ impl Fragments {
 
     fn find_in_replay(&self, file: &Path) -> Option<String> {
         let mut replay = Replay::plain(&Reader::open(file).unwrap()).unwrap();
-        let mut frames = replay.cpu().memory().written().to_vec();
+        let dirty = replay.cpu_mut().memory_mut().new_dirty_set();
+        let mut frames = replay.cpu_mut().memory_mut().take_dirty(&dirty);
         loop {
             let (cpu, count) = (replay.cpu(), replay.count());
             let (registers, general) = (cpu.registers(), cpu.registers().gpr.map(u64::to_le_bytes));
@@ -74,7 +75,7 @@ impl Fragments {
                     _ => {}
                 }
             }
-            frames = replay.cpu_mut().memory_mut().take_dirty(Tracker::Debugger);
+            frames = replay.cpu_mut().memory_mut().take_dirty(&dirty);
         }
     }
 

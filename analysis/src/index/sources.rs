@@ -1,0 +1,131 @@
+//! The programs and libraries of the indexed processes: addresses for names, and lines for hits.
+
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::PathBuf;
+
+use relog_introspect::{Mapping, Program, Rights, SpaceId, Text};
+use rusqlite::Connection;
+use rustc_hash::FxHashMap;
+
+use super::Result;
+use super::unwind::{Frame, ReadWord, Unwinder};
+use relog_introspect::symbols::{Files, Location, Module, Symbols};
+
+/// How far up the stack to look for the user's own code.
+const MAX_CALLERS: usize = 16;
+
+/// What one file says, however many address spaces have it.
+struct Source {
+    symbols: Symbols,
+    unwinder: OnceCell<Option<Unwinder>>,
+    locations: FxHashMap<u64, Location>,
+}
+
+impl Source {
+    /// What is at an address of `module`, which is this file at any of its places.
+    fn locate(&mut self, module: &Module, address: u64) -> Location {
+        let address = address.wrapping_sub(module.bias).wrapping_add(self.symbols.module().bias);
+        // The C library's lines help nobody, and unpacking them takes longer than a query.
+        let locate = || match is_c_library(module) {
+            true => Location { function: self.symbols.name_at(address), ..Location::default() },
+            false => self.symbols.locate(address),
+        };
+        self.locations.entry(address).or_insert_with(locate).clone()
+    }
+}
+
+pub struct Sources {
+    pub files: Files,
+    /// The program first, because its symbols take precedence.
+    modules: BTreeMap<SpaceId, Vec<Module>>,
+    loaded: FxHashMap<PathBuf, Source>,
+}
+
+impl Sources {
+    pub fn new(database: &Connection, mut files: Files) -> Result<Self> {
+        let mut modules = BTreeMap::<_, Vec<_>>::new();
+        let mut select = database
+            .prepare("SELECT space, start, offset, path, build_id FROM modules ORDER BY is_program DESC, rowid")?;
+        for row in select.query_map([], |row| <(i64, i64, i64, Vec<u8>, Vec<u8>)>::try_from(row))? {
+            let (space, start, offset, path, build_id) = row?;
+            let (range, rights) = (start as u64..start as u64, Rights::default());
+            let mapping =
+                Mapping { range, rights, path: Text(path), offset: offset as u64, build_id };
+            modules
+                .entry(SpaceId(space as u64))
+                .or_default()
+                .extend(files.module(&mapping, &Program::default()));
+        }
+        Ok(Self { files, modules, loaded: FxHashMap::default() })
+    }
+
+    fn source(&mut self, module: &Module) -> &mut Source {
+        self.loaded.entry(module.path().into()).or_insert_with(|| Source {
+            symbols: Symbols::new(module.clone(), &self.files),
+            unwinder: OnceCell::new(),
+            locations: FxHashMap::default(),
+        })
+    }
+
+    /// Where each address space that has the symbol has it.
+    pub fn find(&mut self, name: &str) -> BTreeMap<SpaceId, Range<u64>> {
+        let (modules, mut unbiased) = (self.modules.clone(), FxHashMap::default());
+        let mut find_in = |module: &Module| {
+            let found = unbiased.entry(module.path().to_owned()).or_insert_with(|| {
+                let symbols = &self.source(module).symbols;
+                let range = symbols.find(name)?;
+                Some((range.start.wrapping_sub(symbols.module().bias), range.end - range.start))
+            });
+            let start = (*found)?.0.wrapping_add(module.bias);
+            Some(start..start.saturating_add((*found)?.1))
+        };
+        let spaces = modules.iter();
+        spaces
+            .filter_map(|(&space, modules)| Some((space, modules.iter().find_map(&mut find_in)?)))
+            .collect()
+    }
+
+    /// The line to blame, and the function through which it acted. A `strcpy` or `read` is nobody's
+    /// bug, so callers are blamed for what the C library and code without lines do.
+    pub fn blame(
+        &mut self,
+        space: SpaceId,
+        mut frame: Frame,
+        read: ReadWord,
+    ) -> (Location, Option<String>) {
+        let mut innermost = None;
+        for _ in 0..MAX_CALLERS {
+            let modules = self.modules.get(&space).into_iter().flatten();
+            let Some(module) = modules.rev().find(|module| module.contains(frame.pc)).cloned()
+            else {
+                break;
+            };
+            let source = self.source(&module);
+            let location = source.locate(&module, frame.pc);
+            if location.line.is_some() {
+                return (location, innermost.map(|(_, name)| name));
+            }
+            innermost.get_or_insert_with(|| {
+                let file = || module.path().file_name().unwrap_or_default().display().to_string();
+                (location.clone(), location.function.unwrap_or_else(file))
+            });
+            let unwinder = source.unwinder.get_or_init(|| Unwinder::open(module.path())).as_ref();
+            let Some(caller) =
+                unwinder.and_then(|unwinder| unwinder.caller(frame, module.bias, read))
+            else {
+                break;
+            };
+            frame = caller;
+        }
+        (innermost.map(|(location, _)| location).unwrap_or_default(), None)
+    }
+}
+
+fn is_c_library(module: &Module) -> bool {
+    let name = module.path().file_name().unwrap_or_default().as_encoded_bytes();
+    [&b"libc.so"[..], b"libc-", b"ld-linux", b"ld-musl"]
+        .iter()
+        .any(|prefix| name.starts_with(prefix))
+}

@@ -1,0 +1,17 @@
+//! The host's copies of a guest's programs, and what they say about its addresses.
+
+mod debuginfod;
+mod elf;
+mod files;
+mod kernel;
+mod module;
+mod source;
+mod tls;
+
+pub use files::{Files, Warning};
+pub use source::Location;
+
+pub use kernel::kernel_elf;
+pub use module::Module;
+pub use source::Symbols;
+pub use tls::tls_block;

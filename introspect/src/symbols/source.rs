@@ -1,0 +1,96 @@
+//! Names and source lines for addresses, and addresses for names.
+
+use std::cell::OnceCell;
+use std::ops::Range;
+
+use addr2line::Loader;
+use object::{Object, ObjectSymbol, SymbolKind};
+
+use super::elf::Elf;
+use super::{Files, Module};
+
+/// Where an instruction came from.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Location {
+    /// The innermost function, inlined or not.
+    pub function: Option<String>,
+    /// The source file.
+    pub file: Option<String>,
+    /// The line in that file.
+    pub line: Option<u32>,
+}
+
+/// The symbols and debug information of one module. Addresses are the process's.
+pub struct Symbols {
+    module: Module,
+    separate: Option<Elf>,
+    lines: OnceCell<Option<Loader>>,
+}
+
+impl Symbols {
+    /// Reads from `module` itself, or from its separate debug file if it was stripped.
+    pub fn new(module: Module, files: &Files) -> Self {
+        let complete = module.elf.with_tables(|file| file.has_debug_symbols().then_some(()));
+        let separate = complete.map_or_else(|| files.debug_file(&module), |()| None);
+        Self { module, separate, lines: OnceCell::new() }
+    }
+
+    /// The module that this describes.
+    pub fn module(&self) -> &Module {
+        &self.module
+    }
+
+    /// The addresses of the function or variable `name`. A Rust name is its path, as in `app::main`.
+    pub fn find(&self, name: &str) -> Option<Range<u64>> {
+        let last = name.rsplit("::").next().unwrap_or(name);
+        let matches = |raw: &str| {
+            raw == name || raw.contains(last) && addr2line::demangle_auto(raw.into(), None) == name
+        };
+        self.separate.iter().chain([&*self.module.elf]).find_map(|elf| {
+            elf.with_tables(|file| {
+                let symbol = file.symbols().chain(file.dynamic_symbols()).find(|symbol| {
+                    symbol.is_definition()
+                        && symbol.kind() != SymbolKind::Tls
+                        && symbol.name().is_ok_and(matches)
+                })?;
+                let start = symbol.address().wrapping_add(self.module.bias);
+                Some(start..start.saturating_add(symbol.size().max(1)))
+            })
+        })
+    }
+
+    /// The shortest name of the symbol that holds `address`. This reads no debug information.
+    pub fn name_at(&self, address: u64) -> Option<String> {
+        let address = address.wrapping_sub(self.module.bias);
+        [&*self.module.elf].into_iter().chain(&self.separate).find_map(|elf| {
+            elf.with_tables(|file| {
+                let symbols = file.symbols().chain(file.dynamic_symbols());
+                let holders =
+                    symbols.filter(|symbol| address.wrapping_sub(symbol.address()) < symbol.size());
+                holders
+                    .filter_map(|symbol| symbol.name().ok())
+                    .min_by_key(|name| name.len())
+                    .map(str::to_owned)
+            })
+        })
+    }
+
+    /// What is known about the instruction at `address`.
+    pub fn locate(&self, address: u64) -> Location {
+        let path = &self.separate.as_ref().unwrap_or(&self.module.elf).path;
+        let Some(lines) = self.lines.get_or_init(|| Loader::new(path).ok()) else {
+            return Location::default();
+        };
+        let address = address.wrapping_sub(self.module.bias);
+        let frame = lines.find_frames(address).and_then(|mut frames| Ok(frames.next()?));
+        let (function, place) =
+            frame.ok().flatten().map_or((None, None), |f| (f.function, f.location));
+        let function = function.and_then(|name| Some(name.demangle().ok()?.into_owned()));
+        let symbol = || Some(addr2line::demangle_auto(lines.find_symbol(address)?.into(), None));
+        Location {
+            function: function.or_else(|| Some(symbol()?.into_owned())),
+            file: place.as_ref().and_then(|place| place.file).map(str::to_owned),
+            line: place.and_then(|place| place.line),
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! What an original recording holds: everything that the machine cannot compute by itself.
+//!
+//! A recording is a checkpoint, then batches of events, with further checkpoints between batches.
+
+use relog_cpu::{
+    Bucket, LandmarkFilter, PageHashBuckets, PhysAddr, Profile, Registers, State, VirtAddr,
+};
+use relog_devices::{BoardState, Input};
+use relog_recording::at_most;
+use serde::{Deserialize, Serialize};
+
+/// The unit of corrections to the clock, in nanoseconds.
+pub const CLOCK_STEP: u64 = 1 << 14;
+/// No stretch of user mode between two ticks has more instructions than this.
+pub const MAX_BURST: u64 = 1 << 32;
+/// No batch has more ticks than this.
+pub const MAX_BATCH_TICKS: u64 = 1 << 33;
+
+/// An instant of the machine's execution.
+///
+/// KVM counts nothing, so a position counts only *ticks*: kernel instructions, kernel entries,
+/// values read from outside, idle periods and events in user mode. The translator runs them all.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position {
+    /// The ticks since boot. They never fall from one event to the next.
+    pub ticks: u64,
+    /// How far the machine had come since the last tick.
+    pub progress: Progress,
+}
+
+/// Where between two ticks an event lies.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Progress {
+    /// In kernel mode, right after the tick.
+    Kernel,
+    /// At the instruction that reads the clock or a random number, which makes the next tick.
+    Read,
+    /// In user mode, after this many instructions.
+    Count(u64),
+    /// In user mode, at the first instant that matches.
+    Landmark(Box<Landmark>),
+}
+
+/// Names an instant by the state that the machine had.
+///
+/// Two instants with equal registers and RAM and no input between them have the same future, so
+/// replay may stop at the first one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Landmark {
+    /// The address of the next instruction.
+    pub rip: u64,
+    /// The arithmetic flags, which replay adopts.
+    pub flags: u8,
+    /// Words of RAM that were changing. They let translated code reject most candidates.
+    #[serde(deserialize_with = "at_most::<{ LandmarkFilter::MAX_HINTS }, _, _>")]
+    pub words: Vec<PhysAddr>,
+    /// The same for the 64-bit lanes of the vector registers, numbered from 0 to 63.
+    #[serde(deserialize_with = "at_most::<{ LandmarkFilter::MAX_HINTS }, _, _>")]
+    pub lanes: Vec<u8>,
+    /// The digest of the general registers, `words` and `lanes` that translated code computes.
+    pub digest: u64,
+    /// The whole state.
+    pub fingerprint: Fingerprint,
+    /// The binary logarithm of more instructions than can have run since the last tick.
+    pub ceiling: u8,
+}
+
+impl Landmark {
+    /// The part that translated code can test.
+    pub fn sought(&self) -> LandmarkFilter {
+        let (lanes, words) = (self.lanes.clone(), self.words.clone());
+        LandmarkFilter { rip: VirtAddr(self.rip), lanes, words, digest: self.digest }
+    }
+}
+
+/// Hashes of the machine's state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fingerprint {
+    /// Of the registers.
+    pub registers: u64,
+    /// Of all RAM.
+    pub memory: u64,
+}
+
+/// Something that came from outside.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Action {
+    /// The guest's clock jumps ahead by this many units of [`CLOCK_STEP`].
+    Clock(u64),
+    /// The result of `rdrand` or `rdseed`.
+    Random(u64),
+    /// A device gets input.
+    Input(Input),
+    /// Nothing changes, and replay checks that the state is this one.
+    Check(Check),
+}
+
+/// The state at a position, in a form that is small and still says what differs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Check {
+    /// The whole state.
+    pub fingerprint: Fingerprint,
+    /// A short hash of each general register and of `rip`, to name those that differ.
+    pub registers: [u8; 17],
+    /// The same for the pages of RAM.
+    #[serde(deserialize_with = "at_most::<{ PageHashBuckets::BUCKETS }, _, _>")]
+    pub pages: Vec<Bucket>,
+}
+
+impl Check {
+    /// The short hashes of `registers`.
+    pub fn short_hashes(registers: &Registers) -> [u8; 17] {
+        let hash = |value: u64| (value.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8;
+        std::array::from_fn(|i| hash(*registers.gpr.get(i).unwrap_or(&registers.rip)))
+    }
+
+    /// The names of the registers whose short hashes differ.
+    pub fn differing_registers(one: &[u8; 17], other: &[u8; 17]) -> Vec<&'static str> {
+        (0..one.len()).filter(|&i| one[i] != other[i]).map(|i| Registers::NAMES[i]).collect()
+    }
+}
+
+/// An action and when it happened.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    /// When.
+    pub position: Position,
+    /// What.
+    pub action: Action,
+}
+
+/// The log of a stretch of execution, under a second long. Its last event is a check.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Batch {
+    /// The guest's time at the end, in nanoseconds.
+    pub time: u64,
+    /// The events, in order.
+    pub events: Vec<Event>,
+    /// The arithmetic flags at each kernel entry, in order. Vendors differ in the undefined ones,
+    /// and the kernel stores them in RAM, so replay takes them from here.
+    pub entry_flags: Vec<u8>,
+}
+
+/// Everything but RAM that a checkpoint holds. Checkpoints lie between batches.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MachineState {
+    /// The guest's CPU model.
+    pub profile: Profile,
+    /// The amount of RAM, in bytes.
+    pub ram_size: u64,
+    /// The one vCPU.
+    pub cpu: State,
+    /// Whether the vCPU waits for an interrupt.
+    pub halted: bool,
+    /// The ticks since boot.
+    pub ticks: u64,
+    /// The guest's clock, in quarters of a nanosecond.
+    pub clock: u64,
+    /// The devices.
+    pub board: BoardState,
+}
+
+impl MachineState {
+    /// The guest's time, in nanoseconds since boot.
+    pub fn time(&self) -> u64 {
+        self.clock / 4
+    }
+}

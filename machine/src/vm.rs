@@ -1,0 +1,249 @@
+//! The deterministic part of the machine: the processor, the devices and the clock.
+//!
+//! The clock advances by a fixed rule, more slowly than any host runs the guest: a quarter of a
+//! nanosecond for each tick, and a little more for each read of it. User code takes no time.
+//! Corrections in the log keep it near the host's clock, and timers follow from it.
+
+use relog_cpu::{Cpu, Exit, GuestRam, Observer, PhysAddr, Shutdown, Source, Target, Trap};
+use relog_devices::{Board, Dma};
+use vm_memory::GuestMemoryMmap;
+
+use crate::Error;
+use crate::chaos::Chaos;
+use crate::event::{Action, CLOCK_STEP, Check, Fingerprint, MachineState};
+
+/// The clock's units in a nanosecond.
+const QUARTERS: u64 = 4;
+const CLOCK_READ_COST: u64 = 16 * QUARTERS;
+
+pub struct Vm {
+    pub cpu: Cpu,
+    pub board: Board,
+    pub halted: bool,
+    pub chaos: Option<Chaos>,
+    /// The ticks and the clock, less the processor's count of kernel instructions.
+    tick_offset: u64,
+    clock_offset: u64,
+    /// The processor's count at the last tick, while it is in user mode.
+    pub burst_start: u64,
+}
+
+/// RAM, as the devices borrow it.
+pub struct Lent<'a>(pub &'a mut GuestRam, pub &'a mut dyn Observer);
+
+impl Dma for Lent<'_> {
+    fn memory(&self) -> &GuestMemoryMmap {
+        self.0.ram().regions()
+    }
+
+    fn will_write(&mut self, at: PhysAddr, length: u64) {
+        self.0.will_write(at, length, self.1);
+    }
+}
+
+impl Vm {
+    pub fn new(cpu: Cpu, board: Board) -> Self {
+        let chaos = Chaos::from_environment();
+        Self { cpu, board, halted: false, chaos, tick_offset: 0, clock_offset: 0, burst_start: 0 }
+    }
+
+    /// A machine in the given state, with zeroed RAM.
+    pub fn from_state(state: &MachineState) -> Result<Self, Error> {
+        let mut vm = Self::new(
+            Cpu::new(state.profile, state.ram_size)?,
+            Board::restore(state.board.clone())?,
+        );
+        vm.set_all_but_board(state);
+        Ok(vm)
+    }
+
+    pub fn set_all_but_board(&mut self, state: &MachineState) {
+        self.cpu.set_state(state.cpu.clone());
+        self.halted = state.halted;
+        self.tick_offset = state.ticks.wrapping_sub(self.cpu.kernel_count());
+        self.clock_offset = state.clock.wrapping_sub(self.cpu.kernel_count());
+    }
+
+    pub fn state(&self) -> MachineState {
+        MachineState {
+            profile: self.cpu.profile(),
+            ram_size: self.cpu.ram().size(),
+            cpu: self.cpu.state().clone(),
+            halted: self.halted,
+            ticks: self.ticks(),
+            clock: self.clock(),
+            board: self.board.state(),
+        }
+    }
+
+    pub fn is_user(&self) -> bool {
+        self.cpu.system().is_user()
+    }
+
+    pub fn ticks(&self) -> u64 {
+        self.tick_offset.wrapping_add(self.cpu.kernel_count())
+    }
+
+    /// The instructions that the translator has run in user mode since the last tick.
+    pub fn burst(&self) -> u64 {
+        self.cpu.count().wrapping_sub(self.burst_start)
+    }
+
+    fn clock(&self) -> u64 {
+        self.clock_offset.wrapping_add(self.cpu.kernel_count())
+    }
+
+    /// The guest's time, in nanoseconds since boot.
+    pub fn time(&self) -> u64 {
+        self.clock() / QUARTERS
+    }
+
+    /// The count at which kernel code will have taken the clock to `time`.
+    pub fn count_at(&self, time: u64) -> u64 {
+        self.cpu.count().saturating_add(time.saturating_mul(QUARTERS).saturating_sub(self.clock()))
+    }
+
+    /// Counts a tick that is not a kernel instruction.
+    fn tick(&mut self) {
+        self.tick_offset = self.tick_offset.wrapping_add(1);
+        self.pass(1);
+        self.burst_start = self.cpu.count();
+    }
+
+    fn pass(&mut self, quarters: u64) {
+        self.clock_offset = self.clock_offset.wrapping_add(quarters);
+    }
+
+    /// Lets the outside world act. In user mode that makes a tick, unless a read is about to.
+    pub fn apply(&mut self, action: &Action, at_read: bool, observer: &mut dyn Observer) {
+        match action {
+            Action::Clock(steps) => self.pass(steps.wrapping_mul(CLOCK_STEP * QUARTERS)),
+            Action::Input(input) => {
+                let now = self.time();
+                self.board.input(input, now, &mut Lent(self.cpu.memory_mut(), observer));
+            }
+            Action::Random(_) | Action::Check(_) => {}
+        }
+        if self.is_user() && !at_read {
+            self.tick();
+        }
+    }
+
+    /// Lets timers expire, and says whether the processor takes an interrupt now.
+    #[inline]
+    pub fn interrupt_is_due(&mut self) -> bool {
+        if self.board.deadline().is_some_and(|deadline| deadline <= self.time()) {
+            self.board.advance(self.time());
+        }
+        let pending = self.board.interrupt_pending();
+        self.cpu.set_interrupt_waiting(pending);
+        pending && self.cpu.is_interruptible()
+    }
+
+    /// Takes the interrupt that is due from the devices.
+    pub fn acknowledge(&mut self) -> Trap {
+        const SPURIOUS: u8 = 0xff;
+        self.halted = false;
+        Trap::Interrupt(self.board.acknowledge().unwrap_or(SPURIOUS))
+    }
+
+    pub fn deliver(&mut self, trap: Trap, observer: &mut dyn Observer) -> Result<(), Shutdown> {
+        let delivered = self.cpu.deliver(trap, observer);
+        self.burst_start = self.cpu.count();
+        delivered
+    }
+
+    /// Skips idle time up to the next timer, if one is set.
+    pub fn idle(&mut self) -> Option<()> {
+        let deadline = self.board.deadline()?;
+        self.pass(deadline.saturating_mul(QUARTERS).saturating_sub(self.clock()));
+        self.tick();
+        Some(())
+    }
+
+    /// Runs the translator, no further than the next timer.
+    #[inline]
+    pub fn run(&mut self, limit: u64, observer: &mut dyn Observer) -> Exit {
+        let limit = self.nearest_limit(limit);
+        let exit = self.cpu.run(limit, observer);
+        self.follow(exit, observer)
+    }
+
+    /// The same, but user code may pass the limit a little.
+    #[inline]
+    pub fn run_about(&mut self, limit: u64, observer: &mut dyn Observer) -> Exit {
+        let limit = self.nearest_limit(limit);
+        let exit = self.cpu.run_about(limit, observer);
+        self.follow(exit, observer)
+    }
+
+    #[inline]
+    fn nearest_limit(&mut self, mut limit: u64) -> u64 {
+        if let Some(deadline) = self.board.deadline().filter(|_| !self.is_user()) {
+            limit = limit.min(self.count_at(deadline));
+        }
+        if let Some(chaos) = &mut self.chaos {
+            limit = limit.min(chaos.disturb(&mut self.cpu));
+        }
+        limit
+    }
+
+    /// Runs one instruction, whatever the breakpoints and guards.
+    pub fn step(&mut self, observer: &mut dyn Observer) -> Exit {
+        let exit = self.cpu.step(observer);
+        self.follow(exit, observer)
+    }
+
+    /// Does the part of an exit's work that needs nothing from outside.
+    #[inline]
+    fn follow(&mut self, exit: Exit, observer: &mut dyn Observer) -> Exit {
+        match exit {
+            Exit::Returned => self.burst_start = self.cpu.count(),
+            Exit::Halt => self.halted = true,
+            Exit::Write(target, value) => self.write(target, value, observer),
+            _ => {}
+        }
+        exit
+    }
+
+    fn write(&mut self, target: Target, value: u64, observer: &mut dyn Observer) {
+        let now = self.time();
+        self.board.write(target, value, now, &mut Lent(self.cpu.memory_mut(), observer));
+        if self.is_user() {
+            self.tick();
+        }
+    }
+
+    /// Completes a read, which is a tick, and returns its value. `random` serves [`Source::Random`].
+    pub fn read(&mut self, source: Source, random: u64) -> u64 {
+        let value = match source {
+            Source::Random => random,
+            Source::Device(target) => self.board.read(target, self.time()),
+            Source::Clock => {
+                self.pass(CLOCK_READ_COST);
+                self.time()
+            }
+        };
+        self.cpu.supply(value);
+        if self.is_user() {
+            self.tick();
+        }
+        value
+    }
+
+    pub fn fingerprint(&mut self) -> Fingerprint {
+        Fingerprint {
+            registers: self.cpu.registers().fingerprint(),
+            memory: self.cpu.memory_mut().fingerprint(),
+        }
+    }
+
+    /// The state, with this many buckets for naming pages.
+    pub fn check(&mut self, buckets: usize) -> Check {
+        Check {
+            fingerprint: self.fingerprint(),
+            registers: Check::short_hashes(self.cpu.registers()),
+            pages: self.cpu.memory().page_hash_buckets().folded(buckets),
+        }
+    }
+}

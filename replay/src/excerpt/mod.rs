@@ -1,0 +1,23 @@
+//! The recordings that stages write, and their player. docs/excerpts.md is the specification.
+//!
+//! ```text
+//! State: Start | Memory ...: the snapshot | Events ... Gap | Memory ...: a stitch | Events ... End
+//! ```
+//!
+//! After the first chunk, the payloads in file order are one stream of [`Record`]s.
+
+mod check;
+mod cursor;
+mod inject;
+mod player;
+mod record;
+mod survey;
+mod tables;
+#[cfg(test)]
+mod tests;
+
+pub use check::{Check, MemorySum, RegisterCheck};
+pub use player::{Player, Saved};
+pub use record::{Edit, OUTPUT_RANGES, Record, Start, user_system};
+pub use survey::survey;
+pub use tables::FIRST_DATA_FRAME;

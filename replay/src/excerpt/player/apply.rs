@@ -1,0 +1,158 @@
+//! What each record does to a player that has come to it.
+
+use std::sync::Arc;
+
+use relog_cpu::{Exit, PhysAddr, Registers, Source};
+use relog_recording::Level;
+
+use super::{Due, Player, Progress};
+use crate::excerpt::inject::Injector;
+use crate::excerpt::{Edit, Record, user_system};
+use crate::registers::Delta;
+use crate::replay::scene::{ReplayState, Watcher};
+use crate::thread_table::Parked;
+use crate::{Error, Instant, Output, Result, Stop, Stream};
+
+/// More instructions than can lie between two records, so that a damaged count cannot spin for ever.
+const LONGEST_ADVANCE: u64 = 1 << 40;
+/// Stands for a byte of output that was redacted.
+const WITHHELD: u8 = b'*';
+
+impl Player {
+    /// `blocked` is why the processor stopped, if the record says that it must.
+    pub(super) fn apply(
+        &mut self,
+        record: Record,
+        blocked: Option<Exit>,
+        scene: &mut ReplayState,
+        watcher: &mut impl Watcher,
+    ) -> Result<Option<Stop>> {
+        match record {
+            Record::Advance { instructions, nanos } => self.aim(instructions, nanos)?,
+            Record::Enter { trap, flags, raised } => {
+                scene.entry_imposed = !raised;
+                if let Some(exit) = blocked.filter(|&exit| exit != Exit::Trap(trap)) {
+                    return Err(self.unexpected(scene, exit));
+                }
+                self.cpu.set_arithmetic_flags(flags);
+                self.progress.due = Some(Due::Entry(trap));
+                return Ok(Some(Stop::Entering(trap)));
+            }
+            Record::Supply(value) => return self.supply(value as u64, blocked, scene).map(Some),
+            Record::Returned => return Ok(Some(Stop::Returned)),
+            Record::Resume(delta) => return self.resume(&delta, scene).map(Some),
+            Record::Edit(edit) => {
+                if let Edit::Drop(space) = edit
+                    && self.page_tables(space) == Some(self.cpu.system().page_tables())
+                {
+                    self.cpu.set_system(user_system(self.cpu.system(), PhysAddr(0)));
+                }
+                let Progress { tables, address, .. } = &mut self.progress;
+                let (level, memory) = (self.level, self.cpu.memory_mut());
+                Injector { level, memory, tables, address, scene, watcher }.apply(edit)?;
+            }
+            Record::Output { stream, ranges } => {
+                return self.print(stream, &ranges, scene).map(Some);
+            }
+            Record::Process(event) => return Ok(Some(Stop::Process(event))),
+            Record::Check(check) => self.check(&check, scene)?,
+            Record::Bias(bias) => self.progress.bias = *bias,
+            Record::Gap { nanos } => {
+                self.progress.due = Some(Due::Gap { nanos });
+                let start = self.progress.target.time;
+                return Ok(Some(Stop::Gap(start..start.saturating_add(nanos))));
+            }
+            Record::Registers(delta) => {
+                self.set_registers(delta.apply(self.cpu.registers()), &delta, scene);
+            }
+            Record::System(system) => self.cpu.set_system(match self.level {
+                Level::Machine => *system,
+                Level::Process => user_system(&system, self.cpu.system().page_tables()),
+            }),
+            Record::Parked(thread, delta) => {
+                let registers = delta.apply(&Registers::default());
+                scene.threads.park(thread, Parked { registers, hidden: delta.hidden() });
+            }
+            Record::Stitched { in_thread } => {
+                scene.starts_in_thread = in_thread && self.level == Level::Machine;
+                return Ok(Some(Stop::Stitched));
+            }
+        }
+        Ok(None)
+    }
+
+    fn aim(&mut self, instructions: u64, nanos: u64) -> Result<()> {
+        if instructions > LONGEST_ADVANCE {
+            return Err(Error::malformed("too many instructions lie between two events"));
+        }
+        let target = &mut self.progress.target;
+        *target =
+            Instant { count: target.count + instructions, time: target.time.saturating_add(nanos) };
+        let upcoming = if instructions > 0 { self.progress.cursor.peek()? } else { None };
+        self.progress.stops_at_target = match &upcoming {
+            Some(upcoming) => match upcoming.decode()?.0 {
+                Record::Returned => true,
+                record => record.blocks(),
+            },
+            None => false,
+        };
+        Ok(())
+    }
+
+    fn supply(&mut self, stored: u64, blocked: Option<Exit>, scene: &ReplayState) -> Result<Stop> {
+        let Some(Exit::Read(source)) = blocked else {
+            return Err(self.unexpected(scene, blocked.unwrap_or(Exit::Limit)));
+        };
+        let base = if source == Source::Clock { self.progress.target.time } else { 0 };
+        let value = base.wrapping_add(stored);
+        self.cpu.supply(value);
+        self.progress.target.count += 1;
+        Ok(Stop::Supplied(source, value))
+    }
+
+    fn resume(&mut self, delta: &Delta, scene: &mut ReplayState) -> Result<Stop> {
+        let running = scene.threads.table().running().filter(|_| self.level == Level::Process);
+        let running = running.ok_or_else(|| Error::malformed("an unknown thread is resumed"))?;
+        let root = match self.page_tables(running.space) {
+            Some(root) => root,
+            None => Arc::make_mut(&mut self.progress.tables).create(running.space)?.address(),
+        };
+        if self.cpu.system().page_tables() != root {
+            self.cpu.set_system(user_system(self.cpu.system(), root));
+        }
+        let registers = match scene.threads.parked(running.thread) {
+            Some(parked) => delta.apply(&parked.registers),
+            None => delta.apply(&Registers::default()),
+        };
+        self.set_registers(registers, delta, scene);
+        Ok(Stop::Returned)
+    }
+
+    fn set_registers(&mut self, registers: Registers, delta: &Delta, scene: &mut ReplayState) {
+        *self.cpu.registers_mut() = registers;
+        scene.hidden_registers = delta.hidden();
+    }
+
+    fn print(
+        &self,
+        stream: Stream,
+        ranges: &[(PhysAddr, u16)],
+        scene: &ReplayState,
+    ) -> Result<Stop> {
+        let mut bytes = Vec::new();
+        for &(at, length) in ranges {
+            let page = self.cpu.ram().page(at.frame());
+            let text = page.and_then(|page| page[at.offset()..].get(..length.into()));
+            let text = text.ok_or_else(|| Error::malformed("output lies outside its memory"))?;
+            if scene.known.is_whole(at.frame()) {
+                bytes.extend_from_slice(text);
+            } else {
+                let known = scene.known.bytes(at.frame());
+                let shown = |(offset, &byte)| if known.contains(offset) { byte } else { WITHHELD };
+                bytes.extend((at.offset()..).zip(text).map(shown));
+            }
+        }
+        let ranges = ranges.iter().map(|&(at, length)| (at, length.into())).collect();
+        Ok(Stop::Output(Output { stream, bytes, ranges }))
+    }
+}

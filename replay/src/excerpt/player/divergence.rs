@@ -1,0 +1,79 @@
+//! Compares a player with its recording, and reports where it has left it.
+
+use relog_cpu::{Exit, Frame, Trap, page_fingerprint};
+use relog_introspect::Process;
+use relog_recording::Level;
+
+use super::Player;
+use crate::excerpt::{Check, FIRST_DATA_FRAME, MemorySum, tables};
+use crate::replay::scene::ReplayState;
+use crate::{Divergence, Error, Instant, Result};
+
+impl Player {
+    pub(super) fn check(&mut self, recorded: &Check, scene: &ReplayState) -> Result<()> {
+        let registers = recorded.registers.iter();
+        let registers = registers.flat_map(|check| check.differences(self.cpu.registers()));
+        let mut parts: Vec<String> = registers.map(String::from).collect();
+        let mut expected = recorded.memory;
+        expected += self.progress.bias;
+        let tables = self.progress.tables.fingerprint();
+        if self.cpu.memory_mut().fingerprint().wrapping_sub(tables) != expected.fingerprint {
+            parts.extend(self.differing_pages(&expected));
+        }
+        if !parts.is_empty() {
+            let difference = format!("there is a difference in {}", parts.join(", "));
+            return Err(self.diverged(scene, difference));
+        }
+        self.progress.matched = self.progress.target;
+        Ok(())
+    }
+
+    /// Names pages, which costs nothing until the replay has failed. There is one name at least.
+    fn differing_pages(&self, expected: &MemorySum) -> Vec<String> {
+        let (ram, mut found) = (self.cpu.ram(), MemorySum::default());
+        let is_data = |frame: &&Frame| self.level == Level::Machine || **frame >= FIRST_DATA_FRAME;
+        for &frame in self.cpu.memory().written().iter().filter(is_data) {
+            found.add(frame, ram.page(frame).map_or(0, |page| page_fingerprint(frame, page)));
+        }
+        let frames = found.differences(expected, ram.frame_limit());
+        let mut names: Vec<_> = frames.iter().flatten().map(|&one| self.name_page(one)).collect();
+        names.sort();
+        match frames.len() - names.len() {
+            0 if names.is_empty() => names.push("memory".into()),
+            0 => {}
+            crowded => names.push(format!("at least {} unnamed pages", 2 * crowded)),
+        }
+        names
+    }
+
+    fn name_page(&self, frame: Frame) -> String {
+        if self.level == Level::Machine {
+            return format!("the physical page {:#x}", frame.address().0);
+        }
+        let root = self.cpu.system().page_tables().frame();
+        match tables::page_of(self.cpu.memory(), root, frame) {
+            Some(page) => format!("the page at {:#x}", page.0),
+            None => format!("frame {} (not mapped in this process)", frame.0),
+        }
+    }
+
+    pub(super) fn unexpected(&self, scene: &ReplayState, exit: Exit) -> Error {
+        let what = match exit {
+            Exit::Trap(Trap::Syscall) => "a system call".into(),
+            Exit::Trap(Trap::Exception(exception)) => format!("exception {}", exception.vector),
+            Exit::Read(_) => "a read from outside".into(),
+            _ => "a trap".to_string(),
+        };
+        let rip = self.cpu.registers().rip;
+        self.diverged(scene, format!("{what} at {rip:#x} is not in the recording"))
+    }
+
+    pub(super) fn diverged(&self, scene: &ReplayState, difference: String) -> Error {
+        Error::Diverged(Box::new(Divergence {
+            matched: self.progress.matched,
+            failed: Instant { count: self.cpu.count(), time: self.progress.time },
+            difference,
+            process: scene.threads.table().last_running().map(Process::label),
+        }))
+    }
+}

@@ -1,0 +1,254 @@
+//! Replays an excerpt: runs the processor from one record to the next.
+
+mod apply;
+mod divergence;
+
+use std::sync::Arc;
+
+use relog_cpu::{Cpu, Exit, PhysAddr, State, System, Trap, Unobserved};
+use relog_introspect::SpaceId;
+use relog_recording::{Kind, Level, Reader};
+
+use super::cursor::Cursor;
+use super::inject::Address;
+use super::tables::Tables;
+use super::{FIRST_DATA_FRAME, MemorySum, Record, Start};
+use crate::replay::scene::{Pace, Plain, ReplayState, Watcher, Watching};
+use crate::{Error, Instant, Result, Stop};
+
+/// A longer run of injections is reported in parts.
+const CHANGES_AT_ONCE: usize = 1 << 16;
+
+pub struct Player {
+    pub cpu: Cpu,
+    level: Level,
+    progress: Progress,
+}
+
+#[derive(Clone)]
+struct Progress {
+    cursor: Cursor,
+    /// Where the next record applies.
+    target: Instant,
+    /// Whether the processor will stop there by itself.
+    stops_at_target: bool,
+    /// The time as of the last stop that told it.
+    time: u64,
+    /// What the last stop announced, and the next count does.
+    due: Option<Due>,
+    matched: Instant,
+    bias: MemorySum,
+    tables: Arc<Tables>,
+    address: Option<Address>,
+}
+
+#[derive(Clone, Copy)]
+enum Due {
+    Entry(Trap),
+    Gap { nanos: u64 },
+}
+
+/// A player without its RAM.
+pub struct Saved {
+    state: State,
+    count: u64,
+    progress: Progress,
+}
+
+/// What came of running the processor.
+enum Ran {
+    /// Nothing that the caller has to know.
+    On,
+    Stopped(Stop),
+    /// The instruction at the target cannot complete by itself.
+    Blocked(Exit),
+}
+
+impl Player {
+    /// Opens an excerpt and applies its snapshot.
+    pub fn open(recording: &Reader, scene: &mut ReplayState) -> Result<Self> {
+        let (level, mut chunks) = (recording.header().level, recording.chunks());
+        let first = chunks.next().transpose()?.filter(|chunk| chunk.kind == Kind::State);
+        let cut_short = || relog_recording::Error::CutShort("snapshot");
+        let Start { profile, ram_size, time } =
+            recording.read_value(&first.ok_or_else(cut_short)?)?;
+        let mut cpu = Cpu::new(profile, ram_size)?;
+        if level == Level::Process {
+            if !cpu.ram().contains(FIRST_DATA_FRAME) {
+                return Err(Error::malformed("it has no memory for its processes"));
+            }
+            cpu.set_system(System::user(PhysAddr(0)));
+        }
+        let start = Instant { count: 0, time };
+        let progress = Progress {
+            cursor: Cursor::new(recording.clone(), chunks),
+            target: start,
+            stops_at_target: false,
+            time,
+            due: None,
+            matched: start,
+            bias: MemorySum::default(),
+            tables: Arc::default(),
+            address: None,
+        };
+        let mut player = Self { cpu, level, progress };
+        loop {
+            let pace = Pace { limit: 0, step: false };
+            let stop = player.next(pace, scene, &mut Plain(&mut Unobserved))?;
+            scene.clear_changes();
+            match stop {
+                Stop::Stitched => return Ok(player),
+                Stop::Process(event) => scene.threads.apply(time, &event),
+                Stop::Input => {}
+                Stop::End => return Err(cut_short().into()),
+                _ => return Err(Error::malformed("an event comes before its snapshot")),
+            }
+        }
+    }
+
+    pub fn time(&self) -> u64 {
+        self.progress.time
+    }
+
+    pub fn page_tables(&self, space: SpaceId) -> Option<PhysAddr> {
+        self.progress.tables.root(space)
+    }
+
+    pub fn save(&self) -> Saved {
+        let (state, count) = (self.cpu.state().clone(), self.cpu.count());
+        Saved { state, count, progress: self.progress.clone() }
+    }
+
+    pub fn restore(&mut self, saved: &Saved) {
+        self.cpu.set_state(saved.state.clone());
+        self.cpu.set_count(saved.count);
+        self.progress.clone_from(&saved.progress);
+    }
+
+    pub fn next(
+        &mut self,
+        pace: Pace,
+        scene: &mut ReplayState,
+        watcher: &mut impl Watcher,
+    ) -> Result<Stop> {
+        let stop = self.play(pace, scene, watcher)?;
+        if stop.tells_time() {
+            self.progress.time = self.progress.target.time;
+        }
+        Ok(stop)
+    }
+
+    fn play(
+        &mut self,
+        pace: Pace,
+        scene: &mut ReplayState,
+        watcher: &mut impl Watcher,
+    ) -> Result<Stop> {
+        let mut blocked = None;
+        loop {
+            let at_limit = self.cpu.count() >= pace.limit;
+            if self.progress.due.is_some() || self.cpu.count() < self.progress.target.count {
+                if at_limit {
+                    return Ok(Stop::Limit);
+                }
+                match self.proceed(pace, scene, watcher)? {
+                    Ran::On => {}
+                    Ran::Stopped(stop) => return Ok(stop),
+                    Ran::Blocked(exit) => blocked = Some(exit),
+                }
+                continue;
+            }
+
+            let Some(upcoming) = self.progress.cursor.peek()? else { return Ok(Stop::End) };
+            let (record, length) = upcoming.decode()?;
+            if self.has_news_before(&record, scene) {
+                return Ok(Stop::Input);
+            }
+            if at_limit && record.counts() {
+                return Ok(Stop::Limit);
+            }
+            if blocked.is_none() && record.blocks() {
+                match self.execute(pace, true, scene, watcher)? {
+                    Ran::On => continue,
+                    Ran::Stopped(stop) => return Ok(stop),
+                    Ran::Blocked(exit) => blocked = Some(exit),
+                }
+            }
+            self.progress.cursor.skip(length);
+            if let Some(stop) = self.apply(record, blocked.take(), scene, watcher)? {
+                return Ok(stop);
+            }
+        }
+    }
+
+    /// Whether changes from outside must be reported before `record`, as they always are before
+    /// an instruction runs.
+    fn has_news_before(&self, record: &Record, scene: &ReplayState) -> bool {
+        match record {
+            Record::Advance { .. } => {
+                scene.changes() > 0 || self.progress.time != self.progress.target.time
+            }
+            _ if record.counts() => scene.changes() > 0,
+            _ => scene.changes() >= CHANGES_AT_ONCE,
+        }
+    }
+
+    /// Moves the count on towards the target.
+    fn proceed(
+        &mut self,
+        pace: Pace,
+        scene: &mut ReplayState,
+        watcher: &mut impl Watcher,
+    ) -> Result<Ran> {
+        let Some(due) = self.progress.due.take() else {
+            return self.execute(pace, self.progress.stops_at_target, scene, watcher);
+        };
+        match due {
+            Due::Entry(trap) if self.level == Level::Machine => {
+                let observer = &mut Watching { watcher, known: &scene.known, injected: None };
+                // A triple fault ended the recorded machine too, so only the last check follows.
+                _ = self.cpu.deliver(trap, observer);
+            }
+            Due::Entry(_) => self.cpu.dismiss_trap(),
+            Due::Gap { nanos } => {
+                self.cpu.dismiss_trap();
+                self.progress.target.time = self.progress.target.time.saturating_add(nanos);
+                if nanos > 0 {
+                    scene.threads.cross_gap();
+                }
+            }
+        }
+        self.progress.target.count += 1;
+        Ok(Ran::On)
+    }
+
+    fn execute(
+        &mut self,
+        pace: Pace,
+        stops_by_itself: bool,
+        scene: &ReplayState,
+        watcher: &mut impl Watcher,
+    ) -> Result<Ran> {
+        let target = self.progress.target.count;
+        let observer = &mut Watching { watcher, known: &scene.known, injected: None };
+        let exit = if pace.step {
+            self.cpu.step(observer)
+        } else {
+            let slack = if stops_by_itself { Cpu::SLACK } else { 0 };
+            self.cpu.run(pace.limit.min(target + slack), observer)
+        };
+        let count = self.cpu.count();
+        match exit {
+            _ if count > target => {
+                Err(self.diverged(scene, format!("it ran past an event at position {target}")))
+            }
+            Exit::Trap(_) | Exit::Read(_) if count == target => Ok(Ran::Blocked(exit)),
+            Exit::Trap(_) | Exit::Read(_) => Err(self.unexpected(scene, exit)),
+            Exit::Breakpoint => Ok(Ran::Stopped(Stop::Breakpoint)),
+            Exit::Stopped => Ok(Ran::Stopped(Stop::Stopped)),
+            Exit::Guarded => Ok(Ran::Stopped(Stop::Guarded)),
+            // An excerpt has no devices to write to, and no reason to wait.
+            _ => Ok(Ran::On),
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! What a replay shows of memory.
+
+use relog_cpu::{Frame, PhysAddr, VirtAddr};
+use relog_introspect::ProcessId;
+use relog_recording::Level;
+
+use super::{Injected, Replay, Source};
+use crate::Known;
+
+impl Replay {
+    /// The top page table of a process. An excerpt knows it once the process has run, and a process
+    /// slice still does after the process has ended, until another one runs.
+    pub fn page_tables(&self, process: ProcessId) -> Option<PhysAddr> {
+        let last = self.status.scene.threads.space(process);
+        match &self.source {
+            Source::Original(original) => {
+                original.tracker()?.page_tables(self.cpu().ram(), process)
+            }
+            Source::Excerpt(player) if self.level() == Level::Process => {
+                player.page_tables(last?.0)
+            }
+            Source::Excerpt(_) => self.processes().get(process)?.end.is_none().then_some(last?.1),
+        }
+    }
+
+    /// Fills `bytes` from virtual memory, up to the first byte that is unmapped or not known, and
+    /// returns how many it filled.
+    pub fn read(&self, page_tables: PhysAddr, at: VirtAddr, bytes: &mut [u8]) -> usize {
+        let ram = self.cpu().ram();
+        for (at, part) in at.pieces(bytes.len()) {
+            let read = ram.translate(page_tables, at).and_then(|translation| {
+                let known = self.known().prefix(translation.phys, part.len());
+                ram.read(translation.phys, &mut bytes[part.start..][..known])?;
+                Some(known)
+            });
+            if read != Some(part.len()) {
+                return part.start + read.unwrap_or(0);
+            }
+        }
+        bytes.len()
+    }
+
+    /// Which bytes of RAM are the guest's.
+    pub fn known(&self) -> &Known {
+        &self.status.scene.known
+    }
+
+    /// What devices, injections and stitches wrote on the way to the last stop, whatever its kind.
+    /// The observer was shown each beforehand, as the write of a device.
+    pub fn injected(&self) -> &[Injected] {
+        &self.status.scene.injected
+    }
+
+    /// The frames that stopped being known on the way to the last stop. They keep their bytes, and
+    /// may become known again with no more than a small injection.
+    pub fn hidden_frames(&self) -> &[Frame] {
+        &self.status.scene.hidden_frames
+    }
+}

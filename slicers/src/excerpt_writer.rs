@@ -1,0 +1,198 @@
+//! Puts an excerpt's records into chunks.
+//!
+//! A page that has not changed since a kept interval began belongs in the interval's *opening*,
+//! its snapshot or stitch, though the need for it shows only later. So the opening goes to the file
+//! as it grows, while the interval's events wait in memory. When they outgrow their room the
+//! opening is sealed, and from then on pages are stored where they are needed.
+
+use std::fs::File;
+use std::mem;
+
+use relog_cpu::Frame;
+use relog_recording::{Effort, Header, Kind, Level, Summary, Writer, encode};
+
+use crate::{Error, Instant, Result};
+use relog_replay::excerpt::{Edit, MemorySum, Record, Start};
+
+/// A chunk ends with the first record past this size.
+const CHUNK_BYTES: usize = 2 << 20;
+
+/// Where a record belongs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum When {
+    /// Before the first instruction of the present interval.
+    Opening,
+    /// At the present instant.
+    Now,
+}
+
+/// It cannot fail in the middle of an access, so it keeps the first error for [`Self::status`].
+pub(crate) struct ExcerptWriter {
+    file: Writer<File>,
+    /// The instant of the next record.
+    pub now: Instant,
+    /// The instant that the records so far lead to.
+    written: Instant,
+    events: Vec<u8>,
+    records: u64,
+    opening: Option<Opening>,
+    /// How many chunks of events may wait for an opening.
+    room: usize,
+    error: Option<relog_recording::Error>,
+}
+
+struct Opening {
+    time: u64,
+    records: Vec<u8>,
+    /// Chunks of events, with their times.
+    waiting: Vec<(u64, Vec<u8>)>,
+    /// What the opening's late additions add to the fingerprint of memory.
+    bias: MemorySum,
+}
+
+impl ExcerptWriter {
+    pub fn new(output: File, header: &Header) -> Result<Self> {
+        let room = match header.level {
+            Level::Machine => 128 << 20,
+            Level::Process => 16 << 20,
+        };
+        Ok(Self {
+            file: Writer::new(output, header, Effort::Small).map_err(Error::Output)?,
+            now: Instant::default(),
+            written: Instant::default(),
+            events: Vec::new(),
+            records: 0,
+            opening: None,
+            room: room / CHUNK_BYTES,
+            error: None,
+        })
+    }
+
+    pub fn start(&mut self, start: Start) {
+        self.now.time = start.time;
+        self.written = self.now;
+        let result = self.file.append_value(Kind::State, start.time, &start);
+        self.note(result);
+    }
+
+    /// Begins a snapshot or a stitch.
+    pub fn open(&mut self) {
+        self.seal();
+        self.end_chunk();
+        let (records, waiting, bias) = Default::default();
+        self.opening = Some(Opening { time: self.now.time, records, waiting, bias });
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.opening.is_some()
+    }
+
+    /// The instant of the last record.
+    pub fn written(&self) -> Instant {
+        self.written
+    }
+
+    /// The number of records so far, not counting openings.
+    pub fn records(&self) -> u64 {
+        self.records
+    }
+
+    /// Adds a change in a frame's hash to the bias of an open opening.
+    pub fn add_bias(&mut self, frame: Frame, change: u64) {
+        if let Some(opening) = &mut self.opening {
+            opening.bias.add(frame, change);
+        }
+    }
+
+    pub fn edit(&mut self, when: When, edit: Edit) {
+        let (When::Opening, Some(opening)) = (when, &mut self.opening) else {
+            return self.push(&Record::Edit(edit));
+        };
+        let mut result = encode(&Record::Edit(edit), &mut opening.records);
+        if result.is_ok() && opening.records.len() >= CHUNK_BYTES {
+            result = self.file.append(Kind::Memory, opening.time, &opening.records).map(drop);
+            opening.records.clear();
+        }
+        self.note(result);
+    }
+
+    pub fn push(&mut self, record: &Record) {
+        self.catch_up();
+        self.append(record);
+        self.written.count += u64::from(record.counts());
+        if let Record::Gap { nanos } = record {
+            self.written.time += nanos;
+        }
+        self.now = self.written;
+        if self.events.len() >= CHUNK_BYTES {
+            self.end_chunk();
+        }
+        if self.opening.as_ref().is_some_and(|opening| opening.waiting.len() >= self.room) {
+            self.seal();
+        }
+    }
+
+    /// Writes how far the present instant is from the last record.
+    pub fn catch_up(&mut self) {
+        self.now.time = self.now.time.max(self.written.time);
+        if self.now != self.written {
+            let instructions = self.now.count - self.written.count;
+            self.append(&Record::Advance {
+                instructions,
+                nanos: self.now.time - self.written.time,
+            });
+            self.written = self.now;
+        }
+    }
+
+    fn append(&mut self, record: &Record) {
+        self.records += 1;
+        let result = encode(record, &mut self.events);
+        self.note(result);
+    }
+
+    fn end_chunk(&mut self) {
+        let (time, events) = (self.written.time, mem::take(&mut self.events));
+        match &mut self.opening {
+            _ if events.is_empty() => {}
+            Some(opening) => opening.waiting.push((time, events)),
+            None => {
+                let result = self.file.append(Kind::Events, time, &events);
+                self.note(result);
+            }
+        }
+    }
+
+    /// Ends the opening, and writes the events that waited for it.
+    fn seal(&mut self) {
+        let Some(Opening { time, mut records, waiting, bias }) = self.opening.take() else {
+            return;
+        };
+        let result = encode(&Record::Bias(Box::new(bias)), &mut records)
+            .and_then(|()| self.file.append(Kind::Memory, time, &records))
+            .and_then(|_| {
+                waiting.into_iter().try_for_each(|(time, events)| {
+                    self.file.append(Kind::Events, time, &events).map(drop)
+                })
+            });
+        self.note(result);
+    }
+
+    pub fn note<T>(&mut self, result: relog_recording::Result<T>) {
+        if let (Err(error), None) = (result, &self.error) {
+            self.error = Some(error);
+        }
+    }
+
+    /// Fails if anything could not be written.
+    pub fn status(&mut self) -> Result<()> {
+        self.error.take().map(Error::Output).map_or(Ok(()), Err)
+    }
+
+    pub fn finish(mut self, summary: &Summary) -> Result<()> {
+        self.seal();
+        self.end_chunk();
+        self.status()?;
+        self.file.finish(summary).map(drop).map_err(Error::Output)
+    }
+}

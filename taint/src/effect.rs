@@ -1,0 +1,105 @@
+//! What one instruction did to the bytes of the machine, as data.
+
+use std::ops::Range;
+
+use super::Span;
+
+/// How written bytes depend on bytes that were read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Link {
+    /// Each byte is a copy of the one at the same offset.
+    Copy,
+    /// The same, from the instruction's own bytes.
+    Immediate,
+    /// Each byte is a copy of any of them.
+    Shuffle,
+    /// Each byte is computed from the one at the same offset.
+    Lanes,
+    /// Each byte is computed from all of them.
+    Mix,
+    /// Each byte says whether the one at the same offset is a delimiter that is being looked for.
+    Search,
+    /// They are part of the address that `width` bytes were loaded from.
+    Lookup { width: u8, read_only: bool },
+}
+
+impl Link {
+    pub fn is_bytewise(self) -> bool {
+        matches!(self, Self::Copy | Self::Immediate | Self::Lanes | Self::Search)
+    }
+}
+
+/// Bytes that were read.
+#[derive(Clone, Copy, Debug)]
+pub struct Source {
+    pub from: Span,
+    pub link: Link,
+}
+
+#[derive(Clone, Debug)]
+struct Assignment {
+    to: Span,
+    sources: Range<usize>,
+}
+
+/// The assignments of one instruction or trap. They all read the state before any of them, and
+/// where two write the same byte the later wins.
+#[derive(Clone, Debug, Default)]
+pub struct Effect {
+    assignments: Vec<Assignment>,
+    sources: Vec<Source>,
+    /// Where the sources of the next assignment start.
+    pending: usize,
+    /// The general registers that were given the address of some data, one bit each.
+    pub addresses: u16,
+}
+
+impl Effect {
+    pub fn reset(&mut self) {
+        self.assignments.clear();
+        self.sources.clear();
+        (self.pending, self.addresses) = (0, 0);
+    }
+
+    /// Adds a source to the next assignment.
+    pub fn read(&mut self, from: Span, link: Link) -> &mut Self {
+        self.sources.push(Source { from, link });
+        self
+    }
+
+    /// Assigns from the sources added since the last assignment; from none, it is a constant.
+    pub fn write(&mut self, to: Span) -> &mut Self {
+        self.assignments.push(Assignment { to, sources: self.pending..self.sources.len() });
+        self.pending = self.sources.len();
+        self
+    }
+
+    /// Takes the sources added since the last assignment, for [`Self::write_from`].
+    pub fn take_sources(&mut self) -> Range<usize> {
+        std::mem::replace(&mut self.pending, self.sources.len())..self.sources.len()
+    }
+
+    /// Assigns from sources that several assignments share, and from the old value if it `may_survive`.
+    pub fn write_from(&mut self, sources: Range<usize>, to: Span, may_survive: bool) {
+        if may_survive {
+            self.sources.extend_from_within(sources);
+            self.copy(to, to);
+        } else {
+            self.assignments.push(Assignment { to, sources });
+        }
+    }
+
+    pub fn copy(&mut self, to: Span, from: Span) -> &mut Self {
+        self.read(from, Link::Copy).write(to)
+    }
+
+    pub fn assignments(&self) -> impl DoubleEndedIterator<Item = (Span, &[Source])> {
+        self.assignments.iter().map(|each| (each.to, &self.sources[each.sources.clone()]))
+    }
+
+    /// Every byte that was read or written, even if nothing came of it but a jump.
+    pub fn spans(&self) -> impl Iterator<Item = Span> {
+        let written = self.assignments.iter().map(|each| each.to);
+        self.sources.iter().map(|source| source.from).chain(written)
+    }
+}
