@@ -5,7 +5,7 @@
 use libfuzzer_sys::fuzz_target;
 use relog_cpu::Unobserved;
 use relog_recording::{Effort, Reader, Writer};
-use relog_slicers::{Replay, Stop};
+use relog_replay::{Replay, Stop};
 
 const RECORDINGS: [&[u8]; 3] = [
     include_bytes!("../../tests/recordings/original.rec"),

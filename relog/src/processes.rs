@@ -5,7 +5,7 @@ use std::{fmt::Display, path::Path};
 use relog_cpu::Unobserved;
 use relog_introspect::ProcessTable;
 use relog_recording::Reader;
-use relog_slicers::{Replay, Stop};
+use relog_replay::{Replay, Stop};
 
 use crate::{
     error::{About, Error, Result},

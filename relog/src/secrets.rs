@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, path::PathBuf};
 
-use relog_slicers::redact::{Culprit, Linkage, Options, Preset, SecretError, Secrets};
+use relog_slicers::internal::redact::{Culprit, Linkage, Options, Preset, SecretError, Secrets};
 
 use crate::{
     error::{Error, Result},

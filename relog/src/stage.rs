@@ -2,7 +2,7 @@
 
 use std::{ops::Range, path::Path};
 
-use relog_slicers::Task;
+use relog_slicers::internal::Task;
 
 use crate::{error::Error, processes::select_error, progress::Progress};
 
@@ -10,7 +10,7 @@ use crate::{error::Error, processes::select_error, progress::Progress};
 #[derive(Default)]
 pub struct Bars(Option<Progress>);
 
-impl relog_slicers::Progress for Bars {
+impl relog_slicers::internal::Progress for Bars {
     fn begin(&mut self, task: Task, times: Range<u64>) {
         let label = match task {
             Task::Surveying => "finding processes",
@@ -31,11 +31,13 @@ impl relog_slicers::Progress for Bars {
 }
 
 /// Names the file that a stage's error is about.
-pub fn explain(error: relog_slicers::Error, input: &Path, output: &Path) -> Error {
+pub fn explain(error: relog_slicers::internal::Error, input: &Path, output: &Path) -> Error {
     let file = if error.is_about_output() { output } else { input }.display();
     match error {
-        relog_slicers::Error::Select(error) => select_error(input, error),
-        relog_slicers::Error::EmptyRange { .. } => Error::usage(format_args!("{file}: {error}")),
+        relog_slicers::internal::Error::Select(error) => select_error(input, error),
+        relog_slicers::internal::Error::Replay(relog_replay::Error::EmptyRange { .. }) => {
+            Error::usage(format_args!("{file}: {error}"))
+        }
         _ => Error::failure(format_args!("{file}: {error}")),
     }
 }

@@ -1,18 +1,15 @@
-//! What can go wrong in a replay or a stage.
+//! What can go wrong in a replay.
 
 use std::fmt;
 use std::ops::Range;
 
-use relog_introspect::{SelectError, Selector};
-
 use crate::Seconds;
 use crate::time::{range_text, ranges_text};
 
-/// The result of a replay or a stage.
+/// The result of a replay.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Why a replay or a stage failed. The messages read well after the input's name and a colon, or
-/// after the output's if [`Error::is_about_output`].
+/// Why a replay failed. The messages read well after the input's name and a colon.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -56,47 +53,10 @@ pub enum Error {
         /// The recording's intervals.
         kept: Vec<Range<u64>>,
     },
-    /// A selector names no process, or too many.
-    #[error("it {0}")]
-    Select(#[from] SelectError),
-    /// A selected process ran no instruction in the time that was to be kept.
-    #[error(
-        "process {selector} never ran in {}; it existed during {}, so keep more of that time",
-        ranges_text(ranges),
-        ranges_text(lifetimes)
-    )]
-    NeverRan {
-        /// What named the process.
-        selector: Selector,
-        /// The time that was to be kept.
-        ranges: Vec<Range<u64>>,
-        /// When the processes that it names existed.
-        lifetimes: Vec<Range<u64>>,
-    },
-    /// A stage kept no time at all.
-    #[error("nothing ran that could be kept; choose other times or processes")]
-    NothingKept,
-    /// A process slice was to become a recording of the machine.
-    #[error("a process slice holds no machine; use the recording that it was made from")]
-    NoMachine,
-    /// A stage's output failed its verification.
-    #[error("it does not replay, and was not kept; please report this: {0}")]
-    Unverified(Box<Self>),
-    /// The output cannot be written.
-    #[error(transparent)]
-    Output(relog_recording::Error),
 }
 
 impl Error {
-    /// Whether the message is about a stage's output rather than its input.
-    pub fn is_about_output(&self) -> bool {
-        matches!(self, Self::Output(_) | Self::Unverified(_))
-    }
-
-    pub fn output(error: std::io::Error) -> Self {
-        Self::Output(error.into())
-    }
-
+    /// The recording breaks a rule of its format.
     pub fn malformed(problem: &str) -> Self {
         relog_recording::Error::malformed(problem).into()
     }

@@ -10,9 +10,10 @@ use std::mem;
 
 use relog_cpu::Frame;
 use relog_recording::{Effort, Header, Kind, Level, Summary, Writer, encode};
-
-use crate::{Error, Instant, Result};
+use relog_replay::Instant;
 use relog_replay::excerpt::{Edit, MemorySum, Record, Start};
+
+use crate::error::{Error, Result};
 
 /// A chunk ends with the first record past this size.
 const CHUNK_BYTES: usize = 2 << 20;

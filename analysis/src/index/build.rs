@@ -7,7 +7,8 @@ use std::path::Path;
 use relog_cpu::Unobserved;
 use relog_introspect::{Change, Mapping, Process, SpaceId};
 use relog_recording::{Level, Reader};
-use relog_slicers::{Options, Relogger, Replay, Stop};
+use relog_replay::{Replay, Stop};
+use relog_slicers::internal::{Options, Relogger};
 use rusqlite::Connection;
 
 use super::footprint::{self, Footprint, Pages};
@@ -30,7 +31,7 @@ pub fn build_index(
         return Err(IndexError::NotProcesses);
     }
     let (database, mut replay) = (database::create(output, path)?, Replay::open(recording, 0)?);
-    replay.cpu_mut().start_coverage().map_err(relog_slicers::Error::from)?;
+    replay.cpu_mut().start_coverage().map_err(relog_replay::Error::from)?;
     let scratch = tempfile::tempfile_in(output.parent().unwrap_or(Path::new(".")))?;
     let mut builder = Builder { database, replay, scratch, epoch: 0, modules_noted: None };
     while let Some(space) = builder.run_to_user_mode()? {

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use relog_cpu::{Access, AccessKind, Accessor, Cpu, Frame, Observer, Ram, Verdict, VirtAddr};
 use relog_introspect::SpaceId;
-use relog_slicers::{ByteSet, Filter};
+use relog_replay::ByteSet;
+use relog_slicers::internal::Filter;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Sets of bytes by address space and page.

@@ -26,7 +26,10 @@ pub use target::{BadTarget, Target};
 pub enum IndexError {
     /// A replay failed.
     #[error(transparent)]
-    Replay(#[from] relog_slicers::Error),
+    Replay(#[from] relog_replay::Error),
+    /// The relogger that measures what a slice would hold failed.
+    #[error(transparent)]
+    Stage(#[from] relog_slicers::internal::Error),
     /// A recording cannot be read.
     #[error(transparent)]
     Recording(#[from] relog_recording::Error),

@@ -8,7 +8,7 @@ use relog_cpu::{
 };
 use relog_introspect::{RunningThread, SpaceId};
 use relog_recording::Reader;
-use relog_slicers::{Replay, Stop};
+use relog_replay::{Replay, Stop};
 use rusqlite::Connection;
 
 use super::unwind::Frame;

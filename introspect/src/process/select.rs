@@ -45,9 +45,14 @@ impl FromStr for Selector {
 impl Selector {
     /// Whether `process` has the pid or, at present, the name.
     pub fn fits(&self, process: &Process) -> bool {
+        self.fits_pid_or_name(process.id.pid, &process.name)
+    }
+
+    /// Like [`fits`](Self::fits), for a process of which only these are at hand.
+    pub fn fits_pid_or_name(&self, pid: u32, name: &Text) -> bool {
         match self {
-            Self::Pid(pid) | Self::PidAt(pid, _) => process.id.pid == *pid,
-            Self::Name(Text(name)) => process.name.0 == name[..name.len().min(NAME_LENGTH)],
+            Self::Pid(wanted) | Self::PidAt(wanted, _) => pid == *wanted,
+            Self::Name(Text(wanted)) => name.0 == wanted[..wanted.len().min(NAME_LENGTH)],
         }
     }
 }

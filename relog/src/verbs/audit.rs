@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use relog_slicers::redact::{self, Finding};
+use relog_slicers::internal::redact::{self, Finding};
 use serde_json::json;
 
 use crate::{

@@ -22,7 +22,7 @@ pub struct Args {
 pub fn run(Args { file, output }: Args) -> Result {
     let recording = input::open(&file)?;
     let draft = output.create(&[&file])?;
-    relog_slicers::prune(&recording, &draft.file()?, &mut Bars::default())
+    relog_slicers::internal::prune(&recording, &draft.file()?, &mut Bars::default())
         .map_err(|error| explain(error, &file, &output.path))?;
     draft.commit()
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use relog_recording::Level;
-use relog_slicers::redact::{self, Culprit, Presence, RedactError, Report};
+use relog_slicers::internal::redact::{self, Culprit, Presence, RedactError, Report};
 use serde_json::json;
 
 use crate::{

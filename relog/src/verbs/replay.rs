@@ -6,7 +6,7 @@ use std::{
 };
 
 use relog_cpu::Unobserved;
-use relog_slicers::{Output, Replay, Stop, Stream};
+use relog_replay::{Output, Replay, Stop, Stream};
 
 use crate::{
     error::{About, Result},

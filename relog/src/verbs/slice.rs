@@ -11,7 +11,8 @@ use std::{
 
 use relog_introspect::{Process, ProcessId, Selector};
 use relog_recording::Reader;
-use relog_slicers::{Outputs, Seconds, Selection, Span};
+use relog_replay::Seconds;
+use relog_slicers::internal::{Outputs, Selection, Span};
 
 use crate::{
     error::{About, Error, Result},
@@ -70,7 +71,7 @@ pub fn run(args: Args) -> Result {
         return slice_each(&file, &recording, &selection, &output);
     }
     let draft = output.create(&[&file])?;
-    relog_slicers::slice(&recording, &selection, &draft.file()?, &mut Bars::default())
+    relog_slicers::internal::slice(&recording, &selection, &draft.file()?, &mut Bars::default())
         .map_err(|error| explain(error, &file, &output.path))?;
     draft.commit()
 }
@@ -83,7 +84,8 @@ fn slice_each(file: &Path, input: &Reader, selection: &Selection, folder: &Outpu
     }
     let (drafts, finished, names, refusal) = Default::default();
     let mut slices = Slices { input: file, folder, drafts, finished, names, refusal };
-    let sliced = relog_slicers::slice_each(input, selection, &mut slices, &mut Bars::default());
+    let sliced =
+        relog_slicers::internal::slice_each(input, selection, &mut slices, &mut Bars::default());
     if let Err(error) = sliced {
         let error = slices.refusal.take().unwrap_or_else(|| explain(error, file, &folder.path));
         drop(slices);

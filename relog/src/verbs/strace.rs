@@ -7,7 +7,7 @@ use relog_introspect::{
     ProcessId, Selector, signal_name,
     strace::{Line, Outcome, Tracer, What},
 };
-use relog_slicers::{Replay, Stop};
+use relog_replay::{Replay, Stop};
 use serde_json::{Value, json};
 
 use crate::{
@@ -47,8 +47,8 @@ pub fn run(args: Args) -> Result {
     if args.time.is_some()
         && !kept.iter().any(|kept| kept.start < range.end && range.start <= kept.end)
     {
-        let error = relog_slicers::Error::EmptyRange { range, kept: kept.clone() };
-        return Err(stage::explain(error, file, file));
+        let error = relog_replay::Error::EmptyRange { range, kept: kept.clone() };
+        return Err(stage::explain(error.into(), file, file));
     }
     let selected = match &args.process[..] {
         [] => None,

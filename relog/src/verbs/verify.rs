@@ -42,5 +42,5 @@ pub fn run(Args { file, json }: Args) -> Result {
 fn verify(file: &Path) -> Result<u64> {
     let recording = input::open(file)?;
     let progress = Progress::over("verifying", &recording);
-    relog_slicers::verify(&recording, &mut |time| progress.set(time)).about(file)
+    relog_replay::verify(&recording, &mut |time| progress.set(time)).about(file)
 }

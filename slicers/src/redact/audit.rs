@@ -5,13 +5,15 @@ use std::mem::discriminant;
 use relog_cpu::{Access, Observer, Ram, Verdict};
 use relog_introspect::ProcessId;
 use relog_recording::Reader;
+use relog_replay::{Replay, Stop};
+use relog_taint_engine::Linkage;
 use rustc_hash::FxHashMap;
 
 use super::find::{Finder, Matcher, Place};
 use super::report::{Culprit, masked};
 use super::{Options, Secrets};
-use crate::{Error, Progress, Replay, Stop, Task};
-use relog_taint_engine::Linkage;
+use crate::error::Error;
+use crate::stages::{Progress, Task};
 
 /// One secret in one kind of place in one process.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -4,14 +4,15 @@ use std::ops::Range;
 
 use relog_cpu::{Access, Accessor, Frame, Observer, PAGE_SIZE, Ram, RegisterSet, Verdict};
 use relog_introspect::{ProcessEvent, Text};
+use relog_replay::{ByteSet, Replay};
+use relog_taint_engine::{Label, Shadow, Tracker};
 use rustc_hash::FxHashMap;
 
 use super::find::{FRAGMENT, Finder};
 use super::handover::Handover;
 use super::injections::Injections;
 use super::report::{MASK, masked};
-use crate::{ByteSet, Filter, Granularity, Replay};
-use relog_taint_engine::{Label, Shadow, Tracker};
+use crate::relogger::{Filter, Granularity};
 
 /// The taint and the search of one pass, as the replay's observer and the relogger's filter.
 pub(super) struct Censor<'a> {

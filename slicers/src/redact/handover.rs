@@ -5,12 +5,12 @@
 use relog_cpu::{Cpu, PAGE_SIZE, Registers, Trap, gpr};
 use relog_introspect::abi::{self, Sysno};
 use relog_introspect::{Change, ProcessEvent, Tid};
+use relog_replay::{Injected, Stop};
+use relog_taint_engine::cell::{layout, register_bytes};
+use relog_taint_engine::{Cell, Grade, Label, RegisterLabels, Shadow, Span};
 use rustc_hash::FxHashMap;
 
 use super::find::{FRAGMENT, is_distinctive};
-use crate::{Injected, Stop};
-use relog_taint_engine::cell::{layout, register_bytes};
-use relog_taint_engine::{Cell, Grade, Label, RegisterLabels, Shadow, Span};
 
 const MOST_VALUES: usize = 1 << 21;
 

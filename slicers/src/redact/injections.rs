@@ -5,11 +5,11 @@
 
 use relog_cpu::{Access, Frame, PAGE_SIZE, PhysAddr, Ram};
 use relog_recording::Level;
+use relog_replay::{Injected, Replay};
+use relog_taint_engine::{Cell, Label, Shadow, Span};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::handover::Handover;
-use crate::{Injected, Replay};
-use relog_taint_engine::{Cell, Label, Shadow, Span};
 
 #[derive(Default)]
 pub(super) struct Injections {

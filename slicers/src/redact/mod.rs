@@ -20,8 +20,7 @@ use std::fs::File;
 
 use relog_recording::Reader;
 
-use crate::stages::{read_back, start_over};
-use crate::{Progress, Task};
+use crate::stages::{Progress, Task, read_back, start_over};
 pub use audit::{Finding, audit};
 use find::Matcher;
 pub use find::{Place, Presence};
@@ -60,7 +59,7 @@ impl Default for Options {
 pub enum RedactError {
     /// The input cannot be replayed, or the output cannot be written.
     #[error(transparent)]
-    Replay(#[from] crate::Error),
+    Replay(#[from] crate::error::Error),
     /// These secrets do not occur, or only in fragments.
     #[error("not found: {}", missing(.0))]
     NotFound(Vec<(String, Presence)>),
@@ -78,10 +77,16 @@ pub enum RedactError {
     Unsettled,
     /// The output does not replay.
     #[error("the redacted recording does not verify, so it was not kept: {0}")]
-    Broken(crate::Error),
+    Broken(crate::error::Error),
     /// The output still holds a secret.
     #[error("the redacted recording still had {} in {}, so it was not kept", .0.secret, .0.place)]
     Leak(Box<Finding>),
+}
+
+impl From<relog_replay::Error> for RedactError {
+    fn from(error: relog_replay::Error) -> Self {
+        Self::Replay(error.into())
+    }
 }
 
 fn missing(secrets: &[(String, Presence)]) -> String {

@@ -5,14 +5,16 @@ use std::fs::File;
 use relog_cpu::Trap;
 use relog_introspect::Text;
 use relog_recording::{Level, Reader};
+use relog_replay::{Replay, Stop};
+use relog_taint_engine::{Grade, Label, Next, Origin, Span, Tracker};
 
 use super::censor::Censor;
 use super::find::{Finder, Matcher, Place, Sighting};
 use super::origins::{Origins, Suspect};
 use super::report::{Culprit, Cut, Report};
 use super::{Options, RedactError, Secrets};
-use crate::{Progress, Relogger, Replay, Stop};
-use relog_taint_engine::{Grade, Label, Next, Origin, Span, Tracker};
+use crate::relogger::Relogger;
+use crate::stages::Progress;
 
 /// How far a cut reaches past the last tainted instruction. A loop over a secret then makes one
 /// cut, which hides its branches, and costs one stitch.
@@ -100,10 +102,10 @@ impl<'a> Pass<'a> {
         let stages = self.replay.recording().header().stages.iter().map(scrubbed).collect();
         let symbols = &self.replay.recording().header().kernel_symbols;
         let stage = format!("redact --linkage {}", self.options.policy.linkage);
-        let options = crate::Options {
+        let options = crate::relogger::Options {
             earlier_stages: Some(stages),
             without_symbols: !self.censor.finder.matcher.peek(symbols).is_empty(),
-            ..crate::Options::like(&self.replay, stage)
+            ..crate::relogger::Options::like(&self.replay, stage)
         };
         self.relogger = Some(Relogger::new(&self.replay, output, options)?);
 
@@ -172,11 +174,11 @@ impl<'a> Pass<'a> {
             None => {}
         }
         let stop = match (&mut self.relogger, step) {
-            (Some(relogger), true) => relogger.step(replay, censor),
-            (Some(relogger), false) => relogger.run(replay, limit, censor),
-            (None, true) => replay.step(censor),
-            (None, false) => replay.run(limit, censor),
-        }?;
+            (Some(relogger), true) => relogger.step(replay, censor)?,
+            (Some(relogger), false) => relogger.run(replay, limit, censor)?,
+            (None, true) => replay.step(censor)?,
+            (None, false) => replay.run(limit, censor)?,
+        };
         let touched = step
             && censor.tracker.end_step(replay.cpu(), replay.processes().last_running())
                 == Some(true);

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use relog_introspect::Text;
+use relog_replay::Replay;
 
 use super::Presence;
 use super::find::Matcher;
-use crate::Replay;
 
 /// A process that had to do with a secret.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

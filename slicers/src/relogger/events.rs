@@ -9,13 +9,13 @@ use relog_cpu::bits::{page_fault, vector};
 use relog_cpu::{Cpu, Exception, PhysAddr, RegisterSet, Source, Trap};
 use relog_introspect::{Change, ProcessEvent};
 use relog_recording::Level;
-
-use super::ledger::{Hint, Need};
-use super::{Filter, Phase, Relogger, hidden_registers, input};
-use crate::{Output, Replay, Stop, Stream};
 use relog_replay::excerpt::{Check, OUTPUT_RANGES, Record, RegisterCheck};
 use relog_replay::registers::scrubbed;
 use relog_replay::thread_table::Parked;
+use relog_replay::{Output, Replay, Stop, Stream};
+
+use super::ledger::{Hint, Need};
+use super::{Filter, Phase, Relogger, hidden_registers, input};
 
 /// A check comes at the first stop after this many instructions or records.
 const CHECK_INSTRUCTIONS: u64 = 1 << 27;

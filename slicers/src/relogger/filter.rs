@@ -2,8 +2,7 @@
 
 use relog_cpu::{Frame, Observer, RegisterSet, Source, Unobserved};
 use relog_introspect::ProcessEvent;
-
-use crate::ByteSet;
+use relog_replay::ByteSet;
 
 /// How much of a frame is stored when a kept instruction needs some of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,7 +17,7 @@ pub enum Granularity {
     BytesUnlessBusy,
 }
 
-/// Decides what a [`Relogger`](crate::Relogger) may store. [`Unobserved`] hides nothing.
+/// Decides what a [`Relogger`](crate::relogger::Relogger) may store. [`Unobserved`] hides nothing.
 ///
 /// A filter also observes the replay. It sees each access before the relogger does, and the
 /// stricter verdict holds. The relogger takes no note of an access that the filter stops.
@@ -48,7 +47,7 @@ pub trait Filter: Observer {
     /// Edits a process event before it is stored.
     fn scrub_event(&self, _: &mut ProcessEvent) {}
 
-    /// What to store for the value of the last [`Stop::Supplied`](crate::Stop::Supplied).
+    /// What to store for the value of the last [`Stop::Supplied`](relog_replay::Stop::Supplied).
     fn scrub_value(&self, _: Source, value: u64) -> u64 {
         value
     }

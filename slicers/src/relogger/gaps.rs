@@ -2,14 +2,14 @@
 
 use relog_cpu::{Frame, RegisterSet, Registers};
 use relog_recording::Level;
+use relog_replay::Replay;
+use relog_replay::excerpt::{Record, Start};
+use relog_replay::registers::Delta;
 
 use super::events::as_played;
 use super::ledger::{Hint, Need};
 use super::{Filter, Phase, Relogger, hidden_registers, input};
-use crate::Replay;
 use crate::excerpt_writer::When;
-use relog_replay::excerpt::{Record, Start};
-use relog_replay::registers::Delta;
 
 impl Relogger {
     /// Begins a gap, or makes a skip into a cut.

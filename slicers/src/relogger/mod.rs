@@ -22,10 +22,11 @@ use std::slice;
 use relog_cpu::{Frame, PhysAddr, RegisterSet, Registers, System};
 use relog_introspect::{ProcessId, RunningThread, Tid};
 use relog_recording::{Level, Summary};
+use relog_replay::{Replay, Stop};
 use rustc_hash::FxHashMap;
 
+use crate::error::{Error, Result};
 use crate::excerpt_writer::ExcerptWriter;
-use crate::{Error, Replay, Result, Stop};
 use events::Entering;
 pub use filter::{Filter, Granularity};
 use ledger::{Input, Ledger, Slots};
@@ -242,7 +243,7 @@ impl Relogger {
         Ok(stop)
     }
 
-    /// Completes the output. It has not been [verified](crate::verify) yet.
+    /// Completes the output. It has not been [verified](relog_replay::verify) yet.
     pub fn finish(mut self, replay: &mut Replay, filter: &mut dyn Filter) -> Result<Totals> {
         if self.phase == Phase::Unopened {
             self.prepare(replay, filter);

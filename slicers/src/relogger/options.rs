@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 
 use relog_introspect::ProcessId;
 use relog_recording::{Header, Level, Origin};
-
-use crate::Replay;
+use relog_replay::Replay;
 
 /// Whose instructions an output holds.
 #[derive(Clone, Debug, PartialEq, Eq)]

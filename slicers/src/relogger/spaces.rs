@@ -11,11 +11,11 @@ use std::ops::Range;
 use relog_cpu::{Frame, PhysAddr, VirtAddr};
 use relog_introspect::abi::ISOLATION_BIT;
 use relog_introspect::{Mapping, ProcessId, SpaceId};
+use relog_replay::excerpt::Edit;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::ledger::{Hint, Input, Ledger, Need};
 use crate::excerpt_writer::When;
-use relog_replay::excerpt::Edit;
 
 /// With more new mappings than this, no further page goes into the opening.
 const NEW_MAPPINGS: usize = 256;

@@ -6,13 +6,13 @@ use relog_introspect::abi::{
 };
 use relog_introspect::{Change, ProcessEvent, RunningThread, SpaceId};
 use relog_recording::Level;
+use relog_replay::excerpt::{Record, user_system};
+use relog_replay::registers::Delta;
+use relog_replay::{Replay, Stream};
 
 use super::events::as_played;
 use super::ledger::{Input, Need};
 use super::{Filter, Relogger, hidden_registers, input};
-use crate::{Replay, Stream};
-use relog_replay::excerpt::{Record, user_system};
-use relog_replay::registers::Delta;
 
 /// The most bytes that one call writes.
 const MAX_WRITE: u64 = 0x7fff_f000;

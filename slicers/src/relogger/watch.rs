@@ -3,11 +3,11 @@
 use relog_cpu::{Access, AccessKind, Accessor, Frame, PAGE_SIZE, Ram, Verdict, VirtAddr};
 use relog_introspect::SpaceId;
 use relog_recording::Level;
+use relog_replay::Known;
+use relog_replay::replay::scene::Watcher;
 
 use super::ledger::{Hint, Input, Need};
 use super::{Filter, Phase, Relogger};
-use crate::Known;
-use relog_replay::replay::scene::Watcher;
 
 /// Rather than evict more frames than this one by one, the TLB is flushed.
 pub(super) const FEW_FRAMES: usize = 512;

@@ -6,11 +6,13 @@ use std::io;
 
 use relog_introspect::{Change, Process, ProcessId};
 use relog_recording::Reader;
+use relog_replay::{Replay, Stop};
 
 use super::survey::Survey;
 use super::window::Window;
 use super::{Progress, Selection, Span, Task, duplicate, verify_output};
-use crate::{Error, Filter, Options, Relogger, Replay, Result, Scope, Stop};
+use crate::error::{Error, Result};
+use crate::relogger::{Filter, Options, Relogger, Scope};
 
 /// Provides the files of [`slice_each`].
 pub trait Outputs {

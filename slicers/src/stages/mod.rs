@@ -12,8 +12,10 @@ use std::ops::Range;
 
 use relog_cpu::Unobserved;
 use relog_recording::Reader;
+use relog_replay::{Replay, Stop, verify};
 
-use crate::{Error, Options, Relogger, Replay, Result, Stop, verify};
+use crate::error::{Error, Result};
+use crate::relogger::{Options, Relogger};
 pub use each::{Outputs, slice_each};
 pub use selection::{Selection, Span};
 pub use slice::slice;

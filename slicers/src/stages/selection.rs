@@ -6,9 +6,11 @@ use std::ops::Range;
 
 use relog_cpu::{Access, Frame, Observer, Ram, Verdict};
 use relog_introspect::{ProcessId, ProcessTable, Selector};
-
-use crate::{Error, Filter, Granularity, Result, Seconds};
+use relog_replay::Seconds;
 use relog_replay::time::range_text;
+
+use crate::error::{Error, Result};
+use crate::relogger::{Filter, Granularity};
 
 /// The time that a slice keeps, in guest nanoseconds.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -6,11 +6,13 @@ use std::fs::File;
 use relog_cpu::Unobserved;
 use relog_introspect::{Change, ProcessEvent, ProcessId, ProcessTable};
 use relog_recording::Reader;
+use relog_replay::{Replay, Stop};
 
 use super::survey::{Plan, Survey};
 use super::window::Window;
 use super::{Progress, Selection, Task, start_over, verify_output};
-use crate::{Options, Relogger, Replay, Result, Scope, Stop};
+use crate::error::Result;
+use crate::relogger::{Options, Relogger, Scope};
 
 /// Writes a slice of `input` to the empty file `output`, and verifies it.
 pub fn slice(

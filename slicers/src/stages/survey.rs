@@ -10,10 +10,11 @@ use std::ops::Range;
 use relog_cpu::Unobserved;
 use relog_introspect::{ProcessId, ProcessTable, Selector};
 use relog_recording::{Origin, Reader};
+use relog_replay::replay::require_processes;
+use relog_replay::{Replay, Stop};
 
 use super::{Progress, Selection, Span, Task, window};
-use crate::{Replay, Result, Stop};
-use relog_replay::replay::require_processes;
+use crate::error::Result;
 
 /// What to keep.
 pub(super) struct Plan {
@@ -112,7 +113,7 @@ impl Survey<'_> {
     fn scan(&mut self, from: u64, until: u64, hurried: bool) -> Result<(u64, ProcessTable)> {
         require_processes(self.input)?;
         if !self.is_original() {
-            return Ok((self.input.summary().extent().start, crate::survey(self.input)?));
+            return Ok((self.input.summary().extent().start, relog_replay::survey(self.input)?));
         }
         let mut replay = Replay::open(self.input, from)?;
         let opened = replay.time();

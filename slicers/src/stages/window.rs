@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use crate::{Error, Replay, Result, kept_time};
+use relog_replay::{Replay, kept_time};
+
+use crate::error::{Error, Result};
 
 /// Checks ranges against a recording's `kept` intervals, and sorts and merges them. A range that
 /// reaches the recording's end is left open, so that it takes in what happens at that instant.
@@ -10,14 +12,15 @@ pub(super) fn merge(ranges: &[Range<u64>], kept: &[Range<u64>]) -> Result<Vec<Ra
     let (first, last) = kept.first().zip(kept.last()).ok_or(Error::NothingKept)?;
     let mut checked = Vec::new();
     for range in ranges {
-        let empty = || Error::EmptyRange { range: range.clone(), kept: kept.to_vec() };
+        let empty =
+            || relog_replay::Error::EmptyRange { range: range.clone(), kept: kept.to_vec() };
         if range.is_empty() {
-            return Err(empty());
+            return Err(empty().into());
         }
         let start = if range.start == 0 { first.start } else { kept_time(range.start, kept)? };
         let end = if range.end == u64::MAX { last.end } else { kept_time(range.end, kept)? };
         if !kept.iter().any(|interval| interval.start.max(start) < interval.end.min(end)) {
-            return Err(empty());
+            return Err(empty().into());
         }
         checked.push(start..if end == last.end { u64::MAX } else { end });
     }

@@ -10,7 +10,7 @@ use std::{
 
 use relog_cpu::Unobserved;
 use relog_recording::Reader;
-use relog_slicers::{Replay, Stop};
+use relog_replay::{Replay, Stop};
 use relog_tests::{Run, Running, Signal, compile, relog, scratch};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 

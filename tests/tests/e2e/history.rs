@@ -10,7 +10,7 @@ use std::{
 
 use relog_cpu::{Access, AccessKind, Accessor, Observer, Ram, Verdict};
 use relog_recording::Reader;
-use relog_slicers::{Replay, Stop};
+use relog_replay::{Replay, Stop};
 use relog_tests::{Mode, Recording, Run, compile, relog, scratch, source};
 use serde_json::{Value, json};
 

@@ -6,7 +6,7 @@ use relog_cpu::{Trap, Unobserved, gpr};
 use relog_images::{Cache, Kernel};
 use relog_introspect::{Mapping, Process};
 use relog_recording::Reader;
-use relog_slicers::{Replay, Stop};
+use relog_replay::{Replay, Stop};
 use relog_tests::{Mode, Recording, Run, compile, relog, scratch};
 use serde_json::{Value, json};
 

@@ -4,9 +4,8 @@ use std::ops::Range;
 
 use iced_x86::Code;
 use relog_cpu::{Access, Accessor, Cpu, PhysAddr, VirtAddr, gpr};
-use rustc_hash::FxHashMap;
-
 use relog_taint_engine::{Cell, Span};
+use rustc_hash::FxHashMap;
 
 /// The displacements of the two no-ops in guest-tools/include/relog_taint.h.
 const UNTAINT: u32 = 0x474c_5200;

@@ -5,10 +5,10 @@ use std::ops::Range;
 use relog_cpu::{
     Access, AccessKind, Accessor, Cpu, Frame, PAGE_SIZE, Page, PhysAddr, Ram, Verdict, VirtAddr,
 };
+use relog_taint_engine::Cell;
 use rustc_hash::FxHashMap;
 
 use super::Matcher;
-use relog_taint_engine::Cell;
 
 /// The most pages that wait for the next search.
 const MOST_DIRTY: usize = 2048;

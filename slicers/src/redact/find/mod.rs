@@ -11,8 +11,8 @@ mod tests;
 use std::fmt;
 
 use relog_cpu::{Access, Frame, Ram, RegisterSet, Trap, Verdict};
+use relog_replay::{Replay, Stop};
 
-use crate::{Replay, Stop};
 use marks::Marks;
 pub(crate) use marks::next_mark;
 pub use matcher::Presence;

@@ -5,12 +5,12 @@ use std::ops::Range;
 use relog_cpu::{Cpu, PhysAddr, Source, Target, VirtAddr, gpr};
 use relog_devices::layout::SERIAL_PORT;
 use relog_introspect::abi::{self, IOV_MAX, IOVEC_SIZE, SYSCALL_LENGTH, Sysno};
+use relog_replay::Injected;
+use relog_taint_engine::{Cell, Span};
 use rustc_hash::FxHashMap;
 
 use super::segment::{Connection, Segment};
 use super::{Matcher, Place, Sighting, Spot};
-use crate::Injected;
-use relog_taint_engine::{Cell, Span};
 
 /// The most streams, and the most system calls in progress, that are remembered.
 const MOST_OPEN: usize = 4096;

@@ -11,10 +11,11 @@ mod writes;
 use std::ops::Range;
 
 use relog_recording::Reader;
+use relog_taint_engine::{Cell, Grade, Label, Origin};
 
 use super::find::Spot;
-use crate::{Error, Progress};
-use relog_taint_engine::{Cell, Grade, Label, Origin};
+use crate::error::Error;
+use crate::stages::Progress;
 
 /// How many instructions before a write are looked at, and are cut if they computed a secret.
 const WINDOW: u64 = 1000;

@@ -2,13 +2,15 @@
 
 use relog_cpu::Unobserved;
 use relog_recording::{Level, Reader};
-use rustc_hash::FxHashMap;
-
-use super::{Origins, Seed, WINDOW, Wanted};
-use crate::{Error, Injected, Progress, Replay, Stop, Task};
+use relog_replay::{Injected, Replay, Stop};
 use relog_taint_engine::effect::{Effect, Link, Source};
 use relog_taint_engine::stepper::Stepper;
 use relog_taint_engine::{Cell, Grade, Label, Next, Span};
+use rustc_hash::FxHashMap;
+
+use super::{Origins, Seed, WINDOW, Wanted};
+use crate::error::Error;
+use crate::stages::{Progress, Task};
 
 /// The most instructions that are held at once, when windows overlap.
 const LONGEST: u64 = 100_000;

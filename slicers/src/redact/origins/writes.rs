@@ -2,11 +2,13 @@
 
 use relog_cpu::{Access, AccessKind, Accessor, Frame, Observer, PhysAddr, Ram, Verdict};
 use relog_recording::Reader;
+use relog_replay::{ByteSet, Replay, Stop};
+use relog_taint_engine::{Cell, Next};
 use rustc_hash::FxHashMap;
 
 use super::{Origins, Wanted};
-use crate::{ByteSet, Error, Progress, Replay, Stop, Task};
-use relog_taint_engine::{Cell, Next};
+use crate::error::Error;
+use crate::stages::{Progress, Task};
 
 /// Who wrote a byte last, and the count after it.
 #[derive(Clone, Copy)]

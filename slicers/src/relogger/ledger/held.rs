@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use relog_cpu::{Frame, PAGE_SIZE, Page, VirtAddr, page_fingerprint};
 use relog_introspect::SpaceId;
-
-use crate::ByteSet;
-use crate::excerpt_writer::{ExcerptWriter, When};
+use relog_replay::ByteSet;
 use relog_replay::excerpt::Edit;
+
+use crate::excerpt_writer::{ExcerptWriter, When};
 
 /// Patches that are at most this far apart become one, as a record costs more than that.
 const BRIDGED: usize = 4;

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use relog_cpu::{Frame, PAGE_SIZE, Page, Ram};
+use relog_replay::{ByteSet, Known};
 
-use crate::{ByteSet, Filter, Known};
+use crate::relogger::Filter;
 
 /// The replay's memory, and what may be stored of it.
 #[derive(Clone, Copy)]

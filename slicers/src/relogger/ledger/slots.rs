@@ -2,9 +2,9 @@
 
 use relog_cpu::{Frame, PAGE_SIZE, Ram};
 use relog_recording::{Error, Level, Result};
+use relog_replay::excerpt::FIRST_DATA_FRAME;
 
 use crate::excerpt_writer::When;
-use relog_replay::excerpt::FIRST_DATA_FRAME;
 
 /// The frames that a processor leaves to devices.
 const DEVICE_HOLE: std::ops::Range<u32> = 3 << 18..4 << 18;

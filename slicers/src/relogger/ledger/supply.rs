@@ -5,11 +5,12 @@ use std::ops::Range;
 
 use relog_cpu::{Frame, PAGE_SIZE, Page, VirtAddr};
 use relog_introspect::SpaceId;
+use relog_replay::ByteSet;
+use relog_replay::excerpt::Edit;
 
 use super::{Held, Input, Ledger};
 use crate::excerpt_writer::When;
-use crate::{ByteSet, Granularity};
-use relog_replay::excerpt::Edit;
+use crate::relogger::Granularity;
 
 const WHOLE: Range<usize> = 0..PAGE_SIZE;
 /// After this many accesses in a row that need nothing new, a partly known frame is busy.

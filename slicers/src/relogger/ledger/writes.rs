@@ -5,10 +5,10 @@ use std::mem;
 use std::ops::Range;
 
 use relog_cpu::{Frame, PhysAddr};
+use relog_replay::excerpt::Edit;
 
 use super::{Input, Ledger};
 use crate::excerpt_writer::When;
-use relog_replay::excerpt::Edit;
 
 /// More stores than one instruction or one delivery makes.
 const STORES_AT_ONCE: usize = 4;

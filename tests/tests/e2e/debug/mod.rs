@@ -17,7 +17,7 @@ use std::{
 use relog_cpu::Unobserved;
 use relog_introspect::{Change, ProcessEvent};
 use relog_recording::Reader;
-use relog_slicers::{Replay, Stop};
+use relog_replay::{Replay, Stop};
 use relog_tests::{Mode, Recording, Run, compile, relog, scratch, source};
 
 static LEDGER: LazyLock<PathBuf> = LazyLock::new(|| {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::Path};
 use relog_cpu::{Unobserved, VirtAddr, gpr, page_fingerprint};
 use relog_debugger::{Plan, Reason, Session, Watchpoint};
 use relog_recording::Reader;
-use relog_slicers::{Replay, Stop};
+use relog_replay::{Replay, Stop};
 
 use super::{PRUNED, STITCHED, TOUR};
 

@@ -5,7 +5,7 @@ use std::{collections::HashSet, fs, path::Path};
 use data_encoding::{BASE64_NOPAD, HEXLOWER, HEXUPPER};
 use relog_cpu::Unobserved;
 use relog_recording::Reader;
-use relog_slicers::{Replay, Stop};
+use relog_replay::{Replay, Stop};
 use relog_tests::relog;
 
 /// The most instructions between two looks at a replay.

@@ -12,7 +12,7 @@ use fastrand::Rng;
 use relog_cpu::{Access, Frame, Observer, Ram, Registers, Trap, Verdict};
 use relog_introspect::{Change, Selector, Tid};
 use relog_recording::Level;
-use relog_slicers::{Error, Filter, Granularity, Options, Relogger, Selection, Span};
+use relog_slicers::internal::{Error, Filter, Granularity, Options, Relogger, Selection, Span};
 
 use super::*;
 
@@ -118,9 +118,9 @@ fn run_step(random: &mut Rng, input: &Reader, step: Step, spot: Option<u64>) -> 
     let file = File::options().read(true).write(true).create_new(true).open(&path).unwrap();
     println!("  {step:?}: {selection} -o {}", path.display());
     let result = match step {
-        Step::Prune => relog_slicers::prune(input, &file, &mut ()),
+        Step::Prune => relog_slicers::internal::prune(input, &file, &mut ()),
         _ if selection.span == Span::Ranges(Vec::new()) => return None,
-        _ => relog_slicers::slice(input, &selection, &file, &mut ()),
+        _ => relog_slicers::internal::slice(input, &selection, &file, &mut ()),
     };
     match result {
         Err(Error::NeverRan { .. }) => None,
@@ -235,7 +235,7 @@ fn thousands_of_gaps_at_exact_counts_replay_and_can_be_sliced() {
             }
             let totals = relogger.finish(&mut replay, filter).unwrap();
             assert!(totals.gaps > 300 && totals.kept + totals.cut == replay.count(), "{totals:?}");
-            let instructions = relog_slicers::verify(&open(&path), &mut |_| {}).unwrap();
+            let instructions = relog_replay::verify(&open(&path), &mut |_| {}).unwrap();
             assert_eq!(instructions, totals.kept + totals.gaps);
             stage(&stage(&path, &["prune"]), &["slice", "--process", "copies"]);
         }

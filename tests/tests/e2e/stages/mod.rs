@@ -16,7 +16,7 @@ use std::{
 use relog_cpu::Unobserved;
 use relog_introspect::{Process, ProcessTable};
 use relog_recording::Reader;
-use relog_slicers::{Replay, Seconds, Stop};
+use relog_replay::{Replay, Seconds, Stop};
 use relog_tests::{Recording, compile, connect, free_address, relog, scratch};
 
 /// Each prints a line `== NAME` before it runs.

@@ -4,7 +4,7 @@ use std::fs;
 
 use relog_cpu::{Unobserved, VirtAddr, gpr};
 use relog_introspect::ExitStatus;
-use relog_slicers::{Replay, Stop};
+use relog_replay::{Replay, Stop};
 use relog_tests::{relog, scratch};
 
 use super::*;
