@@ -1,10 +1,9 @@
 //! What can go wrong in a replay.
 
-use std::fmt;
 use std::ops::Range;
 
-use crate::Seconds;
 use crate::time::{range_text, ranges_text};
+use crate::{Divergence, Position, Seconds};
 
 /// The result of a replay.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -19,20 +18,37 @@ pub enum Error {
     /// The host cannot provide the recording's processor.
     #[error(transparent)]
     Cpu(#[from] relog_cpu::Error),
-    /// The replay of an original recording failed.
-    #[error("{source}{}", InProcess(process))]
-    Machine {
-        /// The machine's account.
-        source: Box<crate::original::Error>,
-        /// The pid and name of the process that ran.
-        process: Option<String>,
-    },
-    /// The replay of an excerpt did not do what was recorded.
+    /// The recording's machine cannot be made.
+    #[error(transparent)]
+    Machine(#[from] relog_machine::Error),
+    /// The replay did not do what was recorded.
     #[error("{0}")]
     Diverged(Box<Divergence>),
     /// The guest's kernel does not describe itself.
     #[error("its processes cannot be seen: {0}")]
     NoProcesses(String),
+    /// A position lies before the recording's first.
+    #[error("position {position} is not in the recording, which starts at {start}")]
+    BeforeStart {
+        /// The position that was asked for.
+        position: Position,
+        /// The recording's first.
+        start: Position,
+    },
+    /// A position lies after the recording's last.
+    #[error("position {position} is not in the recording, which ends at {end}")]
+    AfterEnd {
+        /// The position that was asked for.
+        position: Position,
+        /// The recording's last.
+        end: Position,
+    },
+    /// A position cannot be one of an original.
+    #[error(
+        "position {0} is too small for an original recording; each file has its own positions, \
+         which `relog strace --positions` prints"
+    )]
+    ForeignPosition(Position),
     /// A time lies in a gap, or outside the recording.
     #[error("time {} is not in the recording, which keeps {}", Seconds(*time), ranges_text(kept))]
     NotKept {
@@ -59,49 +75,5 @@ impl Error {
     /// The recording breaks a rule of its format.
     pub fn malformed(problem: &str) -> Self {
         relog_recording::Error::malformed(problem).into()
-    }
-}
-
-/// An instant in the replay of an excerpt.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Instant {
-    /// The instructions since its start.
-    pub count: u64,
-    /// The guest's time.
-    pub time: u64,
-}
-
-impl fmt::Display for Instant {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "position {} (time {})", self.count, Seconds(self.time))
-    }
-}
-
-/// Where and how a replay left its recording.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Divergence {
-    /// The last instant at which the fingerprints matched.
-    pub matched: Instant,
-    /// The first instant at which something did not.
-    pub failed: Instant,
-    /// What differs.
-    pub difference: String,
-    /// The pid and name of the process that ran.
-    pub process: Option<String>,
-}
-
-impl fmt::Display for Divergence {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { matched, failed, difference, process } = self;
-        write!(f, "the replay diverged at {failed}: {difference}; it last matched at {matched}")?;
-        InProcess(process).fmt(f)
-    }
-}
-
-struct InProcess<'a>(&'a Option<String>);
-
-impl fmt::Display for InProcess<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.iter().try_for_each(|process| write!(f, "; the process was {process}"))
     }
 }

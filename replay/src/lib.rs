@@ -3,19 +3,25 @@
 #![forbid(unsafe_code)]
 
 mod byte_set;
+mod divergence;
 mod error;
 pub mod excerpt;
 mod known;
-pub mod original;
+mod original;
+mod position;
 pub mod registers;
 pub mod replay;
+mod stop;
 pub mod thread_table;
 pub mod time;
 pub mod timeline;
 
 pub use byte_set::ByteSet;
-pub use error::{Divergence, Error, Instant, Result};
-pub use excerpt::survey;
+pub use divergence::Divergence;
+pub use error::{Error, Result};
+pub use excerpt::{Instant, survey};
 pub use known::Known;
-pub use replay::{Injected, Output, Replay, Saved, Stop, Stream, verify};
+pub use position::{BadPosition, Moment, Position, Timestamp};
+pub use replay::{Replay, Saved, verify};
+pub use stop::{Injected, Output, Stop, Stream};
 pub use time::{Seconds, kept_time};

@@ -17,7 +17,8 @@ mod tables;
 mod tests;
 
 pub use check::{Check, MemorySum, RegisterCheck};
-pub use player::{Player, Saved};
+pub use player::Instant;
+pub(crate) use player::{Player, Saved};
 pub use record::{Edit, OUTPUT_RANGES, Record, Start, user_system};
 pub use survey::survey;
 pub use tables::FIRST_DATA_FRAME;

@@ -16,6 +16,12 @@ pub(super) struct Cursor {
     entry: usize,
 }
 
+/// Whether the log had another batch.
+pub(super) enum NextBatch {
+    Loaded,
+    None,
+}
+
 impl Cursor {
     pub(super) fn new(batches: Batches) -> Self {
         Self { batches, batch: Arc::default(), event: 0, entry: 0 }
@@ -28,8 +34,8 @@ impl Cursor {
     }
 
     /// Moves to the next batch, if there is one. The replay is at `ticks`.
-    pub(super) fn next_batch(&mut self, ticks: u64) -> Result<bool> {
-        let Some(batch) = self.batches.next().transpose()? else { return Ok(false) };
+    pub(super) fn next_batch(&mut self, ticks: u64) -> Result<NextBatch> {
+        let Some(batch) = self.batches.next().transpose()? else { return Ok(NextBatch::None) };
         let end = batch.events.last().map_or(ticks, |last| last.position.ticks);
         Error::check_limit(
             "the number of ticks in a batch",
@@ -37,7 +43,7 @@ impl Cursor {
             MAX_BATCH_TICKS,
         )?;
         (self.batch, self.event, self.entry) = (Arc::new(batch), 0, 0);
-        Ok(true)
+        Ok(NextBatch::Loaded)
     }
 
     pub(super) fn take_entry_flags(&mut self) -> Option<u8> {

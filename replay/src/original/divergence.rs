@@ -1,33 +1,9 @@
-//! The report of a replay that left the recorded path.
-
-use std::fmt;
+//! Names what differs when a check of an original fails.
 
 use relog_cpu::{Bucket, Ram};
-
 use relog_machine::event::Check;
 
-/// An instant, as a report names it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Instant {
-    pub(super) ticks: u64,
-    pub(super) time: u64,
-}
-
-impl fmt::Display for Instant {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "position {} ({:.6}s)", self.ticks, self.time as f64 / 1e9)
-    }
-}
-
-/// Where and how a replay left the recorded path.
-#[derive(Debug, thiserror::Error)]
-#[error("the replay diverged at {at}, with rip {rip:#x}: {what}; it last matched at {matched}")]
-pub struct Divergence {
-    pub(super) matched: Instant,
-    pub(super) at: Instant,
-    pub(super) rip: u64,
-    pub(super) what: String,
-}
+use crate::divergence::difference_in;
 
 /// Says what differs between a recorded state and the replay's.
 pub(super) fn describe(recorded: &Check, replayed: &Check, ram: &Ram) -> String {
@@ -39,7 +15,7 @@ pub(super) fn describe(recorded: &Check, replayed: &Check, ram: &Ram) -> String 
     if recorded.fingerprint.memory != replayed.fingerprint.memory || parts.is_empty() {
         parts.push(&pages);
     }
-    format!("the recording has other values in {}", parts.join(", "))
+    difference_in(&parts)
 }
 
 fn differing_pages(recorded: &Check, replayed: &Check, ram: &Ram) -> String {

@@ -1,173 +1,156 @@
-//! Replays an original recording: runs the machine to each event's position and applies it there.
+//! Replays an original recording: runs the machine to each event in its log, and applies it there.
+//!
+//! [`Player`] knows only the machine. `tracked` adds the processes, which it follows from outside.
 
 mod cursor;
 mod divergence;
+mod tracked;
 
 use relog_cpu::{Cpu, Exit, Observer, Source, Target, Trap};
-use relog_devices::{Board, Output};
-use relog_recording::Reader;
-
-pub use divergence::Divergence;
-
-use cursor::Cursor;
-use divergence::Instant;
+use relog_devices::{Board, Transcript};
 use relog_machine::Vm;
 use relog_machine::event::{Action, Event, Landmark, MAX_BURST, MachineState, Progress};
 use relog_machine::log::Checkpoint;
+use relog_recording::Reader;
 
-/// Why [`Replayer::run`] returned.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Stop {
-    /// The count has reached the limit, and every event there has been applied.
-    Limit,
-    /// The time given to [`Replayer::stop_at_time`] has come.
-    Time,
-    /// The next instruction has a breakpoint.
-    Breakpoint,
-    /// The observer stopped the next instruction.
-    Stopped,
-    /// The next instruction uses a guarded register.
-    Guarded,
-    /// The next step delivers this trap.
-    Entering(Trap),
-    /// The processor is in user mode again.
-    Returned,
-    /// The last instruction read this value from outside.
-    Supplied(Source, u64),
-    /// An event was applied, or a device was set to work: the time, RAM or the arithmetic flags
-    /// may have changed.
-    Input,
-    /// A device sent this.
-    Output(Output),
-    /// The recording ends here.
-    End,
-}
+use crate::replay::scene::Pace;
+use crate::{Divergence, Error, Output, Position, Result, Stop, Timestamp};
+use cursor::{Cursor, NextBatch};
+pub(crate) use tracked::{SavedTracked, TrackedPlayer};
 
-/// Where a replay is in its recording.
-#[derive(Clone)]
-struct Place {
-    cursor: Cursor,
-    /// The trap that has been reported and not delivered.
-    entering: Option<Trap>,
-    /// Where a fingerprint last matched.
-    matched: Instant,
-}
-
-/// Everything about a replay but its RAM.
-#[derive(Clone)]
-pub struct Saved {
-    state: MachineState,
-    board: Board,
-    count: u64,
-    burst_start: u64,
-    place: Place,
-}
-
-/// A replay of an original recording. Its instruction count starts at zero wherever it is opened.
-pub struct Replayer {
+/// The machine of an original and its log. Its count starts at zero wherever it is opened.
+struct Player {
     vm: Vm,
-    place: Place,
-    alarm: Option<u64>,
+    playback: Playback,
     /// The tick after which the processor seeks a landmark.
     seeking: Option<u64>,
 }
 
-impl Replayer {
+/// How much of the log has been played.
+#[derive(Clone)]
+struct Playback {
+    cursor: Cursor,
+    /// The trap that has been reported and not delivered.
+    entering: Option<Trap>,
+    /// Where a fingerprint last matched.
+    matched: Timestamp,
+}
+
+/// A player without its RAM.
+struct SavedPlayer {
+    state: MachineState,
+    board: Board,
+    count: u64,
+    burst_start: u64,
+    playback: Playback,
+}
+
+/// Where the next event of the log lies.
+enum NextEvent {
+    Due,
+    /// This many instructions can run before it needs another look.
+    Ahead(u64),
+    /// The log has ended.
+    None,
+}
+
+/// What an event did to the machine.
+enum Effect {
+    Changed,
+    OnlyChecked,
+}
+
+/// Where the machine is, compared with a landmark.
+enum Search {
+    Found,
+    Within(u64),
+    Overshot,
+}
+
+/// The time of the last checkpoint before `position`, or else of the start.
+pub(crate) fn checkpoint_time_before(recording: &Reader, position: Position) -> Result<u64> {
+    // The file's index lists only times. A checkpoint follows a check, so its burst is zero.
+    let (mut candidates, mut best) = (recording.states(), 0);
+    while let Some(middle) = candidates.get(candidates.len() / 2) {
+        let ticks = Checkpoint::before(recording, middle.time)?.state.ticks;
+        if Position::from_ticks(ticks, 0) < position {
+            best = middle.time;
+            candidates = &candidates[candidates.len() / 2 + 1..];
+        } else {
+            candidates = &candidates[..candidates.len() / 2];
+        }
+    }
+    Ok(best)
+}
+
+impl Player {
     /// Starts at the last checkpoint at or before `time`, or else at the recording's start.
-    pub fn open(recording: Reader, time: u64) -> Result<Self, Error> {
-        let checkpoint = Checkpoint::before(&recording, time)?;
+    fn open(recording: &Reader, time: u64) -> Result<Self> {
+        let checkpoint = Checkpoint::before(recording, time)?;
         let mut vm = Vm::from_state(&checkpoint.state)?;
         checkpoint
             .load_pages(|frame, page| vm.cpu.memory_mut().write(frame.address(), page).is_some())?;
-        let matched = Instant { ticks: vm.ticks(), time: vm.time() };
-        let place = Place { cursor: Cursor::new(checkpoint.batches()), entering: None, matched };
-        Ok(Self { vm, place, alarm: None, seeking: None })
+        let cursor = Cursor::new(checkpoint.batches());
+        let playback = Playback { cursor, entering: None, matched: timestamp(&vm) };
+        Ok(Self { vm, playback, seeking: None })
     }
 
-    /// The processor and its memory.
-    pub fn cpu(&self) -> &Cpu {
-        &self.vm.cpu
-    }
-
-    /// The same, for breakpoints, guards and caches. Changing its state makes the replay diverge.
-    pub fn cpu_mut(&mut self) -> &mut Cpu {
-        &mut self.vm.cpu
-    }
-
-    /// The guest's time, in nanoseconds since boot.
-    pub fn time(&self) -> u64 {
-        self.vm.time()
-    }
-
-    /// Asks for one [`Stop::Time`], at the first instant that is not before `time`.
-    pub fn stop_at_time(&mut self, time: Option<u64>) {
-        self.alarm = time;
-    }
-
-    /// Saves everything but RAM.
-    pub fn save(&self) -> Saved {
+    fn save(&self) -> SavedPlayer {
         let vm = &self.vm;
-        Saved {
+        SavedPlayer {
             state: vm.state(),
             board: vm.board.clone(),
             count: vm.cpu.count(),
             burst_start: vm.burst_start,
-            place: self.place.clone(),
+            playback: self.playback.clone(),
         }
     }
 
-    /// Goes back, or ahead, to a saved state. The caller restores RAM.
-    pub fn restore(&mut self, saved: &Saved) {
+    fn restore(&mut self, saved: &SavedPlayer) {
         self.vm.set_all_but_board(&saved.state);
         self.vm.board.clone_from(&saved.board);
         self.vm.cpu.set_count(saved.count);
         self.vm.burst_start = saved.burst_start;
-        self.place.clone_from(&saved.place);
+        self.playback.clone_from(&saved.playback);
         self.end_search();
     }
 
-    /// Runs until the count reaches `limit` or something happens.
-    pub fn run(&mut self, limit: u64, observer: &mut dyn Observer) -> Result<Stop, Error> {
-        self.advance(limit, false, observer)
-    }
-
-    /// Like a run of one instruction, whatever the breakpoints and guards.
-    pub fn step(&mut self, observer: &mut dyn Observer) -> Result<Stop, Error> {
-        self.advance(self.vm.cpu.count().saturating_add(1), true, observer)
-    }
-
-    fn advance(
+    /// Runs to the next stop, which is [`Stop::Limit`] at the limit of `pace` or at `until`.
+    fn next(
         &mut self,
-        limit: u64,
-        stepping: bool,
+        pace: Pace,
+        until: Option<Position>,
         observer: &mut dyn Observer,
-    ) -> Result<Stop, Error> {
+    ) -> Result<Stop> {
         loop {
             if let Some(output) = self.vm.board.take_output() {
-                return Ok(Stop::Output(output));
+                match printed(&output) {
+                    Some(output) => return Ok(Stop::Output(output)),
+                    None => continue,
+                }
             }
+            let limit = until.map_or(pace.limit, |until| pace.limit.min(self.limit_for(until)));
             let arrived = self.vm.cpu.count() >= limit;
-            if let Some(trap) = self.place.entering {
+            if let Some(trap) = self.playback.entering {
                 if arrived {
                     return Ok(Stop::Limit);
                 }
-                self.place.entering = None;
+                self.playback.entering = None;
                 // After a triple fault, the recording ends.
-                if self.vm.deliver(trap, observer).is_ok() && self.vm.is_user() {
+                let delivered = self.vm.deliver(trap, observer);
+                if delivered.is_ok() && self.vm.is_user() {
                     return Ok(Stop::Returned);
                 }
                 continue;
             }
-            if self.alarm.take_if(|time| *time <= self.vm.time()).is_some() {
-                return Ok(Stop::Time);
-            }
-            let Some(distance) = self.distance_to_event()? else { return Ok(Stop::End) };
-            if distance == 0 {
-                match self.apply_event(observer)? {
-                    true => return Ok(Stop::Input),
-                    false => continue,
-                }
-            }
+            let distance = match self.next_event()? {
+                NextEvent::Ahead(distance) => distance,
+                NextEvent::Due => match self.apply_event(observer)? {
+                    Effect::Changed => return Ok(Stop::Input),
+                    Effect::OnlyChecked => continue,
+                },
+                NextEvent::None => return Ok(Stop::End),
+            };
             let interrupted = self.vm.interrupt_is_due();
             if self.vm.halted && !interrupted {
                 self.vm.idle().ok_or_else(|| self.diverged("the guest waits for ever"))?;
@@ -178,17 +161,10 @@ impl Replayer {
             }
             let exit = if interrupted {
                 Exit::Trap(self.vm.acknowledge())
-            } else if stepping {
+            } else if pace.step {
                 self.vm.step(observer)
             } else {
-                let alarm = self
-                    .alarm
-                    .filter(|_| !self.vm.is_user())
-                    .map_or(u64::MAX, |time| self.vm.count_at(time));
-                self.vm.run(
-                    limit.min(alarm).min(self.vm.cpu.count().saturating_add(distance)),
-                    observer,
-                )
+                self.vm.run(limit.min(self.vm.cpu.count().saturating_add(distance)), observer)
             };
             return Ok(match exit {
                 Exit::Write(Target::Mmio { .. }, _) => Stop::Input,
@@ -207,20 +183,37 @@ impl Replayer {
         }
     }
 
-    /// How many instructions can run before the next event needs another look: zero if it is due,
-    /// and `None` at the end of the recording.
+    /// A count up to which the processor can run without passing `target`. It holds for one run,
+    /// since a run ends at a change of mode, and in user mode at every tick.
+    fn limit_for(&self, target: Position) -> u64 {
+        let (ticks, burst) = target.ticks_and_burst();
+        let distance = if timestamp(&self.vm).position >= target {
+            0
+        } else if !self.vm.is_user() {
+            (ticks - self.vm.ticks()).max(1)
+        } else if ticks == self.vm.ticks() {
+            burst.saturating_sub(self.vm.burst()).max(1)
+        } else {
+            u64::MAX
+        };
+        self.vm.cpu.count().saturating_add(distance)
+    }
+
     #[inline]
-    fn distance_to_event(&mut self) -> Result<Option<u64>, Error> {
+    fn next_event(&mut self) -> Result<NextEvent> {
         let ticks = self.vm.ticks();
-        while self.place.cursor.peek().is_none() {
-            if self.place.cursor.has_entry_flags() {
+        while self.playback.cursor.peek().is_none() {
+            if self.playback.cursor.has_entry_flags() {
                 return Err(self.diverged("the recording entered the kernel more often"));
             }
-            if !self.place.cursor.next_batch(ticks)? {
-                break;
+            match self.playback.cursor.next_batch(ticks)? {
+                NextBatch::Loaded => {}
+                NextBatch::None => break,
             }
         }
-        let Some(Event { position, .. }) = self.place.cursor.peek() else { return Ok(None) };
+        let Some(Event { position, .. }) = self.playback.cursor.peek() else {
+            return Ok(NextEvent::None);
+        };
         let distance =
             match (position.ticks.checked_sub(ticks), self.vm.is_user(), &position.progress) {
                 (None, ..) => None,
@@ -232,58 +225,69 @@ impl Replayer {
                     count.min(&MAX_BURST).checked_sub(self.vm.burst())
                 }
                 (Some(0), true, Progress::Landmark(landmark)) => {
-                    if self.seeking.replace(ticks) != Some(ticks) {
+                    if self.seeking != Some(ticks) {
+                        self.seeking = Some(ticks);
                         self.vm.cpu.seek(Some(landmark.sought()));
                     }
-                    return match search(&mut self.vm, landmark) {
-                        None => Err(self.diverged("no state matched a landmark")),
-                        distance => Ok(distance),
-                    };
+                    match search(&mut self.vm, landmark) {
+                        Search::Found => Some(0),
+                        Search::Within(distance) => Some(distance),
+                        Search::Overshot => {
+                            return Err(self.diverged("no state matched a landmark"));
+                        }
+                    }
                 }
                 (Some(_), true, _) => {
                     MAX_BURST.checked_sub(self.vm.burst()).filter(|&left| left > 0)
                 }
             };
-        distance.map(Some).ok_or_else(|| self.diverged("the guest ran past the next event"))
+        match distance {
+            Some(0) => Ok(NextEvent::Due),
+            Some(distance) => Ok(NextEvent::Ahead(distance)),
+            None => Err(self.diverged("the guest ran past the next event")),
+        }
     }
 
     fn end_search(&mut self) {
-        if self.seeking.take().is_some() {
+        if self.seeking.is_some() {
+            self.seeking = None;
             self.vm.cpu.seek(None);
         }
     }
 
-    /// Applies the event that is due, and says whether it changed anything.
-    fn apply_event(&mut self, observer: &mut dyn Observer) -> Result<bool, Error> {
-        let batch = self.place.cursor.batch.clone();
-        let Event { position, action } = &batch.events[self.place.cursor.event];
-        let mut changed = true;
+    /// Applies the event that is due.
+    fn apply_event(&mut self, observer: &mut dyn Observer) -> Result<Effect> {
+        let batch = self.playback.cursor.batch.clone();
+        let Event { position, action } = &batch.events[self.playback.cursor.event];
+        let mut effect = Effect::Changed;
         if let Action::Check(recorded) = action {
             let replayed = self.vm.check(recorded.pages.len());
             if replayed != *recorded {
                 let what = divergence::describe(recorded, &replayed, self.vm.cpu.ram());
                 return Err(self.diverged(what));
             }
-            (self.place.matched, changed) = (self.instant(), false);
+            self.playback.matched = timestamp(&self.vm);
+            effect = Effect::OnlyChecked;
         }
         if let Progress::Landmark(landmark) = &position.progress {
             self.vm.cpu.set_arithmetic_flags(landmark.flags);
             self.end_search();
-            (self.place.matched, changed) = (self.instant(), true);
+            self.playback.matched = timestamp(&self.vm);
+            effect = Effect::Changed;
         }
         self.vm.apply(action, false, observer);
-        self.place.cursor.event += 1;
-        if self.place.cursor.peek().is_none() && self.vm.time() != batch.time {
+        self.playback.cursor.event += 1;
+        if self.playback.cursor.peek().is_none() && self.vm.time() != batch.time {
             return Err(self.diverged("the recording has another time"));
         }
-        Ok(changed)
+        Ok(effect)
     }
 
-    fn read(&mut self, source: Source, observer: &mut dyn Observer) -> Result<Stop, Error> {
+    fn read(&mut self, source: Source, observer: &mut dyn Observer) -> Result<Stop> {
         let here = |event: &&Event| {
             event.position.ticks == self.vm.ticks() && event.position.progress == Progress::Read
         };
-        let action = self.place.cursor.peek().filter(here).map(|event| &event.action);
+        let action = self.playback.cursor.peek().filter(here).map(|event| &event.action);
         let random = match (source, action) {
             (Source::Random, Some(&Action::Random(value))) => value,
             (Source::Clock, Some(correction @ Action::Clock(_))) => {
@@ -293,50 +297,59 @@ impl Replayer {
             (Source::Clock | Source::Device(_), None) => 0,
             _ => return Err(self.diverged("the recording read something else here")),
         };
-        self.place.cursor.event += usize::from(action.is_some());
+        self.playback.cursor.event += usize::from(action.is_some());
         Ok(Stop::Supplied(source, self.vm.read(source, random)))
     }
 
-    fn enter(&mut self, trap: Trap) -> Result<Stop, Error> {
-        let flags = self.place.cursor.take_entry_flags();
+    fn enter(&mut self, trap: Trap) -> Result<Stop> {
+        let flags = self.playback.cursor.take_entry_flags();
         let flags =
             flags.ok_or_else(|| self.diverged("the recording entered the kernel less often"))?;
         self.vm.cpu.set_arithmetic_flags(flags);
-        self.place.entering = Some(trap);
+        self.playback.entering = Some(trap);
         Ok(Stop::Entering(trap))
     }
 
-    fn instant(&self) -> Instant {
-        Instant { ticks: self.vm.ticks(), time: self.vm.time() }
-    }
-
     #[cold]
-    fn diverged(&self, what: impl Into<String>) -> Error {
-        let (matched, rip) = (self.place.matched, self.vm.cpu.registers().rip);
-        Box::new(Divergence { matched, at: self.instant(), rip, what: what.into() }).into()
+    fn diverged(&self, difference: impl Into<String>) -> Error {
+        Error::Diverged(Box::new(Divergence {
+            matched: self.playback.matched,
+            failed: timestamp(&self.vm),
+            rip: self.vm.cpu.registers().rip,
+            difference: difference.into(),
+            process: None,
+        }))
     }
 }
 
-/// Zero if the machine is at the landmark, or else how much further it can be, if any.
-fn search(vm: &mut Vm, landmark: &Landmark) -> Option<u64> {
-    let registers = vm.cpu.registers();
-    let found = registers.rip == landmark.rip
-        && registers.fingerprint() == landmark.fingerprint.registers
-        && vm.fingerprint() == landmark.fingerprint;
-    let ceiling = 1u64.checked_shl(landmark.ceiling.into()).unwrap_or(u64::MAX).min(MAX_BURST);
-    if found { Some(0) } else { ceiling.checked_sub(vm.burst()).filter(|&left| left > 0) }
+fn timestamp(vm: &Vm) -> Timestamp {
+    // In kernel mode each instruction is a tick, and the burst means nothing.
+    let burst = if vm.is_user() { vm.burst() } else { 0 };
+    Timestamp { position: Position::from_ticks(vm.ticks(), burst), time: vm.time() }
 }
 
-/// Why the replay of an original cannot go on.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// The machine cannot be made.
-    #[error(transparent)]
-    Machine(#[from] relog_machine::Error),
-    /// The recording cannot be read.
-    #[error(transparent)]
-    Recording(#[from] relog_recording::Error),
-    /// The replay left the recorded path.
-    #[error(transparent)]
-    Diverged(#[from] Box<Divergence>),
+fn search(vm: &mut Vm, landmark: &Landmark) -> Search {
+    let registers = vm.cpu.registers();
+    if registers.rip == landmark.rip
+        && registers.fingerprint() == landmark.fingerprint.registers
+        && vm.fingerprint() == landmark.fingerprint
+    {
+        return Search::Found;
+    }
+    let ceiling = 1u64.checked_shl(landmark.ceiling.into()).unwrap_or(u64::MAX).min(MAX_BURST);
+    match ceiling.saturating_sub(vm.burst()) {
+        0 => Search::Overshot,
+        left => Search::Within(left),
+    }
+}
+
+/// The text in a device's output, if it is text.
+fn printed(output: &relog_devices::Output) -> Option<Output> {
+    let (stream, bytes) = Transcript::default().sort(output)?;
+    let ranges = match output {
+        relog_devices::Output::Console(console) => &console.ranges[..],
+        _ => &[],
+    };
+    let ranges = ranges.iter().map(|range| (range.start, range.length as usize)).collect();
+    Some(Output { stream, bytes: bytes.to_vec(), ranges })
 }

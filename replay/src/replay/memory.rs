@@ -4,8 +4,8 @@ use relog_cpu::{Frame, PhysAddr, VirtAddr};
 use relog_introspect::ProcessId;
 use relog_recording::Level;
 
-use super::{Injected, Replay, Source};
-use crate::Known;
+use super::{Replay, Source};
+use crate::{Injected, Known};
 
 impl Replay {
     /// The top page table of a process. An excerpt knows it once the process has run, and a process

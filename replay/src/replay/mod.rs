@@ -4,10 +4,8 @@
 //! `threads` and `memory` show the state there, and `saved` returns to it.
 
 mod memory;
-mod original;
 mod saved;
 pub mod scene;
-mod stop;
 mod threads;
 
 use std::ops::Range;
@@ -17,12 +15,11 @@ use relog_cpu::{Cpu, Observer, Trap, Unobserved, VirtAddr};
 use relog_recording::{Level, Origin, Reader};
 
 use crate::excerpt::Player;
+use crate::original::TrackedPlayer;
 use crate::time::kept_time;
-use crate::{Known, Result};
-use original::Original;
+use crate::{Known, Position, Result, Stop, Timestamp};
 pub use saved::Saved;
 use scene::{Learning, Pace, Plain, ReplayState, Watcher};
-pub use stop::{Injected, Output, Stop, Stream};
 pub use threads::require_processes;
 
 /// A recording that is being replayed.
@@ -36,7 +33,7 @@ pub struct Replay {
 }
 
 enum Source {
-    Original(Box<Original>),
+    Original(Box<TrackedPlayer>),
     Excerpt(Box<Player>),
 }
 
@@ -88,8 +85,8 @@ impl Replay {
     fn without_tracking(recording: &Reader, from: u64) -> Result<Self> {
         let (source, scene) = match recording.header().origin {
             Origin::Original => {
-                let original = Original::open(recording, from)?;
-                let starts_in_thread = original.replayer.cpu().system().is_user();
+                let original = TrackedPlayer::open(recording, from)?;
+                let starts_in_thread = original.cpu().system().is_user();
                 let scene =
                     ReplayState { starts_in_thread, ..ReplayState::new(Known::everything()) };
                 (Source::Original(Box::new(original)), scene)
@@ -99,7 +96,7 @@ impl Replay {
                 (Source::Excerpt(Box::new(Player::open(recording, &mut scene)?)), scene)
             }
         };
-        let time = source.time();
+        let time = source.now().time;
         let status = Status {
             scene,
             time,
@@ -162,12 +159,12 @@ impl Replay {
         let stop = match (status.held.take(), &mut self.source) {
             (Some(stop), _) => stop,
             (None, Source::Original(original)) => {
-                original.next(pace, &mut status.scene, watcher)?
+                original.next(pace, None, &mut status.scene, watcher)?
             }
             (None, Source::Excerpt(player)) => player.next(pace, &mut status.scene, watcher)?,
         };
         if stop.tells_time() {
-            let now = self.source.time();
+            let now = self.source.now().time;
             if let Some(alarm) = status.alarm.take_if(|alarm| status.gap.is_none() && *alarm <= now)
             {
                 (status.time, status.held) = (alarm, Some(stop));
@@ -236,7 +233,7 @@ impl Replay {
     /// every page with all rights.
     pub fn cpu(&self) -> &Cpu {
         match &self.source {
-            Source::Original(original) => original.replayer.cpu(),
+            Source::Original(original) => original.cpu(),
             Source::Excerpt(player) => &player.cpu,
         }
     }
@@ -244,7 +241,7 @@ impl Replay {
     /// The processor, for guards, evictions and restoring RAM.
     pub fn cpu_mut(&mut self) -> &mut Cpu {
         match &mut self.source {
-            Source::Original(original) => original.replayer.cpu_mut(),
+            Source::Original(original) => original.cpu_mut(),
             Source::Excerpt(player) => &mut player.cpu,
         }
     }
@@ -252,6 +249,11 @@ impl Replay {
     /// The instructions since the replay was opened.
     pub fn count(&self) -> u64 {
         self.cpu().count()
+    }
+
+    /// Where the replay is in its recording.
+    pub fn position(&self) -> Position {
+        self.source.now().position
     }
 
     /// The guest's time in nanoseconds. It moves only at kernel entries, returns, inputs, outputs,
@@ -262,10 +264,10 @@ impl Replay {
 }
 
 impl Source {
-    fn time(&self) -> u64 {
+    fn now(&self) -> Timestamp {
         match self {
-            Self::Original(original) => original.replayer.time(),
-            Self::Excerpt(player) => player.time(),
+            Self::Original(original) => original.now(),
+            Self::Excerpt(player) => player.now(),
         }
     }
 }

@@ -1,7 +1,8 @@
 //! Going back to an earlier stop.
 
-use super::{Replay, Source, Status, original};
+use super::{Replay, Source, Status};
 use crate::excerpt;
+use crate::original::SavedTracked;
 
 /// Everything about a replay but its RAM and its breakpoints.
 pub struct Saved {
@@ -10,7 +11,7 @@ pub struct Saved {
 }
 
 enum SavedSource {
-    Original(Box<(crate::original::Saved, original::Progress)>),
+    Original(Box<SavedTracked>),
     Excerpt(Box<excerpt::Saved>),
 }
 

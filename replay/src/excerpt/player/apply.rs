@@ -5,13 +5,13 @@ use std::sync::Arc;
 use relog_cpu::{Exit, PhysAddr, Registers, Source};
 use relog_recording::Level;
 
-use super::{Due, Player, Progress};
+use super::{Due, Instant, Player, Progress};
 use crate::excerpt::inject::Injector;
 use crate::excerpt::{Edit, Record, user_system};
 use crate::registers::Delta;
 use crate::replay::scene::{ReplayState, Watcher};
 use crate::thread_table::Parked;
-use crate::{Error, Instant, Output, Result, Stop, Stream};
+use crate::{Error, Output, Result, Stop, Stream};
 
 /// More instructions than can lie between two records, so that a damaged count cannot spin for ever.
 const LONGEST_ADVANCE: u64 = 1 << 40;

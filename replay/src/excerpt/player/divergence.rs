@@ -5,9 +5,10 @@ use relog_introspect::Process;
 use relog_recording::Level;
 
 use super::Player;
+use crate::divergence::difference_in;
 use crate::excerpt::{Check, FIRST_DATA_FRAME, MemorySum, tables};
 use crate::replay::scene::ReplayState;
-use crate::{Divergence, Error, Instant, Result};
+use crate::{Divergence, Error, Result};
 
 impl Player {
     pub(super) fn check(&mut self, recorded: &Check, scene: &ReplayState) -> Result<()> {
@@ -21,8 +22,7 @@ impl Player {
             parts.extend(self.differing_pages(&expected));
         }
         if !parts.is_empty() {
-            let difference = format!("there is a difference in {}", parts.join(", "));
-            return Err(self.diverged(scene, difference));
+            return Err(self.diverged(scene, difference_in(&parts)));
         }
         self.progress.matched = self.progress.target;
         Ok(())
@@ -64,14 +64,14 @@ impl Player {
             Exit::Read(_) => "a read from outside".into(),
             _ => "a trap".to_string(),
         };
-        let rip = self.cpu.registers().rip;
-        self.diverged(scene, format!("{what} at {rip:#x} is not in the recording"))
+        self.diverged(scene, format!("{what} is not in the recording"))
     }
 
     pub(super) fn diverged(&self, scene: &ReplayState, difference: String) -> Error {
         Error::Diverged(Box::new(Divergence {
-            matched: self.progress.matched,
-            failed: Instant { count: self.cpu.count(), time: self.progress.time },
+            matched: self.progress.matched.into(),
+            failed: self.now(),
+            rip: self.cpu.registers().rip,
             difference,
             process: scene.threads.table().last_running().map(Process::label),
         }))

@@ -14,10 +14,25 @@ use super::inject::Address;
 use super::tables::Tables;
 use super::{FIRST_DATA_FRAME, MemorySum, Record, Start};
 use crate::replay::scene::{Pace, Plain, ReplayState, Watcher, Watching};
-use crate::{Error, Instant, Result, Stop};
+use crate::{Error, Position, Result, Stop, Timestamp};
 
 /// A longer run of injections is reported in parts.
 const CHANGES_AT_ONCE: usize = 1 << 16;
+
+/// An instant of an excerpt, in the units that its records advance by.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Instant {
+    /// The instructions since its start.
+    pub count: u64,
+    /// The guest's time.
+    pub time: u64,
+}
+
+impl From<Instant> for Timestamp {
+    fn from(Instant { count, time }: Instant) -> Self {
+        Self { position: Position::from_count(count), time }
+    }
+}
 
 pub struct Player {
     pub cpu: Cpu,
@@ -106,8 +121,9 @@ impl Player {
         }
     }
 
-    pub fn time(&self) -> u64 {
-        self.progress.time
+    /// The position, and the time as of the last stop that told it.
+    pub fn now(&self) -> Timestamp {
+        Instant { count: self.cpu.count(), time: self.progress.time }.into()
     }
 
     pub fn page_tables(&self, space: SpaceId) -> Option<PhysAddr> {

@@ -36,7 +36,7 @@ fn assert_reported(mut replay: Replay, at: PhysAddr, page: &str) {
 
 #[test]
 fn an_original_names_the_process() {
-    assert_reported(in_cold_heap(&RECORDING.path), UNUSED, "other values in");
+    assert_reported(in_cold_heap(&RECORDING.path), UNUSED, "difference in");
 }
 
 #[test]

@@ -1,0 +1,193 @@
+//! The replay of an original recording, with its processes followed from outside.
+
+use std::collections::VecDeque;
+
+use relog_cpu::{Cpu, Trap, VirtAddr};
+use relog_introspect::{Process, ProcessEvent, Profile, Tracker};
+use relog_recording::Reader;
+
+use super::{Player, SavedPlayer};
+use crate::registers::floating_point;
+use crate::replay::scene::{Pace, ReplayState, Watcher, Watching};
+use crate::thread_table::{Parked, ThreadTable};
+use crate::{Error, Position, Result, Stop, Timestamp};
+
+/// A [`Player`], and a tracker that learns of processes at breakpoints in the kernel: its hooks.
+pub(crate) struct TrackedPlayer {
+    player: Player,
+    recording: Reader,
+    /// The caller's breakpoints, as opposed to the tracker's.
+    breakpoints: Vec<VirtAddr>,
+    hooks: Vec<VirtAddr>,
+    tracking: Tracking,
+}
+
+/// A tracked player without its RAM and breakpoints.
+pub(crate) struct SavedTracked {
+    player: SavedPlayer,
+    tracking: Tracking,
+}
+
+#[derive(Clone, Default)]
+struct Tracking {
+    tracker: Option<Tracker>,
+    /// The count at which the tracker last saw one of its breakpoints.
+    hooked: Option<u64>,
+    /// Stops at the present count that are yet to be reported.
+    queue: VecDeque<Stop>,
+}
+
+impl TrackedPlayer {
+    pub fn open(recording: &Reader, from: u64) -> Result<Self> {
+        let player = Player::open(recording, from)?;
+        let (breakpoints, hooks, tracking) = Default::default();
+        Ok(Self { player, recording: recording.clone(), breakpoints, hooks, tracking })
+    }
+
+    pub fn cpu(&self) -> &Cpu {
+        &self.player.vm.cpu
+    }
+
+    pub fn cpu_mut(&mut self) -> &mut Cpu {
+        &mut self.player.vm.cpu
+    }
+
+    /// The position, and the time on the machine's clock.
+    pub fn now(&self) -> Timestamp {
+        super::timestamp(&self.player.vm)
+    }
+
+    /// Finds the processes that exist, and follows them from now on if the kernel allows it.
+    pub fn follow_processes(&mut self, threads: &mut ThreadTable) {
+        let Some(tracker) = self.find_processes(threads, false) else { return };
+        let ram = self.cpu().ram();
+        let table = threads.table().clone();
+        for process in table.processes() {
+            for &thread in &process.threads {
+                if let Some(registers) = tracker.saved_registers(ram, process.id, thread) {
+                    threads.park(thread, Parked { registers, hidden: floating_point() });
+                }
+            }
+        }
+        self.hooks = tracker.breakpoints().collect();
+        self.tracking.tracker = Some(tracker);
+        self.set_breakpoints(Vec::new());
+    }
+
+    fn find_processes(&self, threads: &mut ThreadTable, even_in_kernel: bool) -> Option<Tracker> {
+        let profile = Profile::decode(&self.recording.header().kernel_profile).ok()?;
+        let (cpu, mut tracker, mut events) = (self.cpu(), Tracker::new(profile), vec![]);
+        tracker.start(cpu.ram(), &mut events);
+        if even_in_kernel || cpu.system().is_user() {
+            tracker.user_return(cpu.ram(), cpu.registers(), &mut events);
+        }
+        events.iter().for_each(|event| threads.apply(self.now().time, event));
+        Some(tracker)
+    }
+
+    pub fn tracker(&self) -> Option<&Tracker> {
+        self.tracking.tracker.as_ref()
+    }
+
+    pub fn set_breakpoints(&mut self, breakpoints: Vec<VirtAddr>) {
+        self.player.vm.cpu.set_breakpoints(breakpoints.iter().chain(&self.hooks).copied());
+        self.breakpoints = breakpoints;
+    }
+
+    pub fn save(&self) -> SavedTracked {
+        SavedTracked { player: self.player.save(), tracking: self.tracking.clone() }
+    }
+
+    pub fn restore(&mut self, saved: &SavedTracked) {
+        self.player.restore(&saved.player);
+        self.tracking.clone_from(&saved.tracking);
+    }
+
+    /// Like [`Player::next`], with the events of processes before the stop that revealed them.
+    pub fn next(
+        &mut self,
+        pace: Pace,
+        until: Option<Position>,
+        scene: &mut ReplayState,
+        watcher: &mut impl Watcher,
+    ) -> Result<Stop> {
+        loop {
+            if pace.step && self.tracking.queue.is_empty() {
+                self.run_hook();
+            }
+            if let Some(stop) = self.tracking.queue.pop_front() {
+                return Ok(stop);
+            }
+            let injected = Some(&mut scene.injected);
+            let observer = &mut Watching { watcher, known: &scene.known, injected };
+            let stop = self.player.next(pace, until, observer);
+            let stop = stop.map_err(|error| self.name_process(error, &scene.threads))?;
+            self.tell_tracker(&stop);
+            if !self.is_only_hook(&stop) {
+                self.tracking.queue.push_back(stop);
+            } else if !scene.injected.is_empty() {
+                // Whatever a device wrote is reported before another instruction runs.
+                self.tracking.queue.push_back(Stop::Input);
+            }
+        }
+    }
+
+    fn tell_tracker(&mut self, stop: &Stop) {
+        match stop {
+            Stop::Breakpoint => self.run_hook(),
+            Stop::Entering(Trap::Syscall) => {
+                self.track(|tracker, cpu, _| tracker.system_call(cpu.registers()));
+            }
+            Stop::Returned => self.track(|tracker, cpu, events| {
+                tracker.user_return(cpu.ram(), cpu.registers(), events);
+            }),
+            _ => {}
+        }
+    }
+
+    /// Whether `stop` is for a breakpoint that the caller did not set.
+    fn is_only_hook(&self, stop: &Stop) -> bool {
+        let rip = VirtAddr(self.cpu().registers().rip);
+        matches!(stop, Stop::Breakpoint)
+            && self.hooks.contains(&rip)
+            && !self.breakpoints.contains(&rip)
+    }
+
+    /// Shows the tracker the next instruction, once, if it has a breakpoint there.
+    fn run_hook(&mut self) {
+        let (cpu, count) = (self.cpu(), self.cpu().count());
+        let at_hook =
+            self.hooks.contains(&VirtAddr(cpu.registers().rip)) && !cpu.system().is_user();
+        if at_hook && self.tracking.hooked != Some(count) {
+            self.tracking.hooked = Some(count);
+            self.track(|tracker, cpu, events| {
+                tracker.breakpoint(cpu.ram(), cpu.registers(), events);
+            });
+        }
+    }
+
+    fn track(&mut self, tell: impl FnOnce(&mut Tracker, &Cpu, &mut Vec<ProcessEvent>)) {
+        if let Some(tracker) = &mut self.tracking.tracker {
+            let mut events = Vec::new();
+            tell(tracker, &self.player.vm.cpu, &mut events);
+            self.tracking.queue.extend(events.into_iter().map(Stop::Process));
+        }
+    }
+
+    /// Names the process, which costs nothing until the replay has failed.
+    fn name_process(&self, error: Error, followed: &ThreadTable) -> Error {
+        let Error::Diverged(mut divergence) = error else { return error };
+        let (cpu, mut threads) = (self.cpu(), ThreadTable::default());
+        let tracker = self.find_processes(&mut threads, true);
+        // The kernel idles, and runs its own threads, on the page tables of the last process.
+        let lent_page_tables = || {
+            let (tracker, in_use) = (tracker?, Some(cpu.system().page_tables()));
+            let mut processes = threads.table().processes().iter();
+            processes.find(|process| tracker.page_tables(cpu.ram(), process.id) == in_use)
+        };
+        let process = threads.table().last_running().or_else(lent_page_tables);
+        let process = process.or(followed.table().last_running());
+        divergence.process = process.map(Process::label);
+        Error::Diverged(divergence)
+    }
+}
