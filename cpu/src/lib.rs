@@ -19,9 +19,11 @@
 
 mod address;
 pub mod bits;
+mod code;
 mod coverage;
 mod cpu;
 mod dispatch;
+mod dma;
 mod error;
 mod exit;
 mod fpu;
@@ -41,15 +43,17 @@ mod translate;
 pub use address::{Frame, PAGE_SIZE, Page, PhysAddr, VirtAddr};
 pub use coverage::PageBits;
 pub use cpu::Cpu;
+pub use dma::{DeviceRam, DmaMemory, DmaRegion};
 pub use error::Error;
 pub use exit::{Exception, Exit, Shutdown, Source, Target, Trap};
 pub use fpu::XsaveArea;
 pub use memory::{
-    Bucket, DirtySet, GuestRam, Loan, PageHashBuckets, Revocation, Translation, page_fingerprint,
+    Bucket, Contents, DirtySet, GuestRam, Loan, PageHashBuckets, Revocation, Translation,
+    page_fingerprint,
 };
 pub use observer::{Access, AccessKind, Accessor, Observer, Unobserved, Verdict};
 pub use profile::{Profile, host_model, host_vendor};
-pub use ram::Ram;
+pub use ram::{PinnedRam, Ram};
 pub use register_set::RegisterSet;
 pub use sought::LandmarkFilter;
 pub use state::{Registers, State, System, Table, X87, gpr};

@@ -1,59 +1,108 @@
-//! Anonymous host memory that costs nothing until it is touched.
+//! Host memory that costs nothing until it is touched.
 
 use crate::{Error, PAGE_SIZE};
 use bytemuck::Pod;
 use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::NonNull;
+use std::sync::Arc;
 
-const HUGE_PAGE: usize = 2 << 20;
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
 const MARGINS: usize = HUGE_PAGE + PAGE_SIZE;
 
-/// A zeroed slice in a mapping of its own, aligned for huge pages and between two guard pages.
-pub(crate) struct Mapping<T> {
+/// A range of host addresses, aligned for huge pages and between two guard pages.
+pub(crate) struct Reservation {
     outer: NonNull<libc::c_void>,
+    start: NonNull<u8>,
+    bytes: usize,
+}
+
+// SAFETY: it only owns addresses, and reads or writes nothing there.
+unsafe impl Send for Reservation {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Reservation {}
+
+impl Reservation {
+    /// Maps `file`, or else zeroed memory of this process's own.
+    pub(crate) fn new(
+        bytes: usize,
+        protection: i32,
+        file: Option<BorrowedFd>,
+    ) -> Result<Self, Error> {
+        const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        let bytes = bytes.next_multiple_of(PAGE_SIZE);
+        let failed = || Error::HostMemory { bytes, source: std::io::Error::last_os_error() };
+        // SAFETY: a new anonymous mapping aliases nothing.
+        let outer = unsafe {
+            libc::mmap(std::ptr::null_mut(), bytes + MARGINS, libc::PROT_NONE, ANONYMOUS, -1, 0)
+        };
+        let outer = NonNull::new(outer).filter(|_| outer != libc::MAP_FAILED).ok_or_else(failed)?;
+        let skipped =
+            (outer.addr().get() + PAGE_SIZE).next_multiple_of(HUGE_PAGE) - outer.addr().get();
+        // SAFETY: the margins leave room for this.
+        let reserved = Self { outer, start: unsafe { outer.byte_add(skipped) }.cast(), bytes };
+
+        let (flags, file) =
+            file.map_or((ANONYMOUS, -1), |file| (libc::MAP_SHARED, file.as_raw_fd()));
+        // SAFETY: this replaces only addresses that were reserved above.
+        let inner = unsafe {
+            libc::mmap(reserved.start().cast(), bytes, protection, flags | libc::MAP_FIXED, file, 0)
+        };
+        if inner == libc::MAP_FAILED { Err(failed()) } else { Ok(reserved) }
+    }
+
+    pub(crate) fn start(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    pub(crate) fn contains(&self, host: u64) -> bool {
+        host.wrapping_sub(self.start() as u64) < self.bytes as u64
+    }
+
+    /// Turns the huge page at `offset` into one at once, where the host can.
+    pub(crate) fn collapse(&self, offset: usize) {
+        assert!(offset + HUGE_PAGE <= self.bytes);
+        // SAFETY: the advice covers part of this mapping and does not change its contents.
+        unsafe { libc::madvise(self.start().add(offset).cast(), HUGE_PAGE, libc::MADV_COLLAPSE) };
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `new` reserved, and whoever points into it owns `self`.
+        unsafe { libc::munmap(self.outer.as_ptr(), self.bytes + MARGINS) };
+    }
+}
+
+/// A zeroed slice in a [`Reservation`] of its own.
+pub(crate) struct Mapping<T> {
+    reservation: Arc<Reservation>,
     start: NonNull<T>,
     length: usize,
 }
 
-// SAFETY: the mapping is owned, like a `Box<[T]>`.
+// SAFETY: the contents are owned, like those of a `Box<[T]>`.
 unsafe impl<T: Send> Send for Mapping<T> {}
 // SAFETY: as for `Send`.
 unsafe impl<T: Sync> Sync for Mapping<T> {}
 
 impl<T: Pod> Mapping<T> {
     pub(crate) fn new(length: usize) -> Result<Self, Error> {
-        Self::with_protection(length, libc::PROT_READ | libc::PROT_WRITE)
+        Self::backed_by(length, None)
     }
 
-    pub(crate) fn executable(length: usize) -> Result<Self, Error> {
-        Self::with_protection(length, libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC)
-    }
-
-    fn with_protection(length: usize, protection: i32) -> Result<Self, Error> {
-        let bytes = Self::bytes(length);
-        let failed = || Error::HostMemory { bytes, source: std::io::Error::last_os_error() };
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-        // SAFETY: a new anonymous mapping aliases nothing.
-        let outer = unsafe {
-            libc::mmap(std::ptr::null_mut(), bytes + MARGINS, libc::PROT_NONE, flags, -1, 0)
-        };
-        let outer = NonNull::new(outer).filter(|_| outer != libc::MAP_FAILED).ok_or_else(failed)?;
-        let skipped =
-            (outer.addr().get() + PAGE_SIZE).next_multiple_of(HUGE_PAGE) - outer.addr().get();
-        // SAFETY: the margins leave room for this.
-        let mapping = Self { outer, start: unsafe { outer.byte_add(skipped) }.cast(), length };
-        // SAFETY: the range lies inside the new mapping.
-        match unsafe { libc::mprotect(mapping.start.as_ptr().cast(), bytes, protection) } {
-            0 => Ok(mapping),
-            _ => Err(failed()),
-        }
+    /// The contents of a file, which nothing else may write.
+    pub(crate) fn backed_by(length: usize, file: Option<BorrowedFd>) -> Result<Self, Error> {
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        let reservation = Arc::new(Reservation::new(length * size_of::<T>(), protection, file)?);
+        Ok(Self { start: reservation.start.cast(), reservation, length })
     }
 
     /// Asks for huge pages, which spare the host's TLB.
     pub(crate) fn prefer_huge_pages(&self) {
         // SAFETY: the advice covers this mapping alone and does not change its contents.
         unsafe {
-            libc::madvise(self.start.as_ptr().cast(), Self::bytes(self.length), libc::MADV_HUGEPAGE)
+            libc::madvise(self.pointer().cast(), self.reservation.bytes, libc::MADV_HUGEPAGE)
         };
     }
 
@@ -61,11 +110,10 @@ impl<T: Pod> Mapping<T> {
     pub(crate) fn pointer(&self) -> *mut T {
         self.start.as_ptr()
     }
-}
 
-impl<T> Mapping<T> {
-    fn bytes(length: usize) -> usize {
-        (length * size_of::<T>()).next_multiple_of(PAGE_SIZE)
+    /// What keeps the memory mapped.
+    pub(crate) fn reservation(&self) -> Arc<Reservation> {
+        self.reservation.clone()
     }
 }
 
@@ -81,13 +129,6 @@ impl<T> DerefMut for Mapping<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: as in `deref`, and `self` is borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.length) }
-    }
-}
-
-impl<T> Drop for Mapping<T> {
-    fn drop(&mut self) {
-        // SAFETY: this is the range that `with_protection` mapped, and no borrow of it is left.
-        unsafe { libc::munmap(self.outer.as_ptr(), Self::bytes(self.length) + MARGINS) };
     }
 }
 

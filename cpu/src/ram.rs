@@ -1,9 +1,10 @@
 //! The guest's RAM.
 
-use crate::mapping::Mapping;
-use crate::{Error, Frame, PAGE_SIZE, Page, PhysAddr};
+use crate::mapping::{Mapping, Reservation};
+use crate::{DmaMemory, Error, Frame, PAGE_SIZE, Page, PhysAddr};
 use std::ops::Range;
-use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
+use std::sync::Arc;
+use vm_memory::{GuestAddress, GuestRegionMmap, MmapRegion};
 
 /// The physical addresses that are left to devices.
 const DEVICE_HOLE: Range<u64> = 3 << 30..4 << 30;
@@ -12,8 +13,8 @@ const DEVICE_HOLE: Range<u64> = 3 << 30..4 << 30;
 ///
 /// This view only reads. Writes go through [`GuestRam`](crate::GuestRam), which keeps the caches right.
 pub struct Ram {
-    // Declared before the mapping that it points into, so that it is dropped first.
-    regions: GuestMemoryMmap,
+    /// Points into `pages`, and touches nothing when it is dropped.
+    dma: DmaMemory,
     /// Spans the hole too, so that a physical address is an offset.
     pages: Mapping<Page>,
     size: u64,
@@ -34,7 +35,8 @@ impl Ram {
             let start = pages.pointer().cast::<u8>().wrapping_add(range.start.0 as usize);
             let (protection, flags) =
                 (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-            // SAFETY: the range lies inside `pages`, which outlives `regions`.
+            // SAFETY: the range lies inside `pages`, and the region is reached only by
+            // borrowing the `Ram` that owns both.
             let raw = unsafe {
                 MmapRegion::build_raw(
                     start,
@@ -46,8 +48,7 @@ impl Ram {
             GuestRegionMmap::new(raw.ok()?, GuestAddress(range.start.0))
         };
         let regions = Self::ranges_of(size).map(region).collect::<Option<_>>();
-        let regions = regions.and_then(|regions| GuestMemoryMmap::from_regions(regions).ok());
-        Ok(Self { regions: regions.ok_or(Error::RamSize(size))?, pages, size })
+        Ok(Self { dma: DmaMemory::new(regions.ok_or(Error::RamSize(size))?), pages, size })
     }
 
     fn ranges_of(size: u64) -> impl Iterator<Item = Range<PhysAddr>> {
@@ -109,14 +110,28 @@ impl Ram {
         Some(u64::from_le_bytes(*self.page(at.frame())?[at.offset()..].first_chunk()?))
     }
 
-    /// The same memory for rust-vmm's crates. Announce each write through it first, with
-    /// [`GuestRam::will_write`](crate::GuestRam::will_write), and keep no clone of it.
-    pub fn regions(&self) -> &GuestMemoryMmap {
-        &self.regions
+    /// Only [`DeviceRam`](crate::DeviceRam) may pass this on.
+    pub(crate) fn dma(&self) -> &DmaMemory {
+        &self.dma
+    }
+
+    /// Keeps the host's memory in place for another engine, even if the RAM is dropped.
+    pub fn pin(&self) -> PinnedRam {
+        PinnedRam(self.pages.reservation())
     }
 
     /// Where the host has physical address `at`.
     pub fn host_address(&self, at: PhysAddr) -> u64 {
         (self.pages.pointer() as u64).wrapping_add(at.0)
+    }
+}
+
+/// Keeps the host's memory behind a [`Ram`] mapped. It gives no access to it.
+pub struct PinnedRam(Arc<Reservation>);
+
+impl PinnedRam {
+    /// Whether this is the memory of `ram`.
+    pub fn is(&self, ram: &Ram) -> bool {
+        self.0.contains(ram.host_address(PhysAddr(0)))
     }
 }

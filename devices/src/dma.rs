@@ -1,16 +1,25 @@
 //! The devices' way to guest RAM.
 
-use relog_cpu::PhysAddr;
+use relog_cpu::{DeviceRam, DmaMemory, PhysAddr};
 use serde::{Deserialize, Serialize};
-use vm_memory::GuestMemoryMmap;
 
 /// Guest RAM, lent to the board for the length of one call.
 pub trait Dma {
     /// The memory itself.
-    fn memory(&self) -> &GuestMemoryMmap;
+    fn memory(&self) -> &DmaMemory;
 
     /// Called before every write, with a range that is not empty and lies within RAM.
     fn will_write(&mut self, at: PhysAddr, length: u64);
+}
+
+impl Dma for DeviceRam<'_> {
+    fn memory(&self) -> &DmaMemory {
+        DeviceRam::memory(self)
+    }
+
+    fn will_write(&mut self, at: PhysAddr, length: u64) {
+        DeviceRam::will_write(self, at, length);
+    }
 }
 
 /// A run of bytes in guest RAM.

@@ -7,12 +7,12 @@ use std::sync::{LazyLock, Mutex};
 
 use libfuzzer_sys::fuzz_target;
 use memchr::memmem;
-use relog_cpu::PhysAddr;
+use relog_cpu::{DmaMemory, PhysAddr};
 use relog_devices::{BoardConfig, Dma};
 use relog_images::{Cache, Kernel};
 use relog_introspect::{Profile, Symbols, describe};
 use relog_vmm::boot::{self, BootImage};
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
+use vm_memory::{GuestAddress, GuestMemoryBackend};
 
 const BTF_MAGIC: &[u8] = b"\x9f\xeb\x01\x00\x18\x00\x00\x00";
 const DIGIT_TOKENS: &[u8] = b"0\x001\x002\x003\x004\x005\x006\x007\x008\x009\x00";
@@ -37,10 +37,10 @@ static KERNEL: LazyLock<Mutex<Victim>> = LazyLock::new(|| {
     Mutex::new((image, parts))
 });
 
-struct CheckedRam(GuestMemoryMmap);
+struct CheckedRam(DmaMemory);
 
 impl Dma for CheckedRam {
-    fn memory(&self) -> &GuestMemoryMmap {
+    fn memory(&self) -> &DmaMemory {
         &self.0
     }
 
@@ -64,7 +64,7 @@ fuzz_target!(|edits: Vec<(u8, u32, [u8; 4])>| {
     _ = Symbols::decode(&description.symbols);
     if undo.iter().any(|&(at, _)| parts[0].contains(&at)) {
         let boot = BootImage { kernel: image, initrd: &[], cmdline: "" };
-        let ram = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), 128 << 20)]).unwrap();
+        let ram = DmaMemory::from_ranges(&[(GuestAddress(0), 128 << 20)]).unwrap();
         _ = boot::load(&boot, &BoardConfig::default(), &mut CheckedRam(ram));
     }
 

@@ -11,7 +11,7 @@ pub mod log;
 mod vm;
 
 pub use chaos::Chaos;
-pub use vm::{Lent, Vm};
+pub use vm::Vm;
 
 /// Why a machine cannot be made from a saved state.
 #[derive(Debug, thiserror::Error)]

@@ -4,9 +4,8 @@
 //! nanosecond for each tick, and a little more for each read of it. User code takes no time.
 //! Corrections in the log keep it near the host's clock, and timers follow from it.
 
-use relog_cpu::{Cpu, Exit, GuestRam, Observer, PhysAddr, Shutdown, Source, Target, Trap};
-use relog_devices::{Board, Dma};
-use vm_memory::GuestMemoryMmap;
+use relog_cpu::{Cpu, Exit, Observer, Shutdown, Source, Target, Trap};
+use relog_devices::Board;
 
 use crate::Error;
 use crate::chaos::Chaos;
@@ -26,19 +25,6 @@ pub struct Vm {
     clock_offset: u64,
     /// The processor's count at the last tick, while it is in user mode.
     pub burst_start: u64,
-}
-
-/// RAM, as the devices borrow it.
-pub struct Lent<'a>(pub &'a mut GuestRam, pub &'a mut dyn Observer);
-
-impl Dma for Lent<'_> {
-    fn memory(&self) -> &GuestMemoryMmap {
-        self.0.ram().regions()
-    }
-
-    fn will_write(&mut self, at: PhysAddr, length: u64) {
-        self.0.will_write(at, length, self.1);
-    }
 }
 
 impl Vm {
@@ -120,7 +106,7 @@ impl Vm {
             Action::Clock(steps) => self.pass(steps.wrapping_mul(CLOCK_STEP * QUARTERS)),
             Action::Input(input) => {
                 let now = self.time();
-                self.board.input(input, now, &mut Lent(self.cpu.memory_mut(), observer));
+                self.board.input(input, now, &mut self.cpu.memory_mut().lend_to_devices(observer));
             }
             Action::Random(_) | Action::Check(_) => {}
         }
@@ -208,7 +194,7 @@ impl Vm {
 
     fn write(&mut self, target: Target, value: u64, observer: &mut dyn Observer) {
         let now = self.time();
-        self.board.write(target, value, now, &mut Lent(self.cpu.memory_mut(), observer));
+        self.board.write(target, value, now, &mut self.cpu.memory_mut().lend_to_devices(observer));
         if self.is_user() {
             self.tick();
         }

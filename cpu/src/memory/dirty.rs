@@ -9,6 +9,15 @@ use twox_hash::XxHash3_64;
 #[derive(Debug)]
 pub struct DirtySet(Arc<usize>);
 
+/// What a frame holds, against when it was last hashed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contents {
+    /// The same bytes.
+    Same,
+    /// Other bytes.
+    Changed,
+}
+
 /// For each set that can be handed out, its handle while that lives.
 pub(super) type Owners = [Weak<usize>; FINGERPRINT];
 
@@ -89,7 +98,7 @@ impl GuestRam {
         frames.sort_unstable();
         // Hashing a frame that keeps changing costs less than seeing its next write.
         frames.retain(|&frame| {
-            let changed = self.rehash(frame);
+            let changed = self.rehash(frame) == Contents::Changed;
             let streak = &mut self.frames[frame.0 as usize].streak;
             *streak = if changed { streak.saturating_add(1) } else { 0 };
             let hot = *streak >= HOT_STREAK;
@@ -107,12 +116,12 @@ impl GuestRam {
         &self.sketch
     }
 
-    /// Brings one frame's share of the fingerprint up to date, and says whether it changed.
-    pub(super) fn rehash(&mut self, frame: Frame) -> bool {
+    /// Brings one frame's share of the fingerprint up to date.
+    pub(super) fn rehash(&mut self, frame: Frame) -> Contents {
         let new = self.ram.page(frame).map_or(0, |page| page_fingerprint(frame, page));
         let old = std::mem::replace(&mut self.frames[frame.0 as usize].hash, new);
         self.fingerprint = self.fingerprint.wrapping_sub(old).wrapping_add(new);
         self.sketch.update(frame, new.wrapping_sub(old));
-        new != old
+        if new == old { Contents::Same } else { Contents::Changed }
     }
 }

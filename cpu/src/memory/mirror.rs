@@ -6,7 +6,7 @@
 
 use super::tlb::{Group, SPACES};
 use super::walk::Path;
-use super::{GuestRam, watch};
+use super::{Contents, GuestRam, watch};
 use crate::bits::pte;
 use crate::{Frame, VirtAddr};
 
@@ -98,7 +98,7 @@ impl GuestRam {
     }
 
     /// Lets the other engine write a frame until it is revoked. Its writes are not seen: use
-    /// [`Self::settle`] or [`Self::mark_dirty`] before the next fingerprint or checkpoint.
+    /// [`Self::find_unseen_writes`] or [`Self::mark_dirty`] before the next fingerprint or checkpoint.
     pub fn lend_for_writing(&mut self, frame: Frame) {
         self.frames[frame.0 as usize].watch |= watch::LENT_FOR_WRITING;
     }
@@ -108,14 +108,13 @@ impl GuestRam {
         self.watch(frame, watch::LENT_FOR_EXECUTING);
     }
 
-    /// Takes account of the other engine's writes to a frame, and says whether it has changed
-    /// since it was last hashed.
-    pub fn settle(&mut self, frame: Frame) -> bool {
-        let changed = self.rehash(frame);
-        if changed {
+    /// Hashes a frame again, to find out whether the other engine has written it.
+    pub fn find_unseen_writes(&mut self, frame: Frame) -> Contents {
+        let contents = self.rehash(frame);
+        if contents == Contents::Changed {
             self.mark_hashed_dirty(frame);
         }
-        changed
+        contents
     }
 
     /// The revocations since the last call, in order.

@@ -16,7 +16,7 @@ mod walk;
 
 pub(crate) use access::{Need, Reach};
 pub(crate) use code::{Blocks, CodeId};
-pub use dirty::{DirtySet, page_fingerprint};
+pub use dirty::{Contents, DirtySet, page_fingerprint};
 pub use mirror::{Loan, Revocation};
 pub(crate) use set::{HOLED, column};
 pub use sketch::{Bucket, PageHashBuckets};
@@ -121,8 +121,13 @@ impl GuestRam {
         Some(&mut self.ram.page_mut(at.frame())?[at.offset()..][..length])
     }
 
-    /// Announces a device's write through [`Ram::regions`]. It stops where RAM ends.
-    pub fn will_write(&mut self, at: PhysAddr, length: u64, observer: &mut dyn Observer) {
+    /// Prepares for a device's write. It stops where RAM ends.
+    pub(crate) fn before_device_write(
+        &mut self,
+        at: PhysAddr,
+        length: u64,
+        observer: &mut dyn Observer,
+    ) {
         for (phys, range) in at.pieces(length as usize) {
             if !self.ram.contains(phys.frame()) {
                 break;

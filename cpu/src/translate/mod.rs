@@ -18,7 +18,7 @@ mod routines;
 
 pub(crate) use decode::{MAX_BLOCK, MAX_LENGTH, decode_at, reads_flags_only};
 
-use crate::mapping::Mapping;
+use crate::code::CodeBuffer;
 use crate::memory::{Blocks, Need};
 use crate::native::Slots;
 use crate::{Error, LandmarkFilter, PAGE_SIZE, Profile, Ram, RegisterSet, VirtAddr};
@@ -94,7 +94,7 @@ pub(crate) struct Translated {
 /// The translator and the code that it has written.
 pub(crate) struct Translator {
     profile: Profile,
-    buffer: Mapping<u8>,
+    buffer: CodeBuffer,
     /// The usual paths, and the ways out of them.
     hot: Assembler,
     cold: Assembler,
@@ -119,7 +119,7 @@ impl Translator {
     pub(crate) fn new(profile: Profile) -> Result<Self, Error> {
         let mut translator = Self {
             profile,
-            buffer: Mapping::executable(HOT_SIZE + COLD_SIZE)?,
+            buffer: CodeBuffer::new(HOT_SIZE + COLD_SIZE)?,
             hot: Assembler::default(),
             cold: Assembler::default(),
             checks: ByOffset::default(),
@@ -133,7 +133,7 @@ impl Translator {
             encoder: Encoder::new(64),
             info: InstructionInfoFactory::new(),
         };
-        translator.buffer.prefer_huge_pages();
+
         if crate::host_vendor() == "AuthenticAMD" {
             translator.swap_check_form();
         }
@@ -204,7 +204,7 @@ impl Translator {
 
     fn commit(&mut self) {
         for part in [&mut self.hot, &mut self.cold] {
-            self.buffer[part.origin as usize..][..part.bytes.len()].copy_from_slice(&part.bytes);
+            self.buffer.write(part.origin, &part.bytes);
             part.origin = part.here();
             part.bytes.clear();
         }
@@ -213,9 +213,7 @@ impl Translator {
     /// Points a branch at a block.
     pub(crate) fn link(&mut self, number: u64, block: u32) {
         let Link { end, guess } = self.links[number as usize];
-        let mut patch = |end: u32, value: u32| {
-            self.buffer[end as usize - 4..][..4].copy_from_slice(&value.to_le_bytes())
-        };
+        let mut patch = |end: u32, value: u32| self.buffer.write(end - 4, &value.to_le_bytes());
         patch(end, block.wrapping_sub(end));
         if let Some((end, expected)) = guess {
             patch(end, (expected as u32).wrapping_sub(block));
@@ -227,7 +225,7 @@ impl Translator {
         let Link { end, guess } = self.links[number as usize];
         let last = guess.is_none()
             && end == self.hot.origin
-            && self.buffer[end as usize - 5] == asm::JUMP
+            && self.buffer.bytes()[end as usize - 5] == asm::JUMP
             && !self.is_full();
         if last {
             self.hot.origin -= 5;
@@ -237,8 +235,7 @@ impl Translator {
 
     /// The host addresses of the code buffer.
     pub(crate) fn bounds(&self) -> std::ops::Range<usize> {
-        let start = self.buffer.pointer() as usize;
-        start..start + self.buffer.len()
+        self.buffer.bounds()
     }
 
     /// The TLB check that ends at a host address.

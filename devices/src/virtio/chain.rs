@@ -1,9 +1,9 @@
 //! A checked copy of one descriptor chain: the buffers of one request.
 
-use relog_cpu::PhysAddr;
+use relog_cpu::{DmaMemory, PhysAddr};
 use serde::{Deserialize, Serialize};
 use virtio_queue::DescriptorChain;
-use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 
 use super::Broken;
 use crate::{Dma, PhysRange};
@@ -78,7 +78,7 @@ pub(crate) struct Chain {
 
 impl Chain {
     /// Follows `descriptors` to their end. Fails unless they have one, and all lie within RAM.
-    pub fn collect(descriptors: DescriptorChain<&GuestMemoryMmap>) -> Result<Self, Broken> {
+    pub fn collect(descriptors: DescriptorChain<&DmaMemory>) -> Result<Self, Broken> {
         let memory = descriptors.memory();
         let mut chain = Self {
             head: descriptors.head_index(),
@@ -109,6 +109,6 @@ impl Chain {
     }
 }
 
-fn check_range(memory: &GuestMemoryMmap, at: GuestAddress, length: usize) -> Result<(), Broken> {
+fn check_range(memory: &DmaMemory, at: GuestAddress, length: usize) -> Result<(), Broken> {
     if length <= MAX_BYTES && memory.check_range(at, length) { Ok(()) } else { Err(Broken) }
 }

@@ -1,11 +1,11 @@
 //! A board with a little RAM and a minimal virtio driver. It checks every call against the
 //! contract of [`Dma`].
 
-use relog_cpu::{PhysAddr, Target};
+use relog_cpu::{DmaMemory, PhysAddr, Target};
 use relog_devices::{Board, BoardConfig, DiskConfig, Dma, Input, NetworkConfig, Output, layout};
 use virtio_bindings::virtio_mmio as register;
 use virtio_bindings::virtio_ring::{VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
-use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use vm_memory::{Bytes, GuestAddress};
 
 pub const RAM_SIZE: u64 = 0x1_0000;
 /// The rings lie below this address, and buffers above.
@@ -29,7 +29,7 @@ const STATUS_NEEDS_RESET: u32 = 0x40;
 pub type Buffer = (u64, u32, bool);
 
 struct Ram {
-    memory: GuestMemoryMmap,
+    memory: DmaMemory,
     /// The contents before the current call, of the bytes that it has not announced.
     before: Vec<u8>,
     announced: Vec<bool>,
@@ -44,7 +44,7 @@ impl Ram {
 }
 
 impl Dma for Ram {
-    fn memory(&self) -> &GuestMemoryMmap {
+    fn memory(&self) -> &DmaMemory {
         &self.memory
     }
 
@@ -87,7 +87,7 @@ pub fn rings(slot: usize, queue: usize) -> [u64; 3] {
 impl Driver {
     /// A board on which every virtio device is set up with all its features.
     pub fn new() -> Self {
-        let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), RAM_SIZE as usize)]).unwrap();
+        let memory = DmaMemory::from_ranges(&[(GuestAddress(0), RAM_SIZE as usize)]).unwrap();
         let ram = Ram { memory, before: Vec::new(), announced: Vec::new() };
         let mut driver = Self { board: Board::new(&config()), ram, queues: Default::default() };
         (0..QUEUES.len()).for_each(|slot| driver.set_up(slot, u32::MAX));

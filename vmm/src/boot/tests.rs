@@ -1,15 +1,15 @@
 use linux_loader::elf::{EM_X86_64, ET_EXEC, Elf64_Ehdr, Elf64_Phdr, PT_LOAD};
-use vm_memory::GuestMemoryMmap;
+use relog_cpu::DmaMemory;
 
 use super::*;
 
 const CODE: &[u8] = b"\xf4\xeb\xfd";
 const ENTRY: u64 = 16 * MIB;
 
-struct TestRam(GuestMemoryMmap);
+struct TestRam(DmaMemory);
 
 impl Dma for TestRam {
-    fn memory(&self) -> &GuestMemoryMmap {
+    fn memory(&self) -> &DmaMemory {
         &self.0
     }
 
@@ -21,7 +21,7 @@ impl Dma for TestRam {
 fn ram(regions: &[(u64, u64)]) -> TestRam {
     let ranges: Vec<_> =
         regions.iter().map(|&(at, size)| (GuestAddress(at), size as usize)).collect();
-    TestRam(GuestMemoryMmap::from_ranges(&ranges).unwrap())
+    TestRam(DmaMemory::from_ranges(&ranges).unwrap())
 }
 
 fn tiny_kernel() -> Vec<u8> {

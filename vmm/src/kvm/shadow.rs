@@ -1,7 +1,7 @@
 //! Which of the guest's pages the sandbox maps, and with what rights.
 
 use relog_cpu::bits::{page_fault, pte};
-use relog_cpu::{Cpu, Frame, GuestRam, Loan, PAGE_SIZE, PhysAddr, Revocation, VirtAddr};
+use relog_cpu::{Contents, Cpu, Frame, GuestRam, Loan, PAGE_SIZE, PhysAddr, Revocation, VirtAddr};
 use rustc_hash::FxHashMap;
 
 use super::monitor::Monitor;
@@ -258,7 +258,10 @@ impl Shadow {
         let mut cold = Vec::new();
         for (&frame, writable) in &mut self.writable {
             if writable.holders.iter().any(|holder| ran[holder.0]) {
-                writable.unchanged = if memory.settle(frame) { 0 } else { writable.unchanged + 1 };
+                writable.unchanged = match memory.find_unseen_writes(frame) {
+                    Contents::Changed => 0,
+                    Contents::Same => writable.unchanged + 1,
+                };
                 cold.extend((writable.unchanged == COLD).then_some(frame));
             }
         }

@@ -23,8 +23,8 @@ use crate::kvm::Engine;
 use crate::log::{self, Saver, Writer};
 use alarm::Alarm;
 use native::Native;
+use relog_machine::Vm;
 use relog_machine::event::CLOCK_STEP;
-use relog_machine::{Lent, Vm};
 
 /// The translator looks at the outside world after this many instructions.
 const QUANTUM: u64 = 100_000;
@@ -79,7 +79,8 @@ impl Machine {
     pub fn boot(image: &BootImage, mut host: Host, accel: Accel) -> Result<Self, Error> {
         let config = host.board_config();
         let mut cpu = Cpu::new(Profile::host(), config.memory)?;
-        let state = boot::load(image, &config, &mut Lent(cpu.memory_mut(), &mut Unobserved))?;
+        let state =
+            boot::load(image, &config, &mut cpu.memory_mut().lend_to_devices(&mut Unobserved))?;
         cpu.set_state(state);
         let engine = match accel {
             Accel::Soft => None,

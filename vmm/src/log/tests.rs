@@ -198,14 +198,18 @@ fn a_frame_that_kvm_changes_back_after_it_was_copied_ahead_is_copied_again() {
     let mut cpu = Cpu::new(Profile::host(), 32 << 20).unwrap();
     let (memory, header) = (cpu.memory_mut(), Header::new(Level::Machine, Origin::Original));
     let mut writer = Writer::start(disk.clone(), &header, options(), memory, state(0)).unwrap();
-    let write_unseen = |memory: &GuestRam, byte: u8| {
-        memory.ram().regions().write_obj(byte, GuestAddress(0)).unwrap();
+    let write_unseen = |memory: &mut GuestRam, byte: u8| {
+        memory
+            .lend_to_devices(&mut relog_cpu::Unobserved)
+            .memory()
+            .write_obj(byte, GuestAddress(0))
+            .unwrap();
     };
     (0..5000).for_each(|frame| memory.mark_dirty(Frame(frame)));
     write_unseen(memory, 1);
     while !writer.copy_ahead(memory) {}
     write_unseen(memory, 0);
-    memory.settle(Frame(0));
+    memory.find_unseen_writes(Frame(0));
     writer.checkpoint(memory, state(1));
     writer.finish().unwrap();
     let checkpoint = Checkpoint::before(&disk.open(), 1).unwrap();

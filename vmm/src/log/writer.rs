@@ -163,7 +163,7 @@ impl Writer {
     }
 
     /// Takes a checkpoint, which must come right after [`end_batch`](Self::end_batch), with
-    /// every write of the other engine [settled](GuestRam::settle).
+    /// every write of the other engine [found](GuestRam::find_unseen_writes).
     pub fn checkpoint(&mut self, memory: &mut GuestRam, state: MachineState) {
         debug_assert_eq!(self.batch_bytes, 0, "checkpoints lie between batches");
         let started = Instant::now();
@@ -195,7 +195,7 @@ impl Writer {
         for frame in frames {
             // KVM's writes show only as a changed hash. If that were not the hash of this copy, the
             // frame could change back unseen.
-            memory.settle(frame);
+            memory.find_unseen_writes(frame);
             if let Some(page) = memory.ram().page(frame) {
                 pages.push((frame, *page));
             }

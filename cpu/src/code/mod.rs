@@ -1,0 +1,2 @@
+mod buffer;
+pub(crate) use buffer::CodeBuffer;
