@@ -1,43 +1,83 @@
 //! The one relogger: it watches a replay, and writes an excerpt of the instructions that it keeps.
 //!
-//! - `watch` sorts accesses into kept and foreign ones.
-//! - `ledger` knows what memory the output's player has, and `spaces` where its processes have it.
-//! - `events` writes the replay's stops, `gaps` the snapshot and the stitches, and `threads` the
-//!   injections of a process slice.
+//! # The idea
+//!
+//! The *player* is whatever will later replay the output. It has no devices, and for a process
+//! slice no kernel. The relogger keeps an account of what that player has at each point: its
+//! memory frame by frame, its registers and its threads. A *kept* instruction runs on both sides,
+//! so the two stay alike and nothing is stored. Any other write (by a device, by the kernel under a
+//! process slice, by an instruction in a gap) is *foreign*, and makes the player's frame stale.
+//! When a kept access touches what the player lacks or has stale, the difference is stored at the
+//! last stop before it. No system call and no device is modelled.
+//!
+//! # One turn
+//!
+//! Each [`Relogger::run`] takes the input from one stop to the next, in three steps:
+//!
+//! 1. `depart` writes the last stop, begins or ends a gap, and brings the player up to date.
+//! 2. The replay runs, and `watch` hands each access to the writer as kept or foreign.
+//! 3. `arrive` counts the instructions, and holds the new stop so that the stage sees it first.
+//!
+//! # States
+//!
+//! The output is in one [`Phase`]: unopened, keeping, skipping or cutting. What the phases mean for
+//! the processor differs by level, and is the job of one of two writers. `machine` keeps every
+//! instruction while the phase is keeping. `process` keeps only the user mode of chosen threads,
+//! and has states of its own for that. Both write through one `output`, whose `memory` is the
+//! account of frames.
+//!
+//! # Invariants
+//!
+//! 1. **Enough is stored.** Before a kept access, the player has the input's bytes there. So the
+//!    TLB may hide an access only if seeing it would change nothing, and a frame is evicted when
+//!    that ceases to hold (`memory`, `watch`).
+//! 2. **Memory comes first.** The record that sets instructions going, a kernel entry or a thread's
+//!    resumption, is held back until they have run, and so follows the memory that they need
+//!    (`stops`).
+//! 3. **Nothing else is stored.** Bytes of RAM reach the file only through `memory`, and only
+//!    those that `InputMemory::usable` allows. The [`Filter`] says which are secret, and whether a
+//!    frame is stored whole or only where it is read. Registers pass `Input::hidden_registers`, and
+//!    events and values the filter's `scrub` methods. [`Options::context`] is the one exception.
+//! 4. **A cut writes no stop.** Of the events, output and values in it, the file learns only what
+//!    the next stitch restates (`gaps`).
+//! 5. **The counts add up.** Each instruction of the input is kept or cut, and the output counts
+//!    one for each kept instruction and one for each gap.
+//!
+//! The checks in the output test the first at every replay. Debug builds assert the last, and that
+//! the states agree.
 
-mod events;
+mod cursor;
 mod filter;
 mod gaps;
-mod ledger;
+mod input;
+mod machine;
+mod memory;
 mod options;
-mod spaces;
-mod threads;
+mod output;
+mod phase;
+mod process;
+mod stops;
+mod traps;
 mod watch;
+mod writer;
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::ops::Range;
 use std::slice;
 
-use relog_cpu::{Frame, PhysAddr, RegisterSet, Registers, System};
-use relog_introspect::{ProcessId, RunningThread, Tid};
-use relog_recording::{Level, Summary};
+use relog_introspect::ProcessId;
+use relog_replay::replay::scene::Pace;
 use relog_replay::{Replay, Stop};
-use rustc_hash::FxHashMap;
 
 use crate::error::{Error, Result};
-use crate::excerpt_writer::ExcerptWriter;
-use events::Entering;
+use cursor::Cursor;
 pub use filter::{Filter, Granularity};
-use ledger::{Input, Ledger, Slots};
+use input::Input;
 pub use options::{Options, Scope};
-use relog_replay::excerpt::Record;
-use relog_replay::registers::Delta;
-use relog_replay::replay::scene::Pace;
-use relog_replay::thread_table::{Parked, ThreadTable};
-use spaces::Spaces;
-use threads::Call;
-use watch::{FEW_FRAMES, Watch};
+use output::Output;
+use phase::{Gap, Phase};
+use watch::Watch;
+use writer::Writer;
 
 /// What a relogger kept.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -51,18 +91,6 @@ pub struct Totals {
     pub gaps: u64,
 }
 
-/// What the output is doing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Phase {
-    /// Nothing has been kept yet.
-    Unopened,
-    Keeping,
-    /// In a gap that leaves out instructions, and no time.
-    Skipping,
-    /// In a gap between two kept intervals.
-    Cutting,
-}
-
 /// Writes an excerpt of a [`Replay`].
 ///
 /// A stage drives the replay through [`run`](Self::run), never directly, and at any stop may
@@ -72,86 +100,30 @@ enum Phase {
 /// A stop is written only at the next call, so the stage can look at it and tell its [`Filter`]
 /// first.
 pub struct Relogger {
-    level: Level,
-    options: Options,
-    ram_size: u64,
-    ledger: Ledger,
-    spaces: Spaces,
-    phase: Phase,
-    /// Whether the stage wants what follows.
+    cursor: Cursor,
+    /// Whether the stage wants what follows. The phase follows suit as soon as the input allows.
     wanted: bool,
-    /// The gap in the input that is being crossed.
-    input_gap: Option<Range<u64>>,
-    intervals: Vec<Range<u64>>,
-    cached_in_gap: Vec<Frame>,
+    phase: Phase,
+    writer: Writer,
+    output: Output,
     totals: Totals,
-
-    /// The input's count at the last stop.
-    count: u64,
-    /// The last stop, until it is written.
-    stop: Option<Stop>,
-    /// A kernel entry that was announced and has not happened yet.
-    entering: Option<Entering>,
-    /// Whether the player may lack what it takes to try the next instruction, should that trap: it
-    /// was tried before a stitch, or bytes have been forgotten since.
-    unrepeatable: bool,
-    /// The output's count and number of records at the last check.
-    checked: (u64, u64),
-
-    /// The processes and threads that the player knows.
-    threads: ThreadTable,
-    system: System,
-    /// What a machine's player has in its registers during a gap.
-    left: Parked,
-
-    /// The kept thread that is in user mode.
-    thread: Option<RunningThread>,
-    /// Its registers, which are written after the memory that it goes on to need.
-    resuming: Option<Delta>,
-    calls: FxHashMap<Tid, Call>,
-    /// The processes that have run in this interval, and in any.
-    ran_lately: BTreeSet<ProcessId>,
-    ran: BTreeSet<ProcessId>,
+    /// [`Options::context`].
+    context: bool,
 }
 
 impl Relogger {
     /// Starts an excerpt in an empty file. It keeps nothing until it is told to.
-    pub fn new(replay: &Replay, output: File, options: Options) -> Result<Self> {
-        let level = match (&options.scope, replay.level()) {
-            (Scope::Machine, Level::Process) => return Err(Error::NoMachine),
-            (Scope::Machine, Level::Machine) => Level::Machine,
-            _ => Level::Process,
-        };
-        let header = options.header(replay.recording().header(), level);
-        let (slots, ram_size) = Slots::new(replay.level(), replay.cpu().ram().size(), level);
+    pub fn new(replay: &Replay, file: File, options: Options) -> Result<Self> {
+        let writer = Writer::new(replay.level(), &options)?;
+        let header = options.header(replay.recording().header(), writer.level());
         Ok(Self {
-            level,
-            options,
-            ram_size,
-            ledger: Ledger::new(ExcerptWriter::new(output, &header)?, slots),
-            spaces: Spaces::default(),
-            phase: Phase::Unopened,
+            cursor: Cursor::new(replay),
             wanted: false,
-            input_gap: replay.gap(),
-            intervals: Vec::new(),
-            cached_in_gap: Vec::new(),
+            phase: Phase::Unopened,
+            writer,
+            output: Output::new(replay, file, &header)?,
             totals: Totals::default(),
-            count: replay.count(),
-            stop: None,
-            entering: replay.entering().map(Entering::new),
-            unrepeatable: false,
-            checked: (0, 0),
-            threads: ThreadTable::default(),
-            system: match level {
-                Level::Machine => System::kernel(PhysAddr(0)),
-                Level::Process => System::user(PhysAddr(0)),
-            },
-            left: Parked { registers: Registers::default(), hidden: RegisterSet::EMPTY },
-            thread: None,
-            resuming: None,
-            calls: FxHashMap::default(),
-            ran_lately: BTreeSet::new(),
-            ran: BTreeSet::new(),
+            context: options.context,
         })
     }
 
@@ -163,35 +135,41 @@ impl Relogger {
     /// Ends a kept interval. Nothing that happens until the next [`keep`](Self::keep) is stored,
     /// except the results that later instructions need.
     pub fn cut(&mut self, replay: &mut Replay, filter: &mut dyn Filter) -> Result<()> {
-        self.stop_keeping(replay, filter, Phase::Cutting)
+        self.stop_keeping(replay, filter, Gap::Cut)
     }
 
     /// Leaves out the instructions until the next [`keep`](Self::keep), but not their time, their
     /// process events or their console output. This is cheap enough for single instructions.
     pub fn skip(&mut self, replay: &mut Replay, filter: &mut dyn Filter) -> Result<()> {
-        self.stop_keeping(replay, filter, Phase::Skipping)
+        self.stop_keeping(replay, filter, Gap::Skip)
     }
 
-    fn stop_keeping(&mut self, replay: &mut Replay, filter: &dyn Filter, gap: Phase) -> Result<()> {
+    fn stop_keeping(&mut self, replay: &mut Replay, filter: &dyn Filter, gap: Gap) -> Result<()> {
+        let input = Input { replay, filter };
         self.wanted = false;
-        self.write_stop(replay, filter);
-        self.leave(replay, filter, gap);
-        // Only these gaps count: what a stitch of the input brings was chosen by an earlier stage.
-        self.ledger.in_gap = self.phase != Phase::Unopened;
-        self.evict(replay);
-        self.ledger.out.status()
+        self.write_stop(input);
+        self.begin_gap(input, gap);
+        if self.phase != Phase::Unopened {
+            self.output.memory.begin_stage_gap();
+        }
+        self.output.memory.evictions.apply(replay);
+        self.assert_states_agree();
+        self.output.status()
     }
 
     /// Adds a process to a [`Scope::Processes`]. Do so at the stop that reports its start.
     pub(crate) fn add_process(&mut self, process: ProcessId) {
-        if let Scope::Processes(processes) = &mut self.options.scope {
-            processes.insert(process);
+        if let Writer::Process(writer) = &mut self.writer {
+            writer.choose(process);
         }
     }
 
     /// The processes whose instructions have been kept, in a process slice.
-    pub(crate) fn processes_that_ran(&self) -> &BTreeSet<ProcessId> {
-        &self.ran
+    pub(crate) fn processes_that_ran(&self) -> BTreeSet<ProcessId> {
+        match &self.writer {
+            Writer::Machine(_) => BTreeSet::new(),
+            Writer::Process(writer) => writer.ran().clone(),
+        }
     }
 
     /// Like [`Replay::run`].
@@ -206,7 +184,7 @@ impl Relogger {
 
     /// Like [`Replay::step`].
     pub(crate) fn step(&mut self, replay: &mut Replay, filter: &mut dyn Filter) -> Result<Stop> {
-        Self::advance(slice::from_mut(self), replay, replay.one_step(), filter)
+        Self::take_turn(slice::from_mut(self), replay, replay.one_step(), filter)
     }
 
     /// Like [`run`](Self::run), for any number of outputs of one replay.
@@ -219,75 +197,57 @@ impl Relogger {
         // A delivery runs by itself, so that the accesses that cannot be stopped are told apart.
         let next = replay.one_step().limit;
         if replay.entering().is_some() && limit > next {
-            match Self::advance(reloggers, replay, Pace { limit: next, step: false }, filter)? {
+            match Self::take_turn(reloggers, replay, Pace { limit: next, step: false }, filter)? {
                 Stop::Limit => {}
                 stop => return Ok(stop),
             }
         }
-        Self::advance(reloggers, replay, Pace { limit, step: false }, filter)
+        Self::take_turn(reloggers, replay, Pace { limit, step: false }, filter)
     }
 
-    fn advance(
+    fn take_turn(
         reloggers: &mut [Self],
         replay: &mut Replay,
         pace: Pace,
         filter: &mut dyn Filter,
     ) -> Result<Stop> {
-        reloggers.iter_mut().for_each(|relogger| relogger.prepare(replay, filter));
+        for relogger in &mut *reloggers {
+            relogger.depart(Input { replay, filter });
+            relogger.output.memory.evictions.apply(replay);
+        }
         let delivering = replay.entering().is_some();
         let stop = replay.advance(pace, &mut Watch { reloggers, filter, delivering })?;
         for relogger in reloggers {
             relogger.arrive(replay, &stop);
-            relogger.ledger.out.status()?;
+            relogger.assert_states_agree();
+            relogger.output.status()?;
         }
         Ok(stop)
     }
 
     /// Completes the output. It has not been [verified](relog_replay::verify) yet.
     pub fn finish(mut self, replay: &mut Replay, filter: &mut dyn Filter) -> Result<Totals> {
+        // A stage may keep the last instant alone.
         if self.phase == Phase::Unopened {
-            self.prepare(replay, filter);
+            self.depart(Input { replay, filter });
         }
         self.cut(replay, filter)?;
         if self.phase == Phase::Unopened {
             return Err(Error::NothingKept);
         }
-        self.ledger.out.finish(&Summary { intervals: self.intervals, ..Summary::default() })?;
+        debug_assert_eq!(self.output.count(), self.totals.kept + self.totals.gaps);
+        self.output.finish()?;
         Ok(self.totals)
     }
 
-    fn is_selected(&self, process: ProcessId) -> bool {
-        match &self.options.scope {
-            Scope::Processes(processes) => processes.contains(&process),
-            Scope::Machine | Scope::AllProcesses => true,
-        }
+    /// Whether the player's processor is where the input's is, and runs what that runs next.
+    fn is_executing(&self) -> bool {
+        self.phase == Phase::Keeping && self.writer.has_processor()
     }
 
-    /// The thread of a process slice whose instructions run next.
-    #[inline]
-    fn kept_thread(&self) -> Option<RunningThread> {
-        self.thread.filter(|_| self.entering.is_none())
+    fn assert_states_agree(&self) {
+        let in_user_mode = matches!(&self.writer, Writer::Process(it) if it.thread().is_some());
+        debug_assert!(!in_user_mode || self.phase == Phase::Keeping, "a kept thread in a gap");
+        debug_assert!(!self.output.memory.is_in_stage_gap() || self.phase.is_gap());
     }
-
-    fn push(&mut self, record: &Record) {
-        self.ledger.out.push(record);
-    }
-
-    fn evict(&mut self, replay: &mut Replay) {
-        let (memory, frames) = (replay.cpu_mut().memory_mut(), &mut self.ledger.evictions);
-        if frames.len() > FEW_FRAMES {
-            frames.clear();
-            memory.flush_tlb();
-        }
-        frames.drain(..).for_each(|frame| memory.evict(frame));
-    }
-}
-
-fn input<'a>(replay: &'a Replay, filter: &'a dyn Filter) -> Input<'a> {
-    Input { ram: replay.cpu().ram(), known: replay.known(), filter }
-}
-
-/// The processor's registers that must not be stored.
-fn hidden_registers(replay: &Replay, filter: &dyn Filter) -> RegisterSet {
-    replay.hidden_registers() | filter.secret_registers()
 }

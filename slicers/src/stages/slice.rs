@@ -96,7 +96,7 @@ impl<'a> Pass<'a> {
         if self.is_guess() && self.selection.choose(table).ok().as_ref() != Some(&self.processes) {
             return Ok(Some(table.clone()));
         }
-        self.selection.check_ran(table, relogger.processes_that_ran(), &self.plan.ranges)?;
+        self.selection.check_ran(table, &relogger.processes_that_ran(), &self.plan.ranges)?;
         relogger.finish(&mut self.replay, filter).map(|_| None)
     }
 

@@ -1,4 +1,4 @@
-//! The memory that a ledger stores from.
+//! The memory that an output stores from.
 
 use std::ops::Range;
 
@@ -9,13 +9,13 @@ use crate::relogger::Filter;
 
 /// The replay's memory, and what may be stored of it.
 #[derive(Clone, Copy)]
-pub(crate) struct Input<'a> {
+pub(crate) struct InputMemory<'a> {
     pub ram: &'a Ram,
     pub known: &'a Known,
     pub filter: &'a dyn Filter,
 }
 
-impl<'a> Input<'a> {
+impl<'a> InputMemory<'a> {
     pub(super) fn page(&self, frame: Frame) -> &'a Page {
         self.ram.page(frame).unwrap_or(&[0; PAGE_SIZE])
     }

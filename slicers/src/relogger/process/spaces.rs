@@ -14,8 +14,8 @@ use relog_introspect::{Mapping, ProcessId, SpaceId};
 use relog_replay::excerpt::Edit;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::ledger::{Hint, Input, Ledger, Need};
 use crate::excerpt_writer::When;
+use crate::relogger::memory::{Extent, Hint, InputMemory, Need, OutputMemory};
 
 /// With more new mappings than this, no further page goes into the opening.
 const NEW_MAPPINGS: usize = 256;
@@ -63,18 +63,30 @@ impl Spaces {
         }
     }
 
-    /// Notes that a kept thread runs on `page_tables`. Returns whether the TLB must be flushed,
-    /// because it may hold entries that were made for a thread that is not kept.
-    pub fn enter(&mut self, process: ProcessId, space: SpaceId, page_tables: PhysAddr) -> bool {
-        self.left.extend(self.owners.insert(process, space).filter(|&old| old != space));
+    /// Notes that a kept thread runs on `page_tables`.
+    pub fn enter(
+        &mut self,
+        memory: &mut OutputMemory,
+        process: ProcessId,
+        space: SpaceId,
+        page_tables: PhysAddr,
+    ) {
+        let old_space = self.owners.insert(process, space);
+        self.left.extend(old_space.filter(|&old| old != space));
         let old = self.roots.insert(page_tables, Root { space, trusted: true });
-        old.is_none_or(|old| old.space != space || !old.trusted)
+        // The TLB may hold entries that were made for a thread that is not kept.
+        if old.is_none_or(|old| old.space != space || !old.trusted) {
+            memory.evictions.everything();
+        }
     }
 
     /// Notes that a thread that is not kept runs on `page_tables`, as the parent of a `vfork` does.
-    /// Returns whether the TLB must be flushed, because it would let that thread write unseen.
-    pub fn enter_foreign(&mut self, page_tables: PhysAddr) -> bool {
-        self.roots.remove(&page_tables).is_some()
+    pub fn enter_foreign(&mut self, memory: &mut OutputMemory, page_tables: PhysAddr) {
+        let old = self.roots.remove(&page_tables);
+        // The entries of a kept thread would let this one write unseen.
+        if old.is_some() {
+            memory.evictions.everything();
+        }
     }
 
     /// The kept space that the kernel is working in, if any.
@@ -122,26 +134,26 @@ impl Spaces {
         }
     }
 
-    /// Like [`Ledger::provide`], for an access through a page of `space`.
+    /// Like [`OutputMemory::provide`], for an access through a page of `space`.
     #[inline]
     pub fn provide(
         &mut self,
-        ledger: &mut Ledger,
-        input: Input,
+        memory: &mut OutputMemory,
+        input: InputMemory,
         (space, page): (SpaceId, VirtAddr),
         frame: Frame,
         need: Need,
-    ) -> bool {
+    ) -> Extent {
         let mut hint = Hint { address: Some((space, page)), ..Hint::default() };
-        if ledger.get(frame).is_some_and(|held| held.mapped_at == hint.address) {
-            return ledger.provide(input, frame, need, hint);
+        if memory.get(frame).is_some_and(|stored| stored.mapped_at == hint.address) {
+            return memory.provide(input, frame, need, hint);
         }
         let pages = self.spaces.entry(space).or_default();
         let old = pages.pages.insert(page, frame);
         if old == Some(frame) {
-            return ledger.provide(input, frame, need, hint);
+            return memory.provide(input, frame, need, hint);
         }
-        let at_opening = ledger.is_as_at_opening(frame)
+        let at_opening = memory.is_as_at_opening(frame)
             && old.is_none()
             && !pages.unmapped.contains(&page)
             && !self.new_mappings.iter().any(|range| range.contains(&page.0));
@@ -154,25 +166,31 @@ impl Spaces {
             mappers.all(|(index, (id, at))| index < RELATIVES && (id != space || at == page))
         });
         hint.only_now = !at_opening;
-        let whole = ledger.provide(input, frame, need, hint);
+        let has = memory.provide(input, frame, need, hint);
 
         self.mappers.insert((frame, space, page));
-        if let Some(held) = ledger.get_mut(frame) {
-            held.mapped_at = hint.address;
+        if let Some(stored) = memory.get_mut(frame) {
+            stored.mapped_at = hint.address;
             let (when, frame) =
-                (if at_opening { When::Opening } else { When::Now }, Some(held.slot));
-            ledger.out.edit(when, Edit::Map { space, page, frame });
+                (if at_opening { When::Opening } else { When::Now }, Some(stored.slot));
+            memory.out.edit(when, Edit::Map { space, page, frame });
         }
-        old.into_iter().for_each(|old| self.unlink(ledger, old, space, page));
-        whole
+        old.into_iter().for_each(|old| self.unlink(memory, old, space, page));
+        has
     }
 
     /// Brings the player's view of `space` up to date, as a thread is about to run in it.
-    pub fn sync(&mut self, ledger: &mut Ledger, input: Input, id: SpaceId, page_tables: PhysAddr) {
-        self.drop_abandoned(ledger);
-        for frame in ledger.take_stale() {
+    pub fn sync(
+        &mut self,
+        memory: &mut OutputMemory,
+        input: InputMemory,
+        id: SpaceId,
+        page_tables: PhysAddr,
+    ) {
+        self.drop_abandoned(memory);
+        for frame in memory.take_stale() {
             if mappers_of(&self.mappers, frame).next().is_none() {
-                ledger.release(frame);
+                memory.release(frame);
             }
             for (id, page) in mappers_of(&self.mappers, frame) {
                 self.spaces.entry(id).or_default().suspect.insert(page);
@@ -183,37 +201,37 @@ impl Spaces {
             let Some(&frame) = space.pages.get(&page) else { continue };
             // A stale frame that is no longer there may hold another process's data by now.
             if input.ram.translate(page_tables, page).is_some_and(|to| to.phys.frame() == frame) {
-                ledger.sync(input, frame, Some((id, page)));
+                memory.sync(input, frame, Some((id, page)));
                 continue;
             }
             space.pages.remove(&page);
-            if ledger.out.is_open() {
+            if memory.out.is_open() {
                 space.unmapped.insert(page);
             }
-            ledger.out.edit(When::Now, Edit::Map { space: id, page, frame: None });
-            self.unlink(ledger, frame, id, page);
+            memory.out.edit(When::Now, Edit::Map { space: id, page, frame: None });
+            self.unlink(memory, frame, id, page);
         }
     }
 
-    fn drop_abandoned(&mut self, ledger: &mut Ledger) {
+    fn drop_abandoned(&mut self, memory: &mut OutputMemory) {
         for id in mem::take(&mut self.left) {
             if !self.owners.values().any(|&owned| owned == id)
                 && let Some(space) = self.spaces.remove(&id)
             {
-                ledger.out.edit(When::Now, Edit::Drop(id));
+                memory.out.edit(When::Now, Edit::Drop(id));
                 self.roots.values_mut().for_each(|root| root.trusted &= root.space != id);
-                space.pages.into_iter().for_each(|(page, old)| self.unlink(ledger, old, id, page));
+                space.pages.into_iter().for_each(|(page, old)| self.unlink(memory, old, id, page));
             }
         }
     }
 
     /// A frame that is no longer mapped stays until it is written, as `mremap` may have moved it.
-    fn unlink(&mut self, ledger: &mut Ledger, frame: Frame, space: SpaceId, page: VirtAddr) {
+    fn unlink(&mut self, memory: &mut OutputMemory, frame: Frame, space: SpaceId, page: VirtAddr) {
         self.mappers.remove(&(frame, space, page));
         let other = mappers_of(&self.mappers, frame).next();
-        ledger.get_mut(frame).into_iter().for_each(|held| held.mapped_at = other);
+        memory.get_mut(frame).into_iter().for_each(|stored| stored.mapped_at = other);
         if other.is_none() {
-            ledger.release(frame);
+            memory.release(frame);
         }
     }
 }

@@ -7,13 +7,14 @@ use relog_introspect::SpaceId;
 use relog_replay::ByteSet;
 use relog_replay::excerpt::Edit;
 
+use super::Extent;
 use crate::excerpt_writer::{ExcerptWriter, When};
 
 /// Patches that are at most this far apart become one, as a record costs more than that.
 const BRIDGED: usize = 4;
 
 /// The player has the known bytes of `before`, or else of the input's frame, and zeros elsewhere.
-pub(crate) struct Held {
+pub(crate) struct OutputPage {
     /// The frame's number in the output.
     pub slot: Frame,
     /// `None` stands for every byte.
@@ -44,7 +45,7 @@ pub(crate) struct Edits<'a> {
     pub page: &'a Page,
 }
 
-impl Held {
+impl OutputPage {
     pub fn new(slot: Frame) -> Self {
         Self {
             slot,
@@ -62,6 +63,11 @@ impl Held {
 
     pub fn is_whole(&self) -> bool {
         self.known.is_none()
+    }
+
+    #[inline]
+    pub fn extent(&self) -> Extent {
+        if self.is_whole() { Extent::Whole } else { Extent::Part }
     }
 
     pub fn is_blank(&self) -> bool {
@@ -118,7 +124,8 @@ impl Held {
         if store_changes {
             self.store(edits, changed & usable);
         }
-        if std::mem::take(&mut self.hidden) {
+        if self.hidden {
+            self.hidden = false;
             edits.out.edit(edits.when, Edit::Show(self.slot));
         }
     }
@@ -145,15 +152,14 @@ impl Held {
         self.set_known(known | bytes);
     }
 
-    /// Makes `bytes` unknown, and returns whether any was known.
-    pub fn forget(&mut self, edits: &mut Edits, bytes: ByteSet) -> bool {
+    /// Makes `bytes` unknown.
+    pub fn forget(&mut self, edits: &mut Edits, bytes: ByteSet) {
         let (known, lost) = (self.known(), self.known() & bytes);
         if lost.is_empty() {
-            return false;
+            return;
         }
         self.wipe(edits.out, edits.when, if lost == known { ByteSet::FULL } else { lost });
         self.set_known(known & !lost);
-        true
     }
 
     fn wipe(&self, out: &mut ExcerptWriter, when: When, bytes: ByteSet) {
@@ -172,10 +178,13 @@ impl Held {
         self.set_known(ByteSet::EMPTY);
     }
 
+    pub fn has_unreported_stores(&self) -> bool {
+        self.written.is_some()
+    }
+
     /// Notes that a kept instruction writes `range`, after which the player has the right bytes
-    /// there if `known`. Returns whether this is the first such write since the last stop.
-    pub fn note_write(&mut self, range: Range<usize>, known: bool) -> bool {
-        let first = self.written.is_none();
+    /// there if `known`.
+    pub fn note_write(&mut self, range: Range<usize>, known: bool) {
         self.written.get_or_insert_default().insert(range.clone());
         let bytes = self.known.get_or_insert_with(|| Box::new(ByteSet::FULL));
         if known {
@@ -184,11 +193,10 @@ impl Held {
             bytes.remove(range);
         }
         self.known.take_if(|bytes| bytes.is_full());
-        first
     }
 
     /// Tells the player what became of the unknown bytes that were written.
-    pub fn settle(&mut self, out: &mut ExcerptWriter) {
+    pub fn report_stores(&mut self, out: &mut ExcerptWriter) {
         let Some(written) = self.written.take() else { return };
         for run in (*written & self.known()).runs() {
             let (offset, length) = (run.start as u16, run.len() as u16);

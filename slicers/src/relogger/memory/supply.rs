@@ -3,12 +3,12 @@
 use std::collections::hash_map::Entry;
 use std::ops::Range;
 
-use relog_cpu::{Frame, PAGE_SIZE, Page, VirtAddr};
+use relog_cpu::{Access, AccessKind, Accessor, Frame, PAGE_SIZE, Page, VirtAddr};
 use relog_introspect::SpaceId;
 use relog_replay::ByteSet;
 use relog_replay::excerpt::Edit;
 
-use super::{Held, Input, Ledger};
+use super::{Extent, InputMemory, OutputMemory, OutputPage};
 use crate::excerpt_writer::When;
 use crate::relogger::Granularity;
 
@@ -27,6 +27,21 @@ pub(crate) enum Need {
     Replace(Range<usize>),
 }
 
+impl Need {
+    /// What the player needs in order to repeat an access.
+    #[inline]
+    pub fn of(access: &Access) -> Self {
+        let range = access.phys.offset()..access.phys.offset() + access.length;
+        match access.kind {
+            _ if access.accessor == Accessor::Walker => Self::Page,
+            AccessKind::Fetch => Self::Page,
+            AccessKind::Read => Self::Read(range),
+            AccessKind::Write if access.reads => Self::Modify(range),
+            AccessKind::Write => Self::Replace(range),
+        }
+    }
+}
+
 /// What else is known about a frame that is needed.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Hint {
@@ -38,53 +53,58 @@ pub(crate) struct Hint {
     pub like: Option<Frame>,
 }
 
-impl Ledger {
-    /// Sees to it that the player has what it needs. Returns whether it has all of the frame, so
-    /// that further accesses need not be seen.
+impl OutputMemory {
+    /// Sees to it that the player has what it needs. Returns how much of the frame it then has.
     #[inline]
-    pub fn provide(&mut self, input: Input, frame: Frame, need: Need, hint: Hint) -> bool {
+    pub fn provide(&mut self, input: InputMemory, frame: Frame, need: Need, hint: Hint) -> Extent {
         let (range, writes) = match &need {
             Need::Read(range) => (range.clone(), false),
             Need::Page => (WHOLE, false),
             Need::Modify(range) | Need::Replace(range) => (range.clone(), true),
         };
         match self.frames.get_mut(&frame) {
-            Some(held) if held.before.is_none() && held.knows(range.clone()) => {
-                let whole = held.is_whole();
-                held.uses = held.uses.saturating_add(1);
-                let busy = !whole && held.uses == BUSY;
-                if writes && !held.writable {
+            Some(stored) if stored.before.is_none() && stored.knows(range.clone()) => {
+                let has = stored.extent();
+                stored.uses = stored.uses.saturating_add(1);
+                let busy = has == Extent::Part && stored.uses == BUSY;
+                if writes && !stored.writable {
                     self.note_kept_write(frame);
                 }
-                if busy { self.supply_busy(input, frame, hint) } else { whole }
+                if busy { self.supply_busy(input, frame, hint) } else { has }
             }
             _ => self.supply(input, frame, need, hint),
         }
     }
 
     /// Supplies the rest of a busy frame, if the filter lets it.
-    fn supply_busy(&mut self, input: Input, frame: Frame, hint: Hint) -> bool {
+    fn supply_busy(&mut self, input: InputMemory, frame: Frame, hint: Hint) -> Extent {
         let from_gap = self.written_in_gap.contains(&frame);
-        input.filter.granularity(frame, from_gap) == Granularity::BytesUnlessBusy
-            && self.supply(input, frame, Need::Page, Hint { only_now: true, ..hint })
+        match input.filter.granularity(frame, from_gap) {
+            Granularity::BytesUnlessBusy => {
+                self.supply(input, frame, Need::Page, Hint { only_now: true, ..hint })
+            }
+            Granularity::Page | Granularity::Bytes => Extent::Part,
+        }
     }
 
-    fn supply(&mut self, input: Input, frame: Frame, need: Need, hint: Hint) -> bool {
+    fn supply(&mut self, input: InputMemory, frame: Frame, need: Need, hint: Hint) -> Extent {
         let replaces_all = matches!(need, Need::Replace(WHOLE));
-        let at_opening = self.moved.insert(frame) && self.out.is_open();
-        let when = if at_opening && !hint.only_now { When::Opening } else { When::Now };
+        // A page that has not changed since the interval began can still join its snapshot.
+        let fits_opening = self.is_as_at_opening(frame) && !hint.only_now;
+        self.changed.insert(frame);
+        let when = if fits_opening { When::Opening } else { When::Now };
         self.hold(frame, when);
         if replaces_all {
             self.written_in_gap.remove(&frame);
             // What a current frame holds may have been read since the last stop, and must stay.
-            if self.frames.get(&frame).is_some_and(|held| held.before.is_some()) {
-                self.edit(input, frame, When::Now, |held, edits| held.clear(edits.out));
+            if self.frames.get(&frame).is_some_and(|stored| stored.before.is_some()) {
+                self.edit(input, frame, When::Now, |stored, edits| stored.clear(edits.out));
             }
         } else {
             self.store(input, frame, &need, when, hint);
         }
         // Writes that went unseen while the frame was absent or stale matter again.
-        if self.slots.are_renumbered() || self.in_gap {
+        if self.slots.are_renumbered() || self.in_stage_gap {
             self.evictions.push(frame);
         }
         match need {
@@ -92,22 +112,22 @@ impl Ledger {
             Need::Replace(range) => self.note_store(frame, range, true),
             Need::Read(_) | Need::Page => {}
         }
-        let whole = self.frames.get(&frame).is_some_and(Held::is_whole);
-        if whole {
+        let has = self.frames.get(&frame).map_or(Extent::Part, OutputPage::extent);
+        if has == Extent::Whole {
             self.written_in_gap.remove(&frame);
         }
-        whole
+        has
     }
 
     fn hold(&mut self, frame: Frame, when: When) {
         if let Entry::Vacant(entry) = self.frames.entry(frame) {
             let slot = self.slots.take(frame, when);
-            entry.insert(Held::new(*slot.as_ref().unwrap_or(&frame)));
+            entry.insert(OutputPage::new(*slot.as_ref().unwrap_or(&frame)));
             self.out.note(slot);
         }
     }
 
-    fn store(&mut self, input: Input, frame: Frame, need: &Need, when: When, hint: Hint) {
+    fn store(&mut self, input: InputMemory, frame: Frame, need: &Need, when: When, hint: Hint) {
         let modified = if let Need::Modify(range) = need { range.clone() } else { 0..0 };
         let (usable, page) = (input.usable(frame, modified), input.page(frame));
         // A page of zeros shows nothing of the gap.
@@ -125,27 +145,27 @@ impl Ledger {
         };
         let original = hint.like.filter(|_| when == When::Now && (wanted & usable).is_full());
         let original = original.and_then(|like| self.original(input, like, page));
-        let in_gap = self.in_gap;
-        self.edit(input, frame, when, |held, edits| {
-            if let Some((from, before)) = original.filter(|_| held.is_blank() && !held.hidden) {
-                edits.out.edit(when, Edit::Copy { from, to: held.slot });
-                held.set_known(ByteSet::FULL);
-                held.before = Some(before);
+        let in_gap = self.in_stage_gap;
+        self.edit(input, frame, when, |stored, edits| {
+            if let Some((from, before)) = original.filter(|_| stored.is_blank() && !stored.hidden) {
+                edits.out.edit(when, Edit::Copy { from, to: stored.slot });
+                stored.set_known(ByteSet::FULL);
+                stored.before = Some(before);
             }
-            let store_changes = by_page(from_gap && (held.hidden || in_gap));
-            held.uses = 0;
-            held.name_address(edits, hint.address);
-            held.renew(edits, usable, store_changes);
-            held.store(edits, wanted & usable & !held.known());
+            let store_changes = by_page(from_gap && (stored.hidden || in_gap));
+            stored.uses = 0;
+            stored.name_address(edits, hint.address);
+            stored.renew(edits, usable, store_changes);
+            stored.store(edits, wanted & usable & !stored.known());
         });
     }
 
     /// The player's copy of `like`, if `page` is mostly the same.
-    fn original(&self, input: Input, like: Frame, page: &Page) -> Option<(Frame, Box<Page>)> {
-        let held = self.frames.get(&like).filter(|held| held.is_whole() && !held.hidden)?;
-        let old = held.before.as_deref().unwrap_or(input.page(like));
+    fn original(&self, input: InputMemory, like: Frame, page: &Page) -> Option<(Frame, Box<Page>)> {
+        let stored = self.frames.get(&like).filter(|stored| stored.is_whole() && !stored.hidden)?;
+        let old = stored.before.as_deref().unwrap_or(input.page(like));
         let count = |bytes: ByteSet| bytes.runs().map(|run| run.len()).sum::<usize>();
         let similar = 2 * count(ByteSet::differences(old, page)) < count(ByteSet::nonzero(page));
-        similar.then(|| (held.slot, Box::new(*old)))
+        similar.then(|| (stored.slot, Box::new(*old)))
     }
 }
