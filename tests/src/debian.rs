@@ -30,10 +30,11 @@ pub fn debian_root_with(packages: &str) -> PathBuf {
         // By way of an archive, so that the tree belongs to this user even if that is not root.
         let (archive, root) = (draft.join("root.tar"), draft.join("root"));
         Run::new("mmdebstrap")
-            .args(["--quiet", "--variant=essential", &format!("--include={packages}")])
+            .args(["--variant=essential", &format!("--include={packages}")])
             .arg("--dpkgopt=path-exclude=/usr/share/doc/*")
             .arg("--dpkgopt=path-exclude=/usr/share/locale/*")
-            .arg("--dpkgopt=path-exclude=/usr/share/man/*")
+            // The folders stay, because Java's packages put links in them.
+            .arg("--dpkgopt=path-exclude=/usr/share/man/*/*")
             .arg(SUITE)
             .arg(&archive)
             .limit(Duration::from_secs(1200))
@@ -53,7 +54,7 @@ pub fn chroot(root: &Path, tmp: &Path, command: &str) -> Run {
         exec env --default-signal -i PATH="$PATH" chroot "$0" sh -c "$2""#;
     Run::new("unshare")
         .args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"))
-        .args(["--mount", "--net", "--pid", "--kill-child", "sh", "-c", enter])
+        .args(["--mount", "--ipc", "--net", "--pid", "--kill-child", "sh", "-c", enter])
         .args([root, tmp])
         .arg(command)
 }

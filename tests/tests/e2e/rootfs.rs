@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use relog_tests::{
     Mode, Recording, Run, debian_root, relog, scratch,
-    workloads::{self, WORKLOADS},
+    workloads::{Suite, WORKLOADS},
 };
 
 fn listing(folder: &Path) -> String {
@@ -32,9 +32,9 @@ fn a_folder_becomes_a_writable_root_and_is_not_changed() {
 #[ignore = "takes minutes"]
 fn the_workloads_give_their_native_checksums_recorded_and_replayed() {
     for name in WORKLOADS {
-        let native = workloads::native(name).succeeds().text();
+        let native = Suite::Workloads.native(name).succeeds().text();
         assert!(native.contains(name), "{native}");
-        let recording = Recording::with(Mode::Auto, |record| workloads::in_guest(record, name));
+        let recording = Recording::with(Mode::Auto, |record| Suite::Workloads.in_guest(record, name));
         assert_eq!(recording.output.text(), native);
         recording.assert_replays();
     }

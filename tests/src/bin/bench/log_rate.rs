@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use relog_tests::{
     Mode, Recording, relog,
-    workloads::{WORKLOADS, in_debian, in_guest},
+    workloads::{Suite, WORKLOADS},
 };
 
 /// Bytes of log a second, idle and under each workload, and the speed of an idle replay
@@ -37,9 +37,13 @@ pub fn run(args: Args) {
     let (boot, idle) = (sleep(0), sleep(args.idle));
     print_rate("idle", &idle, &boot);
     if !args.workloads.is_empty() {
-        let boot = Recording::with(Mode::Auto, |record| in_debian(record, "true"));
+        let boot = Recording::with(Mode::Auto, |record| Suite::Workloads.in_root(record, "true"));
         for name in &args.workloads {
-            print_rate(name, &Recording::with(Mode::Auto, |record| in_guest(record, name)), &boot);
+            print_rate(
+                name,
+                &Recording::with(Mode::Auto, |record| Suite::Workloads.in_guest(record, name)),
+                &boot,
+            );
         }
     }
     let (boot, whole) = (replay_seconds(&boot), replay_seconds(&idle));

@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+mod comparison;
 mod debugger;
 mod index;
 mod latency;
@@ -10,6 +11,7 @@ mod log_rate;
 mod measure;
 mod qemu;
 mod redact;
+mod services;
 mod soak;
 mod stages;
 mod workloads;
@@ -22,6 +24,7 @@ use clap::Parser;
 #[derive(Parser)]
 enum Benchmark {
     Workloads(workloads::Args),
+    Services(services::Args),
     Xz(xz::Args),
     WorstCases(worst_cases::Args),
     Latency(latency::Args),
@@ -36,6 +39,7 @@ enum Benchmark {
 fn main() {
     match Benchmark::parse() {
         Benchmark::Workloads(args) => workloads::run(args),
+        Benchmark::Services(args) => services::run(args),
         Benchmark::Xz(args) => xz::run(args),
         Benchmark::WorstCases(args) => worst_cases::run(args),
         Benchmark::Latency(args) => latency::run(args),

@@ -7,7 +7,7 @@ use std::{
 };
 
 use relog_images::{Cache, FileCopy, Guest, Kernel};
-use relog_tests::{Run, debian_root, scratch, source, workloads::SCRIPT};
+use relog_tests::{Run, debian_root, scratch, source};
 
 /// Runs /job on the root disk, with its output on the serial port.
 const INIT: &str = "#!/bin/sh
@@ -53,7 +53,7 @@ impl QemuGuest {
         let files = [
             (write("init", INIT.as_bytes()), "/qemu-init".into()),
             (write("job", command.as_bytes()), "/tmp/job".into()),
-            (source("workloads.sh"), SCRIPT.into()),
+            (source("workloads.sh"), "/tmp/workloads.sh".into()),
         ];
         let copies = modules.filter(|(host, _)| host.exists()).chain(files);
         let copies = copies.map(|(host, guest)| FileCopy { host, guest: guest.into() }).collect();
