@@ -16,6 +16,11 @@ fn build_folder() -> PathBuf {
     program.ancestors().skip(1).find(|folder| !folder.ends_with("deps")).expect("a folder").into()
 }
 
+/// The folder of all builds, for what should outlast a run.
+pub fn target_folder() -> PathBuf {
+    build_folder().parent().expect("a build lies in a folder").into()
+}
+
 /// The relog of this build.
 pub fn relog_binary() -> PathBuf {
     build_folder().join("relog")

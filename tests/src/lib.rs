@@ -17,9 +17,9 @@ pub mod workloads;
 
 pub use client::{connect, free_address, http_get};
 pub use debian::{chroot, debian_root, debian_root_with};
-pub use files::{compile, relog_binary, scratch, source};
+pub use files::{compile, relog_binary, scratch, source, target_folder};
 pub use process::status_bytes;
-pub use recording::{Mode, Recording, skip, skip_without_kvm};
+pub use recording::{Mode, Recording, kvm_opens, skip, skip_without_kvm};
 pub use run::{Output, Run, Running};
 pub use rustix::process::Signal;
 pub use web::{WEB_RECORDING, WEB_VISITORS, WebService, disk_image};

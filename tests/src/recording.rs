@@ -12,13 +12,13 @@ use crate::{Output, Run, relog, scratch};
 /// Which engines record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
-    /// KVM where there is one.
+    /// KVM wherever /dev/kvm opens. Unlike `--accel auto`, this fails if KVM then does not work.
     Auto,
     /// The translator alone.
     Soft,
     /// KVM, which the host must have: see [`skip_without_kvm`].
     Kvm,
-    /// As `Auto`, switching engines and flushing caches at random from this seed.
+    /// `--accel auto`, switching engines and flushing caches at random from this seed.
     Chaos(u64),
 }
 
@@ -26,7 +26,8 @@ impl Mode {
     /// Adds the mode to a `relog run` or `relog record` that has no `--` yet.
     pub fn apply(self, run: Run) -> Run {
         match self {
-            Self::Auto => run,
+            Self::Auto if kvm_opens() => Self::Kvm.apply(run),
+            Self::Auto => Self::Soft.apply(run),
             Self::Soft => run.args(["--accel", "soft"]),
             Self::Kvm => run.args(["--accel", "kvm"]),
             Self::Chaos(seed) => run.env("RELOG_CHAOS", seed.to_string()),
@@ -73,6 +74,12 @@ impl Recording {
         output
     }
 
+    /// What `relog info --json` says of it.
+    #[track_caller]
+    pub fn info(&self) -> serde_json::Value {
+        relog!["info", self.path, "--json"].json()
+    }
+
     /// Asserts that a replay prints what the guest did.
     #[track_caller]
     pub fn assert_replays(&self) {
@@ -87,9 +94,21 @@ pub fn skip(reason: &str) {
     _ = writeln!(io::stderr(), "\n*** SKIPPED {test}: {reason} ***");
 }
 
+/// Whether this host lets this user open /dev/kvm. If so, no test may do without KVM.
+pub fn kvm_opens() -> bool {
+    open_kvm().is_ok()
+}
+
 /// Whether the current test has to return because it needs KVM. If so, says it loudly.
+///
+/// Only a /dev/kvm that does not open excuses a test. One that opens and then fails relog does not.
 #[must_use]
 pub fn skip_without_kvm() -> bool {
-    let opened = File::options().read(true).write(true).open("/dev/kvm");
-    opened.inspect_err(|error| skip(&format!("/dev/kvm cannot be opened: {error}"))).is_err()
+    let Err(error) = open_kvm() else { return false };
+    skip(&format!("/dev/kvm cannot be opened: {error}"));
+    true
+}
+
+fn open_kvm() -> io::Result<File> {
+    File::options().read(true).write(true).open("/dev/kvm")
 }

@@ -18,6 +18,7 @@ mod outside;
 mod processes;
 mod real_programs;
 mod redact;
+mod release;
 mod rootfs;
 mod running;
 mod stages;

@@ -1,0 +1,119 @@
+//! When today's answer counts as the release's.
+
+use relog_tests::{Output, Run};
+use serde_json::Value;
+
+use super::Build;
+
+/// How far today's standard output may differ.
+#[derive(Clone, Copy)]
+pub enum Allowed {
+    Nothing,
+    /// In JSON, an object may have more keys.
+    NewKeys,
+    /// Each line may have more words.
+    NewColumns,
+    /// There may be more lines, and more words in each.
+    NewRows,
+}
+
+/// Gathers differences, so that one run of these slow tests shows them all.
+#[derive(Default)]
+pub struct Comparison {
+    differences: Vec<String>,
+}
+
+impl Comparison {
+    /// Runs a command with both builds, expects `status` from both, and returns the release's output.
+    #[track_caller]
+    pub fn run(&mut self, status: i32, allowed: Allowed, command: impl Fn(Build) -> Run) -> Output {
+        let old = command(Build::Release).output().with_status(status);
+        let new = command(Build::Today).output();
+        let difference = match allowed {
+            _ if new.status != status => Some(format!("the release's status was {status}")),
+            Allowed::Nothing => in_bytes(&old.stdout, &new.stdout),
+            Allowed::NewKeys => in_json(&old.json(), &new.json(), ""),
+            Allowed::NewColumns => in_lines(&old.text(), &new.text(), has_words),
+            Allowed::NewRows => missing_row(&old.text(), &new.text()),
+        };
+        self.note(&new, difference);
+        old
+    }
+
+    /// Notes a difference in `subject`, if there is one.
+    pub fn note(&mut self, subject: impl std::fmt::Display, difference: Option<String>) {
+        self.differences.extend(difference.map(|difference| format!("{difference}\nin {subject}")));
+    }
+
+    #[track_caller]
+    pub fn assert_alike(self) {
+        let (count, list) = (self.differences.len(), self.differences.join("\n\n"));
+        assert!(count == 0, "{count} answers differ from the release's:\n\n{list}");
+    }
+}
+
+pub fn in_bytes(old: &[u8], new: &[u8]) -> Option<String> {
+    let common = old.iter().zip(new).take_while(|(old, new)| old == new).count();
+    let (old_size, new_size) = (old.len(), new.len());
+    (old != new).then(|| format!("{old_size} bytes became {new_size}, and differ from {common} on"))
+}
+
+/// The first value that has changed or gone, under its path.
+pub fn in_json(old: &Value, new: &Value, path: &str) -> Option<String> {
+    match (old, new) {
+        (Value::Object(old), Value::Object(new)) => old.iter().find_map(|(key, old)| {
+            let path = format!("{path}.{key}");
+            match new.get(key) {
+                Some(new) => in_json(old, new, &path),
+                None => Some(format!("{path} is gone")),
+            }
+        }),
+        (Value::Array(old), Value::Array(new)) => {
+            let mut pairs = old.iter().zip(new).enumerate();
+            let changed = pairs.find_map(|(at, (old, new))| in_json(old, new, &format!("{path}[{at}]")));
+            changed.or_else(|| in_length(path, old.len(), new.len()))
+        }
+        _ => (old != new).then(|| format!("{path} was {old} and is {new}")),
+    }
+}
+
+/// The first pair of lines that is not `alike`.
+pub fn in_lines(old: &str, new: &str, alike: impl Fn(&str, &str) -> bool) -> Option<String> {
+    match old.lines().zip(new.lines()).find(|(old, new)| !alike(old, new)) {
+        Some((old, new)) => Some(format!("{old:?} became {new:?}")),
+        None => in_length("the list of lines", old.lines().count(), new.lines().count()),
+    }
+}
+
+fn in_length(what: &str, old: usize, new: usize) -> Option<String> {
+    (old != new).then(|| format!("{what} had {old} entries and has {new}"))
+}
+
+fn missing_row(old: &str, new: &str) -> Option<String> {
+    let mut rows = new.lines();
+    let missing = old.lines().find(|old| !rows.any(|new| has_words(old, new)));
+    missing.map(|row| format!("{row:?} is gone"))
+}
+
+/// Whether `new` has all the words of `old`, in their order.
+fn has_words(old: &str, new: &str) -> bool {
+    let mut words = new.split_whitespace();
+    old.split_whitespace().all(|old| words.any(|new| new == old))
+}
+
+#[test]
+fn only_additions_pass_for_the_same_answer() {
+    use serde_json::json;
+
+    let old = json!([{"pid": 1, "end": null}]);
+    assert_eq!(in_json(&old, &json!([{"pid": 1, "end": null, "position": "@5"}]), ""), None);
+    for changed in [json!([{"pid": 2, "end": null}]), json!([{"pid": 1}]), json!([])] {
+        assert!(in_json(&old, &changed, "").is_some(), "{changed}");
+    }
+    assert_eq!(in_lines("1 read\n", "1 @5 read\n", has_words), None);
+    for changed in ["read 1\n", "1 write\n", "1 read\n2 read\n", ""] {
+        assert!(in_lines("1 read\n", changed, has_words).is_some(), "{changed}");
+    }
+    assert_eq!(missing_row("a\nc\n", "a\nb\nc\n"), None);
+    assert!(missing_row("a\nc\n", "c\na\n").is_some());
+}
