@@ -70,7 +70,8 @@ pub fn in_json(old: &Value, new: &Value, path: &str) -> Option<String> {
         }),
         (Value::Array(old), Value::Array(new)) => {
             let mut pairs = old.iter().zip(new).enumerate();
-            let changed = pairs.find_map(|(at, (old, new))| in_json(old, new, &format!("{path}[{at}]")));
+            let changed =
+                pairs.find_map(|(at, (old, new))| in_json(old, new, &format!("{path}[{at}]")));
             changed.or_else(|| in_length(path, old.len(), new.len()))
         }
         _ => (old != new).then(|| format!("{path} was {old} and is {new}")),

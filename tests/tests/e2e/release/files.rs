@@ -48,7 +48,10 @@ impl File {
     /// Options of `slice` for all of `overflow`, a gap, and a little of what follows.
     pub fn two_ranges(&self) -> [String; 2] {
         let (start, end) = self.life_of_overflow();
-        [format!("--time={start}..{}", end + 0.01), format!("--time={}..{}", end + 0.03, end + 0.05)]
+        [
+            format!("--time={start}..{}", end + 0.01),
+            format!("--time={}..{}", end + 0.03, end + 0.05),
+        ]
     }
 
     fn stage(&self, verb: &str, options: &[&str], name: &str, kind: Kind) -> Self {

@@ -71,7 +71,7 @@ impl Session {
     fn transcript(&self, build: Build, file: &Path) -> String {
         let commands = self.commands.iter().flat_map(|command| ["-ex", command]);
         let gdb = build.run("debug", file).arg(files::sysroot());
- let gdb = gdb.args(["--", "-nx", "-batch"]).args(commands);
+        let gdb = gdb.args(["--", "-nx", "-batch"]).args(commands);
         let output = gdb.env("DEBUGINFOD_URLS", "").succeeds();
         // The answers of monitor commands go to standard error.
         output.text() + &output.stderr

@@ -15,6 +15,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use relog_machine::{event::Progress, log::Checkpoint};
+use relog_recording::Reader;
 use relog_tests::{Run, relog_binary, scratch, skip_without_kvm};
 
 use self::{
@@ -66,11 +68,10 @@ fn the_release_recorded_landmarks() {
     if skip_without_kvm() {
         return;
     }
-    assert!(landmarks(&COMPUTING.path) > 0);
-}
-
-fn landmarks(original: &Path) -> u64 {
-    Build::Today.run("info", original).arg("--json").json()["landmarks"].as_u64().unwrap()
+    // Version 1 does not store how many there are, so `info` cannot say.
+    let snapshot = Checkpoint::before(&Reader::open(&COMPUTING.path).unwrap(), 0).unwrap();
+    let mut events = snapshot.batches().flat_map(|batch| batch.unwrap().events);
+    assert!(events.any(|event| matches!(event.position.progress, Progress::Landmark(_))));
 }
 
 #[test]
@@ -78,7 +79,8 @@ fn landmarks(original: &Path) -> u64 {
 fn info_and_dump_show_the_same_files() {
     let mut comparison = Comparison::default();
     for file in files::all() {
-        let info = comparison.run(0, Allowed::NewKeys, |build| build.run("info", &file.path).arg("--json"));
+        let info = comparison
+            .run(0, Allowed::NewKeys, |build| build.run("info", &file.path).arg("--json"));
         assert_eq!(info.json()["format_version"], 1);
         comparison.run(0, Allowed::NewRows, |build| build.run("info", &file.path));
         comparison.run(0, Allowed::Nothing, |build| build.run("dump", &file.path));
@@ -136,7 +138,11 @@ fn core_files_are_the_same() {
     for file in files::all() {
         let core = Pair::named("core");
         for build in [Build::Release, Build::Today] {
-            build.run("core", &file.path).args(["--process=overflow", "-o"]).arg(core.of(build)).succeeds();
+            build
+                .run("core", &file.path)
+                .args(["--process=overflow", "-o"])
+                .arg(core.of(build))
+                .succeeds();
         }
         let [old, new] = [&core.release, &core.today].map(|path| fs::read(path).unwrap());
         comparison.note(format!("the core of {}", file.path.display()), in_bytes(&old, &new));
@@ -160,11 +166,14 @@ fn an_old_index_and_a_new_one_give_the_same_answers() {
             build.run("index", &file.path).arg("-o").arg(index.of(build)).succeeds();
         }
         for question in questions {
-            let query = |build: Build, index: &Path| build.run("query", index).arg(files::sysroot()).args(question);
+            let query = |build: Build, index: &Path| {
+                build.run("query", index).arg(files::sysroot()).args(question)
+            };
             let answer = comparison.run(0, Allowed::Nothing, |build| query(build, &index.release));
             assert!(answer.text().starts_with('@'), "{answer}");
             comparison.run(0, Allowed::NewKeys, |build| query(build, &index.release).arg("--json"));
-            comparison.run(0, Allowed::NewKeys, |build| query(build, index.of(build)).arg("--json"));
+            comparison
+                .run(0, Allowed::NewKeys, |build| query(build, index.of(build)).arg("--json"));
         }
     }
     comparison.assert_alike();
