@@ -1,6 +1,6 @@
 //! Which bytes of RAM the processor has run and which it has written, at little cost to its speed.
 //!
-//! Code counts as run once it is translated. Translated code appends each write to a *trail*, which
+//! Code counts as run once it is translated. Translated code appends each write to a *write log*, which
 //! the dispatcher empties into a bitmap; an observer would have to take a TLB miss for every one.
 
 use crate::mapping::Mapping;
@@ -10,31 +10,31 @@ use rustc_hash::FxHashSet;
 /// One bit for each byte of a page, lowest first.
 pub type PageBits = [u64; PAGE_SIZE / WORD];
 
-/// A write in the trail: its host address and its size.
-pub(crate) type Footstep = [u64; 2];
+/// A write in the write log: its host address and its size.
+pub(crate) type WriteRecord = [u64; 2];
 
 const WORD: usize = u64::BITS as usize;
 
 pub(crate) struct Coverage {
     executed: FxHashSet<(PhysAddr, usize)>,
     written: Mapping<PageBits>,
-    trail: Mapping<Footstep>,
+    write_log: Mapping<WriteRecord>,
 }
 
 impl Coverage {
-    /// The most instructions that translated code may be given at once. Each takes one footstep at
-    /// most, and the trail has room for twice as many.
+    /// The most instructions that translated code may be given at once. Each takes one record at
+    /// most, and the write log has room for twice as many.
     pub(crate) const BUDGET: u64 = 4096;
 
-    /// The host address of the empty trail.
-    pub(crate) fn trail_start(&self) -> u64 {
-        self.trail.pointer() as u64
+    /// The host address of the empty write log.
+    pub(crate) fn write_log_start(&self) -> u64 {
+        self.write_log.pointer() as u64
     }
 
-    /// Takes in the trail up to the host address `end`.
-    pub(crate) fn follow_trail(&mut self, end: u64, ram: &Ram) {
-        let (base, steps) = (ram.host_address(PhysAddr(0)), end - self.trail_start());
-        for &[host, size] in &self.trail[..steps as usize / size_of::<Footstep>()] {
+    /// Takes in the write log up to the host address `end`.
+    pub(crate) fn take_write_log(&mut self, end: u64, ram: &Ram) {
+        let (base, steps) = (ram.host_address(PhysAddr(0)), end - self.write_log_start());
+        for &[host, size] in &self.write_log[..steps as usize / size_of::<WriteRecord>()] {
             mark(&mut self.written, PhysAddr(host.wrapping_sub(base)), size as usize);
         }
     }
@@ -63,9 +63,9 @@ impl Cpu {
         self.memory.coverage = Some(Coverage {
             executed: FxHashSet::default(),
             written: Mapping::new(self.ram().frame_limit())?,
-            trail: Mapping::new(2 * Coverage::BUDGET as usize)?,
+            write_log: Mapping::new(2 * Coverage::BUDGET as usize)?,
         });
-        self.translator.leaves_trail = true;
+        self.code.translator.logs_writes = true;
         self.flush_code();
         Ok(())
     }

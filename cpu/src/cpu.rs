@@ -2,36 +2,22 @@
 
 use crate::bits::flags;
 use crate::dispatch::Bounce;
-use crate::interpret::{Interpreter, Pending};
-use crate::translate::{MAX_BLOCK, MAX_LENGTH, Translator, decode_at};
+use crate::interpret::Interpreter;
+use crate::translate::{MAX_BLOCK, MAX_LENGTH, decode_at};
 use crate::{
-    Error, GuestRam, LandmarkFilter, Observer, Profile, Ram, RegisterSet, Registers, Shutdown,
-    State, System, Translation, Trap, VirtAddr,
+    CodeCache, Error, Frame, GuestRam, LandmarkFilter, Observer, Profile, Ram, RegisterSet,
+    Registers, Shutdown, State, System, Translation, Trap, Vcpu, VirtAddr,
 };
 use iced_x86::Instruction;
 
-/// An x86-64 processor and its memory.
-///
-/// Its *count* rises by one for each instruction, each delivered trap, and each chunk of a `rep`.
-/// A chunk ends where either operand's page does, so one number names every state of a run.
+/// An x86-64 processor at work: a [`Vcpu`], the [`GuestRam`] that it runs on, and the [`CodeCache`]
+/// of what it has run there.
 pub struct Cpu {
     pub(crate) profile: Profile,
-    pub(crate) state: State,
+    pub(crate) vcpu: Vcpu,
     pub(crate) memory: GuestRam,
-    pub(crate) translator: Translator,
-    pub(crate) count: u64,
-    pub(crate) kernel_count: u64,
-    pub(crate) interrupt_waiting: bool,
-    /// The instruction that waits for [`Self::supply`].
-    pub(crate) pending: Option<Pending>,
-    /// Sorted.
-    pub(crate) breakpoints: Vec<VirtAddr>,
-    pub(crate) sought: Option<LandmarkFilter>,
-    /// The counts at which a breakpoint and a candidate were last reported.
-    pub(crate) reported: [Option<u64>; 2],
+    pub(crate) code: CodeCache,
     pub(crate) guarded: RegisterSet,
-    /// The host's register units that recent code has asked for.
-    pub(crate) units: u8,
     pub(crate) bounce: Box<Bounce>,
 }
 
@@ -45,21 +31,14 @@ impl Cpu {
         if !missing.is_empty() {
             return Err(Error::MissingFeatures(missing));
         }
-        crate::native::catch_faults();
+        crate::jit::catch_faults();
+        let memory = GuestRam::new(ram_size)?;
         let mut cpu = Self {
             profile,
-            state: State::default(),
-            memory: GuestRam::new(ram_size)?,
-            translator: Translator::new(profile)?,
-            count: 0,
-            kernel_count: 0,
-            interrupt_waiting: false,
-            pending: None,
-            breakpoints: Vec::new(),
-            sought: None,
-            reported: [None; 2],
+            vcpu: Vcpu::default(),
+            code: CodeCache::new(profile, memory.ram())?,
+            memory,
             guarded: RegisterSet::EMPTY,
-            units: 0,
             bounce: Box::default(),
         };
         cpu.set_state(State::default());
@@ -73,50 +52,51 @@ impl Cpu {
 
     /// All registers.
     pub fn state(&self) -> &State {
-        &self.state
+        &self.vcpu.state
     }
 
     /// Replaces all registers.
     pub fn set_state(&mut self, state: State) {
-        self.state.registers = state.registers;
+        self.vcpu.state.registers = state.registers;
         self.set_system(state.system);
     }
 
     /// The registers that a thread owns.
     pub fn registers(&self) -> &Registers {
-        &self.state.registers
+        &self.vcpu.state.registers
     }
 
     /// The same, to change them.
     pub fn registers_mut(&mut self) -> &mut Registers {
-        &mut self.state.registers
+        &mut self.vcpu.state.registers
     }
 
     /// The registers that the operating system owns.
     pub fn system(&self) -> &System {
-        &self.state.system
+        &self.vcpu.state.system
     }
 
     /// Replaces them. Switching page tables costs no flush.
     pub fn set_system(&mut self, system: System) {
         self.memory.configure(&system);
-        self.state.system = system;
+        self.vcpu.state.system = system;
     }
 
     /// The count of instructions and traps.
     pub fn count(&self) -> u64 {
-        self.count
+        self.vcpu.count
     }
 
     /// Sets the count, as after going back to a checkpoint.
     pub fn set_count(&mut self, count: u64) {
-        self.count = count;
-        self.reported = [None; 2];
+        self.vcpu.count = count;
+        self.vcpu.reported_breakpoint = None;
+        self.vcpu.reported_candidate = None;
     }
 
     /// How many instructions have run in kernel mode and how many traps have been delivered.
     pub fn kernel_count(&self) -> u64 {
-        self.kernel_count
+        self.vcpu.kernel_count
     }
 
     /// The contents of RAM.
@@ -163,40 +143,33 @@ impl Cpu {
     /// Sets what [`Self::arithmetic_flags`] gives.
     pub fn set_arithmetic_flags(&mut self, packed: u8) {
         let unpacked = u64::from(packed) | u64::from(packed) << 8;
-        let rflags = &mut self.state.registers.rflags;
+        let rflags = &mut self.vcpu.state.registers.rflags;
         *rflags = *rflags & !flags::ARITHMETIC | unpacked & flags::ARITHMETIC;
     }
 
     /// Whether the processor would take an interrupt now.
     pub fn is_interruptible(&self) -> bool {
-        let system = self.system();
-        self.registers().rflags & flags::IF != 0
-            && !system.interrupt_shadow
-            && !system.step_trap_due
+        self.vcpu.is_interruptible()
     }
 
     /// Asks for [`Exit::Interruptible`](crate::Exit::Interruptible) as soon as it is true.
     pub fn set_interrupt_waiting(&mut self, waiting: bool) {
-        self.interrupt_waiting = waiting;
+        self.vcpu.interrupt_waiting = waiting;
     }
 
     /// Completes the instruction that gave the last [`Exit::Read`](crate::Exit::Read).
     pub fn supply(&mut self, value: u64) {
-        if let Some(pending) = self.pending.take() {
-            let before = self.begin_instruction();
-            pending.complete(&mut self.state, value);
-            self.retire(before);
-        }
+        self.vcpu.supply(value);
     }
 
     /// Enters the kernel.
     pub fn deliver(&mut self, trap: Trap, observer: &mut dyn Observer) -> Result<(), Shutdown> {
         let instruction = if trap == Trap::Descriptor { self.next_instruction() } else { None };
         self.dismiss_trap();
-        self.kernel_count += 1;
+        self.vcpu.kernel_count += 1;
         Interpreter::new(
             self.profile,
-            &mut self.state,
+            &mut self.vcpu.state,
             &mut self.memory,
             &mut Unstoppable(observer),
         )
@@ -205,37 +178,25 @@ impl Cpu {
 
     /// Counts a trap without delivering it, where there is no kernel to enter.
     pub fn dismiss_trap(&mut self) {
-        self.count = self.count.wrapping_add(1);
-        self.state.system.step_trap_due = false;
-        self.state.system.interrupt_shadow = false;
-        self.units = 0;
+        self.vcpu.count_trap();
     }
 
     /// Replaces the breakpoints. They hold in every address space and mode, and change no memory.
     pub fn set_breakpoints(&mut self, addresses: impl IntoIterator<Item = VirtAddr>) {
-        let sought = self.sought.clone();
-        self.seek(None);
-        self.breakpoints = addresses.into_iter().collect();
-        self.breakpoints.sort_unstable();
-        self.seek(sought);
+        self.code.set_breakpoints(addresses.into_iter().collect(), &mut self.memory);
     }
 
     /// Asks for [`Exit::Candidate`](crate::Exit::Candidate) wherever the state fits, or no longer.
-    pub fn seek(&mut self, sought: Option<LandmarkFilter>) {
-        // Blocks hold the old digest, so they go even if the address stays.
-        self.memory.set_probes(self.breakpoints.clone());
-        if let Some(sought) = &sought {
-            self.memory.set_probes(self.breakpoints.iter().copied().chain([sought.rip]).collect());
-        }
-        self.reported[1] = None;
-        self.sought = sought;
+    pub fn seek(&mut self, filter: Option<LandmarkFilter>) {
+        self.code.set_filter(filter, &mut self.memory);
+        self.vcpu.reported_candidate = None;
     }
 
     /// Asks for [`Exit::Guarded`](crate::Exit::Guarded) before each instruction that uses one of
     /// these registers. Only the first call with any is expensive.
     pub fn guard(&mut self, registers: RegisterSet) {
-        if registers != RegisterSet::EMPTY && !std::mem::replace(&mut self.translator.guards, true)
-        {
+        if registers != RegisterSet::EMPTY && !self.code.translator.guards {
+            self.code.translator.guards = true;
             self.flush_code();
         }
         self.guarded = registers;
@@ -243,14 +204,29 @@ impl Cpu {
 
     /// Throws all translated code away. The guest cannot tell.
     pub fn flush_code(&mut self) {
-        self.memory.drop_all_code();
-        self.translator.reset();
+        self.code.flush(&mut self.memory);
+    }
+
+    /// The offsets at which user-mode execution is known to have entered the frame.
+    pub fn entry_points(&self, frame: Frame) -> &[u16] {
+        self.code.entry_points(frame, &self.memory)
+    }
+
+    /// Tests what the caches promise: that every TLB entry agrees with the page tables and the
+    /// watches, and that the code generated since the last call reaches memory only in checked ways.
+    ///
+    /// # Panics
+    ///
+    /// If they do not, which is a bug in this crate.
+    pub fn check_invariants(&mut self) {
+        self.memory.check_invariants();
+        self.code.translator.check_new_code();
     }
 
     /// Makes new translations check the TLB as they do on another vendor's host, or as on this one's
     /// again. The guest cannot tell; this lets one host test both.
     pub fn swap_check_form(&mut self) {
-        self.translator.swap_check_form();
+        self.code.translator.swap_check_form();
     }
 }
 

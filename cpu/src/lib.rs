@@ -1,5 +1,6 @@
 //! An x86-64 processor with its RAM. It knows no device and no file.
 //!
+//! A [`Cpu`] is three things: a [`Vcpu`], the [`GuestRam`] that it runs on, and a [`CodeCache`].
 //! [`Cpu::run`] executes guest code until something needs the caller, which it says with an [`Exit`].
 //! An [`Observer`] can watch memory. The guest can never tell what was cached or translated.
 //!
@@ -7,14 +8,15 @@
 //! | --- | --- |
 //! | `table` | how each instruction is treated |
 //! | `translate` | writes host code for blocks of guest code |
-//! | `native` | enters and leaves that code |
+//! | `code` | holds that code, and finds it again |
+//! | `jit` | the registers of that code, and how to enter and leave it |
 //! | `dispatch` | the run loop, and TLB misses |
 //! | `interpret` | system instructions, strings and traps |
 //! | `coverage` | which bytes were run and written, if anyone asks |
 //! | `memory` | the MMU, and all that must change when RAM does |
 //!
 //! Guest code is untrusted. Translated code reaches memory only through a TLB entry or an answer of
-//! the dispatcher, and both point into the guest's RAM. `unsafe` is in `mapping`, `ram`, `native`,
+//! the dispatcher, and both point into the guest's RAM. `unsafe` is in `mapping`, `ram`, `jit`,
 //! the one call of it in `dispatch`, and two marker traits in `memory::set`.
 
 mod address;
@@ -28,25 +30,28 @@ mod error;
 mod exit;
 mod fpu;
 mod interpret;
+mod jit;
+mod landmark_filter;
 mod mapping;
 mod memory;
-mod native;
 mod observer;
 mod profile;
 mod ram;
 mod register_set;
-mod sought;
 mod state;
 mod table;
 mod translate;
+mod vcpu;
 
 pub use address::{Frame, PAGE_SIZE, Page, PhysAddr, VirtAddr};
+pub use code::CodeCache;
 pub use coverage::PageBits;
 pub use cpu::Cpu;
 pub use dma::{DeviceRam, DmaMemory, DmaRegion};
 pub use error::Error;
 pub use exit::{Exception, Exit, Shutdown, Source, Target, Trap};
 pub use fpu::XsaveArea;
+pub use landmark_filter::LandmarkFilter;
 pub use memory::{
     Bucket, Contents, DirtySet, GuestRam, Loan, PageHashBuckets, Revocation, Translation,
     page_fingerprint,
@@ -55,6 +60,6 @@ pub use observer::{Access, AccessKind, Accessor, Observer, Unobserved, Verdict};
 pub use profile::{Profile, host_model, host_vendor};
 pub use ram::{PinnedRam, Ram};
 pub use register_set::RegisterSet;
-pub use sought::LandmarkFilter;
 pub use state::{Registers, State, System, Table, X87, gpr};
 pub use table::Treatment;
+pub use vcpu::Vcpu;

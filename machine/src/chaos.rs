@@ -36,6 +36,7 @@ impl Chaos {
         }
         match self.rng.u32(..10_000) {
             0 => {
+                cpu.check_invariants();
                 cpu.flush_code();
                 cpu.swap_check_form();
             }
@@ -44,6 +45,7 @@ impl Chaos {
                 let dirty = self.dirty.get_or_insert_with(|| cpu.memory_mut().new_dirty_set());
                 cpu.memory_mut().take_dirty(dirty);
             }
+            400..420 => cpu.check_invariants(),
             _ => {}
         }
         self.next = cpu.count().saturating_add(self.up_to(20));

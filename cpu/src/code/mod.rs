@@ -1,2 +1,102 @@
+//! The code cache: generated code, and the tables that lead to it.
+//!
+//! [`GuestRam`] knows only which frames hold code. When one is written, it drops the TLB entries
+//! that lead here, and queues the frame. The cache forgets such frames before it makes a new entry,
+//! so stale code is never reached.
+
 mod buffer;
+mod by_offset;
+mod pages;
+mod probes;
+
 pub(crate) use buffer::CodeBuffer;
+pub(crate) use by_offset::ByOffset;
+pub(crate) use pages::{Blocks, CodeId};
+pub(crate) use probes::Probes;
+
+use crate::translate::Translator;
+use crate::{Error, Frame, GuestRam, LandmarkFilter, Profile, Ram, VirtAddr};
+use pages::CodePages;
+
+/// The translations of a guest's code. The guest cannot tell what it holds.
+pub struct CodeCache {
+    pub(crate) translator: Translator,
+    pub(crate) pages: CodePages,
+    pub(crate) probes: Probes,
+}
+
+impl CodeCache {
+    pub(crate) fn new(profile: Profile, ram: &Ram) -> Result<Self, Error> {
+        Ok(Self {
+            translator: Translator::new(profile)?,
+            pages: CodePages::new(ram.frame_limit())?,
+            probes: Probes::default(),
+        })
+    }
+
+    /// The translations that the TLB leads to for an address.
+    #[inline]
+    pub(crate) fn cached(&self, at: VirtAddr, user: bool, memory: &GuestRam) -> Option<CodeId> {
+        self.pages.id(memory.cached_fetch(at, user)?, user)
+    }
+
+    /// Makes the TLB lead from an address to the translations of the frame that it was fetched from.
+    pub(crate) fn map_page(
+        &mut self,
+        at: VirtAddr,
+        frame: Frame,
+        user: bool,
+        memory: &mut GuestRam,
+    ) {
+        self.pages.forget_written(memory);
+        let id = self.pages.id(frame, user).unwrap_or_else(|| self.pages.add(frame, user, memory));
+        let known = &self.pages[id].probes;
+        let wanted = self.probes.addresses().filter(|probe| probe.page() == at.page());
+        let missing: Vec<VirtAddr> = wanted.filter(|probe| !known.contains(probe)).collect();
+        if !missing.is_empty() {
+            self.pages.drop_blocks(id, memory);
+            self.pages[id].probes.extend(missing);
+        }
+        memory.cache_fetch(at, frame, user, self.pages.blocks(id).as_ptr() as u64);
+    }
+
+    pub(crate) fn flush(&mut self, memory: &mut GuestRam) {
+        self.pages.forget_all(memory);
+        self.translator.reset();
+    }
+
+    pub(crate) fn entry_points(&self, frame: Frame, memory: &GuestRam) -> &[u16] {
+        let id = self.pages.id(frame, true).filter(|_| memory.holds_code(frame));
+        id.map_or(&[], |id| self.pages[id].starts())
+    }
+
+    pub(crate) fn set_breakpoints(
+        &mut self,
+        mut breakpoints: Vec<VirtAddr>,
+        memory: &mut GuestRam,
+    ) {
+        breakpoints.sort_unstable();
+        // A page's blocks do not note why they stop at an address, so the filter's go too.
+        let filter = self.probes.filter.clone();
+        self.set_probes(Probes { filter: None, ..self.probes.clone() }, memory);
+        self.set_probes(Probes { breakpoints: breakpoints.clone(), filter: None }, memory);
+        self.set_probes(Probes { breakpoints, filter }, memory);
+    }
+
+    pub(crate) fn set_filter(&mut self, filter: Option<LandmarkFilter>, memory: &mut GuestRam) {
+        // Blocks hold the old digest, so they go even if the address stays.
+        self.set_probes(Probes { filter: None, ..self.probes.clone() }, memory);
+        self.set_probes(Probes { filter, ..self.probes.clone() }, memory);
+    }
+
+    /// Makes blocks stop at these addresses from now on, and at no others.
+    fn set_probes(&mut self, probes: Probes, memory: &mut GuestRam) {
+        let old = std::mem::replace(&mut self.probes, probes);
+        for added in self.probes.addresses().filter(|&probe| !old.contains(probe)) {
+            memory.uncache_page(added);
+        }
+        if old.addresses().any(|probe| !self.probes.contains(probe)) {
+            self.pages.retain_probes(|probe| self.probes.contains(probe), memory);
+        }
+    }
+}

@@ -37,14 +37,15 @@ impl Cpu {
         running: Option<VirtAddr>,
         observer: &mut dyn Observer,
     ) -> Result<Option<u64>, Exit> {
-        let (user, need, size) = (self.state.system.is_user(), check.need, usize::from(check.size));
+        let (user, need, size) =
+            (self.vcpu.state.system.is_user(), check.need, usize::from(check.size));
         if checked.offset() + usize::from(check.span) >= PAGE_SIZE {
             return Ok(self.merge_failed(running, check));
         }
         let address = checked + check.distance.into();
         let reach = self.memory.reach(address, size, need, user, observer)?;
         // The access may be about to change the running block, or its page's mapping.
-        if running.is_some_and(|page| self.memory.cached_code(page, user).is_none()) {
+        if running.is_some_and(|page| self.cached_code(page).is_none()) {
             return Ok(None);
         }
         if check.span != 0 && self.memory.cached(address, need.writes(), user).is_none() {
@@ -82,17 +83,17 @@ impl Cpu {
     /// it if that is common.
     #[cold]
     fn merge_failed(&mut self, running: Option<VirtAddr>, check: Check) -> Option<u64> {
-        let (_, id) = self.memory.cached_code(running?, self.state.system.is_user())?;
-        let page = self.memory.code_page_mut(id);
-        if self.count.wrapping_sub(page.failures_since) > MERGE_WINDOW {
-            (page.failures, page.failing, page.failures_since) = (0, 0, self.count);
+        let id = self.cached_code(running?)?;
+        let page = &mut self.code.pages[id];
+        if self.vcpu.count.wrapping_sub(page.failures_since) > MERGE_WINDOW {
+            (page.failures, page.failing, page.failures_since) = (0, 0, self.vcpu.count);
         }
         page.failures += 1;
-        page.failing |= stretch_of(check.place.offset.into());
+        page.failing |= stretch_of(check.site.offset.into());
         if page.failures == MERGE_FAILURES {
             page.unmerged |= page.failing | page.failing << 1;
             (page.failures, page.failing) = (0, 0);
-            self.memory.drop_blocks(id);
+            self.code.pages.drop_blocks(id, &mut self.memory);
         }
         None
     }
@@ -108,7 +109,7 @@ impl Cpu {
             (None, None) => Ok(Next::Single),
             // Only a device's register is too much for a single instruction.
             (None, Some(&instruction)) => {
-                self.interpret(rebased(instruction, self.state.registers.rip), observer)
+                self.interpret(rebased(instruction, self.vcpu.state.registers.rip), observer)
             }
             (Some(exit), _)
                 if exit == Exception::PROTECTION.into() && self.uses_stack_segment() =>

@@ -5,13 +5,12 @@ mod miss;
 
 pub(crate) use miss::Bounce;
 
-use crate::bits::{cr0, flags, vector};
 use crate::coverage::Coverage;
 use crate::gpr::RSP;
 use crate::interpret::{Interpreter, Outcome};
-use crate::native::{self, Reason, unit};
+use crate::jit::{self, Budget, Reason, unit};
 use crate::table::Treatment;
-use crate::translate::{MAX_BLOCK, Place};
+use crate::translate::{GuestSite, MAX_BLOCK, routines};
 use crate::{Cpu, Exception, Exit, Observer, VirtAddr};
 use iced_x86::{FlowControl, Instruction};
 
@@ -26,14 +25,6 @@ enum Next {
     Single,
 }
 
-/// The facts about an instruction's start that its end depends on.
-#[derive(Clone, Copy)]
-pub(crate) struct Start {
-    user: bool,
-    stepping: bool,
-    shadow: bool,
-}
-
 impl Cpu {
     /// Runs until the count reaches `limit` or something needs the caller.
     pub fn run(&mut self, limit: u64, observer: &mut dyn Observer) -> Exit {
@@ -45,23 +36,24 @@ impl Cpu {
         // In the kernel, a block's `sti` leaves no note of its shadow for whoever stops after it.
         self.run_with_margin(
             limit,
-            if self.state.system.is_user() { 0 } else { MAX_BLOCK },
+            if self.vcpu.state.system.is_user() { 0 } else { MAX_BLOCK },
             observer,
         )
     }
 
     /// Runs the last `margin` instructions one at a time.
     fn run_with_margin(&mut self, limit: u64, margin: u64, observer: &mut dyn Observer) -> Exit {
-        self.state.registers.sanitise();
+        self.vcpu.state.registers.sanitise();
         let mut next = Next::Blocks;
         loop {
-            if self.count >= limit {
+            if self.vcpu.count >= limit {
                 return Exit::Limit;
             }
-            if let Some(exit) = self.due().or_else(|| self.probed()) {
+            if let Some(exit) = self.vcpu.due().or_else(|| self.probed()) {
                 return exit;
             }
-            let careful = next == Next::Single || limit - self.count <= margin || self.needs_care();
+            let careful =
+                next == Next::Single || limit - self.vcpu.count <= margin || self.vcpu.needs_care();
             match if careful {
                 self.run_single(true, observer)
             } else {
@@ -76,92 +68,40 @@ impl Cpu {
     /// Runs one instruction, whatever the breakpoints and guards. It gives [`Exit::Limit`] if
     /// nothing else came of it.
     pub fn step(&mut self, observer: &mut dyn Observer) -> Exit {
-        self.state.registers.sanitise();
-        self.due().or_else(|| self.run_single(false, observer).err()).unwrap_or(Exit::Limit)
-    }
-
-    /// What must happen before the next instruction.
-    #[inline]
-    fn due(&mut self) -> Option<Exit> {
-        if self.state.system.step_trap_due {
-            return Some(Exception::new(vector::DEBUG, 0).into());
-        }
-        (self.interrupt_waiting && self.is_interruptible()).then_some(Exit::Interruptible)
+        self.vcpu.state.registers.sanitise();
+        self.vcpu.due().or_else(|| self.run_single(false, observer).err()).unwrap_or(Exit::Limit)
     }
 
     /// Reports a candidate or a breakpoint, once each.
     #[inline]
     fn probed(&mut self) -> Option<Exit> {
-        let (rip, now) = (VirtAddr(self.state.registers.rip), Some(self.count));
-        let fits = |sought: &crate::LandmarkFilter| {
-            sought.rip == rip && sought.digest_of(self.registers(), self.ram()) == sought.digest
+        let (rip, now) = (VirtAddr(self.vcpu.state.registers.rip), Some(self.vcpu.count));
+        let fits = |filter: &crate::LandmarkFilter| {
+            filter.rip == rip && filter.digest_of(self.registers(), self.ram()) == filter.digest
         };
-        if self.sought.as_ref().is_some_and(fits)
-            && std::mem::replace(&mut self.reported[1], now) != now
+        if self.vcpu.reported_candidate != now && self.code.probes.filter.as_ref().is_some_and(fits)
         {
+            self.vcpu.reported_candidate = now;
             return Some(Exit::Candidate);
         }
-        (self.breakpoints.binary_search(&rip).is_ok()
-            && std::mem::replace(&mut self.reported[0], now) != now)
-            .then_some(Exit::Breakpoint)
-    }
-
-    /// Whether the state has something that blocks take no notice of.
-    #[inline]
-    fn needs_care(&self) -> bool {
-        self.state.system.interrupt_shadow
-            || self.state.registers.rflags & flags::TF != 0
-            || self.checks_alignment()
-    }
-
-    #[inline]
-    fn checks_alignment(&self) -> bool {
-        let system = &self.state.system;
-        self.state.registers.rflags & flags::AC != 0
-            && system.is_user()
-            && system.cr0 & cr0::AM != 0
-    }
-
-    #[inline]
-    pub(crate) fn begin_instruction(&self) -> Start {
-        let system = &self.state.system;
-        Start {
-            user: system.is_user(),
-            stepping: self.state.registers.rflags & flags::TF != 0,
-            shadow: system.interrupt_shadow,
+        if self.vcpu.reported_breakpoint != now && self.code.probes.has_breakpoint(rip) {
+            self.vcpu.reported_breakpoint = now;
+            return Some(Exit::Breakpoint);
         }
-    }
-
-    /// Counts an instruction that ran by itself.
-    #[inline]
-    pub(crate) fn retire(&mut self, start: Start) {
-        self.add_to_count(1, start.user);
-        self.end_instruction(start);
-    }
-
-    #[inline]
-    fn end_instruction(&mut self, start: Start) {
-        self.state.system.interrupt_shadow &= !start.shadow;
-        self.state.system.step_trap_due = start.stepping;
-    }
-
-    #[inline]
-    fn add_to_count(&mut self, instructions: u64, user: bool) {
-        self.count = self.count.wrapping_add(instructions);
-        self.kernel_count = self.kernel_count.wrapping_add(if user { 0 } else { instructions });
+        None
     }
 
     fn run_single(&mut self, guarded: bool, observer: &mut dyn Observer) -> Result<Next, Exit> {
         let (instruction, bytes) = self.fetch_instruction(observer)?;
-        let rip = self.state.registers.rip;
+        let rip = self.vcpu.state.registers.rip;
         self.cover(VirtAddr(rip), instruction.len());
         if guarded
             && self.guarded.0 != 0
-            && self.guarded.intersects(self.translator.registers_of(&instruction))
+            && self.guarded.intersects(self.code.translator.registers_of(&instruction))
         {
             return Err(Exit::Guarded);
         }
-        if self.checks_alignment() {
+        if self.vcpu.checks_alignment() {
             self.interpreter(observer).check_alignment(&rebased(instruction, rip))?;
         }
         match self.profile.treatment(&instruction) {
@@ -169,18 +109,18 @@ impl Cpu {
             Treatment::Interpreted => return self.interpret(rebased(instruction, rip), observer),
             _ => {}
         }
-        if self.translator.is_full() {
+        if self.code.translator.is_full() {
             self.flush_code();
         }
-        let code = self.translator.single(&bytes[..instruction.len()], self.memory.ram());
-        let (start, before) = (self.begin_instruction(), self.count);
+        let code = self.code.translator.single(&bytes[..instruction.len()], self.memory.ram());
+        let (start, before) = (self.vcpu.begin_instruction(), self.vcpu.count);
         let mut next = Ok(Next::Single);
         // It may first have to ask for a register unit.
-        while next.is_ok() && self.count == before {
+        while next.is_ok() && self.vcpu.count == before {
             next = self.enter(code, rip, 0, Some(&instruction), observer);
         }
-        if self.count != before {
-            self.end_instruction(start);
+        if self.vcpu.count != before {
+            self.vcpu.end_instruction(start);
         }
         next.map(|_| Next::Blocks)
     }
@@ -188,11 +128,15 @@ impl Cpu {
     /// Runs the blocks that start before the count reaches `limit`.
     #[inline(always)]
     fn run_blocks(&mut self, limit: u64, observer: &mut dyn Observer) -> Result<Next, Exit> {
-        let rip = VirtAddr(self.state.registers.rip);
+        let rip = VirtAddr(self.vcpu.state.registers.rip);
         match self.find_block(rip, observer)? {
-            Some(code) => {
-                self.enter(code, rip.page().0, (limit - self.count).min(MAX_BUDGET), None, observer)
-            }
+            Some(code) => self.enter(
+                code,
+                rip.page().0,
+                (limit - self.vcpu.count).min(MAX_BUDGET),
+                None,
+                observer,
+            ),
             None => Ok(Next::Single),
         }
     }
@@ -207,50 +151,52 @@ impl Cpu {
         single: Option<&Instruction>,
         observer: &mut dyn Observer,
     ) -> Result<Next, Exit> {
-        let user = self.state.system.is_user();
-        let trail = self.memory.coverage.as_ref().map(Coverage::trail_start);
-        let budget = trail.map_or(budget, |_| budget.min(Coverage::BUDGET));
-        let (bounds, start) = (self.translator.bounds(), (budget << 6).wrapping_neg() + 12);
-        let slots = self.memory.slots(user);
-        native::load(
-            slots,
-            &self.state.registers,
-            self.units | if user { unit::VECTOR } else { 0 },
+        let user = self.vcpu.state.system.is_user();
+        let write_log = self.memory.coverage.as_ref().map(Coverage::write_log_start);
+        let budget = write_log.map_or(budget, |_| budget.min(Coverage::BUDGET));
+        let (bounds, start) = (self.code.translator.bounds(), Budget::of(budget));
+        let context = self.memory.context(user);
+        jit::load(
+            context,
+            &self.vcpu.state.registers,
+            self.vcpu.units | if user { unit::VECTOR } else { 0 },
         );
-        slots.undisturbed = u64::from(!self.interrupt_waiting);
-        (slots.page, slots.budget, slots.guarded) = (page, start, self.guarded.0);
-        slots.code = (bounds.start + code as usize) as u64;
-        slots.trail = trail.unwrap_or(0);
+        context.undisturbed = u64::from(!self.vcpu.interrupt_waiting);
+        (context.page, context.budget, context.guarded) = (page, start, self.guarded.0);
+        context.enter = bounds.start as u64 + u64::from(routines::ENTER);
+        context.leave = bounds.start as u64 + u64::from(routines::LEAVE);
+        context.code = (bounds.start + code as usize) as u64;
+        context.write_log = write_log.unwrap_or(0);
 
         let mut abandoned = None;
         let (reason, detail, extra) = loop {
-            let slots = self.memory.slots(user);
+            let context = self.memory.context(user);
             // SAFETY: `code` starts a block, and a miss is resumed only with what `resolve` gave.
-            unsafe { native::enter(slots, &mut self.state.registers, bounds.clone()) };
-            let left = Reason::split(slots.reason);
+            unsafe { jit::enter(context, &mut self.vcpu.state.registers, bounds.clone()) };
+            let left = Reason::split(context.reason);
             if left.0 != Reason::Miss {
                 break left;
             }
             let (check, address, page) =
-                (self.translator.check_before(slots.code), slots.address, slots.page);
+                (self.code.translator.check_before(context.code), context.address, context.page);
             let running = single.is_none().then_some(VirtAddr(page));
             match self.resolve(check, VirtAddr(address), running, observer) {
-                Ok(Some(host)) => self.memory.slots(user).addend = host.wrapping_sub(address),
+                Ok(Some(host)) => self.memory.context(user).addend = host.wrapping_sub(address),
                 other => {
-                    abandoned = Some((check.place, other.err()));
+                    abandoned = Some((check.site, other.err()));
                     break left;
                 }
             }
         };
 
-        let slots = self.memory.slots(user);
-        native::unload(slots, &mut self.state.registers);
+        let context = self.memory.context(user);
+        jit::unload(context, &mut self.vcpu.state.registers);
         let (page, address, host_code, ran) =
-            (slots.page, slots.address, slots.code, slots.budget.wrapping_sub(start) >> 6);
-        let trail = slots.trail;
-        self.memory.follow_trail(trail);
-        self.add_to_count(ran, user);
-        self.state.registers.rip = page.wrapping_add(detail);
+            (context.page, context.address, context.code, context.budget.spent_since(start));
+        let write_log = context.write_log;
+        self.memory.take_write_log(write_log);
+        self.vcpu.add_to_count(ran, user);
+        self.vcpu.state.registers.rip = page.wrapping_add(detail);
         if let Some((reach, range)) =
             self.bounce.write_back.take().filter(|_| reason == Reason::Jump)
         {
@@ -260,29 +206,29 @@ impl Cpu {
             Reason::At => Ok(Next::Blocks),
             Reason::Step => Ok(Next::Single),
             Reason::Interpret => {
-                self.interpret(rebased(self.translator.interpreted(address), page), observer)
+                self.interpret(rebased(self.code.translator.interpreted(address), page), observer)
             }
             Reason::Link => self.link(address),
             Reason::Jump => self.jump(VirtAddr(address)),
             Reason::Units => {
-                self.units |= extra;
+                self.vcpu.units |= extra;
                 Ok(Next::Blocks)
             }
             Reason::Fault => {
-                self.stop_at(page, self.translator.place_at(host_code));
+                self.stop_at(page, self.code.translator.site_at(host_code));
                 Err(Exception::new(detail as u8, 0).into())
             }
             Reason::Miss => {
-                let Some((place, exit)) = abandoned else { return Ok(Next::Single) };
-                self.stop_at(page, place);
+                let Some((site, exit)) = abandoned else { return Ok(Next::Single) };
+                self.stop_at(page, site);
                 self.abandon(exit, single, observer)
             }
         }
     }
 
-    fn stop_at(&mut self, page: u64, place: Place) {
-        self.state.registers.rip = page.wrapping_add(place.offset.into());
-        self.add_to_count(place.uncounted.into(), self.state.system.is_user());
+    fn stop_at(&mut self, page: u64, site: GuestSite) {
+        self.vcpu.state.registers.rip = page.wrapping_add(site.offset.into());
+        self.vcpu.add_to_count(site.uncounted.into(), self.vcpu.state.system.is_user());
     }
 
     /// Completes the jump at `rip`, or takes it back and faults if the target is not canonical.
@@ -290,18 +236,18 @@ impl Cpu {
     fn jump(&mut self, target: VirtAddr) -> Result<Next, Exit> {
         let bad = (!target.is_canonical()).then(|| self.next_instruction()).flatten();
         let Some(branch) = bad.filter(|last| last.flow_control() != FlowControl::Next) else {
-            self.state.registers.rip = target.0;
+            self.vcpu.state.registers.rip = target.0;
             return Ok(Next::Blocks);
         };
-        let rsp = &mut self.state.registers.gpr[RSP];
+        let rsp = &mut self.vcpu.state.registers.gpr[RSP];
         *rsp = rsp.wrapping_sub(branch.stack_pointer_increment() as u64);
-        self.add_to_count(u64::MAX, self.state.system.is_user());
+        self.vcpu.add_to_count(u64::MAX, self.vcpu.state.system.is_user());
         Err(Exception::PROTECTION.into())
     }
 
     #[inline]
     fn interpreter<'a>(&'a mut self, observer: &'a mut dyn Observer) -> Interpreter<'a> {
-        Interpreter::new(self.profile, &mut self.state, &mut self.memory, observer)
+        Interpreter::new(self.profile, &mut self.vcpu.state, &mut self.memory, observer)
     }
 
     fn interpret(
@@ -309,14 +255,14 @@ impl Cpu {
         instruction: Instruction,
         observer: &mut dyn Observer,
     ) -> Result<Next, Exit> {
-        let start = self.begin_instruction();
+        let start = self.vcpu.begin_instruction();
         match self.interpreter(observer).run(&instruction)? {
             Outcome::Done(exit) => {
-                self.retire(start);
+                self.vcpu.retire(start);
                 exit.map_or(Ok(Next::Blocks), Err)
             }
             Outcome::Needs(source, pending) => {
-                self.pending = Some(pending);
+                self.vcpu.pending = Some(pending);
                 Err(Exit::Read(source))
             }
         }

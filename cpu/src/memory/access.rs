@@ -1,7 +1,7 @@
 //! The processor's accesses to virtual memory: the TLB first, then a walk that fills it.
 
 use super::walk::Path;
-use super::{CodeId, GuestRam, watch};
+use super::{GuestRam, watch};
 use crate::bits::{page_fault, pte, vector};
 use crate::{
     Access, AccessKind, Accessor, Exception, Exit, Frame, Observer, PhysAddr, Verdict, VirtAddr,
@@ -17,14 +17,18 @@ impl GuestRam {
         self.tlb.data(self.group(user, address), address, write)
     }
 
-    /// The frame and translations that the TLB holds for a fetch.
-    #[inline]
-    pub(crate) fn cached_code(&self, address: VirtAddr, user: bool) -> Option<(Frame, CodeId)> {
-        let frame = self.tlb.fetch(self.group(user, address), address)?;
-        Some((frame, self.code_id(frame, user)?))
+    /// Resolves a fetch that missed the TLB. The answer need not be RAM.
+    pub(crate) fn locate_code(
+        &mut self,
+        virt: VirtAddr,
+        length: usize,
+        user: bool,
+        observer: &mut dyn Observer,
+    ) -> Result<(PhysAddr, Caching), Exit> {
+        self.approve(virt, length, Need::FETCH, user, observer)
     }
 
-    /// Resolves an access within one page. The answer need not be RAM.
+    /// Resolves an access to data within one page. The answer need not be RAM.
     #[inline]
     pub(crate) fn locate(
         &mut self,
@@ -34,12 +38,7 @@ impl GuestRam {
         user: bool,
         observer: &mut dyn Observer,
     ) -> Result<PhysAddr, Exit> {
-        let group = self.group(user, virt);
-        let hit = match need.kind {
-            AccessKind::Fetch => self.tlb.fetch(group, virt),
-            kind => self.tlb.data(group, virt, kind == AccessKind::Write),
-        };
-        let phys = match hit {
+        let phys = match self.cached(virt, need.writes(), user) {
             Some(frame) => frame.address() + virt.offset() as u64,
             None => self.miss(virt, length, need, user, observer)?,
         };
@@ -57,11 +56,31 @@ impl GuestRam {
         user: bool,
         observer: &mut dyn Observer,
     ) -> Result<PhysAddr, Exit> {
+        let (phys, caching) = self.approve(virt, length, need, user, observer)?;
+        let (group, frame, write) = (self.group(user, virt), phys.frame(), need.writes());
+        let host = self.ram.host_address(frame.address());
+        match caching {
+            Caching::Page => self.tlb.fill_data(group, virt, frame, host, write),
+            Caching::Around(hole) => self.tlb.fill_around(group, virt, frame, host, write, hole),
+            Caching::Nothing => {}
+        }
+        Ok(phys)
+    }
+
+    /// Walks the page tables, asks the observer, and prepares for a write.
+    #[inline]
+    fn approve(
+        &mut self,
+        virt: VirtAddr,
+        length: usize,
+        need: Need,
+        user: bool,
+        observer: &mut dyn Observer,
+    ) -> Result<(PhysAddr, Caching), Exit> {
         let Need { kind, reads } = need;
         let phys = self.walk(virt, kind, user, observer)?;
-        let frame = phys.frame();
-        if !self.ram.contains(frame) {
-            return Ok(phys);
+        if !self.ram.contains(phys.frame()) {
+            return Ok((phys, Caching::Nothing));
         }
         let generation = self.tables.generation;
         let accessor = if user { Accessor::User } else { Accessor::Kernel };
@@ -72,25 +91,18 @@ impl GuestRam {
         if verdict == Verdict::Stop {
             return Err(Exit::Stopped);
         }
-        let unwatched = kind != AccessKind::Write || self.before_write(phys, length);
-        // The tables that the walk went through may have lost their watch since.
-        if !unwatched || generation != self.tables.generation {
-            return Ok(phys);
+        if kind == AccessKind::Write {
+            self.before_write(phys, length);
         }
-        let (group, host) = (self.group(user, virt), self.ram.host_address(frame.address()));
-        match (verdict, kind) {
-            (Verdict::Cache, AccessKind::Fetch) => {
-                let id = self.prepare_code(virt, frame, user);
-                let blocks = self.blocks(id).as_ptr() as u64;
-                self.tlb.fill_fetch(group, virt, frame, blocks);
-            }
-            (Verdict::Cache, _) => self.tlb.fill_data(group, virt, frame, host, need.writes()),
-            (Verdict::CacheAround { start, end }, AccessKind::Read | AccessKind::Write) => {
-                self.tlb.fill_around(group, virt, frame, host, need.writes(), [start, end]);
-            }
-            _ => {}
-        }
-        Ok(phys)
+        let caching = match verdict {
+            _ if kind == AccessKind::Write && self.is_watched(phys.frame()) => Caching::Nothing,
+            // The tables that the walk went through may have lost their watch since.
+            _ if generation != self.tables.generation => Caching::Nothing,
+            Verdict::Cache => Caching::Page,
+            Verdict::CacheAround { start, end } => Caching::Around([start, end]),
+            Verdict::Once | Verdict::Stop => Caching::Nothing,
+        };
+        Ok((phys, caching))
     }
 
     /// Walks the page tables as the hardware does. Only a walk that succeeds sets bits in them.
@@ -213,6 +225,15 @@ impl GuestRam {
             }
         }
     }
+}
+
+/// What the TLB may hold after an access.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Caching {
+    Nothing,
+    Page,
+    /// The page, but for the offsets from the first up to the second.
+    Around([u16; 2]),
 }
 
 /// Where the bytes of an access lie.

@@ -113,7 +113,7 @@ impl GuestRam {
 
     /// What names the frames behind a difference in the last [`Self::fingerprint`].
     pub fn page_hash_buckets(&self) -> &PageHashBuckets {
-        &self.sketch
+        &self.buckets
     }
 
     /// Brings one frame's share of the fingerprint up to date.
@@ -121,7 +121,7 @@ impl GuestRam {
         let new = self.ram.page(frame).map_or(0, |page| page_fingerprint(frame, page));
         let old = std::mem::replace(&mut self.frames[frame.0 as usize].hash, new);
         self.fingerprint = self.fingerprint.wrapping_sub(old).wrapping_add(new);
-        self.sketch.update(frame, new.wrapping_sub(old));
+        self.buckets.update(frame, new.wrapping_sub(old));
         if new == old { Contents::Same } else { Contents::Changed }
     }
 }

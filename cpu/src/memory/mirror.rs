@@ -89,7 +89,7 @@ impl GuestRam {
         self.watch_path(Group::user(self.tables.space), address, &path);
         self.mirror.held[self.tables.space] = true;
         let dirty = path.entries().last().is_some_and(|(_, entry)| entry & pte::DIRTY != 0);
-        let watched = self.frames[frame.0 as usize].watch & watch::WRITES != 0;
+        let watched = self.is_watched(frame);
         Some(Loan {
             frame,
             writable: page.writable && dirty && !watched,

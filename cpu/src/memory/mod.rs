@@ -1,30 +1,31 @@
 //! RAM behind its MMU and caches.
 //!
 //! Every write passes [`GuestRam::before_write`], or a TLB entry that it approved. That one door keeps
-//! translated code (`code`), cached translations (`tables`), dirty sets (`dirty`) and pages on loan
+//! translated code (`fetch`), cached translations (`tables`), dirty sets (`dirty`) and pages on loan
 //! to another engine (`mirror`) in step with RAM.
 
 mod access;
-mod code;
+mod buckets;
 mod dirty;
+mod fetch;
+mod invariants;
 mod mirror;
 mod set;
-mod sketch;
 mod tables;
 mod tlb;
 mod walk;
 
-pub(crate) use access::{Need, Reach};
-pub(crate) use code::{Blocks, CodeId};
+pub(crate) use access::{Caching, Need, Reach};
+
+pub use buckets::{Bucket, PageHashBuckets};
 pub use dirty::{Contents, DirtySet, page_fingerprint};
 pub use mirror::{Loan, Revocation};
 pub(crate) use set::{HOLED, column};
-pub use sketch::{Bucket, PageHashBuckets};
 pub use walk::Translation;
 
 use crate::coverage::Coverage;
+use crate::jit::JitContext;
 use crate::mapping::Mapping;
-use crate::native::Slots;
 use crate::{Access, AccessKind, Accessor, Error, Frame, Observer, PhysAddr, Ram, VirtAddr};
 use bytemuck::{Pod, Zeroable};
 use tlb::{Group, Lane, Tlb};
@@ -46,13 +47,13 @@ mod watch {
 struct FrameInfo {
     /// Its share of the fingerprint.
     hash: u64,
-    /// Its [`CodeId`] plus one, for kernel and user mode.
-    code: [u16; 2],
+
     watch: u8,
     /// One bit for each dirty set that holds it.
     dirty: u8,
     /// How many of the fingerprints that read it in a row found it changed.
     streak: u16,
+    padding: u32,
 }
 
 /// The guest's RAM, with everything that is cached about it.
@@ -61,14 +62,15 @@ pub struct GuestRam {
     frames: Mapping<FrameInfo>,
     tlb: Tlb,
     tables: tables::Tables,
-    code: code::CodePages,
+    /// The frames whose translations the code cache has yet to forget.
+    stale_code: Vec<Frame>,
     mirror: mirror::Mirror,
     dirty: [Vec<Frame>; dirty::SETS],
     dirty_owners: dirty::Owners,
     /// One bit for each dirty set that is being collected.
     dirty_in_use: u8,
     fingerprint: u64,
-    sketch: PageHashBuckets,
+    buckets: PageHashBuckets,
     pub(crate) coverage: Option<Coverage>,
 }
 
@@ -79,13 +81,13 @@ impl GuestRam {
             frames: Mapping::new(ram.frame_limit())?,
             tlb: Tlb::new(ram.frame_limit())?,
             tables: tables::Tables::default(),
-            code: code::CodePages::new()?,
+            stale_code: Vec::new(),
             mirror: mirror::Mirror::default(),
             dirty: Default::default(),
             dirty_owners: Default::default(),
             dirty_in_use: dirty::OWN_SETS,
             fingerprint: 0,
-            sketch: PageHashBuckets::default(),
+            buckets: PageHashBuckets::default(),
             coverage: None,
             ram,
         })
@@ -98,9 +100,9 @@ impl GuestRam {
 
     /// Takes in the writes that translated code has noted, up to the host address `end`.
     #[inline]
-    pub(crate) fn follow_trail(&mut self, end: u64) {
+    pub(crate) fn take_write_log(&mut self, end: u64) {
         if let Some(coverage) = &mut self.coverage {
-            coverage.follow_trail(end, &self.ram);
+            coverage.take_write_log(end, &self.ram);
         }
     }
 
@@ -170,20 +172,25 @@ impl GuestRam {
         self.tlb.flush(Group::user(self.tables.space));
     }
 
-    /// Prepares for a write within one frame of RAM, and says whether more may follow unseen.
+    /// Whether each write to a frame of RAM must go through [`Self::before_write`].
     #[inline]
-    fn before_write(&mut self, at: PhysAddr, length: usize) -> bool {
-        self.mark_dirty(at.frame());
-        self.frames[at.frame().0 as usize].watch & watch::WRITES == 0
-            || self.before_watched_write(at, length)
+    fn is_watched(&self, frame: Frame) -> bool {
+        self.frames[frame.0 as usize].watch & watch::WRITES != 0
     }
 
-    fn before_watched_write(&mut self, at: PhysAddr, length: usize) -> bool {
+    /// Prepares for a write within one frame of RAM.
+    #[inline]
+    fn before_write(&mut self, at: PhysAddr, length: usize) {
+        self.mark_dirty(at.frame());
+        if self.is_watched(at.frame()) {
+            self.before_watched_write(at, length);
+        }
+    }
+
+    fn before_watched_write(&mut self, at: PhysAddr, length: usize) {
         let frame = at.frame();
         let reasons = self.frames[frame.0 as usize].watch;
-        if reasons & watch::CODE != 0 {
-            self.drop_code(frame);
-        }
+        self.release_code(frame);
         if reasons & watch::LENT_FOR_EXECUTING != 0 {
             self.frames[frame.0 as usize].watch &= !watch::LENT_FOR_EXECUTING;
             self.mirror.revoke(Revocation::Executing(frame));
@@ -191,7 +198,6 @@ impl GuestRam {
         if reasons & (watch::TABLE | watch::ROOT) != 0 {
             self.before_table_write(at, length);
         }
-        self.frames[frame.0 as usize].watch & watch::WRITES == 0
     }
 
     /// Makes every write to the frame go through [`Self::before_write`].
@@ -218,7 +224,7 @@ impl GuestRam {
 
     /// The scratch space of translated code, which leads to the mode's TLB entries.
     #[inline]
-    pub(crate) fn slots(&mut self, user: bool) -> &mut Slots {
-        self.tlb.slots(self.group(user, VirtAddr(0)))
+    pub(crate) fn context(&mut self, user: bool) -> &mut JitContext {
+        self.tlb.context(self.group(user, VirtAddr(0)))
     }
 }

@@ -3,7 +3,7 @@
 //! The columns are large and sparse, so only the parts that have held an entry take host memory.
 
 use crate::address::PAGE_SHIFT;
-use crate::native::Slots;
+use crate::jit::JitContext;
 use crate::{PAGE_SIZE, VirtAddr};
 use bytemuck::{Pod, Zeroable};
 use std::mem::offset_of;
@@ -41,14 +41,14 @@ pub(super) struct Data {
 
 /// The entries of kernel mode, or of one address space's user mode.
 ///
-/// While translated code runs, the host's stack pointer points at `slots`, so switching sets is
+/// While translated code runs, the host's stack pointer points at `context`, so switching sets is
 /// free. A tag is the negated address of its page: adding an address gives the offset on a hit.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Set {
     /// Room for the host's signal handlers.
     stack: [u8; 128 << 10],
-    pub(super) slots: Slots,
+    pub(super) context: JitContext,
     pub(super) data: Data,
     pub(super) fetch: Column<FETCH_ENTRIES>,
     /// The address of the page's table of blocks, less four times the page's address.
@@ -63,14 +63,14 @@ pub(super) struct Set {
 /// Where translated code finds the columns, from the stack pointer.
 pub(crate) mod column {
     use super::*;
-    const SLOTS: usize = offset_of!(Set, slots);
-    pub(crate) const READ: i32 = (offset_of!(Set, data.read) - SLOTS) as i32;
-    pub(crate) const WRITE: i32 = (offset_of!(Set, data.write) - SLOTS) as i32;
-    pub(crate) const ADDEND: i32 = (offset_of!(Set, data.addend) - SLOTS) as i32;
-    pub(crate) const FETCH: i32 = (offset_of!(Set, fetch) - SLOTS) as i32;
-    pub(crate) const BLOCKS: i32 = (offset_of!(Set, blocks) - SLOTS) as i32;
-    pub(crate) const FETCH_FRAME: i32 = (offset_of!(Set, fetch_frames) - SLOTS) as i32;
-    pub(crate) const ROOM: i32 = (offset_of!(Set, room) - SLOTS) as i32;
+    const CONTEXT: usize = offset_of!(Set, context);
+    pub(crate) const READ: i32 = (offset_of!(Set, data.read) - CONTEXT) as i32;
+    pub(crate) const WRITE: i32 = (offset_of!(Set, data.write) - CONTEXT) as i32;
+    pub(crate) const ADDEND: i32 = (offset_of!(Set, data.addend) - CONTEXT) as i32;
+    pub(crate) const FETCH: i32 = (offset_of!(Set, fetch) - CONTEXT) as i32;
+    pub(crate) const BLOCKS: i32 = (offset_of!(Set, blocks) - CONTEXT) as i32;
+    pub(crate) const FETCH_FRAME: i32 = (offset_of!(Set, fetch_frames) - CONTEXT) as i32;
+    pub(crate) const ROOM: i32 = (offset_of!(Set, room) - CONTEXT) as i32;
 }
 
 impl Set {

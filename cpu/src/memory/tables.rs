@@ -66,6 +66,11 @@ impl Default for Tables {
 }
 
 impl Tables {
+    /// The top table that a group's entries came through.
+    pub(super) fn root_of(&self, group: Group) -> PhysAddr {
+        group.space().and_then(|space| self.spaces[space].root).unwrap_or(self.root)
+    }
+
     fn region(&mut self, group: Group, address: u64) -> &mut u64 {
         &mut self.watched_regions[group.index()][(address >> DIRECTORY_ENTRY_SHIFT) as usize % 64]
     }

@@ -2,9 +2,9 @@
 
 use super::set::{DATA_ENTRIES, FETCH_ENTRIES, Set, empty_tag, holed_tag, tag};
 use crate::address::PAGE_SHIFT;
+use crate::jit::JitContext;
 use crate::mapping::{self, Mapping};
-use crate::native::Slots;
-use crate::{Error, Frame, PAGE_SIZE, VirtAddr};
+use crate::{AccessKind, Error, Frame, PAGE_SIZE, VirtAddr};
 use bytemuck::{Pod, Zeroable};
 use rustc_hash::FxHashSet;
 
@@ -79,6 +79,16 @@ impl Entry {
     }
 }
 
+/// What an entry allows.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Cached {
+    pub(super) address: VirtAddr,
+    pub(super) frame: Frame,
+    pub(super) kind: AccessKind,
+    /// Where translated code would find the page's data.
+    pub(super) host: u64,
+}
+
 /// The entries that may point at a frame. A frame with more aliases loses some from the TLB.
 type Aliases = [Entry; 4];
 
@@ -106,8 +116,8 @@ impl Tlb {
     }
 
     /// The scratch space of the group's set.
-    pub(crate) fn slots(&mut self, group: Group) -> &mut Slots {
-        &mut self.sets[group.set()].slots
+    pub(crate) fn context(&mut self, group: Group) -> &mut JitContext {
+        &mut self.sets[group.set()].context
     }
 
     #[inline]
@@ -260,6 +270,38 @@ impl Tlb {
                 self.sets[entry.set()].data.write.0[entry.index()] = empty_tag(entry.index());
             }
         }
+    }
+
+    /// The group's entries, apart from those with holes.
+    pub(super) fn entries(&self, group: Group) -> impl Iterator<Item = Cached> {
+        let all = self.filled[group.index()].iter().flat_map(move |&entry| {
+            let kinds: &[_] = match entry.lane() {
+                Lane::Data => &[AccessKind::Read, AccessKind::Write],
+                Lane::Fetch => &[AccessKind::Fetch],
+            };
+            kinds.iter().filter_map(move |&kind| self.decode(group, entry, kind))
+        });
+        // The kernel's two groups share a set.
+        all.filter(move |it| {
+            group.space().is_some() || it.address.is_high() == (group == Group::KERNEL_HIGH)
+        })
+    }
+
+    fn decode(&self, group: Group, entry: Entry, kind: AccessKind) -> Option<Cached> {
+        let (set, index) = (&self.sets[entry.set()], entry.index());
+        let (tag, frame) = match kind {
+            AccessKind::Read => (set.data.read.0[index], set.data.frames[index]),
+            AccessKind::Write => (set.data.write.0[index], set.data.frames[index]),
+            AccessKind::Fetch => (set.fetch.0[index], set.fetch_frames[index]),
+        };
+        let (address, frame) = (VirtAddr(tag.wrapping_neg()), Frame(frame.checked_sub(1)?));
+        let host = set.data.addend.0[index].wrapping_add(address.0);
+        (Entry::new(group, entry.lane(), address) == entry).then_some(Cached {
+            address,
+            frame,
+            kind,
+            host,
+        })
     }
 
     pub(crate) fn flush(&mut self, group: Group) {

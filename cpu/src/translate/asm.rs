@@ -1,19 +1,7 @@
 //! Encodes the few instruction forms that surround the guest's own. None of them changes a flag.
 
-/// A host register, by its number in the encoding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Reg(pub(super) u8);
-
-/// The register that `loop` and `jrcxz` test. It is free between guest instructions.
-pub(super) const SCRATCH: Reg = Reg(1);
-/// Points at the slots and the TLB.
-pub(super) const SLOTS: Reg = Reg(4);
-/// The guest address being checked. It can be encoded without REX, as `ah` to `bh` need.
-pub(super) const ADDRESS: Reg = Reg(5);
-/// What turns the checked address into the host's.
-pub(super) const ADDEND: Reg = Reg(12);
-/// Counts instructions in steps of 64, up from below zero. Its low bits stay 12, the page shift.
-pub(super) const BUDGET: Reg = Reg(15);
+pub(super) use crate::jit::registers::{ADDEND, ADDRESS, BUDGET, CONTEXT, Reg, SCRATCH};
+use crate::jit::{Budget, JitContext};
 
 /// A memory operand.
 #[derive(Clone, Copy)]
@@ -34,9 +22,17 @@ impl Mem {
     }
 
     pub(super) fn slot(offset: usize) -> Self {
-        Self::at(SLOTS, offset as i32)
+        Self::at(CONTEXT, offset as i32)
+    }
+
+    /// Where a guest's register lives that has no host register.
+    pub(super) fn spilled(index: usize) -> Self {
+        Self::slot(std::mem::offset_of!(JitContext, spilled) + 8 * index)
     }
 }
+
+/// Where a short branch ends that has no target yet.
+pub(super) struct ShortBranch(usize);
 
 /// Code being written for a known place in the code buffer.
 #[derive(Default)]
@@ -121,6 +117,13 @@ impl Assembler {
     #[inline]
     pub(super) fn lea(&mut self, to: Reg, mem: Mem) {
         self.with_memory(true, &[0x8d], to, mem);
+    }
+
+    /// Adds instructions to the budget register.
+    pub(super) fn count(&mut self, instructions: i32) {
+        if instructions != 0 {
+            self.lea(BUDGET, Mem::at(BUDGET, Budget::step(instructions)));
+        }
     }
 
     pub(super) fn lea32(&mut self, to: Reg, mem: Mem) {
@@ -231,6 +234,22 @@ impl Assembler {
 
     pub(super) fn jump_through(&mut self, mem: Mem) {
         self.with_memory(false, &[0xff], Reg(4), mem);
+    }
+
+    pub(super) fn push(&mut self, mem: Mem) {
+        self.with_memory(false, &[0xff], Reg(6), mem);
+    }
+
+    /// Begins a short branch forwards, which [`Self::land`] completes.
+    pub(super) fn short_branch(&mut self, opcode: u8) -> ShortBranch {
+        self.raw(&[opcode, 0]);
+        ShortBranch(self.bytes.len())
+    }
+
+    /// Points a short branch at the next byte.
+    pub(super) fn land(&mut self, ShortBranch(end): ShortBranch) {
+        let distance = i8::try_from(self.bytes.len() - end).expect("a short branch reaches");
+        self.bytes[end - 1] = distance as u8;
     }
 
     /// Jumps to `target` if `rcx` is zero.

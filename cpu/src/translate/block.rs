@@ -3,33 +3,13 @@
 use super::asm::{ADDEND, ADDRESS, BUDGET, JUMP, Mem, Reg, SCRATCH};
 use super::decode::Decoded;
 use super::operand::LookUp;
-use super::{Place, Request, Translator, leave};
+use super::{GuestSite, Request, Translator, leave};
+use crate::jit::registers::{HOMES, Home};
+use crate::jit::{JitContext, Reason, unit};
 use crate::memory::column;
-use crate::native::{Reason, Slots, unit};
 use crate::table::Treatment;
 use crate::{LandmarkFilter, PAGE_SIZE, PhysAddr, RegisterSet, VirtAddr};
 use std::mem::offset_of;
-
-/// Where a guest's general register lives while translated code runs.
-#[derive(Clone, Copy)]
-pub(super) enum Home {
-    Register(Reg),
-    Slot(Mem),
-}
-
-/// The registers with implicit uses keep their own place, apart from `rcx`, which the checks need.
-pub(super) fn home(guest: usize) -> Home {
-    let slot = |number: usize| Home::Slot(Mem::slot(offset_of!(Slots, spilled) + 8 * number));
-    match guest {
-        1 => Home::Register(Reg(9)),
-        4 => Home::Register(Reg(10)),
-        5 => Home::Register(Reg(11)),
-        9..=11 => slot(guest - 9),
-        12 | 13 => Home::Register(Reg(guest as u8 + 1)),
-        14 | 15 => slot(guest - 11),
-        _ => Home::Register(Reg(guest as u8)),
-    }
-}
 
 pub(super) struct Block<'a> {
     pub(super) out: &'a mut Translator,
@@ -124,36 +104,31 @@ impl<'a> Block<'a> {
         start
     }
 
-    pub(super) fn place(&self) -> Place {
-        Place { offset: self.offset as u16, uncounted: self.uncounted }
+    pub(super) fn site(&self) -> GuestSite {
+        GuestSite { offset: self.offset as u16, uncounted: self.uncounted }
     }
 
     /// Adds the instructions that have run to the budget register.
     pub(super) fn count(&mut self) {
-        if self.uncounted != 0 {
-            self.out
-                .hot
-                .lea(BUDGET, Mem::at(BUDGET, i32::from(std::mem::take(&mut self.uncounted)) << 6));
-        }
+        self.out.hot.count(self.uncounted.into());
+        self.uncounted = 0;
     }
 
     /// Writes a way out before the current instruction, off the usual path, and returns where it starts.
     pub(super) fn side_exit(&mut self, reason: Reason, extra: u8) -> u32 {
         let cold = &mut self.out.cold;
         let start = cold.here();
-        if self.uncounted != 0 {
-            cold.lea(BUDGET, Mem::at(BUDGET, i32::from(self.uncounted) << 6));
-        }
+        cold.count(self.uncounted.into());
         leave(cold, reason.with(self.offset, extra));
         start
     }
 
     /// The host register that holds a guest's register, loading it into `spare` if it has none.
     pub(super) fn read(&mut self, guest: usize, spare: Reg) -> Reg {
-        match home(guest) {
+        match HOMES[guest] {
             Home::Register(register) => register,
             Home::Slot(slot) => {
-                self.out.hot.load(spare, slot);
+                self.out.hot.load(spare, Mem::spilled(slot));
                 spare
             }
         }
@@ -161,9 +136,9 @@ impl<'a> Block<'a> {
 
     /// Sets a guest's register.
     pub(super) fn set(&mut self, guest: usize, value: Reg) {
-        match home(guest) {
+        match HOMES[guest] {
             Home::Register(register) => self.out.hot.mov(register, value),
-            Home::Slot(slot) => self.out.hot.store(slot, value),
+            Home::Slot(slot) => self.out.hot.store(Mem::spilled(slot), value),
         }
     }
 
@@ -183,7 +158,7 @@ impl<'a> Block<'a> {
                 .fold(RegisterSet::EMPTY, |all, decoded| all | decoded.used);
             let exit = self.side_exit(Reason::Step, 0);
             let hot = &mut self.out.hot;
-            hot.load(SCRATCH, Mem::slot(offset_of!(Slots, guarded)));
+            hot.load(SCRATCH, Mem::slot(offset_of!(JitContext, guarded)));
             hot.constant(ADDRESS, used.0);
             hot.pext(SCRATCH, SCRATCH, ADDRESS);
             hot.jump_unless_zero(exit);
@@ -202,7 +177,7 @@ impl<'a> Block<'a> {
         LookUp::CODE.write(hot, JUMP, exit);
         hot.shrx(SCRATCH, ADDRESS, BUDGET);
         hot.keep_low_word_of_scratch();
-        hot.load32(SCRATCH, Mem::indexed(super::asm::SLOTS, SCRATCH, 2, column::FETCH_FRAME));
+        hot.load32(SCRATCH, Mem::indexed(super::asm::CONTEXT, SCRATCH, 2, column::FETCH_FRAME));
         hot.shlx(SCRATCH, SCRATCH, BUDGET);
         hot.constant(ADDEND, self.request.ram.host_address(PhysAddr(0)) - PAGE_SIZE as u64);
         hot.lea(ADDEND, Mem::indexed(ADDEND, SCRATCH, 0, 0));
@@ -227,14 +202,14 @@ impl<'a> Block<'a> {
             self.out.hot.jump(exit);
             return false;
         }
-        if let Some(sought) = request.sought.filter(|sought| request.user && here(&sought.rip)) {
-            self.compare_digest(sought);
+        if let Some(filter) = request.filter.filter(|filter| request.user && here(&filter.rip)) {
+            self.compare_digest(filter);
         }
         true
     }
 
     /// Computes [`LandmarkFilter::digest_of`].
-    fn compare_digest(&mut self, sought: &LandmarkFilter) {
+    fn compare_digest(&mut self, filter: &LandmarkFilter) {
         let add = |block: &mut Self, value| {
             block.out.hot.lea(SCRATCH, Mem::indexed(value, SCRATCH, 1, 0))
         };
@@ -243,19 +218,19 @@ impl<'a> Block<'a> {
             let value = self.read(guest, ADDRESS);
             add(self, value);
         }
-        for (ymm, lane) in sought.lanes() {
-            self.out.hot.store_vector(offset_of!(Slots, scratch), ymm as u8);
-            self.out.hot.load(ADDRESS, Mem::slot(offset_of!(Slots, scratch) + 8 * lane));
+        for (ymm, lane) in filter.lanes() {
+            self.out.hot.store_vector(offset_of!(JitContext, scratch), ymm as u8);
+            self.out.hot.load(ADDRESS, Mem::slot(offset_of!(JitContext, scratch) + 8 * lane));
             add(self, ADDRESS);
         }
-        for word in sought.words(self.request.ram) {
+        for word in filter.words(self.request.ram) {
             self.out.hot.constant(ADDRESS, self.request.ram.host_address(word));
             self.out.hot.load(ADDRESS, Mem::at(ADDRESS, 0));
             add(self, ADDRESS);
         }
         let exit = self.side_exit(Reason::Step, 0);
         let hot = &mut self.out.hot;
-        hot.constant(ADDRESS, sought.digest.wrapping_neg());
+        hot.constant(ADDRESS, filter.digest.wrapping_neg());
         hot.lea(SCRATCH, Mem::indexed(SCRATCH, ADDRESS, 0, 0));
         hot.jump_if_zero(exit);
     }
@@ -264,10 +239,10 @@ impl<'a> Block<'a> {
     fn require_units(&mut self, used: RegisterSet) {
         let (units, slot) = match () {
             () if used.intersects(RegisterSet::X87) => {
-                (unit::X87 | unit::VECTOR, offset_of!(Slots, x87_loaded))
+                (unit::X87 | unit::VECTOR, offset_of!(JitContext, x87_loaded))
             }
             () if used.intersects(RegisterSet::MXCSR) => {
-                (unit::VECTOR, offset_of!(Slots, vector_loaded))
+                (unit::VECTOR, offset_of!(JitContext, vector_loaded))
             }
             () => return,
         };

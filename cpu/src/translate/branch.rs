@@ -11,15 +11,15 @@ use super::routines::NO_BLOCK;
 use super::{Link, leave};
 use crate::PAGE_SIZE;
 use crate::gpr::{RCX, RSP};
-use crate::native::{Reason, Slots};
+use crate::jit::{JitContext, Reason};
 use iced_x86::{Code, ConditionCode, Instruction};
 use std::mem::offset_of;
 
 const PUSH_SCRATCH: u8 = 0x51;
 const LEA_ADDEND_FROM_RIP: &[u8] = &[0x4c, 0x8d, 0x25];
 /// Calls after `lea rsp, [rsp + 8]`, so that the stack pointer ends where it was.
-const CALL_AT_SLOTS: &[u8] = &[0x48, 0x8d, 0x64, 0x24, 8, CALL];
-const CALL_SCRATCH_AT_SLOTS: &[u8] = &[0x48, 0x8d, 0x64, 0x24, 8, 0xff, 0xd1];
+const CALL_AT_CONTEXT: &[u8] = &[0x48, 0x8d, 0x64, 0x24, 8, CALL];
+const CALL_SCRATCH_AT_CONTEXT: &[u8] = &[0x48, 0x8d, 0x64, 0x24, 8, 0xff, 0xd1];
 
 impl Block<'_> {
     /// Writes the branch, and says whether execution can fall out of it.
@@ -103,9 +103,9 @@ impl Block<'_> {
         }
         let start = self.out.hot.here();
         if instruction.is_call_near() {
-            self.transfer(CALL_AT_SLOTS, instruction.near_branch64());
+            self.transfer(CALL_AT_CONTEXT, instruction.near_branch64());
         } else {
-            self.jump_to_address(|code| code.raw(CALL_SCRATCH_AT_SLOTS));
+            self.jump_to_address(|code| code.raw(CALL_SCRATCH_AT_CONTEXT));
         }
         self.out.calls.push(self.out.hot.here(), (self.offset, start));
         self.ends_in_call = true;
@@ -200,7 +200,7 @@ impl Block<'_> {
         LookUp::CODE.write(hot, JUMP, miss);
         hot.shrx(SCRATCH, ADDRESS, BUDGET);
         hot.shlx(SCRATCH, SCRATCH, BUDGET);
-        hot.store(Mem::slot(offset_of!(Slots, page)), SCRATCH);
+        hot.store(Mem::slot(offset_of!(JitContext, page)), SCRATCH);
         hot.load32(SCRATCH, Mem::indexed(ADDEND, ADDRESS, 2, 0));
         true
     }

@@ -6,13 +6,13 @@ use super::decode::{Decoded, Simple};
 use super::rename::{renamed, set_memory};
 use crate::bits::flags;
 use crate::gpr::{RBP, RDI, RSI, RSP};
-use crate::native::{Reason, Slots};
+use crate::jit::{JitContext, Reason};
 use iced_x86::{Code, Instruction, OpKind};
 use std::mem::offset_of;
 
-const INTERRUPT_FLAG: usize = offset_of!(Slots, interrupt_flag);
+const INTERRUPT_FLAG: usize = offset_of!(JitContext, interrupt_flag);
 /// Holds a value across a TLB check.
-pub(super) const KEPT: usize = offset_of!(Slots, scratch);
+pub(super) const KEPT: usize = offset_of!(JitContext, scratch);
 
 impl Block<'_> {
     /// Writes the instruction, unless it cannot be encoded.
@@ -35,7 +35,7 @@ impl Block<'_> {
             Code::Pushfq => self.push(|block| {
                 let hot = &mut block.out.hot;
                 hot.load(SCRATCH, Mem::slot(INTERRUPT_FLAG));
-                hot.load(ADDRESS, Mem::slot(offset_of!(Slots, other_flags)));
+                hot.load(ADDRESS, Mem::slot(offset_of!(JitContext, other_flags)));
                 hot.lea(SCRATCH, Mem::indexed(SCRATCH, ADDRESS, 0, 0));
                 SCRATCH
             }),
@@ -53,7 +53,7 @@ impl Block<'_> {
             Code::Cli => self.out.hot.store_constant(Mem::slot(INTERRUPT_FLAG), 0),
             Code::Sti => {
                 let exit = self.side_exit(Reason::Step, 0);
-                self.out.hot.load(SCRATCH, Mem::slot(offset_of!(Slots, undisturbed)));
+                self.out.hot.load(SCRATCH, Mem::slot(offset_of!(JitContext, undisturbed)));
                 self.out.hot.jump_if_zero(exit);
                 self.out.hot.store_constant(Mem::slot(INTERRUPT_FLAG), flags::IF as i32);
             }
@@ -104,7 +104,7 @@ impl Block<'_> {
 
     fn copy_word(&mut self, decoded: &Decoded) {
         let exit = self.interpreter_exit(decoded);
-        self.out.hot.load(SCRATCH, Mem::slot(offset_of!(Slots, backwards)));
+        self.out.hot.load(SCRATCH, Mem::slot(offset_of!(JitContext, backwards)));
         self.out.hot.jump_unless_zero(exit);
         let from = self.simple_access(Simple { base: RSI, ..Simple::POP });
         self.out.hot.load(SCRATCH, from);

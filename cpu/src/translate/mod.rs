@@ -1,29 +1,70 @@
-//! Translates x86-64 into x86-64.
+//! Translates x86-64 into x86-64. This is the security boundary between a guest and its host.
 //!
-//! A block is a run of instructions within one page, which goes on past conditional branches. It
-//! knows its offset in the page but not the page's address. `decode` finds its instructions, and
-//! `block` writes them out with the help of `operand` (TLB checks), `rename` (instructions that run
-//! as themselves), `expand` (the stack) and `branch`. They share `routines`.
-//! The guest's flags are always in the host's.
+//! # The idea
+//!
+//! Most instructions run as themselves, so their results are the hardware's. Only their registers
+//! are [renamed](crate::jit::registers) and their memory operand replaced by a checked one.
+//!
+//! A *block* is a run of instructions within one page, which goes on past conditional branches. It
+//! knows its offset in the page but not the page's address, so processes share it.
+//!
+//! # Invariants
+//!
+//! 1. **No byte of the guest's is copied.** Each instruction is decoded, looked up in `table`, and
+//!    encoded afresh. Whatever the table does not name raises #UD.
+//! 2. **Every access is checked.** An operand is the context, or a guest address plus the `ADDEND`
+//!    that a check of those very bytes gave. A TLB entry leads only into the guest's RAM.
+//! 3. **Control stays in the buffer.** Branches go to blocks, to `routines`, or out through
+//!    [`leave`]. Indirect ones take their target from a table of blocks, which the guest cannot reach.
+//! 4. **The state is exact before each instruction.** An instruction changes nothing until its
+//!    checks have passed, and no generated sequence changes a flag, so the guest's flags are the host's.
+//! 5. **It ends.** Each block starts with a test of the budget.
+//!
+//! `inspect` tests the second and third on generated code, and `memory::invariants` tests the TLB.
+//!
+//! # The sequences
+//!
+//! `add [rbx + 8], eax` becomes:
+//!
+//! ```text
+//! lea  rbp, [rbx + 8]                ADDRESS
+//! shrx ecx, ebp, r15d                bits 12 to 31 choose the entry
+//! mov  r12, [rsp + rcx*8 + addend]   ADDEND: the host's address less the guest's
+//! mov  rcx, [rsp + rcx*8 + write]    the tag: the page's address, negated
+//! lea  rcx, [rcx + rbp + 3]          the last byte's offset, if it is in that page
+//! shrx rcx, rcx, r15                 zero on a hit
+//! call miss unless rcx is zero       the dispatcher sets ADDEND and resumes, or abandons the block
+//! add  [rbx + r12 + 8], eax
+//! ```
+//!
+//! The entry is chosen by the first byte and tested with the last, so an access that crosses a page
+//! always misses. Neighbouring accesses from one register share a check of their whole range.
+//!
+//! A block starts with `shrx rcx, r15, r15` and leaves if that is zero, as it is once the budget is
+//! spent. A branch within the page is a direct jump. Any other looks its target up in the same way
+//! as data, in entries that lead to the page's table of blocks.
+//!
+//! `decode` finds a block's instructions, and `block` writes them out with the help of `operand`
+//! (checks), `rename` (instructions that run as themselves), `expand` (the stack) and `branch`.
 
 mod asm;
 mod block;
 mod branch;
-mod by_offset;
 mod decode;
 mod expand;
+mod inspect;
 mod operand;
 mod rename;
-mod routines;
+pub(crate) mod routines;
 
 pub(crate) use decode::{MAX_BLOCK, MAX_LENGTH, decode_at, reads_flags_only};
 
-use crate::code::CodeBuffer;
-use crate::memory::{Blocks, Need};
-use crate::native::Slots;
+use crate::code::{Blocks, ByOffset, CodeBuffer};
+use crate::jit::JitContext;
+use crate::memory::Need;
 use crate::{Error, LandmarkFilter, PAGE_SIZE, Profile, Ram, RegisterSet, VirtAddr};
 use asm::{Assembler, Mem, SCRATCH};
-use by_offset::ByOffset;
+
 use iced_x86::{Encoder, Instruction, InstructionInfoFactory};
 use rustc_hash::FxHashMap;
 use std::mem::offset_of;
@@ -36,7 +77,7 @@ const BLOCK_ROOM: u32 = 32 << 10;
 /// What the dispatcher needs to know about a TLB check that missed.
 #[derive(Clone, Copy)]
 pub(crate) struct Check {
-    pub(crate) place: Place,
+    pub(crate) site: GuestSite,
     /// The size of the instruction's access.
     pub(crate) size: u8,
     /// The distance from the checked address to that access.
@@ -48,7 +89,7 @@ pub(crate) struct Check {
 
 /// A guest instruction within a block.
 #[derive(Clone, Copy)]
-pub(crate) struct Place {
+pub(crate) struct GuestSite {
     pub(crate) offset: u16,
     /// The instructions before it that have run and are not yet in the budget register.
     pub(crate) uncounted: u16,
@@ -64,7 +105,7 @@ pub(crate) struct Request<'a> {
     pub(crate) blocks: Option<&'a Blocks>,
     pub(crate) probes: &'a [VirtAddr],
     pub(crate) breakpoints: &'a [VirtAddr],
-    pub(crate) sought: Option<&'a LandmarkFilter>,
+    pub(crate) filter: Option<&'a LandmarkFilter>,
     /// The [stretches](stretch_of) in which no TLB check may serve several accesses.
     pub(crate) unmerged: u64,
     pub(crate) ram: &'a Ram,
@@ -104,13 +145,15 @@ pub(crate) struct Translator {
     /// The host calls that stand for the guest's, by where they end: the guest's offset, and their start.
     calls: ByOffset<(u64, u32)>,
     /// The guest instructions that run as themselves, by where they start.
-    places: Vec<(u32, Place)>,
+    fault_sites: Vec<(u32, GuestSite)>,
     interpreted: Vec<Instruction>,
     singles: FxHashMap<[u8; MAX_LENGTH + 1], u32>,
     /// Whether blocks test for guarded registers.
     pub(crate) guards: bool,
     /// Whether blocks note their writes for [`Coverage`](crate::coverage::Coverage).
-    pub(crate) leaves_trail: bool,
+    pub(crate) logs_writes: bool,
+    /// Where the code starts that [`Self::check_new_code`] has not seen.
+    unchecked: u32,
     encoder: Encoder,
     info: InstructionInfoFactory,
 }
@@ -125,11 +168,12 @@ impl Translator {
             checks: ByOffset::default(),
             links: Vec::new(),
             calls: ByOffset::default(),
-            places: Vec::new(),
+            fault_sites: Vec::new(),
             interpreted: Vec::new(),
             singles: FxHashMap::default(),
             guards: false,
-            leaves_trail: false,
+            logs_writes: false,
+            unchecked: 0,
             encoder: Encoder::new(64),
             info: InstructionInfoFactory::new(),
         };
@@ -143,7 +187,7 @@ impl Translator {
 
     /// Throws all code away. The tables of blocks must be emptied with it.
     pub(crate) fn reset(&mut self) {
-        self.places.clear();
+        self.fault_sites.clear();
         self.interpreted.clear();
         self.singles.clear();
         self.checks.clear();
@@ -151,6 +195,7 @@ impl Translator {
         self.calls.clear();
         (self.hot.origin, self.cold.origin) = (0, HOT_SIZE as u32);
         routines::write(&mut self.hot);
+        self.unchecked = self.hot.here();
         self.commit();
     }
 
@@ -171,6 +216,7 @@ impl Translator {
         let instructions = self.decode(request);
         let start = self.hot.here();
         let is_call = block::Block::new(self, request, &instructions).write();
+        self.dump(&instructions);
         self.commit();
         Translated {
             start,
@@ -193,7 +239,7 @@ impl Translator {
             blocks: None,
             probes: &[],
             breakpoints: &[],
-            sought: None,
+            filter: None,
             unmerged: !0,
             ram,
         };
@@ -229,6 +275,7 @@ impl Translator {
             && !self.is_full();
         if last {
             self.hot.origin -= 5;
+            self.unchecked = self.unchecked.min(self.hot.origin);
         }
         last
     }
@@ -244,9 +291,9 @@ impl Translator {
     }
 
     /// The guest instruction that faulted at a host address.
-    pub(crate) fn place_at(&self, code: u64) -> Place {
+    pub(crate) fn site_at(&self, code: u64) -> GuestSite {
         let code = self.offset_of(code);
-        self.places[self.places.partition_point(|&(start, _)| start <= code) - 1].1
+        self.fault_sites[self.fault_sites.partition_point(|&(start, _)| start <= code) - 1].1
     }
 
     fn offset_of(&self, code: u64) -> u32 {
@@ -270,5 +317,5 @@ pub(crate) fn stretch_of(offset: u64) -> u64 {
 
 fn leave(code: &mut Assembler, reason: u32) {
     code.constant(SCRATCH, reason.into());
-    code.jump_through(Mem::slot(offset_of!(Slots, leave)));
+    code.jump_through(Mem::slot(offset_of!(JitContext, leave)));
 }

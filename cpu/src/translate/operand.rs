@@ -1,15 +1,16 @@
 //! Computes guest addresses, and checks them against the TLB.
 
-use super::asm::{ADDEND, ADDRESS, Assembler, BUDGET, CALL, Mem, Reg, SCRATCH, SLOTS};
-use super::block::{Block, Home, home};
+use super::asm::{ADDEND, ADDRESS, Assembler, BUDGET, CALL, CONTEXT, Mem, Reg, SCRATCH};
+use super::block::Block;
 use super::decode::{Decoded, Simple, Touch};
 use super::expand::KEPT;
 use super::{Check, stretch_of};
 use crate::PAGE_SIZE;
-use crate::coverage::Footstep;
+use crate::coverage::WriteRecord;
 use crate::gpr::RSP;
+use crate::jit::JitContext;
+use crate::jit::registers::{HOMES, Home};
 use crate::memory::{Need, column};
-use crate::native::Slots;
 use iced_x86::{Code, Instruction, Register};
 use std::mem::offset_of;
 
@@ -53,8 +54,8 @@ impl Block<'_> {
     pub(super) fn linear_address(&mut self, instruction: &Instruction) {
         self.effective_address(ADDRESS, instruction, false);
         let base = match instruction.memory_segment() {
-            Register::FS => offset_of!(Slots, fs_base),
-            Register::GS => offset_of!(Slots, gs_base),
+            Register::FS => offset_of!(JitContext, fs_base),
+            Register::GS => offset_of!(JitContext, gs_base),
             _ => return,
         };
         self.out.hot.load(SCRATCH, Mem::slot(base));
@@ -88,7 +89,7 @@ impl Block<'_> {
             self.check(access.size, access.need, (access.displacement - low) as u8, span as u8);
             // A check of just this access may be answered for this access alone.
             self.checked_until = if span != 0 { until } else { 0 };
-            if let Home::Slot(_) = home(access.base) {
+            if let Home::Slot(_) = HOMES[access.base] {
                 let mem = Mem::indexed(ADDRESS, ADDEND, 0, access.displacement - low);
                 return self.noted(mem, access.size, access.need);
             }
@@ -97,19 +98,20 @@ impl Block<'_> {
         self.noted(mem, access.size, access.need)
     }
 
-    /// Adds a checked access to the trail, if it writes and there is one. Like a check, this uses
+    /// Adds a checked access to the write log, if it writes and there is one. Like a check, this uses
     /// `SCRATCH`.
     fn noted(&mut self, mem: Mem, size: u8, need: Need) -> Mem {
-        if self.out.leaves_trail && need.writes() {
-            let (trail, saved) = (Mem::slot(offset_of!(Slots, trail)), Mem::slot(KEPT + 8));
+        if self.out.logs_writes && need.writes() {
+            let (write_log, saved) =
+                (Mem::slot(offset_of!(JitContext, write_log)), Mem::slot(KEPT + 8));
             let hot = &mut self.out.hot;
             hot.store(saved, ADDEND);
             hot.lea(ADDEND, mem);
-            hot.load(SCRATCH, trail);
+            hot.load(SCRATCH, write_log);
             hot.store(Mem::at(SCRATCH, 0), ADDEND);
             hot.store_constant(Mem::at(SCRATCH, 8), size.into());
-            hot.lea(SCRATCH, Mem::at(SCRATCH, size_of::<Footstep>() as i32));
-            hot.store(trail, SCRATCH);
+            hot.lea(SCRATCH, Mem::at(SCRATCH, size_of::<WriteRecord>() as i32));
+            hot.store(write_log, SCRATCH);
             hot.load(ADDEND, saved);
         }
         mem
@@ -159,7 +161,7 @@ impl Block<'_> {
         self.checked_until = 0;
         self.out
             .checks
-            .push(self.out.hot.here(), Check { place: self.place(), size, distance, span, need });
+            .push(self.out.hot.here(), Check { site: self.site(), size, distance, span, need });
     }
 }
 
@@ -200,13 +202,13 @@ impl LookUp {
         if self.tags == column::FETCH {
             code.keep_low_word_of_scratch();
         }
-        code.load(ADDEND, Mem::indexed(SLOTS, SCRATCH, 3, self.values + depth));
-        code.load(SCRATCH, Mem::indexed(SLOTS, SCRATCH, 3, self.tags + depth));
+        code.load(ADDEND, Mem::indexed(CONTEXT, SCRATCH, 3, self.values + depth));
+        code.load(SCRATCH, Mem::indexed(CONTEXT, SCRATCH, 3, self.tags + depth));
     }
 }
 
 fn page_address(code: &mut Assembler, to: Reg, offset: u64) {
-    code.load(to, Mem::slot(offset_of!(Slots, page)));
+    code.load(to, Mem::slot(offset_of!(JitContext, page)));
     // A 32-bit displacement from the end of a page can need a 33rd bit.
     let first = (offset as i64).min(i32::MAX.into());
     for part in [first, offset as i64 - first].into_iter().filter(|&part| part != 0) {

@@ -1,9 +1,10 @@
 //! Instructions that run as themselves, on the host registers that hold their operands.
 
 use super::asm::{ADDEND, ADDRESS, Mem, Reg, SCRATCH};
-use super::block::{Block, Home, home};
+use super::block::Block;
 use super::decode::Decoded;
 use crate::gpr::RCX;
+use crate::jit::registers::{HOMES, Home};
 use crate::table::has_memory_operand;
 use iced_x86::OpCodeOperandKind::r64_or_mem;
 use iced_x86::{Code, Instruction, Mnemonic as M, OpAccess, OpKind, Register};
@@ -35,7 +36,7 @@ impl Block<'_> {
         }
         for (operand, register) in operands.clone() {
             let guest = register.full_register().number();
-            let host = match (borrowed[guest], home(guest)) {
+            let host = match (borrowed[guest], HOMES[guest]) {
                 (Some(host), _) => host,
                 (None, Home::Register(host)) if !legacy || host.0 < 8 => host,
                 _ => *borrowed[guest].insert(self.spare(&borrowed.clone(), &mut memory)),
@@ -71,14 +72,14 @@ impl Block<'_> {
 
     /// Writes a host instruction that stands for the current one, and may fault for it.
     pub(super) fn encode(&mut self, instruction: &Instruction) -> bool {
-        let place = self.place();
+        let site = self.site();
         let out = &mut *self.out;
         let (start, length) = (out.hot.here(), out.hot.bytes.len());
         out.encoder.set_buffer(std::mem::take(&mut out.hot.bytes));
         let encoded = out.encoder.encode(instruction, 0).is_ok();
         out.hot.bytes = out.encoder.take_buffer();
         if encoded {
-            out.places.push((start, place));
+            out.fault_sites.push((start, site));
         } else {
             out.hot.bytes.truncate(length);
         }
@@ -99,7 +100,7 @@ impl Block<'_> {
 
     /// The host register in which to compute a guest register's new value.
     pub(super) fn destination(&self, guest: usize) -> Reg {
-        match home(guest) {
+        match HOMES[guest] {
             Home::Register(host) => host,
             Home::Slot(_) => SCRATCH,
         }
@@ -128,8 +129,8 @@ impl Block<'_> {
 /// Turns a register that lives in a slot into a memory operand, where that saves a load or a store.
 fn name_slot(instruction: &mut Instruction) -> Option<Mem> {
     let registers = [0, 1, 2].map(|operand| instruction.op_register(operand));
-    let slot = |operand: usize| match home(registers[operand].full_register().number() % 16) {
-        Home::Slot(slot) if registers[operand].is_gpr() => Some(slot),
+    let slot = |operand: usize| match HOMES[registers[operand].full_register().number() % 16] {
+        Home::Slot(slot) if registers[operand].is_gpr() => Some(Mem::spilled(slot)),
         _ => None,
     };
     let spilled = [slot(0), slot(1), slot(2)];
@@ -150,7 +151,7 @@ fn name_slot(instruction: &mut Instruction) -> Option<Mem> {
         }
         _ => (with_memory_second(instruction.code())?, 1),
     };
-    // The same register twice would be in two places, or be an idiom that reads nothing.
+    // The same register twice would be in two fault_sites, or be an idiom that reads nothing.
     let slot = spilled[operand].filter(|_| registers[0] != registers[1])?;
     instruction.set_code(code);
     instruction.set_op_kind(operand as u32, OpKind::Memory);

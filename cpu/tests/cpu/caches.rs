@@ -7,6 +7,7 @@ use relog_cpu::{
     Access, AccessKind, Accessor, Bucket, Exit, Frame, LandmarkFilter, Observer, PageHashBuckets,
     PhysAddr, Ram, RegisterSet, System, Trap, Unobserved, Verdict, VirtAddr,
 };
+use std::collections::BTreeSet;
 
 const INT3: Exit = Exit::Trap(Trap::Software { vector: vector::BREAKPOINT, length: 1 });
 /// `l: inc qword [rdi]; dec rcx; jnz l; int3`
@@ -119,14 +120,14 @@ fn a_search_tells_passes_apart_by_memory() {
     // l: inc qword [rdi]; jmp l
     let [mut ahead, mut behind] = [(); 2].map(|()| guest(b"\x48\xff\x07\xeb\xfb"));
     ahead.cpu.run(5001, &mut Unobserved);
-    let mut sought = LandmarkFilter {
+    let mut filter = LandmarkFilter {
         rip: VirtAddr(CODE + 3),
         lanes: vec![37],
         words: vec![Frame(50).address()],
         digest: 0,
     };
-    sought.digest = sought.digest_of(ahead.cpu.registers(), ahead.cpu.ram());
-    behind.cpu.seek(Some(sought));
+    filter.digest = filter.digest_of(ahead.cpu.registers(), ahead.cpu.ram());
+    behind.cpu.seek(Some(filter));
     assert_eq!((run(&mut behind), behind.cpu.count()), (Exit::Candidate, 5001));
 }
 
@@ -187,7 +188,7 @@ fn a_page_is_cached_around_a_hole() {
 }
 
 #[test]
-fn a_sketch_names_the_pages_that_differ() {
+fn buckets_name_the_pages_that_differ() {
     let [mut ours, mut theirs] = [(); 2].map(|()| guest(COUNT_IN_MEMORY));
     // The last two share a bucket.
     for frame in [50, 133, 7, 71] {
@@ -234,4 +235,14 @@ fn entries_all_over_the_address_space_come_and_go_unseen() {
         assert_eq!(run(&mut guest), INT3);
     }
     assert_eq!(guest.cpu.ram().word(PhysAddr(0)), Some(3 * 2048));
+}
+
+#[test]
+fn no_code_is_writable_and_executable_at_once() {
+    let mut guest = guest(COUNT_IN_MEMORY);
+    assert_eq!(run(&mut guest), INT3);
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let views = maps.lines().filter(|line| line.contains("relog-code"));
+    let rights: BTreeSet<_> = views.filter_map(|line| line.split(' ').nth(1)).collect();
+    assert_eq!(rights, ["r-xs", "rw-s"].into());
 }

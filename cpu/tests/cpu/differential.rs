@@ -71,6 +71,7 @@ impl Pair {
                 break;
             }
         }
+        self.guest.cpu.check_invariants();
         ending.0 == vector::BREAKPOINT
     }
 

@@ -42,6 +42,7 @@ fn outcome(seed: u64, stepped: bool) -> (State, u64) {
                 _ => {}
             }
         }
+        cpu.check_invariants();
     }
     (cpu.state().clone(), cpu.count() ^ cpu.memory_mut().fingerprint())
 }

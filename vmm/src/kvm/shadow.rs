@@ -115,7 +115,7 @@ impl Shadow {
             return;
         }
         cpu.memory_mut().lend_for_executing(frame);
-        let mut entries = cpu.memory().entry_points(frame).to_vec();
+        let mut entries = cpu.entry_points(frame).to_vec();
         entries.extend((cpu.registers().rip == entered.0).then_some(entered.offset() as u16));
         let barred =
             |offender: &_| tracing::debug!(page = %entered.page(), %offender, "barred from KVM");

@@ -1,9 +1,13 @@
-//! Entering and leaving translated code. All of this crate's assembly is here.
+//! Entering and leaving translated code. The vector and x87 registers move here, and the general
+//! ones in routines that are generated from the table in `registers`.
 //!
 //! Translated code never calls back. It leaves with a [`Reason`] in `ecx`, and after a TLB miss it
 //! is entered again where it left.
 
 mod faults;
+pub(crate) mod registers;
+
+pub(crate) use registers::Budget;
 
 use crate::bits::{MXCSR_DEFAULT, flags};
 use crate::{Registers, fpu};
@@ -20,14 +24,14 @@ pub(crate) mod unit {
 /// What translated code keeps in memory. The host's stack pointer points here.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-pub(crate) struct Slots {
+pub(crate) struct JitContext {
     /// Where a host call that stands for the guest's leaves its return address.
     discarded: u64,
     /// The guest registers that have no host register: r9, r10, r11, r14 and r15.
     pub(crate) spilled: [u64; 5],
     /// The address that the running block's offsets count from.
     pub(crate) page: u64,
-    /// The code that leaves.
+    /// The routine that stores the guest's general registers and leaves.
     pub(crate) leave: u64,
     pub(crate) fs_base: u64,
     pub(crate) gs_base: u64,
@@ -47,19 +51,22 @@ pub(crate) struct Slots {
     pub(crate) address: u64,
     pub(crate) addend: u64,
     /// The register `BUDGET`.
-    pub(crate) budget: u64,
+    pub(crate) budget: Budget,
     /// The [`Reason`] and its detail. On entry, zero unless a miss is being resumed.
     pub(crate) reason: u64,
     /// The arithmetic flags, as `lahf` and `seto al` give them.
-    arithmetic: u64,
+    pub(crate) arithmetic: u64,
     host_stack: u64,
-    registers: u64,
+    /// The address of the guest's [`Registers`].
+    pub(crate) registers: u64,
     host_mxcsr: u64,
     /// The direction flag, in place.
     pub(crate) backwards: u64,
     /// Where the next write is noted, while coverage is collected.
-    pub(crate) trail: u64,
-    padding: [u64; 2],
+    pub(crate) write_log: u64,
+    /// The routine that loads the guest's general registers, and where the one that stores them ends.
+    pub(crate) enter: u64,
+    pub(crate) back: u64,
     legacy: fpu::Legacy,
 }
 
@@ -96,46 +103,50 @@ impl Reason {
     }
 }
 
-/// Moves the registers that are not loaded by [`enter`] into the slots.
+/// Moves the registers that are not loaded by [`enter`] into the context.
 #[inline]
-pub(crate) fn load(slots: &mut Slots, registers: &Registers, units: u8) {
+pub(crate) fn load(context: &mut JitContext, registers: &Registers, units: u8) {
     let rflags = registers.rflags;
-    slots.arithmetic = (rflags & 0xff) << 8 | u64::from(rflags & flags::OF != 0);
-    slots.reason = 0;
-    slots.backwards = rflags & flags::DF;
-    slots.interrupt_flag = rflags & flags::IF;
-    slots.other_flags = rflags & !(flags::ARITHMETIC | flags::IF);
-    (slots.fs_base, slots.gs_base) = (registers.fs_base, registers.gs_base);
-    slots.vector_loaded = u32::from(units != 0);
-    slots.x87_loaded = u32::from(units & unit::X87);
-    slots.host_mxcsr = MXCSR_DEFAULT.into();
-    if slots.x87_loaded != 0 {
-        slots.legacy = fpu::Legacy::new(registers);
+    context.arithmetic = (rflags & 0xff) << 8 | u64::from(rflags & flags::OF != 0);
+    context.reason = 0;
+    context.backwards = rflags & flags::DF;
+    context.interrupt_flag = rflags & flags::IF;
+    context.other_flags = rflags & !(flags::ARITHMETIC | flags::IF);
+    (context.fs_base, context.gs_base) = (registers.fs_base, registers.gs_base);
+    context.vector_loaded = u32::from(units != 0);
+    context.x87_loaded = u32::from(units & unit::X87);
+    context.host_mxcsr = MXCSR_DEFAULT.into();
+    if context.x87_loaded != 0 {
+        context.legacy = fpu::Legacy::new(registers);
     }
 }
 
 /// The reverse of [`load`].
 #[inline]
-pub(crate) fn unload(slots: &Slots, registers: &mut Registers) {
+pub(crate) fn unload(context: &JitContext, registers: &mut Registers) {
     let arithmetic =
-        slots.arithmetic >> 8 & flags::ARITHMETIC & 0xff | ((slots.arithmetic & 1) * flags::OF);
-    registers.rflags = arithmetic | slots.interrupt_flag | slots.other_flags;
-    if slots.x87_loaded != 0 {
-        registers.x87 = slots.legacy.x87();
+        context.arithmetic >> 8 & flags::ARITHMETIC & 0xff | ((context.arithmetic & 1) * flags::OF);
+    registers.rflags = arithmetic | context.interrupt_flag | context.other_flags;
+    if context.x87_loaded != 0 {
+        registers.x87 = context.legacy.x87();
     }
 }
 
 /// Installs the handler that turns the host's faults in translated code into exits.
 pub(crate) use faults::install as catch_faults;
 
-/// Runs translated code from `slots.code` until it leaves.
+/// Runs translated code from `context.code` until it leaves.
 ///
 /// # Safety
 ///
-/// `slots` must be those of a TLB set, and `slots.code` the start of a block or the place of a
-/// miss within `buffer`, with `slots.addend` resolving the missed access to memory of the guest's.
+/// `context` must be those of a TLB set, and `context.code` the start of a block or the place of a
+/// miss within `buffer`, with `context.addend` resolving the missed access to memory of the guest's.
 #[inline(always)]
-pub(crate) unsafe fn enter(slots: &mut Slots, registers: &mut Registers, buffer: Range<usize>) {
+pub(crate) unsafe fn enter(
+    context: &mut JitContext,
+    registers: &mut Registers,
+    buffer: Range<usize>,
+) {
     faults::RUNNING.set((buffer.start, buffer.end));
     // SAFETY: translated code touches only the set, `registers` and guest memory that the TLB
     // approved, and comes back through `leave`. Every register is restored or declared.
@@ -147,7 +158,7 @@ pub(crate) unsafe fn enter(slots: &mut Slots, registers: &mut Registers, buffer:
             "mov rsp, rsi",
             "mov [rsp + {registers}], rcx",
             "lea rax, [rip + 3f]",
-            "mov [rsp + {leave}], rax",
+            "mov [rsp + {back}], rax",
             "cmp dword ptr [rsp + {vector_loaded}], 0",
             "je 2f",
             "cmp dword ptr [rsp + {x87_loaded}], 0",
@@ -157,60 +168,10 @@ pub(crate) unsafe fn enter(slots: &mut Slots, registers: &mut Registers, buffer:
             ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
             "vmovdqa ymm\\n, [rcx + {ymm} + 32 * \\n]",
             ".endr",
-            "2:",
-            "mov rax, [rcx + {gpr} + 8 * 9]", "mov [rsp + {spilled}], rax",
-            "mov rax, [rcx + {gpr} + 8 * 10]", "mov [rsp + {spilled} + 8], rax",
-            "mov rax, [rcx + {gpr} + 8 * 11]", "mov [rsp + {spilled} + 16], rax",
-            "mov rax, [rcx + {gpr} + 8 * 14]", "mov [rsp + {spilled} + 24], rax",
-            "mov rax, [rcx + {gpr} + 8 * 15]", "mov [rsp + {spilled} + 32], rax",
-            "mov eax, [rsp + {arithmetic}]",
-            "add al, 0x7f",
-            "sahf",
-            "mov rax, [rcx + {gpr}]",
-            "mov r9, [rcx + {gpr} + 8]",
-            "mov rdx, [rcx + {gpr} + 8 * 2]",
-            "mov rbx, [rcx + {gpr} + 8 * 3]",
-            "mov r10, [rcx + {gpr} + 8 * 4]",
-            "mov r11, [rcx + {gpr} + 8 * 5]",
-            "mov rsi, [rcx + {gpr} + 8 * 6]",
-            "mov rdi, [rcx + {gpr} + 8 * 7]",
-            "mov r8, [rcx + {gpr} + 8 * 8]",
-            "mov r13, [rcx + {gpr} + 8 * 12]",
-            "mov r14, [rcx + {gpr} + 8 * 13]",
-            "mov rcx, [rsp + {reason}]",
-            "mov rbp, [rsp + {address}]",
-            "mov r12, [rsp + {addend}]",
-            "mov r15, [rsp + {budget}]",
-            // A miss came here by a call, and the host expects the return.
-            "jrcxz 7f",
-            "push qword ptr [rsp + {code}]",
-            "ret",
-            "7: jmp [rsp + {code}]",
+            "2: jmp [rsp + {enter}]",
 
+            // `rcx` points at the registers again.
             "3:",
-            "mov [rsp + {reason}], rcx",
-            "mov [rsp + {address}], rbp",
-            "mov [rsp + {budget}], r15",
-            "mov rcx, [rsp + {registers}]",
-            "mov [rcx + {gpr}], rax",
-            "mov [rcx + {gpr} + 8], r9",
-            "mov [rcx + {gpr} + 8 * 2], rdx",
-            "mov [rcx + {gpr} + 8 * 3], rbx",
-            "mov [rcx + {gpr} + 8 * 4], r10",
-            "mov [rcx + {gpr} + 8 * 5], r11",
-            "mov [rcx + {gpr} + 8 * 6], rsi",
-            "mov [rcx + {gpr} + 8 * 7], rdi",
-            "mov [rcx + {gpr} + 8 * 8], r8",
-            "mov [rcx + {gpr} + 8 * 12], r13",
-            "mov [rcx + {gpr} + 8 * 13], r14",
-            "lahf",
-            "seto al",
-            "mov [rsp + {arithmetic}], rax",
-            "mov rax, [rsp + {spilled}]", "mov [rcx + {gpr} + 8 * 9], rax",
-            "mov rax, [rsp + {spilled} + 8]", "mov [rcx + {gpr} + 8 * 10], rax",
-            "mov rax, [rsp + {spilled} + 16]", "mov [rcx + {gpr} + 8 * 11], rax",
-            "mov rax, [rsp + {spilled} + 24]", "mov [rcx + {gpr} + 8 * 14], rax",
-            "mov rax, [rsp + {spilled} + 32]", "mov [rcx + {gpr} + 8 * 15], rax",
             "cmp dword ptr [rsp + {vector_loaded}], 0",
             "je 4f",
             ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
@@ -231,24 +192,17 @@ pub(crate) unsafe fn enter(slots: &mut Slots, registers: &mut Registers, buffer:
             "4: mov rsp, [rsp + {host_stack}]",
             "pop rbp",
             "pop rbx",
-            host_stack = const offset_of!(Slots, host_stack),
-            host_mxcsr = const offset_of!(Slots, host_mxcsr),
-            registers = const offset_of!(Slots, registers),
-            leave = const offset_of!(Slots, leave),
-            vector_loaded = const offset_of!(Slots, vector_loaded),
-            x87_loaded = const offset_of!(Slots, x87_loaded),
-            legacy = const offset_of!(Slots, legacy),
-            spilled = const offset_of!(Slots, spilled),
-            arithmetic = const offset_of!(Slots, arithmetic),
-            address = const offset_of!(Slots, address),
-            addend = const offset_of!(Slots, addend),
-            budget = const offset_of!(Slots, budget),
-            code = const offset_of!(Slots, code),
-            reason = const offset_of!(Slots, reason),
+            host_stack = const offset_of!(JitContext, host_stack),
+            host_mxcsr = const offset_of!(JitContext, host_mxcsr),
+            registers = const offset_of!(JitContext, registers),
+            enter = const offset_of!(JitContext, enter),
+            back = const offset_of!(JitContext, back),
+            vector_loaded = const offset_of!(JitContext, vector_loaded),
+            x87_loaded = const offset_of!(JitContext, x87_loaded),
+            legacy = const offset_of!(JitContext, legacy),
             mxcsr = const offset_of!(Registers, mxcsr),
             ymm = const offset_of!(Registers, ymm),
-            gpr = const offset_of!(Registers, gpr),
-            inout("rsi") std::ptr::from_mut(slots) => _,
+            inout("rsi") std::ptr::from_mut(context) => _,
             inout("rcx") std::ptr::from_mut(registers) => _,
             out("r12") _, out("r13") _, out("r14") _, out("r15") _,
             clobber_abi("sysv64"),

@@ -1,7 +1,7 @@
 //! Turns the host's faults in translated code into exits: a division by zero, a misaligned vector
 //! or an unmasked floating-point exception is the guest's.
 
-use super::{Reason, Slots};
+use super::{JitContext, Reason};
 use crate::bits::vector;
 use libc::{REG_RCX, REG_RIP, REG_RSP, REG_TRAPNO, c_int, c_void, siginfo_t};
 use std::cell::Cell;
@@ -39,11 +39,11 @@ extern "C" fn handle(signal: c_int, info: *mut siginfo_t, context: *mut c_void) 
     let (start, end) = RUNNING.get();
     let (at, trap) = (registers[REG_RIP as usize] as usize, registers[REG_TRAPNO as usize] as u8);
     if from_processor && (start..end).contains(&at) && trap != vector::PAGE_FAULT {
-        // SAFETY: translated code always has the stack pointer at its slots.
-        let slots = unsafe { &mut *(registers[REG_RSP as usize] as *mut Slots) };
-        slots.code = at as u64;
+        // SAFETY: translated code always has the stack pointer at its context.
+        let context = unsafe { &mut *(registers[REG_RSP as usize] as *mut JitContext) };
+        context.code = at as u64;
         registers[REG_RCX as usize] = Reason::Fault.with(trap.into(), 0).into();
-        registers[REG_RIP as usize] = slots.leave as i64;
+        registers[REG_RIP as usize] = context.leave as i64;
         return;
     }
     // The fault is not the guest's, so it happens again under the handler that was there before.

@@ -1,10 +1,10 @@
-//! Facts about places in the code buffer, which is written from front to back.
+//! Facts about fault_sites in the code buffer, which is written from front to back.
 
 /// Each stretch of this many bytes has an entry in the directory.
 const STRETCH: u32 = 256;
 
 /// A list that is sorted by offset, with a directory that spares a search its cache misses.
-pub(super) struct ByOffset<T> {
+pub(crate) struct ByOffset<T> {
     entries: Vec<(u32, T)>,
     /// The number of entries before each stretch.
     directory: Vec<u32>,
@@ -17,14 +17,14 @@ impl<T> Default for ByOffset<T> {
 }
 
 impl<T: Copy> ByOffset<T> {
-    pub(super) fn clear(&mut self) {
+    pub(crate) fn clear(&mut self) {
         self.entries.clear();
         self.directory.clear();
     }
 
     /// Adds an entry, whose offset must not be below any other's.
     #[inline]
-    pub(super) fn push(&mut self, offset: u32, value: T) {
+    pub(crate) fn push(&mut self, offset: u32, value: T) {
         while self.directory.len() as u32 <= offset / STRETCH {
             self.directory.push(self.entries.len() as u32);
         }
@@ -33,7 +33,7 @@ impl<T: Copy> ByOffset<T> {
 
     /// The entry at exactly this offset.
     #[inline]
-    pub(super) fn get(&self, offset: u32) -> Option<T> {
+    pub(crate) fn get(&self, offset: u32) -> Option<T> {
         let first = *self.directory.get((offset / STRETCH) as usize)? as usize;
         let &(at, value) = self.entries[first..].iter().find(|&&(at, _)| at >= offset)?;
         (at == offset).then_some(value)
