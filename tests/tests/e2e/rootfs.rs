@@ -34,7 +34,8 @@ fn the_workloads_give_their_native_checksums_recorded_and_replayed() {
     for name in WORKLOADS {
         let native = Suite::Workloads.native(name).succeeds().text();
         assert!(native.contains(name), "{native}");
-        let recording = Recording::with(Mode::Auto, |record| Suite::Workloads.in_guest(record, name));
+        let recording =
+            Recording::with(Mode::Auto, |record| Suite::Workloads.in_guest(record, name));
         assert_eq!(recording.output.text(), native);
         recording.assert_replays();
     }

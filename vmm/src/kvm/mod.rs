@@ -19,7 +19,7 @@ pub(crate) use kick::Kicker;
 
 use crate::Error;
 use sandbox::{Sandbox, Stop, failed};
-use shadow::Shadow;
+use shadow::{Fill, Shadow};
 
 /// More page tables than a few fills make.
 const TABLES_FOR_A_FILL: u64 = 16;
@@ -46,7 +46,7 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    /// The engine shares the processor's RAM, and must be dropped before it.
+    /// The engine shares the processor's RAM.
     pub(crate) fn new(cpu: &Cpu) -> Result<Self, Error> {
         Ok(Self {
             sandbox: Sandbox::new(cpu.ram())?,
@@ -81,7 +81,8 @@ impl Engine {
     ) -> Result<Left, Error> {
         self.make_room(cpu.memory_mut())?;
         let rip = VirtAddr(cpu.registers().rip);
-        if !self.shadow.can_execute(&mut self.sandbox.monitor, cpu, rip) {
+        let code = self.shadow.map_code(&mut self.sandbox.monitor, cpu, rip);
+        if code == Fill::Refused {
             return Ok(Left::Stuck);
         }
         // The guest has probably mapped that page by now, and will use it again.
@@ -120,14 +121,15 @@ impl Engine {
                 return Ok(Left::Kicked);
             }
             self.shadow.ran[space] = true;
-            match self.sandbox.run(cpu.registers_mut(), root)? {
+            match self.sandbox.run(cpu, root)? {
                 Stop::Kicked => return Ok(Left::Kicked),
                 Stop::Syscall => return Ok(Left::Syscall),
-                Stop::PageFault(address, error)
-                    if self.shadow.fill(&mut self.sandbox.monitor, cpu, address, error) => {}
                 Stop::PageFault(address, error) => {
-                    self.unserved = Some((space, address, error));
-                    return Ok(Left::Stuck);
+                    let fill = self.shadow.fill(&mut self.sandbox.monitor, cpu, address, error);
+                    if fill == Fill::Refused {
+                        self.unserved = Some((space, address, error));
+                        return Ok(Left::Stuck);
+                    }
                 }
                 Stop::Exception(vector) => {
                     undo_trap(cpu, vector);
@@ -170,9 +172,9 @@ impl Engine {
     }
 
     /// Brings the fingerprint up to date with what the sandbox wrote.
-    pub(crate) fn settle(&mut self, memory: &mut GuestRam) {
+    pub(crate) fn find_writes(&mut self, memory: &mut GuestRam) {
         self.shadow.revoke(&self.sandbox.monitor, memory);
-        self.shadow.settle(&self.sandbox.monitor, memory);
+        self.shadow.find_writes(&self.sandbox.monitor, memory);
     }
 }
 

@@ -9,7 +9,7 @@ use kvm_bindings::{
 use kvm_ioctls::{Cap, Kvm, VcpuExit, VcpuFd, VmFd};
 use relog_cpu::bits::{flags, vector, xstate};
 use relog_cpu::gpr::{R11, RCX, RSP};
-use relog_cpu::{PhysAddr, Ram, Registers, VirtAddr, XsaveArea};
+use relog_cpu::{Cpu, PhysAddr, PinnedRam, Ram, Registers, VirtAddr, XsaveArea};
 
 use super::kick::{Timer, without_clock};
 use super::monitor::{self, Monitor};
@@ -32,11 +32,20 @@ pub(super) enum Stop {
     Exception(u8),
 }
 
+/// How one `KVM_RUN` ended.
+#[derive(Clone, Copy, PartialEq)]
+enum Ended {
+    InStub,
+    ByKick,
+}
+
 pub(super) struct Sandbox {
     pub(super) timer: Timer,
     vcpu: VcpuFd,
     vm: VmFd,
     pub(super) monitor: Monitor,
+    /// KVM has these addresses, so they must stay the guest's for as long as it can run.
+    ram: PinnedRam,
     /// For ring 0 and ring 3.
     modes: [kvm_sregs; 2],
     /// The vector and x87 registers that the vCPU holds.
@@ -72,7 +81,7 @@ fn general(regs: &mut kvm_regs) -> [&mut u64; 16] {
 }
 
 impl Sandbox {
-    /// The sandbox shares `ram`, and must be dropped before it. It stays on this thread.
+    /// The sandbox shares `ram`. It stays on this thread.
     pub(super) fn new(ram: &Ram) -> Result<Self, Error> {
         let kvm = Kvm::new().map_err(failed("opening /dev/kvm"))?;
         if !kvm.check_extension(Cap::SyncRegs) {
@@ -98,7 +107,7 @@ impl Sandbox {
 
         let timer = Timer::new(&vcpu).map_err(failed("making a timer"))?;
         let monitor = Monitor::new().map_err(failed("mapping memory"))?;
-        let sandbox = Self { timer, vcpu, vm, monitor, modes, loaded: None };
+        let sandbox = Self { timer, vcpu, vm, monitor, ram: ram.pin(), modes, loaded: None };
         for (slot, range) in (MONITOR_SLOT + 1..).zip(ram.ranges()) {
             sandbox.set_slot(
                 slot,
@@ -125,7 +134,8 @@ impl Sandbox {
             memory_size,
             userspace_addr,
         };
-        // SAFETY: the memory is the monitor's or the guest's, and both outlive the vCPU's last run.
+        // SAFETY: the memory is the monitor's or the pinned RAM. `self` owns both, and the vCPU
+        // runs only inside its methods.
         unsafe { self.vm.set_user_memory_region(region) }.map_err(failed("giving it memory"))
     }
 
@@ -153,7 +163,7 @@ impl Sandbox {
                 ..Default::default()
             };
             self.prepare(regs, kvm_sregs { cr3: root.0, ..self.modes[0] });
-            while !self.resume()? {
+            while self.resume()? == Ended::ByKick {
                 self.timer.clear();
             }
         }
@@ -168,12 +178,11 @@ impl Sandbox {
             (KVM_SYNC_X86_REGS | KVM_SYNC_X86_SREGS | KVM_SYNC_X86_EVENTS).into();
     }
 
-    /// Says whether a stub ended the run, and not a kick.
-    fn resume(&mut self) -> Result<bool, Error> {
+    fn resume(&mut self) -> Result<Ended, Error> {
         match self.vcpu.run() {
-            Ok(VcpuExit::IoOut(..)) => Ok(true),
-            Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => Ok(false),
-            Ok(VcpuExit::Intr) => Ok(false),
+            Ok(VcpuExit::IoOut(..)) => Ok(Ended::InStub),
+            Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => Ok(Ended::ByKick),
+            Ok(VcpuExit::Intr) => Ok(Ended::ByKick),
             Ok(other) => Err(failed("running the guest")(io::Error::other(format!(
                 "unexpected exit {other:?}"
             )))),
@@ -205,15 +214,18 @@ impl Sandbox {
         Ok(())
     }
 
-    /// Runs user code under the page tables at `root`.
-    pub(super) fn run(&mut self, registers: &mut Registers, root: PhysAddr) -> Result<Stop, Error> {
+    /// Runs user code under the page tables at `root`. It writes the processor's RAM, to which the
+    /// exclusive borrow rules out any reference.
+    pub(super) fn run(&mut self, cpu: &mut Cpu, root: PhysAddr) -> Result<Stop, Error> {
+        assert!(self.ram.is(cpu.ram()), "the sandbox was made for another processor");
+        let registers = cpu.registers_mut();
         let mut regs =
             kvm_regs { rip: registers.rip, rflags: registers.rflags, ..Default::default() };
         general(&mut regs).into_iter().zip(registers.gpr).for_each(|(place, value)| *place = value);
         let mut sregs = kvm_sregs { cr3: root.0, ..self.modes[1] };
         (sregs.fs.base, sregs.gs.base) = (registers.fs_base, registers.gs_base);
         self.prepare(regs, sregs);
-        let stubbed = without_clock(|| self.resume()).map_err(failed("trapping the clock"))??;
+        let ended = without_clock(|| self.resume()).map_err(failed("trapping the clock"))??;
 
         let shared = self.vcpu.sync_regs_mut();
         registers.gpr = general(&mut shared.regs).map(|value| *value);
@@ -240,7 +252,7 @@ impl Sandbox {
         }
         registers.rip = rip;
         registers.rflags = registers.rflags & !USER_FLAGS | rflags & USER_FLAGS;
-        if !stubbed {
+        if ended == Ended::ByKick {
             self.timer.clear();
             if let Stop::PageFault(..) = stop {
                 stop = Stop::Kicked;

@@ -14,6 +14,13 @@ const REGION: u64 = 512 * PAGE;
 /// A page that has not changed for this many fingerprints loses the right to be written.
 const COLD: u8 = 48;
 
+/// Whether the sandbox got the right that it lacked.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Fill {
+    Granted,
+    Refused,
+}
+
 /// A leaf entry, and the address space that it is in.
 type Holder = (usize, PhysAddr);
 
@@ -52,20 +59,20 @@ impl Shadow {
         self.writable.len()
     }
 
-    /// Maps what a page fault asks for and its neighbours, and says whether that gave a new right.
+    /// Maps what a page fault asks for and its neighbours.
     pub(super) fn fill(
         &mut self,
         monitor: &mut Monitor,
         cpu: &mut Cpu,
         address: VirtAddr,
         error: u32,
-    ) -> bool {
+    ) -> Fill {
         let (write, fetch) = (error & page_fault::WRITE != 0, error & page_fault::FETCH != 0);
         let space = cpu.memory().space();
         let loan = cpu.memory_mut().lend(address).filter(|loan| {
             !address.is_high() && (loan.writable || !write) && (loan.executable || !fetch)
         });
-        let Some(loan) = loan else { return false };
+        let Some(loan) = loan else { return Fill::Refused };
         let entry = self.trees[space].reach(monitor, address);
         let before = monitor.read(entry);
         if fetch {
@@ -74,7 +81,7 @@ impl Shadow {
         self.map(monitor, cpu, address.page(), entry, loan, write);
         let after = monitor.read(entry);
         if before == after || fetch && !is_executable(after) {
-            return false;
+            return Fill::Refused;
         }
         if before == 0 || write {
             let (start, table) = (VirtAddr(address.0 & !(REGION - 1)), entry.page());
@@ -89,18 +96,20 @@ impl Shadow {
                 }
             }
         }
-        true
+        Fill::Granted
     }
 
-    /// Whether code at the address can run, after mapping it if need be.
-    pub(super) fn can_execute(
+    /// Maps the code at an address, unless it is already.
+    pub(super) fn map_code(
         &mut self,
         monitor: &mut Monitor,
         cpu: &mut Cpu,
         address: VirtAddr,
-    ) -> bool {
-        self.code_at(monitor, cpu.memory().space(), address).is_some()
-            || self.fill(monitor, cpu, address, page_fault::FETCH)
+    ) -> Fill {
+        match self.code_at(monitor, cpu.memory().space(), address) {
+            Some(_) => Fill::Granted,
+            None => self.fill(monitor, cpu, address, page_fault::FETCH),
+        }
     }
 
     /// The frame that an address space may execute at an address.
@@ -253,7 +262,7 @@ impl Shadow {
     }
 
     /// Hashes the frames that the sandbox may have written, and protects those that have gone cold.
-    pub(super) fn settle(&mut self, monitor: &Monitor, memory: &mut GuestRam) {
+    pub(super) fn find_writes(&mut self, monitor: &Monitor, memory: &mut GuestRam) {
         let ran = std::mem::take(&mut self.ran);
         let mut cold = Vec::new();
         for (&frame, writable) in &mut self.writable {

@@ -10,7 +10,7 @@ use crate::kvm::Kicker;
 pub(super) struct Alarm {
     stop: AtomicBool,
     state: Mutex<State>,
-    bell: Condvar,
+    condvar: Condvar,
 }
 
 #[derive(Default)]
@@ -33,11 +33,11 @@ impl Alarm {
             kicker.kick();
         }
         drop(state);
-        self.bell.notify_one();
+        self.condvar.notify_one();
     }
 
     pub(super) fn sleep(&self, at_most: Duration) {
-        let woken = self.bell.wait_timeout_while(self.state(), at_most, |state| !state.rung);
+        let woken = self.condvar.wait_timeout_while(self.state(), at_most, |state| !state.rung);
         woken.unwrap_or_else(PoisonError::into_inner).0.rung = false;
     }
 

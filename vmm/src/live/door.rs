@@ -1,8 +1,9 @@
 //! The one door for nondeterminism: whatever reaches the machine from outside is logged here.
 
+use std::ops::ControlFlow;
 use std::time::Duration;
 
-use relog_cpu::{PageHashBuckets, Source, Unobserved};
+use relog_cpu::{LandmarkFilter, PageHashBuckets, Source, Unobserved};
 use relog_devices::Input;
 
 use super::{Machine, landmark};
@@ -25,13 +26,14 @@ const LONGEST_BURST: u64 = 1 << 30;
 impl Machine {
     /// Gives the machine what the outside world has for it, and says whether the run goes on.
     #[inline]
-    pub(super) fn serve(&mut self) -> bool {
+    pub(super) fn serve(&mut self) -> ControlFlow<()> {
         let now = self.now();
         if self.held.is_none() {
             self.held = self.host.poll(&self.vm.board);
         }
         let ending = now >= self.end || self.alarm.is_stopped();
-        let Some(native) = self.uncounted() else {
+        let outcome = if ending { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
+        let Some(nanos) = self.uncounted() else {
             let late =
                 |deadline: u64| !self.vm.halted && deadline.saturating_add(CLOCK_STEP) <= now;
             let spinning = self.vm.is_user() && self.vm.burst() > LONGEST_BURST;
@@ -44,46 +46,47 @@ impl Machine {
                 self.act(Action::Clock(self.lag(now) / CLOCK_STEP));
                 self.catch_up(now, ending);
             }
-            return !ending;
+            return outcome;
         };
         let forced = ending
             || now >= self.burst_deadline()
             || self.vm.chaos.as_mut().is_some_and(|chaos| chaos.one_in(8));
-        if forced && self.force_tick(now, native) {
-            self.catch_up(now, ending);
-            return !ending;
+        if !forced {
+            return ControlFlow::Continue(());
         }
-        true
-    }
-
-    /// Corrects the clock in a burst that has been in KVM for `native` nanoseconds, unless the burst
-    /// ends by itself on the way to the landmark.
-    fn force_tick(&mut self, now: u64, native: u64) -> bool {
-        let sought = match landmark::approach(&mut self.vm, &self.landmark_writes) {
-            Ok(sought) => sought,
+        match landmark::approach(&mut self.vm, &self.landmark_writes) {
+            Ok(filter) => {
+                self.force_tick(now, nanos, filter);
+                self.catch_up(now, ending);
+                outcome
+            }
+            // The burst ended by itself on the way to the landmark.
             Err(exit) => {
                 self.handle(exit);
-                return false;
+                ControlFlow::Continue(())
             }
-        };
+        }
+    }
+
+    /// Corrects the clock in a burst that has been in KVM for `nanos` nanoseconds.
+    fn force_tick(&mut self, now: u64, nanos: u64, filter: LandmarkFilter) {
         let mut progress = Progress::Count(0);
         if self.is_recording() {
-            self.settle();
+            self.find_kvm_writes();
             let fingerprint = self.vm.fingerprint();
             progress = Progress::Landmark(Box::new(landmark::landmark(
                 &self.vm,
-                sought,
+                filter,
                 fingerprint,
-                native,
+                nanos,
             )));
         }
         let later = self.now();
         self.act_at(progress, Action::Clock(self.lag(later) / CLOCK_STEP));
-        if let Some(native) = &mut self.native {
+        if let Some(kvm) = &mut self.kvm {
             // One slow landmark may be the host's doing.
-            native.landmark_cost = (later - now).min(2 * native.landmark_cost + CLOCK_LAG);
+            kvm.landmark_cost = (later - now).min(2 * kvm.landmark_cost + CLOCK_LAG);
         }
-        true
     }
 
     fn is_recording(&self) -> bool {
@@ -91,9 +94,9 @@ impl Machine {
     }
 
     /// Takes account of what KVM has written, as every fingerprint needs.
-    fn settle(&mut self) {
-        if let Some(native) = &mut self.native {
-            native.engine.settle(self.vm.cpu.memory_mut());
+    fn find_kvm_writes(&mut self) {
+        if let Some(kvm) = &mut self.kvm {
+            kvm.engine.find_writes(self.vm.cpu.memory_mut());
         }
     }
 
@@ -107,8 +110,8 @@ impl Machine {
 
     fn catch_up(&mut self, now: u64, ending: bool) {
         while let Some(input) = self.held.take() {
-            if let (Input::Frame { .. }, Some(native)) = (&input, &mut self.native) {
-                native.note_request(now);
+            if let (Input::Frame { .. }, Some(kvm)) = (&input, &mut self.kvm) {
+                kvm.note_request(now);
             }
             self.act(Action::Input(input));
             self.pass_outputs();
@@ -122,10 +125,10 @@ impl Machine {
         let mut checkpoint = false;
         if writer.checkpoint_is_due(self.vm.time()) && now >= self.next_copy {
             // KVM's writes are costly to find, so look for them only once all others are copied.
-            checkpoint = self.copy_ahead() && {
-                self.settle();
-                self.copy_ahead()
-            };
+            if self.copy_ahead() {
+                self.find_kvm_writes();
+                checkpoint = self.copy_ahead();
+            }
             self.next_copy = now + COPY_INTERVAL;
         }
         if ending || checkpoint || full || now >= self.batch_began + BATCH_TIME {
@@ -138,16 +141,17 @@ impl Machine {
     }
 
     fn end_batch(&mut self, now: u64, checkpoint: bool) {
-        self.settle();
+        self.find_kvm_writes();
         let busy = Duration::from_nanos(now).saturating_sub(self.idle);
-        let quiet = busy.saturating_sub(std::mem::replace(&mut self.busy_before_batch, busy))
-            < QUIET_WORK
+        let work = busy.saturating_sub(self.busy_before_batch);
+        self.busy_before_batch = busy;
+        let quiet = work < QUIET_WORK
             && !self.writer.as_ref().is_some_and(|writer| writer.batch_has_input());
         let check = self.vm.check(if quiet { QUIET_BUCKETS } else { PageHashBuckets::BUCKETS });
         self.act(Action::Check(check));
         self.batch_began = now;
         let Some(writer) = &mut self.writer else { return };
-        let kvm = self.native.as_ref().map_or(Duration::ZERO, |native| native.time);
+        let kvm = self.kvm.as_ref().map_or(Duration::ZERO, |kvm| kvm.time);
         writer.end_batch(self.vm.time(), EngineTime { kvm, translator: busy.saturating_sub(kvm) });
         if checkpoint {
             let state = self.vm.state();

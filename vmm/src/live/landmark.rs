@@ -61,25 +61,25 @@ pub(super) fn approach(vm: &mut Vm, dirty: &DirtySet) -> Result<LandmarkFilter, 
         (0..64).filter(|&lane| before[usize::from(lane)] != after[usize::from(lane)]).collect();
     lanes.sort_by_key(|lane| lane % 4);
     lanes.truncate(LandmarkFilter::MAX_HINTS);
-    let mut sought = LandmarkFilter {
+    let mut filter = LandmarkFilter {
         rip: VirtAddr(cpu.registers().rip),
         lanes,
         words: written.changed_words(cpu.ram()),
         digest: 0,
     };
-    sought.digest = sought.digest_of(cpu.registers(), cpu.ram());
-    Ok(sought)
+    filter.digest = filter.digest_of(cpu.registers(), cpu.ram());
+    Ok(filter)
 }
 
-/// The landmark for the present instant, in a burst that has had `native` nanoseconds in KVM.
+/// The landmark for the present instant, in a burst that has had `nanos` nanoseconds in KVM.
 pub(super) fn landmark(
     vm: &Vm,
-    sought: LandmarkFilter,
+    filter: LandmarkFilter,
     fingerprint: Fingerprint,
-    native: u64,
+    nanos: u64,
 ) -> Landmark {
-    let most = vm.burst() + native * MOST_INSTRUCTIONS_A_NANOSECOND;
-    let LandmarkFilter { rip, lanes, words, digest } = sought;
+    let most = vm.burst() + nanos * MOST_INSTRUCTIONS_A_NANOSECOND;
+    let LandmarkFilter { rip, lanes, words, digest } = filter;
     let ceiling = (most + 1).next_power_of_two().ilog2() as u8;
     Landmark {
         rip: rip.0,

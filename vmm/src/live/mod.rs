@@ -2,8 +2,8 @@
 
 mod alarm;
 mod door;
+mod kvm_runner;
 mod landmark;
-mod native;
 mod pacing;
 
 use std::io::Write;
@@ -22,7 +22,7 @@ use crate::host::{Host, Report};
 use crate::kvm::Engine;
 use crate::log::{self, Saver, Writer};
 use alarm::Alarm;
-use native::Native;
+use kvm_runner::KvmRunner;
 use relog_machine::Vm;
 use relog_machine::event::CLOCK_STEP;
 
@@ -44,8 +44,7 @@ pub enum Accel {
 
 /// A guest with its devices and the host behind them.
 pub struct Machine {
-    // Before `vm`, whose RAM it shares.
-    native: Option<Native>,
+    kvm: Option<KvmRunner>,
     vm: Vm,
     /// Emptied before a landmark, so that the writes on the way to it are seen.
     landmark_writes: DirtySet,
@@ -91,7 +90,7 @@ impl Machine {
         let ringer = alarm.clone();
         host.set_waker(Arc::new(move || ringer.ring()));
         Ok(Self {
-            native: engine.map(Native::new),
+            kvm: engine.map(KvmRunner::new),
             landmark_writes: cpu.memory_mut().new_dirty_set(),
             vm: Vm::new(cpu, Board::new(&config)),
             host,
@@ -138,19 +137,19 @@ impl Machine {
     }
 
     fn run_to_end(&mut self) -> Result<(), Error> {
-        while self.serve() {
+        while self.serve().is_continue() {
             let switch_at = self
-                .native
+                .kvm
                 .as_ref()
                 .filter(|_| self.vm.is_user())
-                .map_or(u64::MAX, |native| native.pacing.switch_at);
+                .map_or(u64::MAX, |kvm| kvm.pacing.switch_at);
             if self.vm.interrupt_is_due() {
                 let trap = self.vm.acknowledge();
                 self.enter(trap);
             } else if self.vm.halted {
                 self.wait();
             } else if self.vm.cpu.count() >= switch_at {
-                self.run_native()?;
+                self.run_in_kvm()?;
             } else {
                 let exit = self
                     .vm

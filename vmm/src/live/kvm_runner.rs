@@ -27,7 +27,7 @@ const MOST_WRITABLE: usize = 160 << 10;
 const MOST_WRITABLE_WHEN_SERVING: usize = 40 << 10;
 const QUIET: u64 = 1000 * MILLISECOND;
 
-pub(super) struct Native {
+pub(super) struct KvmRunner {
     pub(super) engine: Engine,
     pub(super) pacing: Pacing,
     /// The burst that KVM last ran part of.
@@ -46,10 +46,10 @@ struct Burst {
     /// The host's time at which it first entered KVM.
     began: u64,
     /// Its nanoseconds there.
-    native: u64,
+    nanos: u64,
 }
 
-impl Native {
+impl KvmRunner {
     pub(super) fn new(engine: Engine) -> Self {
         Self {
             engine,
@@ -70,13 +70,13 @@ impl Native {
 impl Machine {
     /// The nanoseconds that the present burst has had in KVM, if it has been there.
     pub(super) fn uncounted(&self) -> Option<u64> {
-        let burst = self.native.as_ref()?.burst;
-        (burst.ticks == Some(self.vm.ticks())).then_some(burst.native)
+        let burst = self.kvm.as_ref()?.burst;
+        (burst.ticks == Some(self.vm.ticks())).then_some(burst.nanos)
     }
 
     /// The host's time at which a burst that has been in KVM is ended by force.
     pub(super) fn burst_deadline(&self) -> u64 {
-        let Some(Native { burst, landmark_cost, .. }) = self.native else { return 0 };
+        let Some(KvmRunner { burst, landmark_cost, .. }) = self.kvm else { return 0 };
         let timer = self.vm.board.deadline().map(|deadline| {
             deadline.saturating_add(TIMER_WAIT.max(TIMER_WAIT_IN_LANDMARKS * landmark_cost))
         });
@@ -89,44 +89,43 @@ impl Machine {
     }
 
     /// Gives KVM a turn at user code.
-    pub(super) fn run_native(&mut self) -> Result<(), Error> {
+    pub(super) fn run_in_kvm(&mut self) -> Result<(), Error> {
         let (start, fresh) = (self.now(), self.uncounted().is_none());
-        let (Some(native), cpu) = (&mut self.native, &mut self.vm.cpu) else { return Ok(()) };
+        let (Some(kvm), cpu) = (&mut self.kvm, &mut self.vm.cpu) else { return Ok(()) };
         let most =
-            if start < native.serving_until { MOST_WRITABLE_WHEN_SERVING } else { MOST_WRITABLE };
-        if self.writer.is_some() && native.engine.writable_frames() > most {
-            native.engine.forget_space(cpu.memory_mut());
-            native.pacing.ban(cpu, start);
+            if start < kvm.serving_until { MOST_WRITABLE_WHEN_SERVING } else { MOST_WRITABLE };
+        if self.writer.is_some() && kvm.engine.writable_frames() > most {
+            kvm.engine.forget_space(cpu.memory_mut());
+            kvm.pacing.ban(cpu, start);
         }
-        if !Engine::accepts(cpu) || native.pacing.is_banned(cpu, start) {
-            native.pacing.switch_at = cpu.count() + super::QUANTUM;
+        if !Engine::accepts(cpu) || kvm.pacing.is_banned(cpu, start) {
+            kvm.pacing.switch_at = cpu.count() + super::QUANTUM;
             return Ok(());
         }
         if fresh {
-            native.burst = Burst { ticks: Some(self.vm.ticks()), began: start, native: 0 };
+            kvm.burst = Burst { ticks: Some(self.vm.ticks()), began: start, nanos: 0 };
         }
 
         let mut wait = self.burst_deadline().saturating_sub(start);
-        let (Some(native), cpu) = (&mut self.native, &mut self.vm.cpu) else { return Ok(()) };
+        let (Some(kvm), cpu) = (&mut self.kvm, &mut self.vm.cpu) else { return Ok(()) };
         if let Some(chaos) = &mut self.vm.chaos {
             wait = wait.min(20_000 + chaos.up_to(24));
             if chaos.one_in(500) {
-                native.engine.forget_everything(cpu.memory_mut())?;
+                kvm.engine.forget_everything(cpu.memory_mut())?;
             }
         }
         let (until, entries) =
-            (self.epoch + Duration::from_nanos(start + wait), native.engine.entries);
+            (self.epoch + Duration::from_nanos(start + wait), kvm.engine.entries);
         let rung = || self.alarm.has_rung();
-        let left =
-            self.alarm.kicking(native.engine.kicker(), || native.engine.run(cpu, until, &rung))?;
+        let left = self.alarm.kicking(kvm.engine.kicker(), || kvm.engine.run(cpu, until, &rung))?;
 
         let elapsed = (self.epoch.elapsed().as_nanos() as u64).saturating_sub(start);
-        let trips = native.engine.entries - entries;
+        let trips = kvm.engine.entries - entries;
         tracing::trace!(?left, elapsed, trips, rip = format_args!("{:#x}", cpu.registers().rip));
-        native.burst.native += elapsed;
-        native.burst.ticks = native.burst.ticks.filter(|_| !fresh || trips > 0);
-        native.time += Duration::from_nanos(elapsed);
-        native.pacing.learn(cpu, elapsed, trips, left == Left::Kicked);
+        kvm.burst.nanos += elapsed;
+        kvm.burst.ticks = kvm.burst.ticks.filter(|_| !fresh || trips > 0);
+        kvm.time += Duration::from_nanos(elapsed);
+        kvm.pacing.learn(cpu, elapsed, trips, left == Left::Kicked);
         match left {
             Left::Syscall => self.enter(Trap::Syscall),
             Left::Kicked if self.vm.chaos.is_none() => {}
@@ -137,10 +136,10 @@ impl Machine {
 
     /// Lets the translator run user code for a while before KVM may.
     pub(super) fn start_in_translator(&mut self) {
-        let Some(native) = &mut self.native else { return };
-        native.pacing.wait(&self.vm.cpu);
+        let Some(kvm) = &mut self.kvm else { return };
+        kvm.pacing.wait(&self.vm.cpu);
         if let Some(chaos) = &mut self.vm.chaos {
-            native.pacing.switch_at = self.vm.cpu.count() + chaos.up_to(22);
+            kvm.pacing.switch_at = self.vm.cpu.count() + chaos.up_to(22);
         }
     }
 }
