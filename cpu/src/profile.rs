@@ -134,3 +134,32 @@ pub fn host_model() -> String {
     let leaves = (0x8000_0002..=0x8000_0004).map(__cpuid);
     string(&leaves.flat_map(|leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx]).collect::<Vec<_>>())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fmt::Write;
+
+    use super::*;
+
+    #[test]
+    fn the_cpuid_table_of_model_1_never_changes() {
+        let mut table = String::new();
+        let ranges = [0..0x30, 0x4000_0000..0x4000_0110, 0x8000_0000..0x8000_0030];
+        for on in [false, true] {
+            let profile = Profile { aes: on, sha: on, adx: on };
+            writeln!(table, "extensions and OSXSAVE: {on}").unwrap();
+            for leaf in ranges.clone().into_iter().flatten() {
+                // A subleaf is listed where it differs from the one before.
+                let mut last = [0; 4];
+                for subleaf in 0..64 {
+                    let words = profile.cpuid(leaf, subleaf, on);
+                    if words != last {
+                        writeln!(table, "{leaf:08x}.{subleaf} {words:08x?}").unwrap();
+                    }
+                    last = words;
+                }
+            }
+        }
+        assert_eq!(table, include_str!("../../tests/recordings/v1/cpuid.txt"));
+    }
+}

@@ -6,3 +6,4 @@ mod generate;
 mod guest;
 mod host;
 mod hostile;
+mod opcodes;

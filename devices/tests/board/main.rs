@@ -1,6 +1,7 @@
 //! The board as a driver sees it.
 
 mod driver;
+mod model_1;
 mod scenario;
 
 use relog_cpu::{PhysAddr, Target};
