@@ -1,6 +1,5 @@
 //! Guest addresses and pages.
 
-use serde::{Deserialize, Serialize};
 use std::fmt;
 
 /// The size of a page, in bytes.
@@ -14,7 +13,7 @@ pub type Page = [u8; PAGE_SIZE];
 macro_rules! address {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub struct $name(pub u64);
 
         impl $name {
@@ -91,9 +90,7 @@ impl PhysAddr {
 }
 
 /// The number of a guest-physical page.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Frame(pub u32);
 
 impl Frame {

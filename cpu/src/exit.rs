@@ -2,7 +2,6 @@
 
 use crate::bits::vector;
 use crate::{PhysAddr, VirtAddr};
-use serde::{Deserialize, Serialize};
 
 /// Why [`Cpu::run`](crate::Cpu::run) returned. The state is exact in every case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +31,7 @@ pub enum Exit {
 }
 
 /// Where an instruction gets a value from outside the processor and RAM.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
     /// The time stamp counter, which counts nanoseconds.
     Clock,
@@ -43,7 +42,7 @@ pub enum Source {
 }
 
 /// A device's register.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "sizes are in bytes")]
 pub enum Target {
     /// An I/O port.
@@ -55,7 +54,7 @@ pub enum Target {
 }
 
 /// A way into the kernel. Until it is delivered, the state is that before the instruction.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trap {
     /// The `syscall` instruction.
     Syscall,
@@ -76,7 +75,7 @@ pub enum Trap {
 }
 
 /// An exception and its details.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Exception {
     /// One of [`bits::vector`](crate::bits::vector).
     pub vector: u8,

@@ -57,7 +57,7 @@ pub use memory::{
     page_fingerprint,
 };
 pub use observer::{Access, AccessKind, Accessor, Observer, Unobserved, Verdict};
-pub use profile::{Profile, host_model, host_vendor};
+pub use profile::{MachineModel, Profile, host_model, host_vendor};
 pub use ram::{PinnedRam, Ram};
 pub use register_set::RegisterSet;
 pub use state::{Registers, State, System, Table, X87, gpr};

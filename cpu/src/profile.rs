@@ -1,6 +1,5 @@
 //! The CPU that the guest sees, whatever the host is.
 
-use serde::{Deserialize, Serialize};
 use std::arch::x86_64::__cpuid;
 
 /// The width of physical addresses.
@@ -8,9 +7,28 @@ pub(crate) const PHYSICAL_BITS: u32 = 44;
 /// The size of an `xsave` area with every component.
 pub(crate) const XSAVE_SIZE: usize = 832;
 
+/// Everything that a guest can observe of its machine: the CPUID table, the instructions, the rule
+/// of the clock and the devices. A recording names its model, and an excerpt keeps that of its input.
+///
+/// Code that decides any of those things matches on the model. At present the two are alike.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MachineModel {
+    /// The machine of format version 1. It never changes, and tests pin it.
+    V1,
+    /// The machine that new guests get.
+    V2,
+}
+
+impl MachineModel {
+    /// The model of new guests.
+    pub const LATEST: Self = Self::V2;
+}
+
 /// The guest's CPU: x86-64-v3, with the extensions named here. It is part of the recording format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Profile {
+    /// The machine that it is part of.
+    pub model: MachineModel,
     /// AES-NI and carry-less multiplication.
     pub aes: bool,
     /// The SHA extensions.
@@ -31,6 +49,7 @@ impl Profile {
     /// The richest profile that this host can run.
     pub fn host() -> Self {
         Self {
+            model: MachineModel::LATEST,
             aes: missing!("aes", "pclmulqdq").next().is_none(),
             sha: is_x86_feature_detected!("sha"),
             adx: is_x86_feature_detected!("adx"),
@@ -48,10 +67,15 @@ impl Profile {
     }
 
     /// EAX, EBX, ECX and EDX after `cpuid`.
-    ///
+    pub(crate) fn cpuid(self, leaf: u32, subleaf: u32, osxsave: bool) -> [u32; 4] {
+        match self.model {
+            MachineModel::V1 | MachineModel::V2 => self.cpuid_of_model_1(leaf, subleaf, osxsave),
+        }
+    }
+
     /// The vendor is Intel on every host, because Linux then takes the clock's rate from leaf 0x15
     /// and needs no timer to calibrate against. It uses x2APIC only under a hypervisor that it knows.
-    pub(crate) fn cpuid(self, leaf: u32, subleaf: u32, osxsave: bool) -> [u32; 4] {
+    fn cpuid_of_model_1(self, leaf: u32, subleaf: u32, osxsave: bool) -> [u32; 4] {
         let bits = |numbers: &[u32]| numbers.iter().fold(0, |all, bit| all | 1 << bit);
         let when = |on: bool, numbers: &[u32]| if on { bits(numbers) } else { 0 };
         let cache = |kind: u32, level: u32, ways: u32, sets: u32| {
@@ -146,7 +170,7 @@ mod tests {
         let mut table = String::new();
         let ranges = [0..0x30, 0x4000_0000..0x4000_0110, 0x8000_0000..0x8000_0030];
         for on in [false, true] {
-            let profile = Profile { aes: on, sha: on, adx: on };
+            let profile = Profile { model: MachineModel::V1, aes: on, sha: on, adx: on };
             writeln!(table, "extensions and OSXSAVE: {on}").unwrap();
             for leaf in ranges.clone().into_iter().flatten() {
                 // A subleaf is listed where it differs from the one before.

@@ -2,7 +2,6 @@
 
 use crate::PhysAddr;
 use crate::bits::{cr0, cr4, efer, flags, pte};
-use serde::{Deserialize, Serialize};
 
 /// Indexes into [`Registers::gpr`], in the order of the instruction encoding.
 #[expect(missing_docs)]
@@ -26,7 +25,7 @@ pub mod gpr {
 }
 
 /// The x87 and MMX state. The last instruction's opcode and addresses always read as zero.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct X87 {
     /// The control word.
     pub control: u16,
@@ -45,7 +44,7 @@ impl Default for X87 {
 }
 
 /// The registers that a thread owns.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[repr(C, align(32))]
 pub struct Registers {
     /// The vector registers.
@@ -124,7 +123,7 @@ impl Registers {
 }
 
 /// Where a descriptor table or the task state segment lies.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Table {
     /// The virtual address of the first byte.
     pub base: u64,
@@ -133,7 +132,7 @@ pub struct Table {
 }
 
 /// The state that belongs to the operating system. The processor is always in 64-bit mode.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "the fields are the registers of the same names")]
 pub struct System {
     /// The low two bits are the privilege level.
@@ -229,7 +228,7 @@ impl System {
 }
 
 /// Everything that a processor holds.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct State {
     /// What a thread owns.
     pub registers: Registers,

@@ -2,7 +2,8 @@
 //!
 //! Its timer ticks once a nanosecond, like the time-stamp counter.
 
-use serde::{Deserialize, Serialize};
+use relog_recording::wire::v1;
+use relog_recording::{mirror, mirror_newtypes};
 
 use crate::layout::APIC_ADDRESS;
 
@@ -42,7 +43,7 @@ const FIRST_VALID_VECTOR: u8 = 16;
 const PRIORITY_CLASS: u8 = 0xf0;
 
 /// One bit for each of the 256 interrupt vectors.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 struct Vectors([u64; 4]);
 
 impl Vectors {
@@ -65,7 +66,7 @@ impl Vectors {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Apic {
     requested: Vectors,
     in_service: Vectors,
@@ -241,6 +242,14 @@ impl Apic {
     fn current_count(&self, now: u64) -> u64 {
         let left = self.expiry.map_or(0, |expiry| expiry.saturating_sub(now));
         (left >> self.divide_shift()).min(self.initial_count.into())
+    }
+}
+
+mirror_newtypes!(Vectors = [u64; 4]);
+
+mirror! {
+    struct Apic = v1::Apic {
+        requested, in_service, task_priority, spurious, command, lvt, initial_count, divide, expiry,
     }
 }
 

@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 
 use relog_cpu::Target;
-use serde::{Deserialize, Serialize};
+use relog_recording::mirror;
+use relog_recording::wire::v1;
 
 use crate::apic::Apic;
 use crate::ioapic::IoApic;
@@ -27,7 +28,7 @@ const KEYBOARD_COMMAND_PORT: u16 = 0x64;
 const KEYBOARD_RESET: u8 = 0xfe;
 
 /// Everything about a board, requests in flight included. Untrusted until [`Board::restore`].
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BoardState {
     apic: Apic,
     ioapic: IoApic,
@@ -73,6 +74,11 @@ impl Board {
     /// Saves the board.
     pub fn state(&self) -> BoardState {
         self.0.clone()
+    }
+
+    /// The wall-clock time at guest time zero, in nanoseconds since 1970.
+    pub fn wall_clock(&self) -> u64 {
+        self.0.rtc.origin()
     }
 
     /// Checks a saved state and makes a board of it.
@@ -252,5 +258,11 @@ impl BoardState {
             _ => self.disks.get_mut(slot - first_disk_slot)?,
         };
         Some((device, &mut self.outputs))
+    }
+}
+
+mirror! {
+    struct BoardState = v1::Board {
+        apic, ioapic, serial, rtc, console, rng, networks, disks, outputs,
     }
 }

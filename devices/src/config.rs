@@ -1,9 +1,10 @@
 //! What a board is built from.
 
-use serde::{Deserialize, Serialize};
+use relog_recording::mirror;
+use relog_recording::wire::v1;
 
 /// The devices on a board, apart from those that every board has.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct BoardConfig {
     /// The size of guest RAM in bytes.
     pub memory: u64,
@@ -25,7 +26,7 @@ impl BoardConfig {
 }
 
 /// One disk, as the guest sees it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DiskConfig {
     /// Its size in bytes. The guest sees whole 512-byte sectors only.
     pub size: u64,
@@ -34,7 +35,7 @@ pub struct DiskConfig {
 }
 
 /// One network card, as the guest sees it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NetworkConfig {
     /// Its Ethernet address.
     pub mac: [u8; 6],
@@ -55,4 +56,9 @@ impl InvalidState {
     pub(crate) fn unless(holds: bool, problem: &'static str) -> Result<(), Self> {
         if holds { Ok(()) } else { Err(Self(problem)) }
     }
+}
+
+mirror! {
+    struct DiskConfig = v1::DiskConfig { size, read_only }
+    struct NetworkConfig = v1::NetworkConfig { mac, mtu, skip_checksums }
 }

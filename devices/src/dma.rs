@@ -1,7 +1,8 @@
 //! The devices' way to guest RAM.
 
 use relog_cpu::{DeviceRam, DmaMemory, PhysAddr};
-use serde::{Deserialize, Serialize};
+use relog_recording::mirror;
+use relog_recording::wire::v1;
 
 /// Guest RAM, lent to the board for the length of one call.
 pub trait Dma {
@@ -23,10 +24,14 @@ impl Dma for DeviceRam<'_> {
 }
 
 /// A run of bytes in guest RAM.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PhysRange {
     /// The address of the first byte.
     pub start: PhysAddr,
     /// The number of bytes.
     pub length: u32,
+}
+
+mirror! {
+    struct PhysRange = v1::PhysRange { start, length }
 }

@@ -1,7 +1,8 @@
 //! The I/O APIC (Intel 82093AA). Every device signals edges, and every interrupt goes to the one
 //! processor, so trigger modes and destinations are stored but have no effect.
 
-use serde::{Deserialize, Serialize};
+use relog_recording::mirror;
+use relog_recording::wire::v1;
 
 use crate::apic::Apic;
 use crate::layout::IOAPIC_PINS;
@@ -16,7 +17,7 @@ const ID_WRITABLE: u32 = 0x0f00_0000;
 const ENTRY_MASKED: u32 = 1 << 16;
 const ENTRY_WRITABLE: [u32; 2] = [0x1_afff, 0xfffe_0000];
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct IoApic {
     select: u8,
     id: u32,
@@ -74,4 +75,8 @@ impl IoApic {
         let index = usize::from(self.select.checked_sub(REGISTER_TABLE)?);
         (index < 2 * IOAPIC_PINS).then_some((index / 2, index % 2))
     }
+}
+
+mirror! {
+    struct IoApic = v1::IoApic { select, id, table, held }
 }

@@ -1,23 +1,21 @@
 //! What passes between the board and the outside world.
-//!
-//! [`Input`] is part of the recording format: add variants at the end only.
 
-use serde::{Deserialize, Serialize};
+use relog_recording::mirror;
+use relog_recording::wire::v1;
 
 use crate::PhysRange;
 
 /// Something that the outside world does to the board. An input that the board has no room or no
 /// device for is dropped.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Input {
     /// Bytes typed on the serial port.
-    Serial(#[serde(with = "serde_bytes")] Vec<u8>),
+    Serial(Vec<u8>),
     /// Bytes for the guest to read from a console port.
     Console {
         /// The port.
         port: ConsolePort,
         /// The bytes.
-        #[serde(with = "serde_bytes")]
         bytes: Vec<u8>,
     },
     /// The host's end of a console port closed: end of input, or nobody reads the output any more.
@@ -31,17 +29,30 @@ pub enum Input {
         /// The index of the network card.
         network: u8,
         /// The frame, without its check sequence.
-        #[serde(with = "serde_bytes")]
         bytes: Vec<u8>,
     },
     /// The answer to an [`Output::EntropyRequest`].
-    Entropy(#[serde(with = "serde_bytes")] Vec<u8>),
+    Entropy(Vec<u8>),
     /// Sets the real-time clock, in nanoseconds since 1970.
     WallClock(u64),
 }
 
+impl Input {
+    /// The bytes that it carries.
+    pub fn data(&self) -> &[u8] {
+        match self {
+            Self::Serial(bytes)
+            | Self::Console { bytes, .. }
+            | Self::Frame { bytes, .. }
+            | Self::Entropy(bytes) => bytes,
+            Self::Disk(completion) => &completion.data,
+            Self::ConsoleClosed(_) | Self::ConsoleCredit(_) | Self::WallClock(_) => &[],
+        }
+    }
+}
+
 /// Something that the board does to the outside world.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Output {
     /// A byte sent on a serial port that is only the kernel's log.
     Serial(u8),
@@ -56,7 +67,6 @@ pub enum Output {
         /// The index of the network card.
         network: u8,
         /// The frame, without its check sequence.
-        #[serde(with = "serde_bytes")]
         bytes: Vec<u8>,
     },
     /// A request for this many random bytes, to be answered with an [`Input::Entropy`].
@@ -68,7 +78,7 @@ pub enum Output {
 }
 
 /// The ports of the virtio console, in the order of their numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ConsolePort {
     /// The interactive console, `hvc0`.
     Terminal,
@@ -83,19 +93,18 @@ pub enum ConsolePort {
 }
 
 /// One write of the guest to a console port.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConsoleOutput {
     /// The port.
     pub port: ConsolePort,
     /// What was written.
-    #[serde(with = "serde_bytes")]
     pub bytes: Vec<u8>,
     /// Where in RAM the bytes were when the device read them, in order.
     pub ranges: Vec<PhysRange>,
 }
 
 /// A request to a disk. It lies within the disk, and is never a write to a read-only one.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DiskRequest {
     /// The index of the disk.
     pub disk: u8,
@@ -106,7 +115,7 @@ pub struct DiskRequest {
 }
 
 /// What a [`DiskRequest`] asks for.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum DiskOperation {
     /// Read bytes.
     Read {
@@ -120,7 +129,6 @@ pub enum DiskOperation {
         /// Where they start on the disk.
         offset: u64,
         /// The bytes.
-        #[serde(with = "serde_bytes")]
         data: Vec<u8>,
     },
     /// Make every completed write durable.
@@ -128,7 +136,7 @@ pub enum DiskOperation {
 }
 
 /// The outcome of a [`DiskRequest`].
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DiskCompletion {
     /// The index of the disk.
     pub disk: u8,
@@ -138,6 +146,23 @@ pub struct DiskCompletion {
     pub ok: bool,
     /// What a successful read returned, and otherwise empty. File systems read whole blocks, so
     /// cutting this every 4 KiB from its start finds the blocks that were read before.
-    #[serde(with = "serde_bytes")]
     pub data: Vec<u8>,
+}
+
+mirror! {
+    enum Input = v1::Input {
+        Serial(bytes), Console { port, bytes }, ConsoleClosed(port), ConsoleCredit(bytes),
+        Disk(completion), Frame { network, bytes }, Entropy(bytes), WallClock(time),
+    }
+    enum Output = v1::Output {
+        Serial(byte), SerialTerminal(byte), Console(output), Disk(request),
+        Frame { network, bytes }, EntropyRequest(length), PowerOff, Reset,
+    }
+    enum ConsolePort = v1::ConsolePort { Terminal, Stdin, Stdout, Stderr, Control }
+    struct ConsoleOutput = v1::ConsoleOutput { port, bytes, ranges }
+    struct DiskRequest = v1::DiskRequest { disk, tag, operation }
+    enum DiskOperation = v1::DiskOperation {
+        Read { offset, length }, Write { offset, data }, Flush,
+    }
+    struct DiskCompletion = v1::DiskCompletion { disk, tag, ok, data }
 }

@@ -1,7 +1,8 @@
 //! The real-time clock (MC146818). It tells the time in BCD and 24-hour form; it cannot be set by
 //! the guest, and has no alarm.
 
-use serde::{Deserialize, Serialize};
+use relog_recording::mirror;
+use relog_recording::wire::v1;
 
 use crate::layout::RTC_CENTURY;
 
@@ -22,7 +23,7 @@ const D_BATTERY_GOOD: u8 = 0x80;
 const INDEX_NMI_DISABLE: u8 = 0x80;
 const SECONDS_PER_DAY: u64 = 24 * 60 * 60;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Rtc {
     index: u8,
     /// The wall-clock time at guest time zero, in nanoseconds since 1970.
@@ -32,6 +33,10 @@ pub(crate) struct Rtc {
 impl Rtc {
     pub fn set(&mut self, wall_clock: u64, now: u64) {
         self.origin = wall_clock.wrapping_sub(now);
+    }
+
+    pub fn origin(&self) -> u64 {
+        self.origin
     }
 
     pub fn select(&mut self, index: u8) {
@@ -80,6 +85,10 @@ fn date(mut days: u64) -> (u64, u64, u64) {
         days -= length;
         (year, month) = (year + month / 12, month % 12 + 1);
     }
+}
+
+mirror! {
+    struct Rtc = v1::Rtc { index, origin }
 }
 
 #[cfg(test)]

@@ -4,27 +4,12 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 use std::convert::Infallible;
 
-use serde::{Deserialize, Serialize};
+use relog_recording::wire::{FromWire, ToWire, v1};
 use vm_superio::serial::{NoEvents, SerialState};
 
 use crate::{InvalidState, Output};
 
 const FIFO_SIZE: usize = 64;
-
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "SerialState")]
-struct SavedRegisters {
-    baud_divisor_low: u8,
-    baud_divisor_high: u8,
-    interrupt_enable: u8,
-    interrupt_identification: u8,
-    line_control: u8,
-    line_status: u8,
-    modem_control: u8,
-    modem_status: u8,
-    scratch: u8,
-    in_buffer: Vec<u8>,
-}
 
 #[derive(Default)]
 struct Edge(Cell<bool>);
@@ -40,9 +25,8 @@ impl vm_superio::Trigger for Edge {
 
 type Uart = vm_superio::Serial<Edge, NoEvents, Vec<u8>>;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Serial {
-    #[serde(with = "SavedRegisters")]
     registers: SerialState,
     is_terminal: bool,
 }
@@ -95,5 +79,67 @@ impl Serial {
         // Restoring repeats an interrupt that was already signalled.
         uart.interrupt_evt().0.set(false);
         uart
+    }
+}
+
+impl ToWire<v1::Serial> for Serial {
+    fn to_wire(&self) -> v1::Serial {
+        let Self { registers, is_terminal } = self.clone();
+        let SerialState {
+            baud_divisor_low,
+            baud_divisor_high,
+            interrupt_enable,
+            interrupt_identification,
+            line_control,
+            line_status,
+            modem_control,
+            modem_status,
+            scratch,
+            in_buffer,
+        } = registers;
+        v1::Serial {
+            baud_divisor_low,
+            baud_divisor_high,
+            interrupt_enable,
+            interrupt_identification,
+            line_control,
+            line_status,
+            modem_control,
+            modem_status,
+            scratch,
+            in_buffer: in_buffer.into(),
+            is_terminal,
+        }
+    }
+}
+
+impl FromWire<v1::Serial> for Serial {
+    fn from_wire(wire: v1::Serial) -> Self {
+        let v1::Serial {
+            baud_divisor_low,
+            baud_divisor_high,
+            interrupt_enable,
+            interrupt_identification,
+            line_control,
+            line_status,
+            modem_control,
+            modem_status,
+            scratch,
+            in_buffer,
+            is_terminal,
+        } = wire;
+        let registers = SerialState {
+            baud_divisor_low,
+            baud_divisor_high,
+            interrupt_enable,
+            interrupt_identification,
+            line_control,
+            line_status,
+            modem_control,
+            modem_status,
+            scratch,
+            in_buffer: in_buffer.into_vec(),
+        };
+        Self { registers, is_terminal }
     }
 }

@@ -3,7 +3,8 @@
 //! Init reports on the control port with one line, `exit STATUS` or `error STATUS MESSAGE`. The
 //! kernel's messages, a panic among them, come on the serial port.
 
-use serde::{Deserialize, Serialize};
+use relog_recording::mirror;
+use relog_recording::wire::v1;
 
 use crate::{ConsolePort, Output};
 
@@ -12,7 +13,7 @@ const MAX_LINE: usize = 4096;
 const KERNEL_TAIL: usize = 8192;
 
 /// Where a piece of the guest's output belongs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stream {
     /// The command's standard output, or the interactive console.
     Stdout,
@@ -23,7 +24,7 @@ pub enum Stream {
 }
 
 /// How a guest ended. Its texts come from the guest, with control characters replaced.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Ending {
     /// The command ended with this status; 128 plus the signal if one killed it.
     Exited(u8),
@@ -139,6 +140,10 @@ fn parse_report(line: &str) -> Option<Ending> {
         }
         _ => None,
     }
+}
+
+mirror! {
+    enum Stream = v1::Stream { Stdout, Stderr, Kernel }
 }
 
 #[cfg(test)]

@@ -20,7 +20,7 @@ type Edit = (u8, u16, u8, [u8; 10]);
 
 fn forge(original: &Reader, edits: &[Edit]) -> Reader {
     let chunks: Vec<_> = original.chunks().map(Result::unwrap).collect();
-    let mut copy = Writer::new(Vec::new(), original.header(), Effort::Fast).unwrap();
+    let mut copy = Writer::like(Vec::new(), original, Effort::Fast).unwrap();
     for (number, chunk) in chunks.iter().enumerate() {
         let mut payload = original.read(chunk).unwrap();
         for &(victim, at, length, bytes) in edits {

@@ -23,6 +23,6 @@ pub mod strace;
 pub mod symbols;
 mod tracker;
 
-pub use image::{Description, Profile, ProfileError, Symbol, Symbols, describe};
+pub use image::{Description, KernelLayout, Profile, ProfileError, Symbol, Symbols, describe};
 pub use process::*;
 pub use tracker::Tracker;

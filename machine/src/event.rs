@@ -2,12 +2,10 @@
 //!
 //! A recording is a checkpoint, then batches of events, with further checkpoints between batches.
 
-use relog_cpu::{
-    Bucket, LandmarkFilter, PageHashBuckets, PhysAddr, Profile, Registers, State, VirtAddr,
-};
+use relog_cpu::{Bucket, LandmarkFilter, PhysAddr, Profile, Registers, State, VirtAddr};
 use relog_devices::{BoardState, Input};
-use relog_recording::at_most;
-use serde::{Deserialize, Serialize};
+
+pub use crate::system_check::SystemCheck;
 
 /// The unit of corrections to the clock, in nanoseconds.
 pub const CLOCK_STEP: u64 = 1 << 14;
@@ -16,12 +14,14 @@ pub const MAX_BURST: u64 = 1 << 32;
 /// No batch has more ticks than this.
 pub const MAX_BATCH_TICKS: u64 = 1 << 33;
 
-/// An instant of the machine's execution.
+/// The instant of the machine's execution at which an event happens.
 ///
-/// KVM counts nothing, so a position counts only *ticks*: kernel instructions, kernel entries,
+/// KVM counts nothing, so a point counts only *ticks*: kernel instructions, kernel entries,
 /// values read from outside, idle periods and events in user mode. The translator runs them all.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Position {
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ExecutionPoint {
+    /// The number of the vCPU that was running.
+    pub vcpu: u8,
     /// The ticks since boot. They never fall from one event to the next.
     pub ticks: u64,
     /// How far the machine had come since the last tick.
@@ -29,7 +29,7 @@ pub struct Position {
 }
 
 /// Where between two ticks an event lies.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Progress {
     /// In kernel mode, right after the tick.
     Kernel,
@@ -45,17 +45,15 @@ pub enum Progress {
 ///
 /// Two instants with equal registers and RAM and no input between them have the same future, so
 /// replay may stop at the first one.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Landmark {
     /// The address of the next instruction.
     pub rip: u64,
     /// The arithmetic flags, which replay adopts.
     pub flags: u8,
     /// Words of RAM that were changing. They let translated code reject most candidates.
-    #[serde(deserialize_with = "at_most::<{ LandmarkFilter::MAX_HINTS }, _, _>")]
     pub words: Vec<PhysAddr>,
     /// The same for the 64-bit lanes of the vector registers, numbered from 0 to 63.
-    #[serde(deserialize_with = "at_most::<{ LandmarkFilter::MAX_HINTS }, _, _>")]
     pub lanes: Vec<u8>,
     /// The digest of the general registers, `words` and `lanes` that translated code computes.
     pub digest: u64,
@@ -74,7 +72,7 @@ impl Landmark {
 }
 
 /// Hashes of the machine's state.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fingerprint {
     /// Of the registers.
     pub registers: u64,
@@ -83,7 +81,7 @@ pub struct Fingerprint {
 }
 
 /// Something that came from outside.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
     /// The guest's clock jumps ahead by this many units of [`CLOCK_STEP`].
     Clock(u64),
@@ -95,16 +93,17 @@ pub enum Action {
     Check(Check),
 }
 
-/// The state at a position, in a form that is small and still says what differs.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The state at a point, in a form that is small and still says what differs.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Check {
     /// The whole state.
     pub fingerprint: Fingerprint,
     /// A short hash of each general register and of `rip`, to name those that differ.
     pub registers: [u8; 17],
     /// The same for the pages of RAM.
-    #[serde(deserialize_with = "at_most::<{ PageHashBuckets::BUCKETS }, _, _>")]
     pub pages: Vec<Bucket>,
+    /// The system registers and the devices. Format version 1 does not check them.
+    pub system: Option<SystemCheck>,
 }
 
 impl Check {
@@ -121,16 +120,16 @@ impl Check {
 }
 
 /// An action and when it happened.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Event {
     /// When.
-    pub position: Position,
+    pub point: ExecutionPoint,
     /// What.
     pub action: Action,
 }
 
 /// The log of a stretch of execution, under a second long. Its last event is a check.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Batch {
     /// The guest's time at the end, in nanoseconds.
     pub time: u64,
@@ -142,7 +141,7 @@ pub struct Batch {
 }
 
 /// Everything but RAM that a checkpoint holds. Checkpoints lie between batches.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct MachineState {
     /// The guest's CPU model.
     pub profile: Profile,

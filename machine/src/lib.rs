@@ -8,6 +8,8 @@
 mod chaos;
 pub mod event;
 pub mod log;
+mod model;
+mod system_check;
 mod vm;
 
 pub use chaos::Chaos;

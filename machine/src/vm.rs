@@ -9,16 +9,18 @@ use relog_devices::Board;
 
 use crate::Error;
 use crate::chaos::Chaos;
-use crate::event::{Action, CLOCK_STEP, Check, Fingerprint, MachineState};
+use crate::event::{Action, Check, Fingerprint, MachineState, SystemCheck};
+use crate::model::{ClockRule, QUARTERS, restore_board};
 
-/// The clock's units in a nanosecond.
-const QUARTERS: u64 = 4;
-const CLOCK_READ_COST: u64 = 16 * QUARTERS;
-
+/// A processor with its RAM, devices and clock. The recorder and a replay drive it alike.
 pub struct Vm {
+    /// The processor and its RAM.
     pub cpu: Cpu,
+    /// The devices.
     pub board: Board,
+    /// Whether the processor waits for an interrupt.
     pub halted: bool,
+    /// What disturbs the engines, in tests.
     pub chaos: Option<Chaos>,
     /// The ticks and the clock, less the processor's count of kernel instructions.
     tick_offset: u64,
@@ -28,6 +30,7 @@ pub struct Vm {
 }
 
 impl Vm {
+    /// A machine at time zero.
     pub fn new(cpu: Cpu, board: Board) -> Self {
         let chaos = Chaos::from_environment();
         Self { cpu, board, halted: false, chaos, tick_offset: 0, clock_offset: 0, burst_start: 0 }
@@ -37,12 +40,13 @@ impl Vm {
     pub fn from_state(state: &MachineState) -> Result<Self, Error> {
         let mut vm = Self::new(
             Cpu::new(state.profile, state.ram_size)?,
-            Board::restore(state.board.clone())?,
+            restore_board(state.profile.model, state.board.clone())?,
         );
         vm.set_all_but_board(state);
         Ok(vm)
     }
 
+    /// Takes the processor, the ticks and the clock from `state`.
     pub fn set_all_but_board(&mut self, state: &MachineState) {
         self.cpu.set_state(state.cpu.clone());
         self.halted = state.halted;
@@ -50,6 +54,7 @@ impl Vm {
         self.clock_offset = state.clock.wrapping_sub(self.cpu.kernel_count());
     }
 
+    /// Everything but RAM.
     pub fn state(&self) -> MachineState {
         MachineState {
             profile: self.cpu.profile(),
@@ -62,10 +67,12 @@ impl Vm {
         }
     }
 
+    /// Whether the processor is in user mode.
     pub fn is_user(&self) -> bool {
         self.cpu.system().is_user()
     }
 
+    /// The ticks since boot.
     pub fn ticks(&self) -> u64 {
         self.tick_offset.wrapping_add(self.cpu.kernel_count())
     }
@@ -96,6 +103,10 @@ impl Vm {
         self.burst_start = self.cpu.count();
     }
 
+    fn clock_rule(&self) -> ClockRule {
+        ClockRule::of(self.cpu.profile().model)
+    }
+
     fn pass(&mut self, quarters: u64) {
         self.clock_offset = self.clock_offset.wrapping_add(quarters);
     }
@@ -103,7 +114,7 @@ impl Vm {
     /// Lets the outside world act. In user mode that makes a tick, unless a read is about to.
     pub fn apply(&mut self, action: &Action, at_read: bool, observer: &mut dyn Observer) {
         match action {
-            Action::Clock(steps) => self.pass(steps.wrapping_mul(CLOCK_STEP * QUARTERS)),
+            Action::Clock(steps) => self.pass(steps.wrapping_mul(self.clock_rule().per_step)),
             Action::Input(input) => {
                 let now = self.time();
                 self.board.input(input, now, &mut self.cpu.memory_mut().lend_to_devices(observer));
@@ -133,6 +144,7 @@ impl Vm {
         Trap::Interrupt(self.board.acknowledge().unwrap_or(SPURIOUS))
     }
 
+    /// Enters the kernel.
     pub fn deliver(&mut self, trap: Trap, observer: &mut dyn Observer) -> Result<(), Shutdown> {
         let delivered = self.cpu.deliver(trap, observer);
         self.burst_start = self.cpu.count();
@@ -206,7 +218,7 @@ impl Vm {
             Source::Random => random,
             Source::Device(target) => self.board.read(target, self.time()),
             Source::Clock => {
-                self.pass(CLOCK_READ_COST);
+                self.pass(self.clock_rule().per_read);
                 self.time()
             }
         };
@@ -217,6 +229,7 @@ impl Vm {
         value
     }
 
+    /// Hashes of the registers and of RAM.
     pub fn fingerprint(&mut self) -> Fingerprint {
         Fingerprint {
             registers: self.cpu.registers().fingerprint(),
@@ -224,12 +237,25 @@ impl Vm {
         }
     }
 
-    /// The state, with this many buckets for naming pages.
+    /// The state, with this many buckets for naming pages and registers.
     pub fn check(&mut self, buckets: usize) -> Check {
+        let system = SystemCheck::new(self, buckets);
+        self.check_with(buckets, Some(system))
+    }
+
+    /// The state, in the same detail as a recorded check, so that the two can be compared.
+    pub fn check_like(&mut self, recorded: &Check) -> Check {
+        let system = recorded.system.as_ref();
+        let system = system.map(|system| SystemCheck::new(self, system.buckets.len()));
+        self.check_with(recorded.pages.len(), system)
+    }
+
+    fn check_with(&mut self, buckets: usize, system: Option<SystemCheck>) -> Check {
         Check {
             fingerprint: self.fingerprint(),
             registers: Check::short_hashes(self.cpu.registers()),
             pages: self.cpu.memory().page_hash_buckets().folded(buckets),
+            system,
         }
     }
 }

@@ -8,7 +8,6 @@
 //! The frame has a checksum of its own, so a damaged length is never taken for the end of a file
 //! that was cut short. That checksum is seeded with the chunk's offset, so chunks cannot be moved.
 
-use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::{Error, Result, limits};
@@ -18,7 +17,7 @@ pub(crate) const FRAME_BYTES: usize = 29;
 const FRAME_CHECKSUM_AT: usize = FRAME_BYTES - size_of::<u32>();
 
 /// Names a chunk by its offset in the file. Payloads may use it to refer to earlier chunks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ChunkId(pub u64);
 
 /// What a chunk is for.

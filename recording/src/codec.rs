@@ -13,9 +13,9 @@ pub fn encode<T: Serialize + ?Sized>(value: &T, payload: &mut Vec<u8>) -> Result
     postcard::to_io(value, payload).map(drop).map_err(Error::malformed)
 }
 
-/// How many bytes [`encode`] would append.
-pub fn encoded_size<T: Serialize + ?Sized>(value: &T) -> usize {
-    postcard::serialize_with_flavor(value, postcard::ser_flavors::Size::default()).unwrap_or(0)
+/// The encoding of a wire type.
+pub fn encoded<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("a wire type can be written to a vector")
 }
 
 /// Decodes a payload that holds exactly one value.
@@ -30,6 +30,7 @@ pub fn decode<'a, T: Deserialize<'a>>(mut payload: &'a [u8]) -> Result<T> {
 /// Decodes the next value of a payload that holds many, and moves `payload` past it.
 ///
 /// Prefer this to decoding a `Vec`: one byte of payload can stand for a large element.
+#[inline]
 pub fn take<'a, T: Deserialize<'a>>(payload: &mut &'a [u8]) -> Result<T> {
     let (value, rest) = postcard::take_from_bytes(payload).map_err(|error| match error {
         postcard::Error::DeserializeUnexpectedEnd => Error::malformed("a value ends early"),

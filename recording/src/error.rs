@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::{ChunkId, FORMAT_VERSION};
+use crate::{ChunkId, Version};
 
 /// The result of reading or writing a recording.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -21,10 +21,17 @@ pub enum Error {
     NotARecording,
     /// The file is from a later relog.
     #[error(
-        "the recording has format version {0}, and this relog reads version {FORMAT_VERSION}; \
-         use a newer relog"
+        "the recording has format version {0}, and this relog reads up to version {latest}; \
+         use a newer relog",
+        latest = Version::LATEST
     )]
     NewerVersion(u32),
+    /// The file holds a machine that this relog cannot build.
+    #[error("the recording is of machine model {0}, which this relog lacks; use a newer relog")]
+    UnknownModel(u32),
+    /// The file holds several vCPUs.
+    #[error("the recording has {0} vCPUs, and this relog replays one; use a newer relog")]
+    SeveralCpus(u8),
     /// The file ends before there is anything to use.
     #[error("the recording was cut short before the end of its {0}")]
     CutShort(&'static str),

@@ -1,38 +1,15 @@
-//! What a recording says about itself, at its start and at its end.
+//! What a recording says about itself at its start.
 
 use std::fmt;
-use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
+use relog_cpu::MachineModel;
 
-use crate::{ChunkId, Error, Result, at_most, limits};
-
-/// The version of the format that this crate writes, and the newest that it reads.
-pub const FORMAT_VERSION: u32 = 1;
-
-/// The high first byte and the line ending show up transfers that treated the file as text.
-const MAGIC: [u8; 8] = *b"\x89RELOG\r\n";
-
-/// The length of the magic and the version.
-pub(crate) const PRELUDE_BYTES: usize = MAGIC.len() + size_of::<u32>();
-
-/// The first bytes of every file.
-pub(crate) fn prelude() -> Vec<u8> {
-    [&MAGIC[..], &FORMAT_VERSION.to_le_bytes()].concat()
-}
-
-/// Checks as much of the prelude as the file has.
-pub(crate) fn check_prelude(bytes: &[u8]) -> Result<()> {
-    let version = bytes.strip_prefix(&MAGIC).ok_or(Error::NotARecording)?;
-    match u32::from_le_bytes(version.try_into().map_err(|_| Error::CutShort("header"))?) {
-        FORMAT_VERSION => Ok(()),
-        0 => Err(Error::damaged(ChunkId(MAGIC.len() as u64), "there is no format version 0")),
-        newer => Err(Error::NewerVersion(newer)),
-    }
-}
+use crate::wire::v2::{Field, header_field as field};
+use crate::wire::{FromWire, ToWire, v1, v2};
+use crate::{Error, Result, Version, decode, encode, encoded, mirror, take};
 
 /// What a recording replays.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Level {
     /// A whole machine, kernel included.
     Machine,
@@ -50,7 +27,7 @@ impl fmt::Display for Level {
 }
 
 /// Who wrote a recording, which decides what its chunks hold.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
     /// The recorder, from a running guest.
     Original,
@@ -58,69 +35,200 @@ pub enum Origin {
     Excerpt,
 }
 
-/// The first chunk of a recording.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+mirror! {
+    enum Level = v1::Level { Machine, Process }
+    enum Origin = v1::Origin { Original, Excerpt }
+}
+
+/// The first chunk of a recording, in the same terms for every version.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Header {
     /// What the recording replays.
     pub level: Level,
     /// Who wrote it.
     pub origin: Origin,
+    /// The machine that the guest saw.
+    pub model: MachineModel,
+    /// The number of its vCPUs.
+    pub cpus: u8,
     /// The model of the CPU that the original was recorded on.
     pub host_cpu: String,
-    /// The CPU that the guest saw, encoded by its owner.
-    #[serde(with = "serde_bytes")]
+    /// The extensions that the guest saw, as an encoded [`v1::CpuProfile`].
     pub cpu_profile: Vec<u8>,
-    /// The guest kernel's type profile, encoded by its owner. Empty if there is none.
-    #[serde(with = "serde_bytes")]
+    /// The guest kernel's profile, as an encoded [`v2::StoredProfile`]. Empty if there is none.
     pub kernel_profile: Vec<u8>,
-    /// The guest kernel's symbols, encoded by their owner. Empty if there are none.
-    #[serde(with = "serde_bytes")]
+    /// The guest kernel's symbols, as encoded [`v1::Symbols`]. Empty if there are none.
     pub kernel_symbols: Vec<u8>,
+    /// The guest kernel's BTF, compressed with zstd. Empty if there is none.
+    pub kernel_btf: Vec<u8>,
+    /// The clock time at guest time zero, in nanoseconds since 1970.
+    pub started: Option<u64>,
+    /// The words of the command that the guest ran. Empty if it had none, or if that is not kept.
+    pub command: Vec<Vec<u8>>,
     /// The stages that made this file from the original, oldest first, as in `slice --time 1..2`.
-    #[serde(deserialize_with = "at_most::<{ limits::STAGES }, _, _>")]
     pub stages: Vec<String>,
 }
 
+/// The most words in a command. Linux allows fewer.
+const MOST_WORDS: u64 = 1 << 20;
+
 impl Header {
-    /// A header with no profiles and no stages.
+    /// A header for one vCPU of the latest model, with nothing else.
     pub fn new(level: Level, origin: Origin) -> Self {
-        let (host_cpu, cpu_profile, kernel_profile, kernel_symbols, stages) = Default::default();
-        Self { level, origin, host_cpu, cpu_profile, kernel_profile, kernel_symbols, stages }
-    }
-}
-
-/// What is known only when a recording is finished. All times are in nanoseconds.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Summary {
-    /// The kept intervals of guest time, in order, counted from the start of the original.
-    #[serde(deserialize_with = "at_most::<{ limits::INTERVALS }, _, _>")]
-    pub intervals: Vec<Range<u64>>,
-    /// How long the recorder ran the guest in KVM. Zero in an excerpt.
-    pub kvm_nanos: u64,
-    /// How long the recorder ran the guest in the translator. Zero in an excerpt.
-    pub translator_nanos: u64,
-}
-
-impl Summary {
-    /// The guest time that the recording covers, without its gaps.
-    pub fn duration(&self) -> u64 {
-        let lengths = self.intervals.iter().map(|kept| kept.end.saturating_sub(kept.start));
-        lengths.fold(0, u64::saturating_add)
-    }
-
-    /// The times from the recording's start to its end, gaps included.
-    pub fn extent(&self) -> Range<u64> {
-        let (first, last) = (self.intervals.first(), self.intervals.last());
-        first.map_or(0, |first| first.start)..last.map_or(0, |last| last.end)
-    }
-
-    pub(crate) fn validate(&self) -> Result<()> {
-        let count = self.intervals.len() as u64;
-        Error::check_limit("the number of kept intervals", count, limits::INTERVALS as u64)?;
-        if self.intervals.iter().flat_map(|kept| [kept.start, kept.end]).is_sorted() {
-            Ok(())
-        } else {
-            Err(Error::malformed("the kept intervals are out of order"))
+        Self {
+            level,
+            origin,
+            model: MachineModel::LATEST,
+            cpus: 1,
+            host_cpu: String::new(),
+            cpu_profile: Vec::new(),
+            kernel_profile: Vec::new(),
+            kernel_symbols: Vec::new(),
+            kernel_btf: Vec::new(),
+            started: None,
+            command: Vec::new(),
+            stages: Vec::new(),
         }
     }
+
+    /// The header for an excerpt of this recording, without its stages. This is an allow-list: it
+    /// takes what replaying and following processes need, and so suits a redacted file.
+    pub fn for_excerpt(&self, level: Level) -> Self {
+        let mut header = Self {
+            model: self.model,
+            cpus: self.cpus,
+            host_cpu: self.host_cpu.clone(),
+            cpu_profile: self.cpu_profile.clone(),
+            ..Self::new(level, Origin::Excerpt)
+        };
+        if level == Level::Machine {
+            header.kernel_profile.clone_from(&self.kernel_profile);
+        }
+        header
+    }
+
+    /// Adds what `input` tells of its run to an excerpt's header. The command may hold a secret, so
+    /// this is not for redaction. A process slice gets only the clock time.
+    pub fn add_background(&mut self, input: &Self) {
+        self.started = input.started;
+        if self.level == Level::Machine {
+            self.command.clone_from(&input.command);
+            self.kernel_btf.clone_from(&input.kernel_btf);
+        }
+    }
+
+    pub(crate) fn decode(version: Version, payload: &[u8]) -> Result<Self> {
+        match version {
+            Version::V1 => decode(payload).map(Self::from_version_1),
+            Version::V2 => Self::decode_version_2(payload),
+        }
+    }
+
+    fn from_version_1(header: v1::Header) -> Self {
+        let v1::Header {
+            level,
+            origin,
+            host_cpu,
+            cpu_profile,
+            kernel_profile,
+            kernel_symbols,
+            stages,
+        } = header;
+        Self {
+            model: MachineModel::V1,
+            host_cpu,
+            cpu_profile: cpu_profile.into_vec(),
+            kernel_profile: v2::upgrade_kernel_profile(&kernel_profile),
+            kernel_symbols: kernel_symbols.into_vec(),
+            stages,
+            ..Self::new(Level::from_wire(level), Origin::from_wire(origin))
+        }
+    }
+
+    fn decode_version_2(mut payload: &[u8]) -> Result<Self> {
+        let v2::Header { level, origin, model, cpus, host_cpu, cpu_profile, stages } =
+            take(&mut payload)?;
+        let model = match model {
+            1 => MachineModel::V1,
+            2 => MachineModel::V2,
+            unknown => return Err(Error::UnknownModel(unknown)),
+        };
+        let mut header = Self {
+            model,
+            cpus,
+            host_cpu,
+            cpu_profile: cpu_profile.into_vec(),
+            stages,
+            ..Self::new(Level::from_wire(level), Origin::from_wire(origin))
+        };
+        while !payload.is_empty() {
+            let Field { tag, value } = take(&mut payload)?;
+            match tag {
+                field::KERNEL_PROFILE => header.kernel_profile = value.to_vec(),
+                field::KERNEL_SYMBOLS => header.kernel_symbols = value.to_vec(),
+                field::KERNEL_BTF => header.kernel_btf = value.to_vec(),
+                field::STARTED => header.started = Some(decode(value)?),
+                field::COMMAND => header.command = split_words(value)?,
+                _ => {}
+            }
+        }
+        Ok(header)
+    }
+
+    /// The payload in the latest version.
+    pub(crate) fn encode(&self) -> Result<Vec<u8>> {
+        let Self {
+            level,
+            origin,
+            model,
+            cpus,
+            host_cpu,
+            cpu_profile,
+            kernel_profile,
+            kernel_symbols,
+            kernel_btf,
+            started,
+            command,
+            stages,
+        } = self;
+        Error::check_limit("the number of stages", stages.len() as u64, v1::MOST_STAGES as u64)?;
+        let mut payload = encoded(&v2::Header {
+            level: level.to_wire(),
+            origin: origin.to_wire(),
+            model: match model {
+                MachineModel::V1 => 1,
+                MachineModel::V2 => 2,
+            },
+            cpus: *cpus,
+            host_cpu: host_cpu.clone(),
+            cpu_profile: cpu_profile.to_wire(),
+            stages: stages.clone(),
+        });
+        let started = started.as_ref().map(encoded).unwrap_or_default();
+        let command = command.iter().flat_map(|word| word.iter().copied().chain([0])).collect();
+        let fields = [
+            (field::KERNEL_PROFILE, kernel_profile),
+            (field::KERNEL_SYMBOLS, kernel_symbols),
+            (field::KERNEL_BTF, kernel_btf),
+            (field::STARTED, &started),
+            (field::COMMAND, &command),
+        ];
+        for (tag, value) in fields.into_iter().filter(|(_, value)| !value.is_empty()) {
+            encode(&Field { tag, value }, &mut payload)?;
+        }
+        Ok(payload)
+    }
+}
+
+/// Splits words that each end with a zero byte.
+fn split_words(bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+    let words =
+        bytes.strip_suffix(&[0]).ok_or_else(|| Error::malformed("the command is cut off"))?;
+    let words = words.split(|&byte| byte == 0);
+    Error::check_limit(
+        "the number of words in a command",
+        words.clone().count() as u64,
+        MOST_WORDS,
+    )?;
+    Ok(words.map(<[u8]>::to_vec).collect())
 }

@@ -1,11 +1,10 @@
 //! What a scan of the body learns, and what the summary chunk stores to save that scan.
 
-use serde::{Deserialize, Serialize};
-
-use crate::{Chunk, ChunkId, Error, Kind, Result, at_most, limits};
+use crate::wire::v1;
+use crate::{Chunk, ChunkId, Error, Kind, Result, limits, mirror, mirror_newtypes};
 
 /// A [`Kind::State`] chunk, as the index lists it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IndexEntry {
     /// The chunk's guest time.
     pub time: u64,
@@ -14,7 +13,7 @@ pub struct IndexEntry {
 }
 
 /// Where the bytes of a file's body go, as stored, frames included.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     /// State, memory and maps before the first events or data.
     pub snapshot: u64,
@@ -26,13 +25,20 @@ pub struct Usage {
     pub data: u64,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Index {
-    #[serde(deserialize_with = "at_most::<{ limits::INDEX_ENTRIES }, _, _>")]
     pub states: Vec<IndexEntry>,
     pub usage: Usage,
     /// The latest time of any state or events.
     pub end_time: u64,
+}
+
+mirror_newtypes!(ChunkId = u64);
+
+mirror! {
+    struct IndexEntry = v1::IndexEntry { time, id }
+    struct Usage = v1::Usage { snapshot, later_state, events, data }
+    struct Index = v1::Index { states, usage, end_time }
 }
 
 impl Index {

@@ -1,4 +1,4 @@
-//! The file format of recordings: a container of checksummed chunks that knows nothing of CPUs.
+//! The file format of recordings: a container of checksummed chunks, and the schema of each version.
 //!
 //! ```text
 //! magic, version | Header | State, Memory, Map, Events and Data chunks ... | Summary | End
@@ -6,8 +6,8 @@
 //! ```
 //!
 //! A [`Writer`] appends chunks, each with a [`Kind`] and a guest time in nanoseconds. A [`Reader`]
-//! walks them in order or jumps to one by its [`ChunkId`]. What a chunk holds is the business of
-//! the crate that wrote it; [`encode`], [`decode`] and [`take`] are the shared way to serialise it.
+//! walks them in order or jumps to one by its [`ChunkId`]. What a chunk holds is declared in
+//! [`wire`] for each [`Version`], and serialised with [`encode`], [`decode`] and [`take`].
 //!
 //! The summary chunk carries an index of the [`Kind::State`] chunks, so opening a file costs the
 //! same however long it is. A file that was cut short has no summary: the reader rebuilds the index
@@ -23,14 +23,19 @@ mod index;
 pub mod limits;
 mod reader;
 mod source;
+mod summary;
 #[cfg(test)]
 mod tests;
+mod version;
+pub mod wire;
 mod writer;
 
 pub use chunk::{Chunk, ChunkId, Kind};
-pub use codec::{at_most, decode, encode, encoded_size, take};
+pub use codec::{at_most, decode, encode, encoded, take};
 pub use error::{Error, Result};
-pub use header::{FORMAT_VERSION, Header, Level, Origin, Summary};
+pub use header::{Header, Level, Origin};
 pub use index::{IndexEntry, Usage};
 pub use reader::{Chunks, Reader};
+pub use summary::Summary;
+pub use version::Version;
 pub use writer::{Effort, Writer};

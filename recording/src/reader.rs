@@ -8,10 +8,12 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 
 use crate::chunk::FRAME_BYTES;
-use crate::header::{PRELUDE_BYTES, check_prelude};
 use crate::index::Index;
 use crate::source::Source;
-use crate::{Chunk, ChunkId, Error, Header, IndexEntry, Kind, Result, Summary, Usage, decode};
+use crate::version::PRELUDE_BYTES;
+use crate::{
+    Chunk, ChunkId, Error, Header, IndexEntry, Kind, Result, Summary, Usage, Version, decode,
+};
 
 const END_BYTES: u64 = (FRAME_BYTES + size_of::<u64>()) as u64;
 
@@ -21,6 +23,7 @@ pub struct Reader(Arc<Opened>);
 
 struct Opened {
     source: Source,
+    version: Version,
     header: Header,
     body: Body,
 }
@@ -57,20 +60,36 @@ impl Reader {
     fn new(source: Source) -> Result<Self> {
         let mut prelude = vec![0; source.len().min(PRELUDE_BYTES as u64) as usize];
         source.read_at(0, &mut prelude)?;
-        check_prelude(&prelude)?;
+        let version = Version::from_prelude(&prelude)?;
         let first = source.whole_chunk(ChunkId(PRELUDE_BYTES as u64))?;
         let first = first.ok_or(Error::CutShort("header"))?;
         if first.kind != Kind::Header {
             return Err(Error::damaged(first.id, "the header is missing"));
         }
-        let header = decode(&source.payload(&first)?)?;
+        let header = Header::decode(version, &source.payload(&first)?)?;
         let end = source.whole_chunk(ChunkId(source.len().saturating_sub(END_BYTES)));
         let body = match end {
-            Ok(Some(end)) if end.kind == Kind::End => Body::complete(&source, first.next(), &end)?,
+            Ok(Some(end)) if end.kind == Kind::End => {
+                Body::complete(&source, version, first.next(), &end)?
+            }
             // If the end is there and damaged, the scan comes upon it.
             _ => Body::cut_short(&source, first.next())?,
         };
-        Ok(Self(Arc::new(Opened { source, header, body })))
+        Ok(Self(Arc::new(Opened { source, version, header, body })))
+    }
+
+    /// The version of the format that the file is in.
+    pub fn version(&self) -> Version {
+        self.0.version
+    }
+
+    /// Fails unless the recording has the one vCPU that can be replayed.
+    pub fn require_one_cpu(&self) -> Result<()> {
+        match self.header().cpus {
+            0 => Err(Error::malformed("it has no vCPU")),
+            1 => Ok(()),
+            several => Err(Error::SeveralCpus(several)),
+        }
     }
 
     /// What the recording is.
@@ -184,7 +203,7 @@ impl Reader {
 }
 
 impl Body {
-    fn complete(source: &Source, start: ChunkId, end: &Chunk) -> Result<Self> {
+    fn complete(source: &Source, version: Version, start: ChunkId, end: &Chunk) -> Result<Self> {
         let misplaced = || Error::damaged(end.id, "the end does not point to the summary");
         let pointer = source.payload(end)?.try_into().map_err(|_| misplaced())?;
         let chunk = source
@@ -192,8 +211,7 @@ impl Body {
             .filter(|chunk| chunk.kind == Kind::Summary)
             .filter(|chunk| chunk.id >= start && chunk.next() == end.id)
             .ok_or_else(misplaced)?;
-        let (summary, index): (Summary, Index) = decode(&source.payload(&chunk)?)?;
-        summary.validate()?;
+        let (summary, index) = Summary::decode(version, &source.payload(&chunk)?)?;
         index.validate(chunk.id.0 - start.0)?;
         Ok(Self { extent: start..chunk.id, index, summary, complete: true })
     }

@@ -3,8 +3,8 @@
 use fastrand::Rng;
 
 use crate::chunk::FRAME_BYTES;
-use crate::header::PRELUDE_BYTES;
 use crate::index::Index;
+use crate::version::PRELUDE_BYTES;
 use crate::*;
 
 type Contents = Vec<(Kind, u64, Vec<u8>)>;
@@ -13,6 +13,9 @@ fn header() -> Header {
     Header {
         host_cpu: "a CPU".into(),
         cpu_profile: vec![1, 2, 3],
+        kernel_btf: vec![4],
+        started: Some(5),
+        command: vec![b"echo".into(), Vec::new(), vec![0xff]],
         stages: vec!["prune".into()],
         ..Header::new(Level::Machine, Origin::Original)
     }
@@ -38,7 +41,13 @@ fn write(contents: &Contents) -> (Vec<u8>, Vec<u64>) {
         writer.append(*kind, *time, payload).unwrap();
         ends.push(writer.position().0);
     }
-    let summary = Summary { intervals: vec![1..5, 7..9], kvm_nanos: 3, translator_nanos: 4 };
+    let summary = Summary {
+        intervals: vec![1..5, 7..9],
+        kvm_nanos: 3,
+        translator_nanos: 4,
+        kvm_entries: Some(5),
+        landmarks: Some(0),
+    };
     (writer.finish(&summary).unwrap(), ends)
 }
 
@@ -69,6 +78,7 @@ fn what_is_written_is_read() {
         assert!(reader.is_complete());
         assert_eq!(reader.header(), &header());
         assert_eq!(reader.summary().duration(), 6);
+        assert_eq!((reader.summary().kvm_entries, reader.summary().landmarks), (Some(5), Some(0)));
         assert_eq!(read(&reader).unwrap(), contents);
         assert_eq!(reader.payloads().count(), contents.len() + 3);
     }
@@ -124,8 +134,8 @@ fn removed_and_appended_bytes_are_reported() {
 
 #[test]
 fn a_newer_version_is_refused_before_anything_is_decoded() {
-    let error = open_and_check(b"\x89RELOG\r\n\x02\0\0\0anything".to_vec()).unwrap_err();
-    assert!(error.to_string().contains("format version 2"), "{error}");
+    let error = open_and_check(b"\x89RELOG\r\n\x03\0\0\0anything".to_vec()).unwrap_err();
+    assert!(error.to_string().contains("format version 3"), "{error}");
 }
 
 #[test]
@@ -144,7 +154,7 @@ fn nonsense_with_valid_checksums_never_panics() {
     let mut refused = 0;
     for seed in 0..2000 {
         let mut rng = Rng::with_seed(seed);
-        let mut file = crate::header::prelude();
+        let mut file = Version::LATEST.prelude();
         let summary = &payloads[payloads.len() - 2];
         let mut last = 0;
         for (kind, payload) in [(Kind::Header, &payloads[0]), (Kind::Summary, summary)] {
@@ -181,4 +191,18 @@ fn the_index_stays_bounded_and_keeps_both_ends() {
     }
     assert!(index.states.len() <= limits::INDEX_ENTRIES);
     assert_eq!((index.states[0].time, index.states.last().unwrap().time), (0, last));
+}
+
+#[test]
+fn unknown_fields_are_skipped_and_unknown_models_named() {
+    let unknown = encoded(&wire::v2::Field { tag: 999, value: b"from a later relog" });
+    let mut payload = [header().encode().unwrap(), unknown.clone()].concat();
+    assert_eq!(Header::decode(Version::V2, &payload).unwrap(), header());
+    // The model follows the level and the origin.
+    payload[2] = 9;
+    assert!(matches!(Header::decode(Version::V2, &payload), Err(Error::UnknownModel(9))));
+
+    let summary = Summary { landmarks: Some(3), ..Summary::default() };
+    let payload = [summary.encode(Version::V2, &Index::default()).unwrap(), unknown].concat();
+    assert_eq!(Summary::decode(Version::V2, &payload).unwrap().0, summary);
 }

@@ -5,9 +5,8 @@ use std::io::{self, Write};
 use serde::Serialize;
 
 use crate::chunk::{FRAME_BYTES, check_length};
-use crate::header::prelude;
 use crate::index::Index;
-use crate::{Chunk, ChunkId, Error, Header, Kind, Result, Summary, encode, limits};
+use crate::{Chunk, ChunkId, Error, Header, Kind, Reader, Result, Summary, Version, encoded};
 
 /// Beyond this size a file is not passed around, and compressing it hard would take minutes.
 const LARGE_FILE: u64 = 32 << 20;
@@ -28,6 +27,7 @@ pub enum Effort {
 /// A writer that fails or is dropped before [`finish`](Self::finish) leaves a file that was cut short.
 pub struct Writer<W> {
     output: W,
+    version: Version,
     position: ChunkId,
     index: Index,
     compressor: zstd::bulk::Compressor<'static>,
@@ -37,14 +37,23 @@ pub struct Writer<W> {
 }
 
 impl<W: Write> Writer<W> {
-    /// Starts a recording in `output`, which must be empty.
-    pub fn new(mut output: W, header: &Header, effort: Effort) -> Result<Self> {
-        let stages = header.stages.len() as u64;
-        Error::check_limit("the number of stages", stages, limits::STAGES as u64)?;
-        let prelude = prelude();
+    /// Starts a recording of the latest version in `output`, which must be empty.
+    pub fn new(output: W, header: &Header, effort: Effort) -> Result<Self> {
+        Self::start(output, Version::LATEST, &header.encode()?, effort)
+    }
+
+    /// Starts a file with the version and the header of `input`, for copies of its payloads.
+    pub fn like(output: W, input: &Reader, effort: Effort) -> Result<Self> {
+        let header = input.payloads().next().ok_or(Error::CutShort("header"))??;
+        Self::start(output, input.version(), &header, effort)
+    }
+
+    fn start(mut output: W, version: Version, header: &[u8], effort: Effort) -> Result<Self> {
+        let prelude = version.prelude();
         output.write_all(&prelude)?;
         let mut writer = Self {
             output,
+            version,
             position: ChunkId(prelude.len() as u64),
             index: Index::default(),
             compressor: zstd::bulk::Compressor::new(match effort {
@@ -54,7 +63,7 @@ impl<W: Write> Writer<W> {
             buffer: Vec::new(),
             broken: false,
         };
-        writer.write(Kind::Header, 0, &encoded(header)?)?;
+        writer.write(Kind::Header, 0, header)?;
         Ok(writer)
     }
 
@@ -73,7 +82,7 @@ impl<W: Write> Writer<W> {
         &self.output
     }
 
-    /// Appends a chunk of at most [`limits::CHUNK_BYTES`] at the guest time `time`.
+    /// Appends a chunk of at most [`CHUNK_BYTES`](crate::limits::CHUNK_BYTES) at the guest time `time`.
     ///
     /// # Panics
     ///
@@ -92,14 +101,14 @@ impl<W: Write> Writer<W> {
         time: u64,
         value: &T,
     ) -> Result<ChunkId> {
-        self.append(kind, time, &encoded(value)?)
+        self.append(kind, time, &encoded(value))
     }
 
     /// Completes the recording and gives back its output.
     pub fn finish(mut self, summary: &Summary) -> Result<W> {
-        summary.validate()?;
+        let payload = summary.encode(self.version, &self.index)?;
         let time = self.time();
-        let summary = self.write(Kind::Summary, time, &encoded(&(summary, &self.index))?)?;
+        let summary = self.write(Kind::Summary, time, &payload)?;
         // Eight bytes never compress, so the end chunk has a fixed size.
         self.write(Kind::End, time, &summary.id.0.to_le_bytes())?;
         self.output.flush()?;
@@ -129,10 +138,4 @@ impl<W: Write> Writer<W> {
         self.position = chunk.next();
         Ok(chunk)
     }
-}
-
-fn encoded<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {
-    let mut payload = Vec::new();
-    encode(value, &mut payload)?;
-    Ok(payload)
 }

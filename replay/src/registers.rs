@@ -4,10 +4,10 @@ use std::array;
 
 use relog_cpu::bits::{MXCSR_DEFAULT, flags};
 use relog_cpu::{RegisterSet, Registers, X87};
-use relog_recording::at_most;
-use serde::{Deserialize, Serialize};
+use relog_recording::mirror;
+use relog_recording::wire::v1;
 
-// The general registers are the first words.
+// The numbers of the words are part of the format. The general registers are the first.
 const RIP: usize = 16;
 const RFLAGS: usize = 17;
 const FS_BASE: usize = 18;
@@ -16,7 +16,7 @@ const MXCSR: usize = 20;
 const X87_CONTROL: usize = 21;
 const X87_STACK: usize = 22;
 const YMM: usize = 32;
-const WORDS: usize = 96;
+const WORDS: usize = v1::REGISTER_WORDS;
 /// The first vector register's bit in a [`RegisterSet`].
 const YMM_BIT: usize = 16;
 
@@ -24,14 +24,17 @@ type Words = [u64; WORDS];
 
 /// The difference between two sets of registers. It holds new values only, never their relation
 /// to the old ones.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Delta {
     /// One bit for each word that follows.
     changed: u128,
-    #[serde(deserialize_with = "at_most::<WORDS, _, _>")]
     words: Vec<u64>,
     /// The registers that were left out, and read as after a reset.
     hidden: u64,
+}
+
+mirror! {
+    struct Delta = v1::Delta { changed, words, hidden }
 }
 
 impl Delta {
@@ -44,12 +47,14 @@ impl Delta {
         Self { changed, words: members(changed).map(|i| new[i]).collect(), hidden: hidden.0 }
     }
 
+    /// The registers that `old` becomes.
     pub fn apply(&self, old: &Registers) -> Registers {
         let mut all = words(old);
         members(self.changed).zip(&self.words).for_each(|(i, &word)| all[i] = word);
         from_words(&all)
     }
 
+    /// The registers that were left out.
     pub fn hidden(&self) -> RegisterSet {
         RegisterSet(self.hidden)
     }

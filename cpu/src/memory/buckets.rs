@@ -4,12 +4,11 @@
 //! their numbers. Where only one of its frames differs, the ratio of the differences is its number.
 
 use crate::Frame;
-use serde::{Deserialize, Serialize};
 use std::ops::AddAssign;
 
 /// The sum of some frames' hashes, and the sum of each times the frame's number.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Bucket(u32, u32);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Bucket(pub u32, pub u32);
 
 impl AddAssign for Bucket {
     fn add_assign(&mut self, other: Self) {

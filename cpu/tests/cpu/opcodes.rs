@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use iced_x86::{Decoder, DecoderOptions};
-use relog_cpu::{Profile, Treatment};
+use relog_cpu::{MachineModel, Profile, Treatment};
 
 /// Everything that can come before an opcode byte: prefixes, and the escapes to each opcode map.
 fn openings() -> Vec<Vec<u8>> {
@@ -50,7 +50,8 @@ fn listing(profile: Profile) -> BTreeSet<String> {
 
 #[test]
 fn the_opcodes_of_model_1_never_change() {
-    let [plain, rich] = [false, true].map(|on| listing(Profile { aes: on, sha: on, adx: on }));
+    let [plain, rich] = [false, true]
+        .map(|on| listing(Profile { model: MachineModel::V1, aes: on, sha: on, adx: on }));
     assert!(plain.is_subset(&rich));
     let mark = |line: &String| {
         if plain.contains(line) { line.clone() } else { format!("{line} with an extension") }

@@ -3,7 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use relog_recording::mirror;
+use relog_recording::wire::v1;
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX,
     VIRTIO_BLK_ID_BYTES, VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP,
@@ -25,7 +26,7 @@ const MAX_SEGMENT_SIZE: u32 = 64 << 10;
 const MAX_BYTES_IN_FLIGHT: usize = MAX_BYTES;
 
 /// A request that the host has yet to answer.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 struct InFlight {
     chain: Chain,
     /// The number of bytes that the answer must carry.
@@ -34,7 +35,7 @@ struct InFlight {
     abandoned: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Block {
     index: u8,
     config: DiskConfig,
@@ -155,4 +156,9 @@ impl Device for Block {
         let within_limits = self.in_flight.values().all(|request| request.chain.within_limits());
         InvalidState::unless(within_limits, "a disk request is too large")
     }
+}
+
+mirror! {
+    struct InFlight = v1::InFlight { chain, expected, abandoned }
+    struct Block = v1::Block { index, config, in_flight }
 }

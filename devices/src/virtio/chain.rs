@@ -1,7 +1,8 @@
 //! A checked copy of one descriptor chain: the buffers of one request.
 
 use relog_cpu::{DmaMemory, PhysAddr};
-use serde::{Deserialize, Serialize};
+use relog_recording::wire::v1;
+use relog_recording::{mirror, mirror_newtypes};
 use virtio_queue::DescriptorChain;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 
@@ -14,7 +15,7 @@ const MAX_BUFFERS: usize = 256;
 pub(super) const MAX_BYTES: usize = 8 << 20;
 
 /// Ranges of guest RAM that together hold one run of bytes.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Buffers(pub Vec<PhysRange>);
 
 impl Buffers {
@@ -66,7 +67,7 @@ impl Buffers {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Chain {
     /// The index of its first descriptor, by which the driver knows it.
     pub head: u16,
@@ -111,4 +112,10 @@ impl Chain {
 
 fn check_range(memory: &DmaMemory, at: GuestAddress, length: usize) -> Result<(), Broken> {
     if length <= MAX_BYTES && memory.check_range(at, length) { Ok(()) } else { Err(Broken) }
+}
+
+mirror_newtypes!(Buffers = Vec<v1::PhysRange>);
+
+mirror! {
+    struct Chain = v1::Chain { head, readable, writable }
 }

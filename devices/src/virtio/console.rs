@@ -5,7 +5,8 @@
 
 use std::collections::VecDeque;
 
-use serde::{Deserialize, Serialize};
+use relog_recording::mirror;
+use relog_recording::wire::v1;
 
 use super::{Broken, Device, Queues};
 use crate::{ConsoleOutput, ConsolePort, Input, InvalidState, Output};
@@ -37,7 +38,7 @@ const MAX_UNREAD: usize = 64 << 10;
 const MAX_MESSAGES: usize = 64;
 
 /// A message on a control queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Message {
     port: u32,
     event: u16,
@@ -60,18 +61,17 @@ impl Message {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 struct Port {
     /// Linux discards what arrives while nobody has the port open, so input waits for this.
     open_in_guest: bool,
-    #[serde(with = "serde_bytes")]
     unread: Vec<u8>,
     closed_by_host: bool,
     /// Whether the driver has been told that the host's end is closed.
     hung_up: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Console {
     ports: [Port; PORTS.len()],
     /// Control messages that wait for the driver's buffers.
@@ -236,4 +236,10 @@ impl Device for Console {
             && self.ports.iter().all(|port| port.unread.len() <= MAX_UNREAD);
         InvalidState::unless(within_limits, "the console holds too much")
     }
+}
+
+mirror! {
+    struct Message = v1::ConsoleMessage { port, event, value }
+    struct Port = v1::Port { open_in_guest, unread, closed_by_host, hung_up }
+    struct Console = v1::Console { ports, messages, credit }
 }

@@ -1,6 +1,7 @@
 //! The memory-mapped transport (virtio 1.2, section 4.2).
 
-use serde::{Deserialize, Serialize};
+use relog_recording::mirror;
+use relog_recording::wire::{FromWire, ToWire, v1};
 use virtio_bindings::virtio_config::{
     VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK, VIRTIO_CONFIG_S_NEEDS_RESET,
     VIRTIO_F_VERSION_1,
@@ -28,7 +29,7 @@ pub(crate) trait Virtio {
     fn drain(&mut self, bus: &mut Bus);
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 struct Registers {
     status: u32,
     interrupt_status: u32,
@@ -45,7 +46,7 @@ impl Registers {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Mmio<D> {
     registers: Registers,
     device: D,
@@ -207,5 +208,25 @@ fn set_half(register: &mut u64, half: u32, value: u32) {
     if half < 2 {
         let shift = 32 * half;
         *register = *register & !(0xffff_ffff << shift) | u64::from(value) << shift;
+    }
+}
+
+impl<W, D: ToWire<W>> ToWire<v1::Mmio<W>> for Mmio<D> {
+    fn to_wire(&self) -> v1::Mmio<W> {
+        let Self { registers, device } = self;
+        v1::Mmio { registers: registers.to_wire(), device: device.to_wire() }
+    }
+}
+
+impl<W, D: FromWire<W>> FromWire<v1::Mmio<W>> for Mmio<D> {
+    fn from_wire(v1::Mmio { registers, device }: v1::Mmio<W>) -> Self {
+        Self { registers: Registers::from_wire(registers), device: D::from_wire(device) }
+    }
+}
+
+mirror! {
+    struct Registers = v1::MmioRegisters {
+        status, interrupt_status, device_features_select, driver_features_select, driver_features,
+        queue_select, queues,
     }
 }

@@ -1,6 +1,7 @@
 //! The network card (virtio 1.2, section 5.1).
 
-use serde::{Deserialize, Serialize};
+use relog_recording::mirror;
+use relog_recording::wire::v1;
 use virtio_bindings::virtio_net::{
     VIRTIO_NET_F_CSUM, VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_MAC, VIRTIO_NET_F_MRG_RXBUF,
     VIRTIO_NET_F_MTU, VIRTIO_NET_HDR_F_DATA_VALID,
@@ -16,12 +17,11 @@ const HEADER_BUFFER_COUNT: usize = 10;
 /// The longest frame that any MTU allows, with its Ethernet header and a VLAN tag.
 const MAX_FRAME: usize = u16::MAX as usize + 18;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Net {
     index: u8,
     config: NetworkConfig,
     /// A frame that arrived when the driver had too few buffers for it.
-    #[serde(with = "serde_bytes")]
     waiting: Option<Vec<u8>>,
 }
 
@@ -123,4 +123,8 @@ impl Device for Net {
         let fits = self.waiting.as_ref().is_none_or(|frame| frame.len() <= MAX_FRAME);
         InvalidState::unless(fits, "a network frame is too long")
     }
+}
+
+mirror! {
+    struct Net = v1::Net { index, config, waiting }
 }

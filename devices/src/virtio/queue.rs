@@ -5,7 +5,8 @@
 //! interrupted at most once a call.
 
 use relog_cpu::PhysAddr;
-use serde::{Deserialize, Serialize};
+use relog_recording::mirror;
+use relog_recording::wire::v1;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::{Queue, QueueOwnedT, QueueState, QueueT};
 
@@ -18,7 +19,7 @@ const USED_ELEMENTS_OFFSET: u64 = 4;
 const USED_ELEMENT_SIZE: u64 = 8;
 
 /// What the driver set, and how far the device has got. Checked whenever the queue is used.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct QueueRegisters {
     pub size: u16,
     pub ready: bool,
@@ -162,4 +163,10 @@ impl<'a, 'bus> Queues<'a, 'bus> {
 /// The address of an element of the used ring. The event index follows the last one.
 fn used_element(queue: &Queue, element: u16) -> PhysAddr {
     PhysAddr(queue.used_ring() + USED_ELEMENTS_OFFSET + u64::from(element) * USED_ELEMENT_SIZE)
+}
+
+mirror! {
+    struct QueueRegisters = v1::Queue {
+        size, ready, descriptors, available, used, next_available, next_used,
+    }
 }

@@ -1,6 +1,7 @@
 //! The entropy source (virtio 1.2, section 5.4). It serves one request at a time.
 
-use serde::{Deserialize, Serialize};
+use relog_recording::mirror;
+use relog_recording::wire::v1;
 
 use super::{Broken, Device, Queues};
 use crate::{Input, Output};
@@ -9,7 +10,7 @@ const REQUESTS: usize = 0;
 /// The most bytes given for one request. They all go into the recording.
 const MAX_REQUEST: usize = 4096;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Rng {
     /// Whether the host owes an answer. The chain that it is for stays in the queue meanwhile.
     waiting: bool,
@@ -49,4 +50,8 @@ impl Device for Rng {
 
     /// An answer that is owed still comes, and serves the next driver.
     fn reset(&mut self) {}
+}
+
+mirror! {
+    struct Rng = v1::Rng { waiting }
 }

@@ -6,6 +6,7 @@ use relog_cpu::{PhysAddr, Target};
 use relog_devices::{ConsolePort, DiskCompletion, Input, layout};
 
 use crate::driver::{BUFFERS, CONSOLE, DISK, Driver, NET, QUEUES, RNG, mmio};
+use crate::scenario::{restore, save};
 use crate::{CONTROL_TRANSMIT, DATA, READ, STDIN_RECEIVE, STDOUT_TRANSMIT, WRITE, request_sector};
 
 const PINNED: &str = include_str!("../../../tests/recordings/v1/devices.txt");
@@ -84,7 +85,10 @@ fn transcript(driver: &mut Driver) -> String {
         note(format!("ioapic {register:#x}"), driver.board.read(ioapic(0x10), NOW));
     }
     for offset in (0..8).rev() {
-        note(format!("serial {offset}"), driver.board.read(port(layout::SERIAL_PORT + offset), NOW));
+        note(
+            format!("serial {offset}"),
+            driver.board.read(port(layout::SERIAL_PORT + offset), NOW),
+        );
     }
     for register in 0..0x40 {
         driver.write(port(layout::RTC_PORT), register, NOW);
@@ -106,4 +110,14 @@ fn transcript(driver: &mut Driver) -> String {
 #[test]
 fn a_scripted_driver_sees_what_it_always_did() {
     assert_eq!(transcript(&mut script()), PINNED);
+}
+
+#[test]
+fn the_state_of_version_1_is_encoded_and_understood_as_it_always_was() {
+    let mut driver = script();
+    assert_eq!(save(&driver.board), PINNED_STATE);
+    let restored = restore(PINNED_STATE).unwrap();
+    assert_eq!(restored.state(), driver.board.state());
+    driver.board = restored;
+    assert_eq!(transcript(&mut driver), PINNED);
 }

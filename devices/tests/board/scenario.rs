@@ -2,7 +2,11 @@
 //! test and the fuzzer share it.
 
 use relog_cpu::{PhysAddr, Target};
-use relog_devices::{Board, ConsolePort, DiskCompletion, DiskOperation, Input, Output, layout};
+use relog_devices::{
+    Board, BoardState, ConsolePort, DiskCompletion, DiskOperation, Input, Output, layout,
+};
+use relog_recording::wire::{FromWire, ToWire, v1};
+use relog_recording::{decode, encoded};
 
 use crate::driver::{
     BUFFERS, Buffer, CONSOLE, DISK, DISK_SIZE, Driver, NET, QUEUES, RAM_SIZE, READ_ONLY_DISK, RNG,
@@ -91,8 +95,8 @@ pub fn exercise(bytes: &[u8]) -> Reached {
     while !choices.0.is_empty() {
         let seen = step(&mut restored, &mut choices.clone());
         assert_eq!(seen, step(&mut plain, &mut choices));
-        let saved = postcard::to_stdvec(&restored.board.state()).unwrap();
-        restored.board = Board::restore(postcard::from_bytes(&saved).unwrap()).unwrap();
+        let saved = save(&restored.board);
+        restored.board = restore(&saved).unwrap();
         let outputs = plain.outputs();
         assert_eq!(outputs, restored.outputs());
         outputs.iter().for_each(check_output);
@@ -107,12 +111,12 @@ pub fn exercise(bytes: &[u8]) -> Reached {
 /// Overwrites a few bytes of the saved state and, if it is still accepted, plays on from it.
 fn run_from_damaged_state(driver: &mut Driver, bytes: &[u8]) {
     let mut choices = Choices(bytes);
-    let mut saved = postcard::to_stdvec(&driver.board.state()).unwrap();
+    let mut saved = save(&driver.board);
     for _ in 0..=choices.below(3) {
         let position = (choices.below(256) << 8 | choices.below(256)) % saved.len();
         saved[position] = choices.byte();
     }
-    if let Ok(Ok(board)) = postcard::from_bytes(&saved).map(Board::restore) {
+    if let Some(board) = restore(&saved) {
         driver.board = board;
         while !choices.0.is_empty() {
             step(driver, &mut choices);
@@ -172,4 +176,14 @@ fn check_output(output: &Output) {
         }
         _ => {}
     }
+}
+
+/// A board's state as a recording stores it.
+pub fn save(board: &Board) -> Vec<u8> {
+    encoded::<v1::Board>(&board.state().to_wire())
+}
+
+/// The board that `saved` describes, if it is valid.
+pub fn restore(saved: &[u8]) -> Option<Board> {
+    Board::restore(BoardState::from_wire(decode::<v1::Board>(saved).ok()?)).ok()
 }

@@ -151,12 +151,12 @@ fn tail_length(kind: u32, count: usize) -> Option<usize> {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::super::bytes::damage;
     use super::*;
 
     /// `struct outer { int a; union { const inner_t b; }; }`, and a struct that contains itself.
-    fn sample() -> Vec<u8> {
+    pub fn sample() -> Vec<u8> {
         let strings = b"\0outer\0a\0b\0c\0loop\0";
         let (outer, a, b, c, looping) = (1, 7, 9, 11, 13);
         let info = |kind: u32, count: u32| kind << 24 | count;

@@ -4,6 +4,7 @@ mod btf;
 pub(crate) mod bytes;
 mod kallsyms;
 pub(crate) mod profile;
+mod stored;
 mod symbols;
 
 use object::read::elf::{ElfFile64, ProgramHeader};
@@ -12,28 +13,42 @@ use object::{LittleEndian, Object, ObjectSection};
 use btf::Btf;
 use kallsyms::Kallsyms;
 pub use profile::{Profile, ProfileError};
+pub use stored::KernelLayout;
 pub use symbols::{Symbol, Symbols};
 
 /// What a recording keeps about its kernel.
 #[derive(Clone, Debug)]
 pub struct Description {
-    /// A few hundred bytes for [`Profile::decode`]: the profile, or the reason why there is none.
+    /// Two kilobytes for [`Profile::decode`]: the profile, or the reason why there is none.
     pub profile: Vec<u8>,
     /// A few megabytes for [`Symbols::decode`], which only a debugger needs.
     pub symbols: Vec<u8>,
+    /// A megabyte or two for [`KernelLayout`]: the BTF, compressed. Empty if there is none.
+    pub btf: Vec<u8>,
 }
+
+/// The most that symbols and BTF may take of a header, whose other fields need room too.
+const MOST_BYTES: usize = relog_recording::limits::CHUNK_BYTES - (2 << 20);
+/// Every recording waits for the compression of the BTF.
+const FAST_LEVEL: i32 = 1;
 
 /// Examines an uncompressed kernel, stripped or not. This cannot fail, because any kernel can be
 /// recorded; what is wrong with it is stored for whoever asks for processes later.
 pub fn describe(vmlinux: &[u8]) -> Description {
     let elf = ElfFile64::<LittleEndian>::parse(vmlinux).ok();
     let symbols = elf.as_ref().and_then(symbols);
+    let btf = elf.as_ref().and_then(|elf| section(elf, ".BTF"));
     let profile = elf.ok_or(ProfileError::NotLinux).and_then(|elf| profile(&elf, symbols.as_ref()));
-    const INFALLIBLE: &str = "plain data can be written to a vector";
-    Description {
-        profile: postcard::to_stdvec(&profile).expect(INFALLIBLE),
-        symbols: postcard::to_stdvec(&symbols.unwrap_or_default()).expect(INFALLIBLE),
+    let symbols = symbols.unwrap_or_default().encode();
+    let btf = btf.and_then(|btf| zstd::bulk::compress(btf, FAST_LEVEL).ok());
+    let mut btf = btf.unwrap_or_default();
+    if symbols.len() + btf.len() > MOST_BYTES {
+        tracing::warn!(
+            "the kernel's BTF is too large for a recording, which keeps only its profile"
+        );
+        btf.clear();
     }
+    Description { profile: stored::encode(&profile), symbols, btf }
 }
 
 fn symbols(elf: &ElfFile64<LittleEndian>) -> Option<Symbols> {

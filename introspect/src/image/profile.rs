@@ -1,14 +1,13 @@
 //! The few offsets and addresses that it takes to follow processes in one build of the kernel.
 
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 
 use super::btf::Btf;
 use super::symbols::Symbols;
 use crate::Text;
 
 /// Why processes cannot be followed in a recording. The messages read well after a file's name.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ProfileError {
     /// The kernel is not an ELF file, or the recording holds no profile.
     #[error("its guest is not a Linux kernel that can be examined")]
@@ -40,15 +39,23 @@ pub enum ProfileError {
 }
 
 /// Declares a struct of byte offsets, each with the BTF path that it comes from.
+///
+/// Every recording must have these, and those of format version 1 have no BTF to derive more from.
+/// So look up a new offset with [`KernelLayout`](super::KernelLayout), and cope with its absence.
 macro_rules! offsets {
     ($($field:ident: $path:literal,)*) => {
-        /// Where fields are in the kernel's structs. The order is part of the file format.
-        #[derive(Clone, Debug, Serialize, Deserialize)]
+        /// Where fields are in the kernel's structs.
+        #[derive(Clone, Debug)]
         pub struct Offsets {
             $(pub $field: u32,)*
         }
 
         impl Offsets {
+            /// Each offset with its path.
+            pub fn named(&self) -> impl Iterator<Item = (&'static str, u32)> {
+                [$(($path, self.$field)),*].into_iter()
+            }
+
             pub fn new(mut offset: impl FnMut(&str) -> Option<u32>) -> Result<Self, ProfileError> {
                 Ok(Self { $($field: offset($path).ok_or(ProfileError::NoField($path.into()))?,)* })
             }
@@ -126,7 +133,7 @@ offsets! {
 }
 
 /// The kernel's variables, as virtual addresses.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Variables {
     pub init_task: u64,
     pub init_top_pgt: u64,
@@ -141,7 +148,7 @@ pub struct Variables {
 }
 
 /// The functions at whose first instruction the tracker stops.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Hooks {
     /// `wake_up_new_task(task)`: the task is complete and has not run yet.
     pub new_task: u64,
@@ -154,7 +161,7 @@ pub struct Hooks {
 }
 
 /// What the [`Tracker`](crate::Tracker) needs to know about one build of the kernel.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Profile {
     pub(crate) offsets: Offsets,
     pub(crate) variables: Variables,
@@ -202,13 +209,5 @@ impl Profile {
                 .size("page")
                 .ok_or(ProfileError::NoField("struct page".into()))?,
         })
-    }
-
-    /// Reads [`Description::profile`](crate::Description::profile), or says why the kernel has none.
-    pub fn decode(bytes: &[u8]) -> Result<Self, ProfileError> {
-        if bytes.is_empty() {
-            return Err(ProfileError::NotLinux);
-        }
-        postcard::from_bytes(bytes).unwrap_or(Err(ProfileError::Damaged))
     }
 }

@@ -1,6 +1,7 @@
 //! The kernel's symbols, in the form that a recording stores.
 
-use serde::{Deserialize, Serialize};
+use relog_recording::wire::{FromWire, ToWire, v1};
+use relog_recording::{decode, encoded, mirror};
 
 use super::kallsyms::Kallsyms;
 
@@ -8,13 +9,17 @@ use super::kallsyms::Kallsyms;
 const NOISE: [&[u8]; 4] = [b"__pfx_", b"__ksymtab_", b"__kstrtab", b"__crc_"];
 
 /// A kernel's symbol table, without its modules'.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Symbols {
     /// From each symbol to the one before it, which compresses better than addresses.
     distances: Vec<u64>,
     /// One line a symbol: its type letter, then its name.
     lines: String,
     build_id: Vec<u8>,
+}
+
+mirror! {
+    struct Symbols = v1::Symbols { distances, lines, build_id }
 }
 
 /// A symbol of the kernel.
@@ -51,7 +56,11 @@ impl Symbols {
     /// Reads [`Description::symbols`](crate::Description::symbols). The table is empty if the
     /// kernel had none, or if the bytes are damaged.
     pub fn decode(bytes: &[u8]) -> Self {
-        postcard::from_bytes(bytes).unwrap_or_default()
+        decode::<v1::Symbols>(bytes).map(Self::from_wire).unwrap_or_default()
+    }
+
+    pub(super) fn encode(&self) -> Vec<u8> {
+        encoded::<v1::Symbols>(&self.to_wire())
     }
 
     /// The kernel's GNU build id, or nothing if it has none.

@@ -3,12 +3,10 @@
 use std::fmt;
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
 use super::{ExitStatus, Signal, Text};
 
 /// A process. Pids are reused, so it takes the start time too.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ProcessId {
     /// The thread group id in the guest's root pid namespace.
     pub pid: u32,
@@ -17,7 +15,7 @@ pub struct ProcessId {
 }
 
 /// A thread id in the guest's root pid namespace.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Tid(pub u32);
 
 impl fmt::Display for Tid {
@@ -29,14 +27,14 @@ impl fmt::Display for Tid {
 /// An address space. Ids are never reused, and are the same in every replay of a recording.
 ///
 /// Exec gives a process a new one; `vfork` and `CLONE_VM` make processes share one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SpaceId(pub u64);
 
 /// Something that happened to one process.
 ///
 /// The events of a process make sense without those of any other, so a stream can be filtered by
 /// [`ProcessEvent::process`].
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ProcessEvent {
     /// To which process it happened.
     pub process: ProcessId,
@@ -45,7 +43,7 @@ pub struct ProcessEvent {
 }
 
 /// What can happen to a process.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
     /// The process was created, or was found to exist. For a process that is already known, this
     /// replaces its name, program and threads. [`Change::Mappings`] follows.
@@ -103,7 +101,7 @@ pub enum Change {
 }
 
 /// What exec set up.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Program {
     /// The executable's path, as the process sees it.
     pub path: Text,
@@ -114,7 +112,7 @@ pub struct Program {
 }
 
 /// A line of `/proc/PID/maps`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mapping {
     /// Its virtual addresses.
     pub range: Range<u64>,
@@ -125,7 +123,6 @@ pub struct Mapping {
     /// Where in the file it starts.
     pub offset: u64,
     /// The file's GNU build id, or nothing if it has none or its first page was not in memory.
-    #[serde(with = "serde_bytes")]
     pub build_id: Vec<u8>,
 }
 
@@ -137,7 +134,7 @@ impl Mapping {
 }
 
 /// The protection of a mapping.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Rights {
     /// `PROT_READ`.
     pub read: bool,

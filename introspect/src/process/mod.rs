@@ -5,6 +5,7 @@ mod select;
 mod signal;
 mod table;
 mod text;
+mod wire;
 
 pub use event::{Change, Mapping, ProcessEvent, ProcessId, Program, Rights, SpaceId, Tid};
 pub use select::{SelectError, Selector};

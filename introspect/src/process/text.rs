@@ -3,14 +3,12 @@
 use std::borrow::Cow;
 use std::fmt::{self, Write};
 
-use serde::{Deserialize, Serialize};
-
 /// A name, path or argument from a guest: any bytes at all.
 ///
 /// `Display` escapes control characters and invalid UTF-8, so the text cannot drive a terminal or
 /// forge a line of a table.
-#[derive(Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Text(#[serde(with = "serde_bytes")] pub Vec<u8>);
+#[derive(Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Text(pub Vec<u8>);
 
 impl Text {
     /// The bytes before the first NUL.

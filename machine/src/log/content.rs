@@ -19,11 +19,11 @@ const PIECES_IN_CHUNK: usize = 32;
 const REMEMBERED_BLOCKS: usize = 7 << 16;
 const REMEMBERED_PAGES: usize = REMEMBERED_BLOCKS / 2;
 
-/// A piece's place in the file: its chunk, times the pieces in a chunk, plus its number there.
+/// Where a piece is in the file: its chunk, times the pieces in a chunk, plus its number there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place(pub u64);
+pub(super) struct PieceId(pub u64);
 
-impl Place {
+impl PieceId {
     /// The piece of all zeros, which is not stored.
     pub const ZERO: Self = Self(0);
 
@@ -42,7 +42,7 @@ impl Place {
 
 /// Codes each number as its distance from the one before, since neighbours are mostly close.
 #[derive(Default)]
-pub struct Deltas(u64);
+pub(super) struct Deltas(u64);
 
 impl Deltas {
     pub fn put(&mut self, number: u64, payload: &mut Vec<u8>) -> Result<()> {
@@ -58,11 +58,11 @@ impl Deltas {
 /// Two words rather than a `u128`, whose alignment would pad each entry of a table.
 type Hash = [u64; 2];
 
-/// The places of at least the `capacity` pieces that were used last, and of at most twice as many.
+/// The ids of at least the `capacity` pieces that were used last, and of at most twice as many.
 struct Recent {
     capacity: usize,
-    young: FxHashMap<Hash, Place>,
-    old: FxHashMap<Hash, Place>,
+    young: FxHashMap<Hash, PieceId>,
+    old: FxHashMap<Hash, PieceId>,
 }
 
 impl Recent {
@@ -70,21 +70,21 @@ impl Recent {
         Self { capacity, young: FxHashMap::default(), old: FxHashMap::default() }
     }
 
-    fn get(&self, hash: &Hash) -> Option<Place> {
+    fn get(&self, hash: &Hash) -> Option<PieceId> {
         self.young.get(hash).or_else(|| self.old.get(hash)).copied()
     }
 
-    fn insert(&mut self, hash: Hash, place: Place) {
+    fn insert(&mut self, hash: Hash, id: PieceId) {
         if self.young.len() == self.capacity {
             mem::swap(&mut self.young, &mut self.old);
             self.young.clear();
         }
-        self.young.insert(hash, place);
+        self.young.insert(hash, id);
     }
 }
 
 /// Puts pieces into a file. It must be flushed before any other chunk is appended there.
-pub struct Store {
+pub(super) struct Store {
     /// Random, so that a guest cannot prepare two pieces with one hash.
     seed: u64,
     /// Apart from `pages`, so that the churn of RAM does not push blocks out.
@@ -111,24 +111,24 @@ impl Store {
         file: &mut Writer<impl Write>,
         kind: Kind,
         piece: &Page,
-    ) -> Result<Place> {
+    ) -> Result<PieceId> {
         if is_zero(piece) {
-            return Ok(Place::ZERO);
+            return Ok(PieceId::ZERO);
         }
         let hash = bytemuck::cast(xxh3_128_with_seed(piece, self.seed));
-        let place = match self.blocks.get(&hash).or_else(|| self.pages.get(&hash)) {
-            Some(place) => place,
+        let id = match self.blocks.get(&hash).or_else(|| self.pages.get(&hash)) {
+            Some(id) => id,
             None => {
                 if kind != self.pending_kind || self.pending.len() == PIECES_IN_CHUNK * PAGE_SIZE {
                     self.flush(file)?;
                 }
                 self.pending_kind = kind;
                 self.pending.extend_from_slice(piece);
-                Place::new(file.position(), self.pending.len() / PAGE_SIZE - 1)
+                PieceId::new(file.position(), self.pending.len() / PAGE_SIZE - 1)
             }
         };
-        if kind == Kind::Data { &mut self.blocks } else { &mut self.pages }.insert(hash, place);
-        Ok(place)
+        if kind == Kind::Data { &mut self.blocks } else { &mut self.pages }.insert(hash, id);
+        Ok(id)
     }
 
     pub fn flush(&mut self, file: &mut Writer<impl Write>) -> Result<()> {
@@ -140,18 +140,19 @@ impl Store {
     }
 }
 
+/// Whether a page holds only zeros.
 pub fn is_zero(piece: &Page) -> bool {
     *piece == [0; PAGE_SIZE]
 }
 
 /// Hands each wanted piece that is not zero to `deliver`, decompressing each chunk once.
-pub fn fetch<T: Copy>(
+pub(super) fn fetch<T: Copy>(
     file: &Reader,
-    mut wanted: Vec<(Place, T)>,
+    mut wanted: Vec<(PieceId, T)>,
     mut deliver: impl FnMut(T, &Page) -> Result<()>,
 ) -> Result<()> {
-    wanted.retain(|&(place, _)| place != Place::ZERO);
-    wanted.sort_unstable_by_key(|&(place, _)| place);
+    wanted.retain(|&(id, _)| id != PieceId::ZERO);
+    wanted.sort_unstable_by_key(|&(id, _)| id);
     let missing = || Error::malformed("a page or block is not where it is said to be");
     for group in wanted.chunk_by(|a, b| a.0.chunk() == b.0.chunk()) {
         let chunk = file.chunk(group[0].0.chunk())?;
@@ -160,8 +161,8 @@ pub fn fetch<T: Copy>(
         }
         let payload = file.read_at_most(&chunk, PIECES_IN_CHUNK * PAGE_SIZE)?;
         let (pieces, _) = payload.as_chunks::<PAGE_SIZE>();
-        for &(place, target) in group {
-            deliver(target, pieces.get(place.number()).ok_or_else(missing)?)?;
+        for &(id, target) in group {
+            deliver(target, pieces.get(id.number()).ok_or_else(missing)?)?;
         }
     }
     Ok(())
@@ -174,9 +175,9 @@ mod tests {
     #[test]
     fn what_stays_in_use_is_remembered_in_bounded_memory() {
         let mut recent = Recent::new(8);
-        recent.insert([0, 0], Place(1));
+        recent.insert([0, 0], PieceId(1));
         for number in 1..100 {
-            recent.insert([number, 0], Place(number));
+            recent.insert([number, 0], PieceId(number));
             let kept = recent.get(&[0, 0]).expect("the piece was used a moment ago");
             recent.insert([0, 0], kept);
             assert!(recent.young.len() + recent.old.len() <= 16);

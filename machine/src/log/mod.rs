@@ -1,12 +1,17 @@
 //! How [events](crate::event) and checkpoints lie in an original recording. docs/format.md is the
 //! specification.
 
-pub mod batch;
-pub mod content;
-pub mod page_map;
+mod batch;
+mod content;
+mod page_map;
 mod reader;
+mod wire;
+mod writer;
 
+pub use batch::memory_bytes;
+pub use content::is_zero;
 pub use reader::{Batches, Checkpoint};
+pub use writer::LogWriter;
 
 /// The most bytes of registers, device state and list of leaves in a checkpoint.
-pub const STATE_BYTES: usize = 1 << 20;
+const STATE_BYTES: usize = 1 << 20;

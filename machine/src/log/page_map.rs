@@ -8,7 +8,7 @@ use std::io::Write;
 use relog_cpu::{Frame, PAGE_SIZE, Ram};
 use relog_recording::{ChunkId, Error, Kind, Reader, Result, Writer};
 
-use super::content::{Deltas, Place};
+use super::content::{Deltas, PieceId};
 
 const FRAMES_IN_LEAF: usize = 512;
 /// The longest variable-length encoding of 64 bits.
@@ -19,28 +19,28 @@ const MOST_LEAVES: usize = 2 * Ram::MAX_SIZE as usize / (FRAMES_IN_LEAF * PAGE_S
 const NO_LEAF: ChunkId = ChunkId(0);
 
 struct Leaf {
-    places: [Place; FRAMES_IN_LEAF],
-    /// Where the file has these places, if it does.
+    ids: [PieceId; FRAMES_IN_LEAF],
+    /// Where the file has these ids, if it does.
     written: Option<ChunkId>,
 }
 
 #[derive(Default)]
-pub struct PageMap {
+pub(super) struct PageMap {
     leaves: Vec<Option<Box<Leaf>>>,
 }
 
 impl PageMap {
-    pub fn set(&mut self, frame: Frame, place: Place) {
+    pub fn set(&mut self, frame: Frame, id: PieceId) {
         let (number, entry) =
             (frame.0 as usize / FRAMES_IN_LEAF, frame.0 as usize % FRAMES_IN_LEAF);
         if number >= self.leaves.len() {
             self.leaves.resize_with(number + 1, || None);
         }
         let leaf = self.leaves[number].get_or_insert_with(|| {
-            Box::new(Leaf { places: [Place::ZERO; FRAMES_IN_LEAF], written: Some(NO_LEAF) })
+            Box::new(Leaf { ids: [PieceId::ZERO; FRAMES_IN_LEAF], written: Some(NO_LEAF) })
         });
-        if leaf.places[entry] != place {
-            leaf.places[entry] = place;
+        if leaf.ids[entry] != id {
+            leaf.ids[entry] = id;
             leaf.written = None;
         }
     }
@@ -62,13 +62,13 @@ impl Leaf {
             return Ok(id);
         }
         let (mut deltas, mut payload) = (Deltas::default(), Vec::new());
-        self.places.iter().try_for_each(|place| deltas.put(place.0, &mut payload))?;
+        self.ids.iter().try_for_each(|id| deltas.put(id.0, &mut payload))?;
         Ok(*self.written.insert(file.append(Kind::Map, file.time(), &payload)?))
     }
 }
 
 /// Decodes the list of leaves that [`PageMap::write`] made.
-pub fn read_root(mut root: &[u8]) -> Result<Vec<ChunkId>> {
+pub(super) fn read_root(mut root: &[u8]) -> Result<Vec<ChunkId>> {
     let (mut deltas, mut leaves) = (Deltas::default(), Vec::new());
     while !root.is_empty() {
         leaves.push(ChunkId(deltas.take(&mut root)?));
@@ -77,8 +77,12 @@ pub fn read_root(mut root: &[u8]) -> Result<Vec<ChunkId>> {
     Ok(leaves)
 }
 
-/// The frames that are not zero, with their places. There may be at most `most` of them.
-pub fn read_leaves(file: &Reader, leaves: &[ChunkId], most: u64) -> Result<Vec<(Place, Frame)>> {
+/// The frames that are not zero, with their ids. There may be at most `most` of them.
+pub(super) fn read_leaves(
+    file: &Reader,
+    leaves: &[ChunkId],
+    most: u64,
+) -> Result<Vec<(PieceId, Frame)>> {
     let mut frames = Vec::new();
     for (number, &id) in leaves.iter().enumerate().filter(|&(_, &id)| id != NO_LEAF) {
         let chunk = file.chunk(id)?;
@@ -88,9 +92,9 @@ pub fn read_leaves(file: &Reader, leaves: &[ChunkId], most: u64) -> Result<Vec<(
         let payload = file.read_at_most(&chunk, FRAMES_IN_LEAF * NUMBER_BYTES)?;
         let (mut deltas, mut rest) = (Deltas::default(), &payload[..]);
         for frame in (number * FRAMES_IN_LEAF..).take(FRAMES_IN_LEAF) {
-            let place = Place(deltas.take(&mut rest)?);
-            if place != Place::ZERO {
-                frames.push((place, Frame(frame as u32)));
+            let id = PieceId(deltas.take(&mut rest)?);
+            if id != PieceId::ZERO {
+                frames.push((id, Frame(frame as u32)));
             }
         }
         Error::check_limit("the number of pages in a checkpoint", frames.len() as u64, most)?;

@@ -1,7 +1,8 @@
 //! Reading an original recording from any of its checkpoints.
 
 use relog_cpu::{Frame, PAGE_SIZE, Page};
-use relog_recording::{ChunkId, Chunks, Error, Kind, Level, Origin, Reader, Result, take};
+use relog_recording::wire::v1;
+use relog_recording::{ChunkId, Chunks, Error, Kind, Level, Origin, Reader, Result, Version, take};
 
 use super::{STATE_BYTES, batch, content, page_map};
 use crate::event::{Batch, MachineState};
@@ -21,11 +22,16 @@ impl Checkpoint {
         if (file.header().origin, file.header().level) != (Origin::Original, Level::Machine) {
             return Err(Error::malformed("it is not an original recording of a machine"));
         }
+        file.require_one_cpu()?;
         let entry = file.state_before(time).ok_or(Error::CutShort("snapshot"))?;
         let chunk = file.chunk(entry.id)?;
         let payload = file.read_at_most(&chunk, STATE_BYTES)?;
         let mut rest = &payload[..];
-        let state: MachineState = take(&mut rest)?;
+        let stored = match file.version() {
+            Version::V1 => take::<v1::MachineState>(&mut rest)?.into(),
+            Version::V2 => take(&mut rest)?,
+        };
+        let state = MachineState::from_wire(file.header().model, stored)?;
         if chunk.kind != Kind::State || state.time() != entry.time {
             return Err(Error::malformed("a checkpoint is not where the index says"));
         }

@@ -55,7 +55,7 @@ pub struct GuestArgs {
     pub(super) console: bool,
     /// The command to run; without one, the terminal is the guest's console
     #[arg(last = true, value_name = "COMMAND", help_heading = "Arguments")]
-    pub(super) command: Vec<OsString>,
+    pub command: Vec<OsString>,
 }
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]

@@ -3,10 +3,12 @@
 use std::{
     io::{self, Write},
     path::PathBuf,
+    time::{Duration, UNIX_EPOCH},
 };
 
 use indicatif::HumanBytes;
-use relog_recording::{FORMAT_VERSION, Origin, Reader};
+use relog_introspect::Text;
+use relog_recording::{Origin, Reader};
 use serde_json::{Value, json};
 
 use crate::{
@@ -50,6 +52,18 @@ fn engine_seconds(recording: &Reader) -> Option<[f64; 2]> {
     known.then(|| [summary.kvm_nanos, summary.translator_nanos].map(seconds))
 }
 
+/// The clock time at guest time zero, as in RFC 3339.
+fn started(recording: &Reader) -> Option<String> {
+    let time = UNIX_EPOCH + Duration::from_nanos(recording.header().started?);
+    Some(humantime::format_rfc3339_millis(time).to_string())
+}
+
+/// The words of the guest's command, if the file has them.
+fn command(recording: &Reader) -> Option<Vec<Text>> {
+    let words = &recording.header().command;
+    (!words.is_empty()).then(|| words.iter().cloned().map(Text).collect())
+}
+
 /// The times of the checkpoints after the snapshot.
 fn checkpoints(recording: &Reader) -> Vec<f64> {
     let states = if is_original(recording) { recording.states() } else { &[] };
@@ -72,14 +86,18 @@ fn parts(recording: &Reader) -> [(&'static str, u64); 5] {
 fn to_json(recording: &Reader) -> Value {
     let (header, summary, usage) = (recording.header(), recording.summary(), recording.usage());
     let intervals = summary.intervals.iter().map(|kept| [kept.start, kept.end].map(seconds));
+    let command = command(recording);
     let mut info = json!({
-        "format_version": FORMAT_VERSION,
+        "format_version": recording.version() as u32,
         "level": header.level.to_string(),
         "original": is_original(recording),
         "complete": recording.is_complete(),
         "duration": seconds(summary.duration()),
         "intervals": intervals.collect::<Vec<_>>(),
         "stages": header.stages,
+        "cpus": header.cpus,
+        "started": started(recording),
+        "command": command.map(|words| words.iter().map(Text::lossy).collect::<Value>()),
         "host_cpu": header.host_cpu,
         "file_bytes": recording.file_bytes(),
         "snapshot_bytes": usage.snapshot,
@@ -90,13 +108,15 @@ fn to_json(recording: &Reader) -> Value {
         let engines = engine_seconds(recording);
         info["kvm_seconds"] = json!(engines.map(|[kvm, _]| kvm));
         info["translator_seconds"] = json!(engines.map(|[_, translator]| translator));
+        info["kvm_entries"] = json!(summary.kvm_entries);
+        info["landmarks"] = json!(summary.landmarks);
         info["checkpoints"] = json!(checkpoints(recording));
     }
     info
 }
 
 /// A name and its lines, of which there may be none.
-fn rows(recording: &Reader) -> [(&'static str, Vec<String>); 10] {
+fn rows(recording: &Reader) -> [(&'static str, Vec<String>); 14] {
     let (header, summary, size) = (recording.header(), recording.summary(), recording.file_bytes());
     let origin = if is_original(recording) { "original" } else { "excerpt" };
     let state = if recording.is_complete() {
@@ -107,6 +127,8 @@ fn rows(recording: &Reader) -> [(&'static str, Vec<String>); 10] {
     let kept = summary.intervals.iter().map(|kept| [kept.start, kept.end].map(seconds));
     let engines = engine_seconds(recording)
         .map(|[kvm, translator]| format!("{kvm:.3} s in KVM, {translator:.3} s in the translator"));
+    let command = command(recording)
+        .map(|words| words.iter().map(Text::to_string).collect::<Vec<_>>().join(" "));
     let count = is_original(recording).then(|| checkpoints(recording).len().to_string());
     let parts =
         parts(recording).into_iter().filter(|&(_, bytes)| bytes > 0).map(|(name, bytes)| {
@@ -114,13 +136,17 @@ fn rows(recording: &Reader) -> [(&'static str, Vec<String>); 10] {
             format!("{name:<12}{:>11}{percent:>7.1}%", HumanBytes(bytes).to_string())
         });
     [
-        ("format", vec![format!("version {FORMAT_VERSION}")]),
+        ("format", vec![format!("version {}", recording.version())]),
         ("level", vec![format!("{} ({origin})", header.level)]),
         ("state", vec![state.into()]),
         ("recorded on", vec![escape(&header.host_cpu)]),
+        ("started", started(recording).into_iter().collect()),
+        ("command", command.into_iter().collect()),
         ("duration", vec![format!("{:.3} s", seconds(summary.duration()))]),
         ("kept", kept.map(|[start, end]| format!("{start:.6}..{end:.6}")).collect()),
         ("engines", engines.into_iter().collect()),
+        ("KVM entries", summary.kvm_entries.iter().map(u64::to_string).collect()),
+        ("landmarks", summary.landmarks.iter().map(u64::to_string).collect()),
         ("checkpoints", count.into_iter().collect()),
         ("stages", header.stages.iter().map(escape).collect()),
         ("size", [HumanBytes(size).to_string()].into_iter().chain(parts).collect()),

@@ -41,9 +41,11 @@ fn record(args: &Args) -> Result<u8> {
         output.check(&inputs)?;
     }
     let mut header = Header::new(Level::Machine, Origin::Original);
+    header.command = args.guest.command.iter().map(|word| word.as_encoded_bytes().into()).collect();
     let mut session = Session::open(&args.guest, |boot| {
         let kernel = relog_introspect::describe(&boot.vmlinux);
         (header.kernel_profile, header.kernel_symbols) = (kernel.profile, kernel.symbols);
+        header.kernel_btf = kernel.btf;
     })?;
 
     let mut draft = (!streaming).then(|| output.create_unguarded(&inputs)).transpose()?;

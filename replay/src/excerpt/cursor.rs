@@ -1,8 +1,9 @@
-//! A place in an excerpt's stream of records.
+//! Walks an excerpt's stream of records, past checkpoints and optional records.
 
 use std::sync::Arc;
 
-use relog_recording::{Chunks, Reader, take};
+use relog_recording::wire::{FromWire, v1, v2};
+use relog_recording::{Chunk, Chunks, Kind, Reader, Version, take};
 
 use super::Record;
 use crate::Result;
@@ -27,12 +28,38 @@ impl Cursor {
         Self { recording, chunks, payload: Arc::default(), offset: 0 }
     }
 
+    /// The next record, unless the stream has ended.
     pub fn peek(&mut self) -> Result<Option<Upcoming>> {
-        while self.offset == self.payload.len() {
-            let Some(chunk) = self.chunks.next() else { return Ok(None) };
-            (self.payload, self.offset) = (Arc::new(self.recording.read(&chunk?)?), 0);
+        loop {
+            match self.payload.get(self.offset) {
+                None => match self.chunks.next() {
+                    Some(chunk) => self.enter(&chunk?)?,
+                    None => return Ok(None),
+                },
+                Some(&v2::OPTIONAL) if self.recording.version() >= Version::V2 => {
+                    let mut rest = &self.payload[self.offset..];
+                    v2::skip_optional(&mut rest)?;
+                    self.offset = self.payload.len() - rest.len();
+                }
+                Some(_) => {
+                    return Ok(Some(Upcoming {
+                        payload: self.payload.clone(),
+                        offset: self.offset,
+                    }));
+                }
+            }
         }
-        Ok(Some(Upcoming { payload: self.payload.clone(), offset: self.offset }))
+    }
+
+    /// Goes on in `chunk`. If it is part of a checkpoint, it is only checked for damage.
+    fn enter(&mut self, chunk: &Chunk) -> Result<()> {
+        let has_checkpoints = self.recording.version() >= Version::V2;
+        if has_checkpoints && matches!(chunk.kind, Kind::State | Kind::Data) {
+            self.recording.check_chunk(chunk)?;
+        } else {
+            (self.payload, self.offset) = (Arc::new(self.recording.read(chunk)?), 0);
+        }
+        Ok(())
     }
 
     /// Moves past a record, given the length that [`Upcoming::decode`] found.
@@ -42,9 +69,10 @@ impl Cursor {
 }
 
 impl Upcoming {
+    /// The record, and its length in the stream.
     pub fn decode(&self) -> Result<(Record<'_>, usize)> {
         let mut rest = &self.payload[self.offset..];
-        let record = take(&mut rest)?;
+        let record = Record::from_wire(take::<v1::Record>(&mut rest)?);
         Ok((record, self.payload.len() - self.offset - rest.len()))
     }
 }

@@ -3,26 +3,31 @@
 use relog_cpu::bits::cr4;
 use relog_cpu::{Frame, PhysAddr, Profile, System, Trap, VirtAddr};
 use relog_introspect::{ProcessEvent, SpaceId, Tid};
-use relog_recording::at_most;
-use serde::{Deserialize, Serialize};
+use relog_recording::wire::{FromWire, ToWire, v1};
+use relog_recording::{Chunk, Reader, Result, mirror};
+use serde::{Serialize, Serializer};
 
 use super::{Check, MemorySum};
 use crate::Stream;
 use crate::registers::Delta;
 
 /// The most ranges in a [`Record::Output`].
-pub const OUTPUT_RANGES: usize = 256;
+pub const OUTPUT_RANGES: usize = v1::MOST_OUTPUT_RANGES;
 
 /// The first chunk.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub struct Start {
+    /// The guest's CPU.
     pub profile: Profile,
+    /// The amount of RAM, in bytes.
     pub ram_size: u64,
+    /// The guest's time, in nanoseconds.
     pub time: u64,
 }
 
 /// One step of an excerpt. `Enter`, `Supply` and `Gap` each count as an instruction.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
+#[expect(missing_docs, reason = "each variant explains its fields")]
 pub enum Record<'a> {
     /// Run this many instructions. Then this much time has passed.
     Advance { instructions: u64, nanos: u64 },
@@ -37,13 +42,9 @@ pub enum Record<'a> {
     /// The next instruction reads this from outside. A clock's value is relative to the time.
     Supply(i64),
     /// Memory changes, or what is known of it.
-    Edit(#[serde(borrow)] Edit<'a>),
+    Edit(Edit<'a>),
     /// The guest prints what these ranges of RAM hold, each within a page.
-    Output {
-        stream: Stream,
-        #[serde(deserialize_with = "at_most::<OUTPUT_RANGES, _, _>")]
-        ranges: Vec<(PhysAddr, u16)>,
-    },
+    Output { stream: Stream, ranges: Vec<(PhysAddr, u16)> },
     /// Something happens to a process.
     Process(ProcessEvent),
     /// The state must be this one.
@@ -65,21 +66,13 @@ pub enum Record<'a> {
 }
 
 /// A change to memory. Unknown bytes are zero, except in a hidden frame.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
+#[expect(missing_docs, reason = "each variant explains its fields")]
 pub enum Edit<'a> {
     /// A frame is known to hold these bytes, and zeros after them.
-    Page {
-        frame: Frame,
-        #[serde(with = "serde_bytes")]
-        bytes: &'a [u8],
-    },
+    Page { frame: Frame, bytes: &'a [u8] },
     /// Part of a frame is known to hold these bytes.
-    Patch {
-        frame: Frame,
-        offset: u16,
-        #[serde(with = "serde_bytes")]
-        bytes: &'a [u8],
-    },
+    Patch { frame: Frame, offset: u16, bytes: &'a [u8] },
     /// Part of a frame is known, as kept instructions wrote it.
     Learn { frame: Frame, offset: u16, length: u16 },
     /// Part of a frame is unknown.
@@ -115,5 +108,65 @@ impl Record<'_> {
     /// Whether the record counts as an instruction.
     pub fn counts(&self) -> bool {
         matches!(self, Self::Enter { .. } | Self::Supply(_) | Self::Gap { .. })
+    }
+}
+
+mirror! {
+    enum Record<'a> = v1::Record {
+        Advance { instructions, nanos },
+        Enter { trap, flags, raised },
+        Returned,
+        Resume(delta),
+        Supply(value),
+        Edit(edit),
+        Output { stream, ranges },
+        Process(event),
+        Check(check),
+        Bias(bias),
+        Gap { nanos },
+        Registers(delta),
+        System(system),
+        Parked(thread, delta),
+        Stitched { in_thread },
+    }
+    enum Edit<'a> = v1::Edit {
+        Page { frame, bytes },
+        Patch { frame, offset, bytes },
+        Learn { frame, offset, length },
+        Forget { frame, offset, length },
+        Hide(frame),
+        Show(frame),
+        Copy { from, to },
+        Address { space, page, frame },
+        Map { space, page, frame },
+        Drop(space),
+    }
+}
+
+/// A record is written as its wire type.
+impl Serialize for Record<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        v1::Record::serialize(&self.to_wire(), serializer)
+    }
+}
+
+/// The start is written as its wire type.
+impl Serialize for Start {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        let &Self { profile, ram_size, time } = self;
+        v1::Start { profile: profile.to_wire(), ram_size, time }.serialize(serializer)
+    }
+}
+
+impl Start {
+    /// Reads an excerpt's first chunk.
+    pub(super) fn read(recording: &Reader, chunk: &Chunk) -> Result<Self> {
+        recording.require_one_cpu()?;
+        let v1::Start { profile, ram_size, time } = recording.read_value(chunk)?;
+        Ok(Self {
+            profile: Profile::from_wire((recording.header().model, profile)),
+            ram_size,
+            time,
+        })
     }
 }

@@ -13,7 +13,7 @@ pub fn survey(recording: &Reader) -> Result<ProcessTable> {
     let is_excerpt = recording.header().origin == Origin::Excerpt;
     let first = chunks.next().transpose()?.filter(|chunk| is_excerpt && chunk.kind == Kind::State);
     let first = first.ok_or_else(|| Error::malformed("it does not start as an excerpt does"))?;
-    let Start { mut time, .. } = recording.read_value(&first)?;
+    let Start { mut time, .. } = Start::read(recording, &first)?;
     let (mut cursor, mut table) = (Cursor::new(recording.clone(), chunks), ProcessTable::default());
     while let Some(upcoming) = cursor.peek()? {
         let (record, length) = upcoming.decode()?;

@@ -36,7 +36,7 @@ impl Cursor {
     /// Moves to the next batch, if there is one. The replay is at `ticks`.
     pub(super) fn next_batch(&mut self, ticks: u64) -> Result<NextBatch> {
         let Some(batch) = self.batches.next().transpose()? else { return Ok(NextBatch::None) };
-        let end = batch.events.last().map_or(ticks, |last| last.position.ticks);
+        let end = batch.events.last().map_or(ticks, |last| last.point.ticks);
         Error::check_limit(
             "the number of ticks in a batch",
             end.saturating_sub(ticks),

@@ -1,17 +1,20 @@
 //! Names what differs when a check of an original fails.
 
 use relog_cpu::{Bucket, Ram};
+use relog_machine::Vm;
 use relog_machine::event::Check;
 
 use crate::divergence::difference_in;
 
 /// Says what differs between a recorded state and the replay's.
-pub(super) fn describe(recorded: &Check, replayed: &Check, ram: &Ram) -> String {
+pub(super) fn describe(recorded: &Check, replayed: &Check, vm: &Vm) -> String {
     let mut parts = Check::differing_registers(&recorded.registers, &replayed.registers);
     if parts.is_empty() && recorded.fingerprint.registers != replayed.fingerprint.registers {
         parts.push("the registers");
     }
-    let pages = differing_pages(recorded, replayed, ram);
+    let system = recorded.system.as_ref().map(|system| system.differences(vm));
+    parts.extend(system.iter().flatten().map(String::as_str));
+    let pages = differing_pages(recorded, replayed, vm.cpu.ram());
     if recorded.fingerprint.memory != replayed.fingerprint.memory || parts.is_empty() {
         parts.push(&pages);
     }

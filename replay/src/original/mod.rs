@@ -211,36 +211,33 @@ impl Player {
                 NextBatch::None => break,
             }
         }
-        let Some(Event { position, .. }) = self.playback.cursor.peek() else {
+        let Some(Event { point, .. }) = self.playback.cursor.peek() else {
             return Ok(NextEvent::None);
         };
-        let distance =
-            match (position.ticks.checked_sub(ticks), self.vm.is_user(), &position.progress) {
-                (None, ..) => None,
-                (Some(0), false, Progress::Kernel) => Some(0),
-                (Some(ahead), false, Progress::Read) => Some(ahead.saturating_add(Cpu::SLACK)),
-                (Some(0), false, _) | (Some(0), true, Progress::Kernel) => None,
-                (Some(ahead), false, _) => Some(ahead),
-                (Some(0), true, Progress::Count(count)) => {
-                    count.min(&MAX_BURST).checked_sub(self.vm.burst())
+        let distance = match (point.ticks.checked_sub(ticks), self.vm.is_user(), &point.progress) {
+            (None, ..) => None,
+            (Some(0), false, Progress::Kernel) => Some(0),
+            (Some(ahead), false, Progress::Read) => Some(ahead.saturating_add(Cpu::SLACK)),
+            (Some(0), false, _) | (Some(0), true, Progress::Kernel) => None,
+            (Some(ahead), false, _) => Some(ahead),
+            (Some(0), true, Progress::Count(count)) => {
+                count.min(&MAX_BURST).checked_sub(self.vm.burst())
+            }
+            (Some(0), true, Progress::Landmark(landmark)) => {
+                if self.seeking != Some(ticks) {
+                    self.seeking = Some(ticks);
+                    self.vm.cpu.seek(Some(landmark.sought()));
                 }
-                (Some(0), true, Progress::Landmark(landmark)) => {
-                    if self.seeking != Some(ticks) {
-                        self.seeking = Some(ticks);
-                        self.vm.cpu.seek(Some(landmark.sought()));
-                    }
-                    match search(&mut self.vm, landmark) {
-                        Search::Found => Some(0),
-                        Search::Within(distance) => Some(distance),
-                        Search::Overshot => {
-                            return Err(self.diverged("no state matched a landmark"));
-                        }
+                match search(&mut self.vm, landmark) {
+                    Search::Found => Some(0),
+                    Search::Within(distance) => Some(distance),
+                    Search::Overshot => {
+                        return Err(self.diverged("no state matched a landmark"));
                     }
                 }
-                (Some(_), true, _) => {
-                    MAX_BURST.checked_sub(self.vm.burst()).filter(|&left| left > 0)
-                }
-            };
+            }
+            (Some(_), true, _) => MAX_BURST.checked_sub(self.vm.burst()).filter(|&left| left > 0),
+        };
         match distance {
             Some(0) => Ok(NextEvent::Due),
             Some(distance) => Ok(NextEvent::Ahead(distance)),
@@ -258,18 +255,18 @@ impl Player {
     /// Applies the event that is due.
     fn apply_event(&mut self, observer: &mut dyn Observer) -> Result<Effect> {
         let batch = self.playback.cursor.batch.clone();
-        let Event { position, action } = &batch.events[self.playback.cursor.event];
+        let Event { point, action } = &batch.events[self.playback.cursor.event];
         let mut effect = Effect::Changed;
         if let Action::Check(recorded) = action {
-            let replayed = self.vm.check(recorded.pages.len());
+            let replayed = self.vm.check_like(recorded);
             if replayed != *recorded {
-                let what = divergence::describe(recorded, &replayed, self.vm.cpu.ram());
+                let what = divergence::describe(recorded, &replayed, &self.vm);
                 return Err(self.diverged(what));
             }
             self.playback.matched = timestamp(&self.vm);
             effect = Effect::OnlyChecked;
         }
-        if let Progress::Landmark(landmark) = &position.progress {
+        if let Progress::Landmark(landmark) = &point.progress {
             self.vm.cpu.set_arithmetic_flags(landmark.flags);
             self.end_search();
             self.playback.matched = timestamp(&self.vm);
@@ -285,7 +282,7 @@ impl Player {
 
     fn read(&mut self, source: Source, observer: &mut dyn Observer) -> Result<Stop> {
         let here = |event: &&Event| {
-            event.position.ticks == self.vm.ticks() && event.position.progress == Progress::Read
+            event.point.ticks == self.vm.ticks() && event.point.progress == Progress::Read
         };
         let action = self.playback.cursor.peek().filter(here).map(|event| &event.action);
         let random = match (source, action) {

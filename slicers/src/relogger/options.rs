@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use relog_introspect::ProcessId;
-use relog_recording::{Header, Level, Origin};
+use relog_recording::{Header, Level};
 use relog_replay::Replay;
 
 /// Whose instructions an output holds.
@@ -34,7 +34,8 @@ pub struct Options {
     pub whole_snapshot: bool,
     /// Whether to add what a debugger wants and no instruction needs: the registers of sleeping
     /// threads, and in a process slice each thread's stack. The filter is not asked about those
-    /// registers.
+    /// registers. The header then keeps the input's clock time and command, so redaction must not
+    /// set this.
     pub context: bool,
 }
 
@@ -59,14 +60,10 @@ impl Options {
     /// The header of an output at `level`.
     pub(super) fn header(&self, input: &Header, level: Level) -> Header {
         let earlier = self.earlier_stages.as_ref().unwrap_or(&input.stages);
-        let mut header = Header {
-            host_cpu: input.host_cpu.clone(),
-            cpu_profile: input.cpu_profile.clone(),
-            stages: earlier.iter().chain([&self.stage]).cloned().collect(),
-            ..Header::new(level, Origin::Excerpt)
-        };
-        if level == Level::Machine {
-            header.kernel_profile.clone_from(&input.kernel_profile);
+        let mut header = input.for_excerpt(level);
+        header.stages = earlier.iter().chain([&self.stage]).cloned().collect();
+        if self.context {
+            header.add_background(input);
         }
         if level == Level::Machine && !self.without_symbols {
             header.kernel_symbols.clone_from(&input.kernel_symbols);

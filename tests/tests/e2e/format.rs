@@ -31,7 +31,7 @@ fn save(bytes: &[u8]) -> PathBuf {
 /// A copy of a recording with valid checksums, in which `alter` has had its way with each payload.
 fn forge(path: &Path, mut alter: impl FnMut(Kind, &mut Vec<u8>)) -> PathBuf {
     let original = Reader::open(path).unwrap();
-    let mut copy = Writer::new(Vec::new(), original.header(), Effort::Fast).unwrap();
+    let mut copy = Writer::like(Vec::new(), &original, Effort::Fast).unwrap();
     for chunk in original.chunks().map(Result::unwrap) {
         let mut payload = original.read(&chunk).unwrap();
         alter(chunk.kind, &mut payload);
@@ -52,7 +52,7 @@ fn verify_under_a_cap(path: &Path) -> Run {
 #[test]
 fn info_accounts_for_the_whole_file() {
     let info = relog!["info", TINY.path, "--json"].json();
-    assert_eq!((&info["format_version"], &info["level"]), (&1.into(), &"machine".into()));
+    assert_eq!((&info["format_version"], &info["level"]), (&2.into(), &"machine".into()));
     assert!(info["complete"] == true && info["stages"] == serde_json::json!([]), "{info}");
     assert!(info["duration"].as_f64() > Some(0.08), "{info}");
     assert!(info["translator_seconds"].as_f64() > Some(0.0) && info["kvm_seconds"].is_f64());
@@ -107,9 +107,9 @@ fn flipped_bits_are_reported() {
 #[test]
 fn other_files_and_newer_versions_are_refused_by_name() {
     let mut newer = fs::read(&TINY.path).unwrap();
-    newer[8] = 2;
+    newer[8] = 3;
     for verb in ["info", "dump", "verify"] {
-        relog![verb, save(&newer)].fails(1, "format version 2");
+        relog![verb, save(&newer)].fails(1, "format version 3");
         relog![verb, save(b"")].fails(1, "not a recording");
         relog![verb, source("guests")].fails(1, "not a recording");
     }
@@ -128,9 +128,9 @@ fn another_vendors_recording_gets_a_warning() {
 #[test]
 fn sizes_and_counts_are_refused_under_a_cap_on_memory() {
     verify_under_a_cap(&TINY.path).succeeds();
-    // Four million events of four zeros each, and a disk read of 2^62 bytes.
-    let many_events = vec![0; limits::CHUNK_BYTES - 3];
-    let huge_disk_read = [&[0, 0, 0, 2, 4, 0, 0, 1, 0][..], &[0xff; 8], &[0x3f]].concat();
+    // Three million events of five zeros each, and a disk read of 2^62 bytes.
+    let many_events = vec![0; limits::CHUNK_BYTES];
+    let huge_disk_read = [&[0, 0, 0, 0, 2, 4, 0, 0, 1, 0][..], &[0xff; 8], &[0x3f]].concat();
     let cases = [
         (Kind::Events, many_events),
         (Kind::Events, huge_disk_read),

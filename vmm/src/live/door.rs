@@ -8,7 +8,7 @@ use relog_devices::Input;
 
 use super::{Machine, landmark};
 use crate::log::EngineTime;
-use relog_machine::event::{Action, CLOCK_STEP, Event, Position, Progress};
+use relog_machine::event::{Action, CLOCK_STEP, Event, ExecutionPoint, Progress};
 
 /// A read of the clock is at most this far behind the host's, in nanoseconds.
 const CLOCK_LAG: u64 = 250_000;
@@ -152,7 +152,9 @@ impl Machine {
         self.batch_began = now;
         let Some(writer) = &mut self.writer else { return };
         let kvm = self.kvm.as_ref().map_or(Duration::ZERO, |kvm| kvm.time);
-        writer.end_batch(self.vm.time(), EngineTime { kvm, translator: busy.saturating_sub(kvm) });
+        let kvm_entries = self.kvm.as_ref().map_or(0, |kvm| kvm.engine.entries);
+        let engines = EngineTime { kvm, translator: busy.saturating_sub(kvm), kvm_entries };
+        writer.end_batch(self.vm.time(), engines);
         if checkpoint {
             let state = self.vm.state();
             writer.checkpoint(self.vm.cpu.memory_mut(), state);
@@ -190,10 +192,10 @@ impl Machine {
     }
 
     fn act_at(&mut self, progress: Progress, action: Action) {
-        let position = Position { ticks: self.vm.ticks(), progress };
-        self.vm.apply(&action, position.progress == Progress::Read, &mut Unobserved);
+        let point = ExecutionPoint { vcpu: 0, ticks: self.vm.ticks(), progress };
+        self.vm.apply(&action, point.progress == Progress::Read, &mut Unobserved);
         if let Some(writer) = &mut self.writer {
-            writer.event(Event { position, action });
+            writer.event(Event { point, action });
         }
     }
 }

@@ -12,7 +12,8 @@ use std::time::{Duration, Instant};
 
 use relog_cpu::{Cpu, DirtySet, Exit, Profile, Trap, Unobserved};
 use relog_devices::{Board, Ending, Input, Output};
-use relog_recording::Header;
+use relog_recording::wire::{ToWire, v1};
+use relog_recording::{Header, encoded};
 
 pub use alarm::Stopper;
 
@@ -114,7 +115,10 @@ impl Machine {
         options: log::Options,
     ) -> Result<Option<Saver>, Error> {
         header.host_cpu = format!("{} {}", relog_cpu::host_vendor(), relog_cpu::host_model());
-        relog_recording::encode(&self.vm.cpu.profile(), &mut header.cpu_profile)?;
+        let profile = self.vm.cpu.profile();
+        header.model = profile.model;
+        header.cpu_profile = encoded::<v1::CpuProfile>(&profile.to_wire());
+        header.started = Some(self.vm.board.wall_clock());
         let state = self.vm.state();
         let writer = Writer::start(output, &header, options, self.vm.cpu.memory_mut(), state)?;
         Ok(self.writer.insert(writer).saver())

@@ -2,51 +2,40 @@
 
 use std::io::Write;
 
-use relog_recording::{Effort, Error, Header, Kind, Result, Summary, Writer, encode};
+use relog_machine::event::{Event, Progress};
+use relog_machine::log::LogWriter;
+use relog_recording::{Header, Result, Summary};
 
-use super::content::Store;
-use super::page_map::PageMap;
-use super::{EngineTime, Message, STATE_BYTES, batch, nanos};
+use super::{EngineTime, Message, nanos};
 
 pub struct Encoder<W> {
-    file: Writer<W>,
-    store: Store,
-    map: PageMap,
+    file: LogWriter<W>,
     /// The time of the first checkpoint.
     start: Option<u64>,
     engines: EngineTime,
+    landmarks: u64,
 }
 
 impl<W: Write> Encoder<W> {
     pub fn new(output: W, header: &Header) -> Result<Self> {
-        Ok(Self {
-            file: Writer::new(output, header, Effort::Fast)?,
-            store: Store::new(),
-            map: PageMap::default(),
-            start: None,
-            engines: EngineTime::default(),
-        })
+        let file = LogWriter::new(output, header)?;
+        Ok(Self { file, start: None, engines: EngineTime::default(), landmarks: 0 })
     }
 
     pub fn write(&mut self, message: Message) -> Result<()> {
         match message {
             Message::Pages(pages) => {
-                for (frame, page) in &pages {
-                    self.map.set(*frame, self.store.put(&mut self.file, Kind::Memory, page)?);
-                }
+                pages.iter().try_for_each(|(frame, page)| self.file.page(*frame, page))?;
             }
             Message::Checkpoint(state) => {
-                self.store.flush(&mut self.file)?;
-                let mut payload = Vec::new();
-                encode(&state, &mut payload)?;
-                self.map.write(&mut self.file, &mut payload)?;
-                let bytes = payload.len() as u64;
-                Error::check_limit("the size of the devices' state", bytes, STATE_BYTES as u64)?;
-                self.file.append(Kind::State, state.time(), &payload)?;
+                self.file.checkpoint(&state)?;
                 self.start.get_or_insert(state.time());
             }
-            Message::Batch(events, engines) => {
-                batch::write(&mut self.file, &mut self.store, events)?;
+            Message::Batch(batch, engines) => {
+                let at_landmark =
+                    |event: &&Event| matches!(event.point.progress, Progress::Landmark(_));
+                self.landmarks += batch.events.iter().filter(at_landmark).count() as u64;
+                self.file.batch(batch)?;
                 self.engines = engines;
             }
         }
@@ -58,7 +47,9 @@ impl<W: Write> Encoder<W> {
             intervals: self.start.map(|start| start..self.file.time()).into_iter().collect(),
             kvm_nanos: nanos(self.engines.kvm),
             translator_nanos: nanos(self.engines.translator),
+            kvm_entries: Some(self.engines.kvm_entries),
+            landmarks: Some(self.landmarks),
         };
-        self.file.finish(&summary).map(drop)
+        self.file.finish(&summary)
     }
 }

@@ -1,8 +1,8 @@
-//! Original recordings on disk: how [events](relog_machine::event) and checkpoints get into a file and out.
+//! Original recordings on disk: how [events](relog_machine::event) and checkpoints get into a file.
 //!
 //! ```text
 //!  vCPU's thread            log thread
-//!  writer, schedule --queue--> encoder: batch, content, page_map --> file --> reader
+//!  writer, schedule --queue--> encoder --> file
 //!                         `--> spool (flight recorder) --save--> encoder --> file
 //! ```
 //!
@@ -21,12 +21,10 @@ mod writer;
 use std::time::Duration;
 
 use relog_cpu::{Frame, Page};
-use relog_machine::log::{STATE_BYTES, batch, content, page_map};
+use relog_machine::event::{Batch, MachineState};
 
 pub use flight::{KeepLast, Saver};
 pub use writer::{Options, Writer};
-
-use relog_machine::event::{Batch, MachineState};
 
 /// How long the guest has run in each engine since boot, by the host's clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,6 +33,8 @@ pub struct EngineTime {
     pub kvm: Duration,
     /// In the translator.
     pub translator: Duration,
+    /// How often it has entered KVM.
+    pub kvm_entries: u64,
 }
 
 impl EngineTime {
@@ -42,6 +42,7 @@ impl EngineTime {
         Self {
             kvm: self.kvm.saturating_sub(earlier.kvm),
             translator: self.translator.saturating_sub(earlier.translator),
+            kvm_entries: self.kvm_entries.saturating_sub(earlier.kvm_entries),
         }
     }
 }

@@ -12,12 +12,13 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use relog_cpu::{Frame, PAGE_SIZE, Page};
-use relog_recording::{Effort, Header, Kind, Level, Origin, Reader, Result, Writer};
+use relog_machine::event::{Batch, Event, MachineState};
+use relog_machine::log::is_zero;
+use relog_recording::wire::{ToWire, v2};
+use relog_recording::{Chunk, Effort, Header, Kind, Level, Origin, Reader, Result, Writer};
 use rustix::fs::{FallocateFlags, fallocate};
 
-use super::content::is_zero;
 use super::{EngineTime, KeepLast, Message, nanos};
-use relog_machine::event::{Batch, MachineState};
 
 /// Bounds the open files when checkpoints are frequent.
 const SEGMENTS_IN_WINDOW: u64 = 16;
@@ -27,6 +28,9 @@ const PAGES_IN_MESSAGE: usize = 256;
 type Slot = u32;
 /// Stands for the page of all zeros, and is never written.
 const ZERO_SLOT: Slot = 0;
+
+/// The entry flags, and events that each count their ticks from boot and hold their own data.
+type StoredBatch = (Vec<u8>, Vec<v2::Event>);
 
 /// A checkpoint that the window can start from.
 #[derive(Clone)]
@@ -76,13 +80,13 @@ impl Spool {
     pub fn write(&mut self, message: Message) -> Result<()> {
         match message {
             Message::Pages(pages) => {
-                let slots = pages.iter().map(|(frame, page)| Ok((*frame, self.store(page)?)));
+                let slots = pages.iter().map(|(frame, page)| Ok((frame.0, self.store(page)?)));
                 let slots = slots.collect::<Result<Vec<_>>>()?;
                 self.open.append_value(Kind::Map, self.now, &slots)?;
             }
             Message::Checkpoint(state) => {
                 let (time, span) = (state.time(), nanos(self.keep.window) / SEGMENTS_IN_WINDOW);
-                self.open.append_value(Kind::State, time, &state)?;
+                self.open.append_value::<v2::MachineState>(Kind::State, time, &state.to_wire())?;
                 if self.opened.is_none_or(|opened| time.saturating_sub(opened) >= span) {
                     let segment = mem::replace(&mut self.open, new_segment(&self.keep)?);
                     let end = Boundary { state, engines: self.engines };
@@ -91,7 +95,9 @@ impl Spool {
                 }
             }
             Message::Batch(batch, engines) => {
-                self.open.append_value(Kind::Events, batch.time, &batch)?;
+                let events = batch.events.iter().map(|event| event.to_wire_after(0)).collect();
+                let stored: StoredBatch = (batch.entry_flags, events);
+                self.open.append_value(Kind::Events, batch.time, &stored)?;
                 (self.now, self.engines) = (batch.time, engines);
             }
         }
@@ -124,11 +130,11 @@ impl Spool {
             for chunk in segment.chunks() {
                 let chunk = chunk?;
                 if chunk.kind == Kind::Map {
-                    let slots: Vec<(Frame, Slot)> = segment.read_value(&chunk)?;
+                    let slots = read_slots(&segment, &chunk)?;
                     let replace = |(frame, slot): (Frame, Slot)| {
                         mem::replace(&mut base[frame.0 as usize], slot)
                     };
-                    self.free.extend(slots.into_iter().map(replace).filter(|&s| s != ZERO_SLOT));
+                    self.free.extend(slots.map(replace).filter(|&s| s != ZERO_SLOT));
                 }
             }
             self.start = Some(end);
@@ -164,6 +170,20 @@ fn new_segment(keep: &KeepLast) -> Result<Writer<File>> {
     Writer::new(tempfile::tempfile_in(&keep.folder)?, &header, Effort::Fast)
 }
 
+fn read_slots(
+    segment: &Reader,
+    chunk: &Chunk,
+) -> Result<impl Iterator<Item = (Frame, Slot)> + use<>> {
+    let slots: Vec<(u32, Slot)> = segment.read_value(chunk)?;
+    Ok(slots.into_iter().map(|(frame, slot)| (Frame(frame), slot)))
+}
+
+fn read_batch(segment: &Reader, chunk: &Chunk) -> Result<Batch> {
+    let (entry_flags, events): StoredBatch = segment.read_value(chunk)?;
+    let events = events.into_iter().map(|event| Event::from_wire_after(0, event));
+    Ok(Batch { time: chunk.time, events: events.collect::<Result<_>>()?, entry_flags })
+}
+
 fn offset(slot: Slot) -> u64 {
     u64::from(slot) * PAGE_SIZE as u64
 }
@@ -193,13 +213,15 @@ impl Window {
             for chunk in segment.chunks() {
                 let chunk = chunk?;
                 sink(match chunk.kind {
-                    Kind::State => Message::Checkpoint(segment.read_value(&chunk)?),
-                    Kind::Events => {
-                        Message::Batch(segment.read_value::<Batch>(&chunk)?, self.engines)
+                    Kind::State => {
+                        let stored = segment.read_value(&chunk)?;
+                        let state = MachineState::from_wire(self.start.profile.model, stored)?;
+                        Message::Checkpoint(Box::new(state))
                     }
+                    Kind::Events => Message::Batch(read_batch(segment, &chunk)?, self.engines),
                     // These were copied ahead for a checkpoint that has not been taken.
                     _ if Some(chunk.id) > last_state => continue,
-                    _ => self.load(segment.read_value::<Vec<_>>(&chunk)?)?,
+                    _ => self.load(read_slots(segment, &chunk)?)?,
                 })?;
             }
         }

@@ -10,12 +10,12 @@ use std::time::Duration;
 use fastrand::Rng;
 use relog_cpu::{Cpu, Frame, GuestRam, PAGE_SIZE, Page, Profile, State};
 use relog_devices::{Board, BoardConfig, DiskCompletion, Input};
-use relog_machine::log::Checkpoint;
+use relog_machine::log::{Checkpoint, is_zero};
 use relog_recording::{Effort, Error, Header, Kind, Level, Origin, Reader};
 use vm_memory::{Bytes, GuestAddress};
 
 use super::*;
-use relog_machine::event::{Action, Event, Position, Progress};
+use relog_machine::event::{Action, Event, ExecutionPoint, Progress};
 
 const RAM_SIZE: u64 = 8 << 20;
 const MILLISECOND: u64 = 1_000_000;
@@ -71,7 +71,10 @@ fn state(now: u64) -> MachineState {
 
 fn disk_read(ticks: u64, data: Vec<u8>) -> Event {
     let input = Input::Disk(DiskCompletion { disk: 0, tag: 1, ok: true, data });
-    Event { position: Position { ticks, progress: Progress::Kernel }, action: Action::Input(input) }
+    Event {
+        point: ExecutionPoint { vcpu: 0, ticks, progress: Progress::Kernel },
+        action: Action::Input(input),
+    }
 }
 
 fn noise(seed: u64, length: usize) -> Vec<u8> {
@@ -114,7 +117,7 @@ impl Run {
         };
         self.cpu.memory_mut().write(frame.address(), &page).unwrap();
         self.ram.insert(frame, page);
-        self.ram.retain(|_, page| !content::is_zero(page));
+        self.ram.retain(|_, page| !is_zero(page));
     }
 
     /// A tenth of a second: one batch, and a checkpoint if it is due.
@@ -127,8 +130,9 @@ impl Run {
         for ticks in (self.now..).step_by(1000).take(self.rng.usize(..5)) {
             let length = 512 * self.rng.usize(..20);
             batch.events.push(disk_read(ticks, noise(self.rng.u64(..8), length)));
-            let position = Position { ticks, progress: Progress::Count(self.rng.u64(..)) };
-            batch.events.push(Event { position, action: Action::Random(self.rng.u64(..)) });
+            let point =
+                ExecutionPoint { vcpu: 0, ticks, progress: Progress::Count(self.rng.u64(..)) };
+            batch.events.push(Event { point, action: Action::Random(self.rng.u64(..)) });
             batch.entry_flags.push(self.rng.u8(..));
         }
         self.send(batch);
@@ -143,7 +147,10 @@ impl Run {
         batch.entry_flags.iter().for_each(|&flags| self.writer.entry_flags(flags));
         self.now = batch.time;
         let kvm = Duration::from_nanos(self.now);
-        self.writer.end_batch(self.now, EngineTime { kvm, translator: Duration::ZERO });
+        self.writer.end_batch(
+            self.now,
+            EngineTime { kvm, translator: Duration::ZERO, kvm_entries: self.now },
+        );
         self.expected.batches.push(batch);
     }
 }
@@ -291,6 +298,7 @@ fn a_flight_recorder_saves_its_window_in_bounded_space() {
     assert_eq!(last.summary().intervals[0].end, run.now);
     assert!((1000..=1300).contains(&(last.summary().duration() / MILLISECOND)));
     assert_eq!(last.summary().kvm_nanos, last.summary().duration());
+    assert_eq!(last.summary().kvm_entries, Some(last.summary().duration()));
     run.expected.check(&last);
     assert!(saved.open().is_complete());
     run.expected.check(&saved.open());

@@ -9,12 +9,13 @@ use std::{iter, mem};
 
 use relog_cpu::{DirtySet, GuestRam, PAGE_SIZE};
 use relog_devices::Input;
+use relog_machine::event::{Action, Batch, Event, MachineState};
+use relog_machine::log::memory_bytes;
 use relog_recording::{Error, Header, Result};
 
 use super::encoder::Encoder;
 use super::schedule::Schedule;
-use super::{EngineTime, KeepLast, Message, Saver, batch, nanos, queue};
-use relog_machine::event::{Action, Batch, Event, MachineState};
+use super::{EngineTime, KeepLast, Message, Saver, nanos, queue};
 
 /// The memory that a batch takes when it is full.
 const BATCH_BYTES: usize = 4 << 20;
@@ -107,7 +108,7 @@ impl Writer {
 
     /// Adds an event to the current batch.
     pub fn event(&mut self, event: Event) {
-        self.batch_bytes += batch::weight(&event);
+        self.batch_bytes += memory_bytes(&event);
         self.batch.events.push(event);
     }
 

@@ -86,7 +86,7 @@ impl Player {
         let first = chunks.next().transpose()?.filter(|chunk| chunk.kind == Kind::State);
         let cut_short = || relog_recording::Error::CutShort("snapshot");
         let Start { profile, ram_size, time } =
-            recording.read_value(&first.ok_or_else(cut_short)?)?;
+            Start::read(recording, &first.ok_or_else(cut_short)?)?;
         let mut cpu = Cpu::new(profile, ram_size)?;
         if level == Level::Process {
             if !cpu.ram().contains(FIRST_DATA_FRAME) {

@@ -71,7 +71,7 @@ fn the_release_recorded_landmarks() {
     // Version 1 does not store how many there are, so `info` cannot say.
     let snapshot = Checkpoint::before(&Reader::open(&COMPUTING.path).unwrap(), 0).unwrap();
     let mut events = snapshot.batches().flat_map(|batch| batch.unwrap().events);
-    assert!(events.any(|event| matches!(event.position.progress, Progress::Landmark(_))));
+    assert!(events.any(|event| matches!(event.point.progress, Progress::Landmark(_))));
 }
 
 #[test]

@@ -1,0 +1,107 @@
+//! How checkpoints and events are stored. Those of version 1 become version 2's on their way in.
+
+use relog_cpu::{MachineModel, Profile};
+use relog_recording::wire::{FromWire, ToWire, v1, v2};
+use relog_recording::{Error, Result, mirror};
+
+use crate::event::{
+    Action, Check, Event, ExecutionPoint, Fingerprint, Landmark, MachineState, Progress,
+    SystemCheck,
+};
+
+mirror! {
+    enum Progress = v1::Progress { Kernel, Read, Count(count), Landmark(landmark) }
+    struct Landmark = v1::Landmark { rip, flags, words, lanes, digest, fingerprint, ceiling }
+    struct Fingerprint = v1::Fingerprint { registers, memory }
+    struct SystemCheck = v2::SystemCheck { fingerprint, buckets }
+}
+
+impl ToWire<v2::Action> for Action {
+    fn to_wire(&self) -> v2::Action {
+        match self {
+            Self::Clock(steps) => v2::Action::Clock(*steps),
+            Self::Random(value) => v2::Action::Random(*value),
+            Self::Input(input) => v2::Action::Input(input.to_wire()),
+            Self::Check(Check { fingerprint, registers, pages, system }) => {
+                let (fingerprint, pages) = (fingerprint.to_wire(), pages.to_wire());
+                let check = v1::Check { fingerprint, registers: *registers, pages };
+                v2::Action::Check(check, system.to_wire())
+            }
+        }
+    }
+}
+
+impl FromWire<v2::Action> for Action {
+    #[inline]
+    fn from_wire(wire: v2::Action) -> Self {
+        match wire {
+            v2::Action::Clock(steps) => Self::Clock(steps),
+            v2::Action::Random(value) => Self::Random(value),
+            v2::Action::Input(input) => Self::Input(FromWire::from_wire(input)),
+            v2::Action::Check(v1::Check { fingerprint, registers, pages }, system) => {
+                Self::Check(Check {
+                    fingerprint: FromWire::from_wire(fingerprint),
+                    registers,
+                    pages: FromWire::from_wire(pages),
+                    system: FromWire::from_wire(system),
+                })
+            }
+        }
+    }
+}
+
+impl Event {
+    /// The stored form, after an event at `previous` ticks.
+    pub fn to_wire_after(&self, previous: u64) -> v2::Event {
+        let Self { point: ExecutionPoint { vcpu, ticks, progress }, action } = self;
+        let elapsed = ticks.wrapping_sub(previous);
+        v2::Event { vcpu: *vcpu, elapsed, progress: progress.to_wire(), action: action.to_wire() }
+    }
+
+    /// The live form of what was stored after an event at `previous` ticks.
+    #[inline]
+    pub fn from_wire_after(previous: u64, wire: v2::Event) -> Result<Self> {
+        let v2::Event { vcpu, elapsed, progress, action } = wire;
+        if vcpu != 0 {
+            return Err(Error::malformed("an event names a vCPU that the machine lacks"));
+        }
+        let ticks =
+            previous.checked_add(elapsed).ok_or_else(|| Error::malformed("ticks overflow"))?;
+        let point = ExecutionPoint { vcpu, ticks, progress: Progress::from_wire(progress) };
+        Ok(Self { point, action: Action::from_wire(action) })
+    }
+}
+
+impl ToWire<v2::MachineState> for MachineState {
+    fn to_wire(&self) -> v2::MachineState {
+        let &Self { profile, ram_size, ref cpu, halted, ticks, clock, ref board } = self;
+        v2::MachineState {
+            profile: profile.to_wire(),
+            ram_size,
+            vcpus: vec![v2::Vcpu { cpu: cpu.to_wire(), halted }],
+            running: 0,
+            ticks,
+            clock,
+            board: board.to_wire(),
+        }
+    }
+}
+
+impl MachineState {
+    /// The live form of a state from a file that names `model`.
+    pub fn from_wire(model: MachineModel, wire: v2::MachineState) -> Result<Self> {
+        let v2::MachineState { profile, ram_size, vcpus, running, ticks, clock, board } = wire;
+        let (Ok([v2::Vcpu { cpu, halted }]), 0) = (<[_; 1]>::try_from(vcpus), running) else {
+            return Err(Error::malformed("a checkpoint has other vCPUs than the header says"));
+        };
+        Ok(Self {
+            profile: Profile::from_wire((model, profile)),
+            ram_size,
+            cpu: FromWire::from_wire(cpu),
+            halted,
+            ticks,
+            clock,
+            board: FromWire::from_wire(board),
+        })
+    }
+}

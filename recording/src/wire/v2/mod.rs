@@ -1,0 +1,17 @@
+//! Format version 2, in which all new files are written: what differs from [`v1`](super::v1).
+//!
+//! An excerpt's start and records, the devices, and the kernel's symbols are those of version 1.
+
+mod container;
+mod excerpt;
+mod kernel;
+mod optional;
+mod original;
+mod system_registers;
+
+pub use container::*;
+pub use excerpt::*;
+pub use kernel::*;
+pub use optional::*;
+pub use original::*;
+pub use system_registers::*;

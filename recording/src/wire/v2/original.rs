@@ -1,0 +1,105 @@
+//! The checkpoints and events of an original.
+
+use serde::{Deserialize, Serialize};
+
+use crate::at_most;
+use crate::wire::v1;
+
+/// The most vCPUs in a machine.
+pub const MOST_VCPUS: usize = 16;
+/// The most buckets in a [`SystemCheck`].
+pub const MOST_SYSTEM_BUCKETS: usize = 16;
+
+/// Everything but RAM that a checkpoint holds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MachineState {
+    /// The extensions of every vCPU.
+    pub profile: v1::CpuProfile,
+    /// The amount of RAM, in bytes.
+    pub ram_size: u64,
+    /// The vCPUs, by their numbers.
+    #[serde(deserialize_with = "at_most::<MOST_VCPUS, _, _>")]
+    pub vcpus: Vec<Vcpu>,
+    /// The number of the vCPU whose turn it is.
+    pub running: u8,
+    /// The ticks since boot.
+    pub ticks: u64,
+    /// The guest's clock, in quarters of a nanosecond.
+    pub clock: u64,
+    /// The devices.
+    pub board: v1::Board,
+}
+
+/// One processor.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Vcpu {
+    /// Its registers.
+    pub cpu: v1::CpuState,
+    /// Whether it waits for an interrupt.
+    pub halted: bool,
+}
+
+/// An action and when it happened.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Event {
+    /// The vCPU that was running. It comes first, so it can be told from [`OPTIONAL`](super::OPTIONAL).
+    pub vcpu: u8,
+    /// The ticks since the event before it in the chunk, or since boot.
+    pub elapsed: u64,
+    /// How far that vCPU had come since the last tick.
+    pub progress: v1::Progress,
+    /// What happened.
+    pub action: Action,
+}
+
+/// Something that came from outside.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Action {
+    /// The clock jumps.
+    Clock(u64),
+    /// A random number.
+    Random(u64),
+    /// Input to a device.
+    Input(v1::Input),
+    /// The state must be this one. Only events that came from version 1 lack the second part.
+    Check(v1::Check, Option<SystemCheck>),
+}
+
+/// Hashes of the values that [`visit_system_registers`](super::visit_system_registers) lists.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SystemCheck {
+    /// The wrapping sum of their hashes.
+    #[serde(with = "postcard::fixint::le")]
+    pub fingerprint: u64,
+    /// They fall into buckets by their place in the list, as pages do by their frame.
+    #[serde(deserialize_with = "at_most::<MOST_SYSTEM_BUCKETS, _, _>")]
+    pub buckets: Vec<v1::Bucket>,
+}
+
+impl From<v1::MachineState> for MachineState {
+    fn from(old: v1::MachineState) -> Self {
+        let v1::MachineState { profile, ram_size, cpu, halted, ticks, clock, board } = old;
+        Self {
+            profile,
+            ram_size,
+            vcpus: vec![Vcpu { cpu, halted }],
+            running: 0,
+            ticks,
+            clock,
+            board,
+        }
+    }
+}
+
+impl From<v1::Event> for Event {
+    #[inline]
+    fn from(v1::Event { elapsed, progress, action }: v1::Event) -> Self {
+        let action = match action {
+            v1::Action::Clock(steps) => Action::Clock(steps),
+            v1::Action::Random(value) => Action::Random(value),
+            v1::Action::Input(input) => Action::Input(input),
+            v1::Action::Check(check) => Action::Check(check, None),
+        };
+        Self { vcpu: 0, elapsed, progress, action }
+    }
+}
