@@ -6,4 +6,4 @@
 
 mod index;
 
-pub use index::{Action, Answer, BadTarget, Before, Index, IndexError, Target, build_index};
+pub use index::{Action, Answer, BadTarget, Index, IndexError, Target, build_index};

@@ -56,7 +56,7 @@ pub use memory::{
     Bucket, Contents, DirtySet, GuestRam, Loan, PageHashBuckets, Revocation, Translation,
     page_fingerprint,
 };
-pub use observer::{Access, AccessKind, Accessor, Observer, Unobserved, Verdict};
+pub use observer::{Access, AccessKind, Accessor, Interest, Observer, Unobserved, Verdict};
 pub use profile::{MachineModel, Profile, host_model, host_vendor};
 pub use ram::{PinnedRam, Ram};
 pub use register_set::RegisterSet;

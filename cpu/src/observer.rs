@@ -1,5 +1,7 @@
 //! Watching memory accesses.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use crate::{PhysAddr, Ram, VirtAddr};
 
 /// What an access does.
@@ -65,6 +67,36 @@ pub enum Verdict {
     Stop,
 }
 
+/// Stands for the accesses that an observer wants to see. What it let the TLB cache stays hidden
+/// from the next observer, so a replay flushes the TLB when this changes from one run to the next.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Interest(u64);
+
+impl Interest {
+    /// Of an observer that is content with any TLB.
+    pub const NOTHING: Self = Self(0);
+
+    /// One that differs from all others.
+    pub fn fresh() -> Self {
+        // The top bit sets these apart from the addresses that stand for types.
+        static NEXT: AtomicU64 = AtomicU64::new(1 << 63);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// One for all values of a type.
+    pub fn of_type<T: ?Sized>() -> Self {
+        Self(std::any::type_name::<T>().as_ptr().addr() as u64)
+    }
+
+    /// That of two observers together, which changes when either does.
+    pub fn and(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::NOTHING, only) | (only, Self::NOTHING) => only,
+            _ => Self(twox_hash::XxHash3_64::oneshot(bytemuck::bytes_of(&[self.0, other.0]))),
+        }
+    }
+}
+
 /// Sees each access that misses the TLB, before it happens.
 ///
 /// An access may be reported twice, and a reported one may not happen if another part of its
@@ -79,6 +111,13 @@ pub trait Observer {
     fn next_eviction(&mut self) -> Option<crate::Frame> {
         None
     }
+
+    /// What it wants to see. By default all values of a type want the same, for ever. One that comes
+    /// to want accesses that it let be cached evicts their frames, or keeps an [`Interest::fresh`]
+    /// and renews it then.
+    fn interest(&self) -> Interest {
+        Interest::of_type::<Self>()
+    }
 }
 
 /// The observer that wants to see nothing.
@@ -88,5 +127,9 @@ pub struct Unobserved;
 impl Observer for Unobserved {
     fn access(&mut self, _: &Ram, _: &Access) -> Verdict {
         Verdict::Cache
+    }
+
+    fn interest(&self) -> Interest {
+        Interest::NOTHING
     }
 }

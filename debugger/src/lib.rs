@@ -1,4 +1,4 @@
-//! Debugging a recording: time travel, a gdb server, core files and an index of its history.
+//! Debugging a recording: time travel, a gdb server and core files.
 //!
 //! ```text
 //! gdb       the remote protocol, on gdbstub            serve()
@@ -20,7 +20,7 @@ pub use error::{Error, Result};
 pub use gdb::{Connection, GDB_COMMANDS, ParseTime, serve};
 use relog_introspect::symbols::{self, Module};
 pub use relog_introspect::symbols::{Files, Location, Warning};
-pub use relog_replay::timeline::Usage;
+pub use relog_replay::Usage;
 pub use session::{Halt, Plan, Reason, Session, User, Watchpoint};
 
 fn hex(bytes: &[u8]) -> String {

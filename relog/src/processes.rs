@@ -1,26 +1,46 @@
 //! Finds out which processes a recording has.
 
-use std::{fmt::Display, path::Path};
+use std::{collections::HashMap, fmt::Display, path::Path};
 
 use relog_cpu::Unobserved;
-use relog_introspect::ProcessTable;
+use relog_introspect::{Change, ProcessId, ProcessTable};
 use relog_recording::Reader;
-use relog_replay::{Replay, Stop};
+use relog_replay::{Position, Replay, Stop};
 
 use crate::{
     error::{About, Error, Result},
     progress::Progress,
 };
 
-/// Replays the whole recording, and returns every process that it had.
-pub fn scan(file: &Path, recording: &Reader) -> Result<ProcessTable> {
+/// Every process that a recording had.
+pub struct Scan {
+    pub table: ProcessTable,
+    /// Where each first appears in the recording.
+    pub starts: HashMap<ProcessId, Position>,
+    /// Where each ends, if it does.
+    pub ends: HashMap<ProcessId, Position>,
+}
+
+/// Replays the whole recording.
+pub fn scan(file: &Path, recording: &Reader) -> Result<Scan> {
     let mut replay = Replay::open(recording, 0).about(file)?;
     replay.require_processes().about(file)?;
     let progress = Progress::over("finding processes", recording);
-    while !matches!(replay.run(u64::MAX, &mut Unobserved).about(file)?, Stop::End) {
-        progress.set(replay.time());
+    let existing = replay.processes().processes().iter();
+    let mut starts: HashMap<_, _> = existing.map(|one| (one.id, replay.position())).collect();
+    let mut ends = HashMap::new();
+    loop {
+        match replay.run(u64::MAX, &mut Unobserved).about(file)? {
+            Stop::End => return Ok(Scan { table: replay.processes().clone(), starts, ends }),
+            Stop::Process(event) => {
+                starts.entry(event.process).or_insert(replay.position());
+                if let Change::Exited(_) = event.change {
+                    ends.entry(event.process).or_insert(replay.position());
+                }
+            }
+            _ => progress.set(replay.time()),
+        }
     }
-    Ok(replay.processes().clone())
 }
 
 /// Says that `--process` was wrong, and where to look.

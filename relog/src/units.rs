@@ -5,6 +5,8 @@ use std::{
     ops::Range,
 };
 
+use relog_replay::{BadPosition, Moment};
+
 const SECOND: u64 = 1_000_000_000;
 
 /// A TIME, in nanoseconds.
@@ -26,12 +28,28 @@ pub fn duration(text: &str) -> Result<u64, String> {
     Some(time(text)?).filter(|&time| time > 0).ok_or_else(|| "it must be longer than 0".into())
 }
 
-/// A RANGE, in nanoseconds. An end that is left out is 0 or `u64::MAX`.
-pub fn range(text: &str) -> Result<Range<u64>, String> {
-    let (start, end) = text.split_once("..").ok_or("a range looks like 1..2.5, 90s.. or ..1m")?;
-    let side = |text: &str, open| if text.is_empty() { Ok(open) } else { time(text) };
-    let range = side(start, 0)?..side(end, u64::MAX)?;
-    if range.is_empty() { Err("a range must end after it starts".into()) } else { Ok(range) }
+/// A TIME that names an instant, and so may be a position.
+pub fn moment(text: &str) -> Result<Moment, String> {
+    if text.starts_with('@') {
+        text.parse().map(Moment::Position).map_err(|error: BadPosition| error.to_string())
+    } else {
+        time(text).map(Moment::Time).map_err(|hint| hint + ", or is a position such as @81234")
+    }
+}
+
+/// A RANGE. An end that is left out is [`Moment::START`] or [`Moment::END`].
+pub fn range(text: &str) -> Result<Range<Moment>, String> {
+    let hint = "a range looks like 1..2.5, 90s.., ..1m or @81234..@90000";
+    let (start, end) = text.split_once("..").ok_or(hint)?;
+    let side = |text: &str, open| if text.is_empty() { Ok(open) } else { moment(text) };
+    let range = side(start, Moment::START)?..side(end, Moment::END)?;
+    let is_empty = match (range.start, range.end) {
+        (Moment::Time(start), Moment::Time(end)) => start >= end,
+        (Moment::Position(start), Moment::Position(end)) => start >= end,
+        // Only a replay can tell.
+        _ => false,
+    };
+    if is_empty { Err("a range must end after it starts".into()) } else { Ok(range) }
 }
 
 /// A SIZE, in bytes. All units are powers of 1024.
@@ -76,10 +94,14 @@ mod tests {
             assert!(time(bad).is_err(), "{bad}");
         }
         assert!(duration("0s").is_err());
-        assert_eq!(range("250ms..1h"), Ok(SECOND / 4..3600 * SECOND));
-        assert_eq!(range("..2"), Ok(0..2 * SECOND));
-        assert_eq!(range("1.5.."), Ok(3 * SECOND / 2..u64::MAX));
-        assert!(range("2..1").is_err() && range("2").is_err());
+        let times = |range| Ok(relog_replay::time::moments(&range));
+        assert_eq!(range("250ms..1h"), times(SECOND / 4..3600 * SECOND));
+        assert_eq!(range("..2"), times(0..2 * SECOND));
+        assert_eq!(range("1.5.."), times(3 * SECOND / 2..u64::MAX));
+        assert_eq!(range("@7..2"), Ok(moment("@7").unwrap()..Moment::Time(2 * SECOND)));
+        for bad in ["2..1", "2", "@2..@2", "@..@2", "@1.5.."] {
+            assert!(range(bad).is_err(), "{bad}");
+        }
     }
 
     #[test]

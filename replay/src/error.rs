@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::time::{range_text, ranges_text};
-use crate::{Divergence, Position, Seconds};
+use crate::{Divergence, Moment, Position, Seconds};
 
 /// The result of a replay.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -65,7 +65,7 @@ pub enum Error {
     )]
     EmptyRange {
         /// The range that was asked for.
-        range: Range<u64>,
+        range: Range<Moment>,
         /// The recording's intervals.
         kept: Vec<Range<u64>>,
     },

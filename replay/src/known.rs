@@ -20,6 +20,7 @@ pub struct Known {
 }
 
 impl Known {
+    /// All of RAM, as in an original.
     pub fn everything() -> Self {
         Self { everything: true, ..Self::default() }
     }
@@ -47,6 +48,7 @@ impl Known {
         length
     }
 
+    /// Whether the frame is out of date. It keeps its bytes, and none counts as known.
     pub fn is_hidden(&self, frame: Frame) -> bool {
         self.hidden.contains(frame)
     }
@@ -60,6 +62,7 @@ impl Known {
         }
     }
 
+    /// Makes a frame out of date, or up to date again.
     pub fn set_hidden(&mut self, frame: Frame, hidden: bool) {
         self.hidden.set(frame, hidden);
     }

@@ -1,4 +1,24 @@
 //! Replays any recording: an original or an excerpt, of a machine or of processes.
+//!
+//! ```text
+//! original: checkpoints and a log --> original --+                 +--> stages, analyses, verbs
+//!                                                +--> Replay ------+
+//! excerpt: a stream of records -----> excerpt ---+                 +--> Timeline --> the debugger
+//! ```
+//!
+//! A [`Replay`] executes the guest's instructions, and returns a [`Stop`] whenever something else
+//! happens. Between stops an [observer](relog_cpu::Observer) sees the memory accesses that it asks
+//! for. At a stop the client can look at registers, memory and processes, [seek](Replay::seek), or
+//! take a [`Snapshot`] to [rewind](Replay::rewind) to. A [`Timeline`] takes snapshots by itself.
+//!
+//! # Invariants
+//!
+//! - Nothing that a client does changes the guest: not limits, breakpoints, observers or rewinds.
+//! - An instant has the same [`Position`] in every replay of a file, wherever that was opened.
+//! - An observer misses no access because of what an earlier one let the TLB cache.
+//! - A replay that leaves its recording fails with a [`Divergence`]. It never hangs.
+//!
+//! docs/replay.md explains these ideas, and says which files a new verb or analysis needs.
 
 #![forbid(unsafe_code)]
 
@@ -7,21 +27,27 @@ mod divergence;
 mod error;
 pub mod excerpt;
 mod known;
+mod observe;
 mod original;
 mod position;
 pub mod registers;
-pub mod replay;
+mod replay;
+mod state;
 mod stop;
 pub mod thread_table;
 pub mod time;
-pub mod timeline;
+mod timeline;
 
 pub use byte_set::ByteSet;
 pub use divergence::Divergence;
 pub use error::{Error, Result};
 pub use excerpt::{Instant, survey};
 pub use known::Known;
+pub use observe::{Both, InformedObserver};
 pub use position::{BadPosition, Moment, Position, Timestamp};
-pub use replay::{Replay, Saved, verify};
+pub use replay::{
+    Motion, Replay, Snapshot, check_position, opening_time, require_processes, verify,
+};
 pub use stop::{Injected, Output, Stop, Stream};
 pub use time::{Seconds, kept_time};
+pub use timeline::{Follower, Mark, Timeline, Usage};

@@ -48,6 +48,7 @@ impl Delta {
     }
 
     /// The registers that `old` becomes.
+    /// The new registers.
     pub fn apply(&self, old: &Registers) -> Registers {
         let mut all = words(old);
         members(self.changed).zip(&self.words).for_each(|(i, &word)| all[i] = word);
@@ -55,6 +56,7 @@ impl Delta {
     }
 
     /// The registers that were left out.
+    /// The registers whose new values were left out.
     pub fn hidden(&self) -> RegisterSet {
         RegisterSet(self.hidden)
     }

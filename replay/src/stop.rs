@@ -13,7 +13,7 @@ pub enum Stop {
     /// The count has reached the limit. Every other stop at this count has been reported, except
     /// [`Entering`](Self::Entering) and [`Gap`](Self::Gap), so a count names one state.
     Limit,
-    /// The time given to [`Replay::stop_at_time`](crate::Replay::stop_at_time) has come.
+    /// The time or position given to [`Replay::stop_at`](crate::Replay::stop_at) has come.
     Time,
     /// The next instruction has a breakpoint. Running on executes it.
     Breakpoint,

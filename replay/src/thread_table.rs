@@ -15,7 +15,9 @@ const MAX_THREADS: usize = 1 << 16;
 /// The user registers of a thread that is not running.
 #[derive(Clone, Debug)]
 pub struct Parked {
+    /// Their values.
     pub registers: Registers,
+    /// Those that are not known.
     pub hidden: RegisterSet,
 }
 
@@ -30,10 +32,12 @@ pub struct ThreadTable {
 }
 
 impl ThreadTable {
+    /// The processes.
     pub fn table(&self) -> &ProcessTable {
         &self.table
     }
 
+    /// The registers that a thread last left user mode with.
     pub fn parked(&self, thread: Tid) -> Option<&Parked> {
         self.parked.get(&thread)
     }
@@ -43,6 +47,7 @@ impl ThreadTable {
         self.spaces.get(&process).copied()
     }
 
+    /// Takes in an event that happens at guest time `time`.
     pub fn apply(&mut self, time: u64, event: &ProcessEvent) {
         match event.change {
             Change::ThreadExited(thread) => self.depart([thread]),
@@ -60,6 +65,7 @@ impl ThreadTable {
         self.departed.extend(threads.into_iter().take(room));
     }
 
+    /// Remembers the registers of a thread that leaves user mode.
     pub fn park(&mut self, thread: Tid, parked: Parked) {
         if self.parked.len() < MAX_THREADS || self.parked.contains_key(&thread) {
             Arc::make_mut(&mut self.parked).insert(thread, parked);

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::{Error, Result};
+use crate::{Error, Moment, Result};
 
 const SECOND: u64 = 1_000_000_000;
 /// A time this close to a kept interval counts as its edge, since listings round times.
@@ -23,16 +23,22 @@ impl fmt::Display for Seconds {
 }
 
 /// A RANGE as the command line takes it.
-pub fn range_text(range: &Range<u64>) -> String {
+pub fn range_text(range: &Range<Moment>) -> String {
     match range.end {
-        u64::MAX => format!("{}..", Seconds(range.start)),
-        end => format!("{}..{}", Seconds(range.start), Seconds(end)),
+        Moment::END => format!("{}..", range.start),
+        end => format!("{}..{end}", range.start),
     }
+}
+
+/// A range of times, as one of moments.
+pub fn moments(times: &Range<u64>) -> Range<Moment> {
+    Moment::Time(times.start)..Moment::Time(times.end)
 }
 
 /// Several ranges, for a message.
 pub fn ranges_text(ranges: &[Range<u64>]) -> String {
-    let mut texts: Vec<String> = ranges.iter().take(LISTED).map(range_text).collect();
+    let listed = ranges.iter().take(LISTED);
+    let mut texts: Vec<String> = listed.map(|range| range_text(&moments(range))).collect();
     if ranges.len() > LISTED {
         texts.push(format!("and {} more", ranges.len() - LISTED));
     }

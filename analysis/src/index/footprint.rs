@@ -67,14 +67,18 @@ impl Footprint {
             written.entry(frame).or_insert_with(|| cpu.take_written(frame).into());
         }
         (
-            place(&written, self.written, self.written_outside),
-            place(&executed, self.executed, Pages::default()),
+            by_address(&written, self.written, self.written_outside),
+            by_address(&executed, self.executed, Pages::default()),
         )
     }
 }
 
 /// Adds each frame's bytes to every page that the frame was.
-fn place(frames: &FxHashMap<Frame, ByteSet>, placements: Placements, mut pages: Pages) -> Pages {
+fn by_address(
+    frames: &FxHashMap<Frame, ByteSet>,
+    placements: Placements,
+    mut pages: Pages,
+) -> Pages {
     for (space, page, frame) in placements {
         let bytes = pages.entry((space, page)).or_default();
         *bytes = *bytes | frames.get(&frame).copied().unwrap_or_default();

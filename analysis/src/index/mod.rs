@@ -18,7 +18,7 @@ mod unwind;
 use std::path::PathBuf;
 
 pub use build::build_index;
-pub use query::{Action, Answer, Before, Index};
+pub use query::{Action, Answer, Index};
 pub use target::{BadTarget, Target};
 
 /// Why an index cannot be built or asked. The messages read well after a file's name.

@@ -11,8 +11,9 @@ use relog_recording::Reader;
 use relog_replay::{Replay, Stop};
 use rusqlite::Connection;
 
+use super::query::Before;
 use super::unwind::Frame;
-use super::{Action, Before, Result};
+use super::{Action, Result};
 
 /// A write is reported whole up to this length, and otherwise only where it meets the target.
 const WHOLE_WRITE: u64 = 64;
@@ -20,13 +21,13 @@ const WHOLE_WRITE: u64 = 64;
 const STRIDE: u64 = 4096;
 
 /// The addresses that a query is about, in each address space.
-pub struct Places {
+pub struct TargetRanges {
     pub by_space: BTreeMap<SpaceId, Range<u64>>,
     /// Those in every other space.
     pub elsewhere: Range<u64>,
 }
 
-impl Places {
+impl TargetRanges {
     pub fn within(&self, space: SpaceId) -> &Range<u64> {
         self.by_space.get(&space).unwrap_or(&self.elsewhere)
     }
@@ -84,7 +85,7 @@ struct OutsideWrite {
 
 pub struct Player<'a> {
     pub replay: Replay,
-    places: &'a Places,
+    targets: &'a TargetRanges,
     /// The position that the replay's count of zero stands for.
     origin: u64,
     /// Where to stop.
@@ -96,7 +97,7 @@ impl<'a> Player<'a> {
     pub fn open(
         database: &Connection,
         epoch: i64,
-        places: &'a Places,
+        targets: &'a TargetRanges,
         before: Before,
     ) -> Result<Self> {
         let (start, end, slice): (i64, i64, Vec<u8>) = database
@@ -120,7 +121,7 @@ impl<'a> Player<'a> {
             let (position, space, address, value) = row?;
             let (position, address) = (position as u64, address as u64);
             let write = address..address.saturating_add(value.len() as u64);
-            if let Some(range) = reported(write, places.within(SpaceId(space as u64))) {
+            if let Some(range) = reported(write, targets.within(SpaceId(space as u64))) {
                 let value =
                     value[(range.start - address) as usize..(range.end - address) as usize].into();
                 outside.push_back(OutsideWrite { position, range, value });
@@ -128,7 +129,7 @@ impl<'a> Player<'a> {
         }
         let origin = (start as u64).wrapping_sub(replay.count());
         let end = Before { position: before.position.min(end as u64), ..before };
-        Ok(Self { replay, places, origin, end, outside })
+        Ok(Self { replay, targets, origin, end, outside })
     }
 
     fn position(&self) -> u64 {
@@ -144,8 +145,10 @@ impl<'a> Player<'a> {
     }
 
     fn watch(&self, on_hit: Verdict) -> Watch {
-        let target =
-            self.replay.running().map_or(0..0, |running| self.places.within(running.space).clone());
+        let target = self
+            .replay
+            .running()
+            .map_or(0..0, |running| self.targets.within(running.space).clone());
         Watch { target, on_hit, hit: false, last: 0..0 }
     }
 
@@ -175,7 +178,6 @@ impl<'a> Player<'a> {
     pub fn skip_to(&mut self, position: u64) -> Result {
         while self.advance(position, &mut Unobserved)?.is_some() {}
         self.outside.retain(|write| write.position >= position);
-        self.replay.cpu_mut().memory_mut().flush_tlb();
         Ok(())
     }
 
@@ -218,7 +220,7 @@ impl<'a> Player<'a> {
     }
 
     pub fn break_at_targets(&mut self) {
-        let ranges = self.places.by_space.values().chain([&self.places.elsewhere]);
+        let ranges = self.targets.by_space.values().chain([&self.targets.elsewhere]);
         self.replay.set_breakpoints(
             ranges.filter(|range| !range.is_empty()).map(|range| VirtAddr(range.start)),
         );
@@ -229,7 +231,7 @@ impl<'a> Player<'a> {
         while let Some(stop) = self.advance(u64::MAX, &mut Unobserved)? {
             let (Stop::Breakpoint, Some(who)) = (stop, self.replay.running()) else { continue };
             let registers = self.replay.cpu().registers();
-            if registers.rip == self.places.within(who.space).start {
+            if registers.rip == self.targets.within(who.space).start {
                 let action = Action::Call {
                     arguments: [RDI, RSI, RDX, RCX, R8, R9].map(|i| registers.gpr[i]),
                 };

@@ -6,34 +6,38 @@ use std::path::Path;
 
 use relog_cpu::VirtAddr;
 use relog_introspect::{SpaceId, Tid};
+use relog_replay::{Moment, Position};
 use rusqlite::Connection;
 
 use super::footprint::intersects;
-use super::player::{Hit, Places, Player};
+use super::player::{Hit, Player, TargetRanges};
 use super::sources::Sources;
 use super::target::{Base, Target};
 use super::{IndexError, Result, database};
 use relog_introspect::symbols::{Files, Location, Warning};
 
 /// Only what comes before both of these is asked about.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Before {
-    /// A guest time in nanoseconds.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Before {
     pub time: u64,
-    /// A position.
+    /// An index is of an excerpt, so it keeps positions as counts.
     pub position: u64,
 }
 
-impl Before {
-    /// No bound.
-    pub const END: Self = Self { time: u64::MAX, position: u64::MAX };
+impl From<Moment> for Before {
+    fn from(moment: Moment) -> Self {
+        match moment {
+            Moment::Time(time) => Self { time, position: u64::MAX },
+            Moment::Position(position) => Self { time: u64::MAX, position: position.count() },
+        }
+    }
 }
 
 /// A write or a call.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Answer {
-    /// The count just before the write, or at the function's first instruction.
-    pub position: u64,
+    /// Just before the write, or at the function's first instruction.
+    pub position: Position,
     /// The guest time of the last entry to or return from the kernel.
     pub time: u64,
     /// The process.
@@ -88,10 +92,11 @@ impl Index {
     }
 
     /// The last write to any byte of the target.
-    pub fn last_write(&mut self, target: &Target, before: Before) -> Result<Option<Answer>> {
-        let places = self.places(target)?;
-        for epoch in self.epochs("written", &places, before)?.into_iter().rev() {
-            let open = |before| Player::open(&self.database, epoch, &places, before);
+    pub fn last_write(&mut self, target: &Target, before: Moment) -> Result<Option<Answer>> {
+        let before = Before::from(before);
+        let targets = self.targets(target)?;
+        for epoch in self.epochs("written", &targets, before)?.into_iter().rev() {
+            let open = |before| Player::open(&self.database, epoch, &targets, before);
             let Some(window) = open(before)?.approach_last_write()? else { continue };
             let position = before.position.min(window.end);
             let (mut player, mut last) = (open(Before { position, ..before })?, None);
@@ -110,12 +115,13 @@ impl Index {
     pub fn writes(
         &mut self,
         target: &Target,
-        before: Before,
+        before: Moment,
         report: &mut dyn FnMut(Answer),
     ) -> Result {
-        let places = self.places(target)?;
-        for epoch in self.epochs("written", &places, before)? {
-            let mut player = Player::open(&self.database, epoch, &places, before)?;
+        let before = Before::from(before);
+        let targets = self.targets(target)?;
+        for epoch in self.epochs("written", &targets, before)? {
+            let mut player = Player::open(&self.database, epoch, &targets, before)?;
             while let Some(hit) = player.next_write()? {
                 report(answer(&mut self.sources, &player, hit));
             }
@@ -127,15 +133,16 @@ impl Index {
     pub fn calls(
         &mut self,
         target: &Target,
-        before: Before,
+        before: Moment,
         report: &mut dyn FnMut(Answer),
     ) -> Result {
-        let mut places = self.places(target)?;
-        for range in places.by_space.values_mut().chain([&mut places.elsewhere]) {
+        let before = Before::from(before);
+        let mut targets = self.targets(target)?;
+        for range in targets.by_space.values_mut().chain([&mut targets.elsewhere]) {
             range.end = range.end.min(range.start.saturating_add(1));
         }
-        for epoch in self.epochs("executed", &places, before)? {
-            let mut player = Player::open(&self.database, epoch, &places, before)?;
+        for epoch in self.epochs("executed", &targets, before)? {
+            let mut player = Player::open(&self.database, epoch, &targets, before)?;
             player.break_at_targets();
             while let Some(hit) = player.next_call()? {
                 report(answer(&mut self.sources, &player, hit));
@@ -144,25 +151,25 @@ impl Index {
         Ok(())
     }
 
-    fn places(&mut self, target: &Target) -> Result<Places> {
+    fn targets(&mut self, target: &Target) -> Result<TargetRanges> {
         match &target.base {
-            &Base::Address(at) => Ok(Places {
+            &Base::Address(at) => Ok(TargetRanges {
                 by_space: [].into(),
                 elsewhere: target.within(at..at.saturating_add(1)),
             }),
             Base::Symbol(name) => {
                 let mut by_space = self.sources.find(name);
                 by_space.values_mut().for_each(|range| *range = target.within(range.clone()));
-                let places = Places { by_space, elsewhere: 0..0 };
-                Some(places)
-                    .filter(|places| !places.by_space.is_empty())
+                let targets = TargetRanges { by_space, elsewhere: 0..0 };
+                Some(targets)
+                    .filter(|targets| !targets.by_space.is_empty())
                     .ok_or(IndexError::UnknownSymbol(name.clone()))
             }
         }
     }
 
-    /// The epochs in which a table of footprints has any of the places.
-    fn epochs(&self, table: &str, places: &Places, before: Before) -> Result<BTreeSet<i64>> {
+    /// The epochs in which a table of footprints has any of the targets.
+    fn epochs(&self, table: &str, targets: &TargetRanges, before: Before) -> Result<BTreeSet<i64>> {
         let signed = |bound: u64| i64::try_from(bound).unwrap_or(i64::MAX);
         let mut next_space =
             self.database.prepare(&format!("SELECT min(space) FROM {table} WHERE space > ?"))?;
@@ -173,7 +180,7 @@ impl Index {
         let (mut epochs, mut space) = (BTreeSet::new(), i64::MIN);
         while let Some(next) = next_space.query_row([space], |row| row.get(0))? {
             space = next;
-            let Range { start, end } = *places.within(SpaceId(space as u64));
+            let Range { start, end } = *targets.within(SpaceId(space as u64));
             let [first, last, position, time] =
                 [VirtAddr(start).page().0, end, before.position, before.time].map(signed);
             for row in select.query_map([space, first, last, position, time], |row| {
@@ -195,7 +202,7 @@ fn answer(sources: &mut Sources, player: &Player, hit: Hit) -> Answer {
     let (location, via) = sources.blame(who.space, frame, &|address| player.word(who, address));
     let time = player.replay.time();
     Answer {
-        position,
+        position: Position::from_count(position),
         time,
         pid: who.process.pid,
         thread: who.thread,

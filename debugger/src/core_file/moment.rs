@@ -5,44 +5,25 @@ use std::collections::HashMap;
 use relog_cpu::Unobserved;
 use relog_introspect::{Change, Process, ProcessId, ProcessTable, Selector, Signal};
 use relog_recording::Reader;
-use relog_replay::{Replay, Stop};
+use relog_replay::{Moment, Position, Replay, Stop, opening_time};
 
 use super::{Core, CoreError};
 
-/// A stop at which a process leaves user mode. Unlike a count, it is the same wherever a replay
-/// starts.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Departure {
-    time: u64,
-    /// How many of the process's departures came before it at the same time.
-    repeat: u64,
-}
-
-/// The last departure of each process.
-#[derive(Default)]
-struct Departures(HashMap<ProcessId, Departure>);
-
-impl Departures {
-    fn note(&mut self, replay: &Replay, stop: &Stop) {
-        if let (Stop::Entering(_) | Stop::Gap(_) | Stop::End, Some(running)) =
-            (stop, replay.running())
-        {
-            let time = replay.time();
-            let earlier = self.0.get(&running.process).filter(|last| last.time == time);
-            let repeat = earlier.map_or(0, |last| last.repeat + 1);
-            self.0.insert(running.process, Departure { time, repeat });
-        }
-    }
+/// The process that leaves user mode at `stop`, if one does.
+fn departing(replay: &Replay, stop: &Stop) -> Option<ProcessId> {
+    let leaves = matches!(stop, Stop::Entering(_) | Stop::Gap(_) | Stop::End);
+    replay.running().filter(|_| leaves).map(|running| running.process)
 }
 
 impl Core {
-    /// The process as it was at a guest time. It is chosen among those alive then.
+    /// The process as it was at `moment`. It is chosen among those alive then.
     pub fn at(
         recording: &Reader,
         selector: Option<&Selector>,
-        time: u64,
+        moment: Moment,
     ) -> Result<Self, CoreError> {
-        let replay = Replay::at(recording, time)?;
+        let replay = Replay::at(recording, moment)?;
+        let time = replay.time();
         replay.require_processes()?;
         let mut alive = ProcessTable::default();
         replay.processes().catch_up(&alive).iter().for_each(|event| alive.apply(time, event));
@@ -62,10 +43,13 @@ impl Core {
     ) -> Result<Self, CoreError> {
         let mut replay = Replay::open(recording, 0)?;
         replay.require_processes()?;
-        let (mut departures, mut crashes) = (Departures::default(), HashMap::<_, Signal>::new());
+        let mut departures = HashMap::<ProcessId, Position>::new();
+        let mut crashes = HashMap::<ProcessId, Signal>::new();
         loop {
             let stop = replay.run(u64::MAX, &mut Unobserved)?;
-            departures.note(&replay, &stop);
+            if let Some(process) = departing(&replay, &stop) {
+                departures.insert(process, replay.position());
+            }
             match stop {
                 Stop::End => break,
                 Stop::Process(event) => match event.change {
@@ -79,15 +63,14 @@ impl Core {
         }
         let process =
             choose(replay.processes(), selector, |process| crashes.contains_key(&process.id))?.id;
-        let last = *departures.0.get(&process).ok_or(CoreError::NeverRan(process.pid))?;
+        let last = *departures.get(&process).ok_or(CoreError::NeverRan(process.pid))?;
         drop(replay);
 
-        let mut replay = Replay::open(recording, last.time.saturating_sub(1))?;
-        let mut departures = Departures::default();
+        let from = opening_time(recording, Moment::Position(last))?;
+        let mut replay = Replay::open(recording, from)?;
         loop {
             let stop = replay.run(u64::MAX, &mut Unobserved)?;
-            departures.note(&replay, &stop);
-            if departures.0.get(&process) == Some(&last) {
+            if departing(&replay, &stop) == Some(process) && replay.position() == last {
                 return Ok(Self { replay, process, signal: crashes.remove(&process) });
             } else if matches!(stop, Stop::End) {
                 return Err(CoreError::NeverRan(process.pid));

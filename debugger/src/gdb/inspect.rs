@@ -92,7 +92,7 @@ impl Target {
                 self.session.hidden_registers(self.selected)
             },
             system: replay.cpu().system(),
-            position: replay.count(),
+            count: replay.count(),
         })
     }
 

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use gdbstub::target::ext::monitor_cmd::{ConsoleOutput, MonitorCmd};
-use relog_replay::{Seconds, kept_time};
+use relog_replay::{Moment, Position, Seconds, kept_time};
 
 use super::target::Target;
 use crate::{Result, Usage};
@@ -11,7 +11,7 @@ use crate::{Result, Usage};
 const HELP: &str = "\
 monitor when             the time and the position
 monitor goto TIME        go to a time, such as 1.5s or 250ms
-monitor goto @POSITION   go to a position, as `monitor when` and `relog query` print it
+monitor goto @POSITION   go to a position, as `monitor when`, `relog strace` and `relog query` print it
 monitor goto start|end   go to either end
 monitor ps               the processes that exist now; * marks the one that ran last
 monitor checkpoints      how much memory the checkpoints take
@@ -22,7 +22,7 @@ impl MonitorCmd for Target {
         let command = String::from_utf8_lossy(command);
         let answer = match command.split_whitespace().collect::<Vec<_>>()[..] {
             ["when"] => self.when(),
-            ["goto", place] => self.go_to(place)?,
+            ["goto", destination] => self.go_to(destination)?,
             ["ps"] => self.ps(),
             ["checkpoints"] => {
                 let Usage { checkpoints, bytes, budget } = self.session.usage();
@@ -47,31 +47,40 @@ impl MonitorCmd for Target {
 impl Target {
     fn when(&self) -> String {
         let replay = self.session.replay();
-        format!("time {}s, position @{}", Seconds(replay.time()), replay.count())
+        format!("time {}s, position {}", Seconds(replay.time()), replay.position())
     }
 
     /// Moves, and says where to or why not.
-    fn go_to(&mut self, place: &str) -> Result<String> {
+    fn go_to(&mut self, destination: &str) -> Result<String> {
         let summary = self.session.replay().recording().summary();
         let (kept, start) = (&summary.intervals, summary.extent().start);
-        match (place, place.strip_prefix('@').map(str::parse)) {
-            ("start", _) if self.session.began_late() => {
-                self.session.go_to_time(start)?;
-            }
-            ("start", _) => self.session.go_to(0)?,
-            ("end", _) => self.session.go_to(u64::MAX)?,
-            (_, Some(Ok(count))) => self.session.go_to(count)?,
-            (_, Some(Err(_))) => return Ok("a position looks like @123456".into()),
-            (_, None) => {
+        match destination {
+            "start" if self.session.began_late() => self.session.seek(Moment::Time(start))?,
+            "start" => self.session.go_to(0)?,
+            "end" => self.session.go_to(u64::MAX)?,
+            _ if destination.starts_with('@') => match destination.parse() {
+                Ok(position) => self.go_to_position(position)?,
+                Err(refusal) => return Ok(refusal.to_string()),
+            },
+            _ => {
                 let check = |time| kept_time(time, kept).map_err(|error| error.to_string());
-                match (self.parse_time)(place).and_then(check) {
-                    Ok(time) => self.session.go_to_time(time)?,
+                match (self.parse_time)(destination).and_then(check) {
+                    Ok(time) => self.session.seek(Moment::Time(time))?,
                     Err(refusal) => return Ok(refusal),
                 }
             }
         }
         self.leave_position();
         Ok(self.when())
+    }
+
+    /// A number that is no position of an original counts instructions from where its replay began.
+    fn go_to_position(&mut self, position: Position) -> Result<()> {
+        if self.session.is_original() && !position.suits_original() {
+            self.session.go_to(position.count())
+        } else {
+            self.session.seek(Moment::Position(position))
+        }
     }
 
     fn ps(&self) -> String {

@@ -4,12 +4,11 @@ use std::ops::Range;
 
 use relog_cpu::VirtAddr;
 use relog_introspect::{Change, ProcessEvent, Tid};
-use relog_replay::Stop;
+use relog_replay::{Mark, Stop};
 
 use super::scan::{Hit, Scan};
 use super::{Halt, Reason, Session, User, is_long};
 use crate::Result;
-use relog_replay::timeline::Position;
 
 /// How far to run forwards.
 #[derive(Clone, Debug, Default)]
@@ -38,7 +37,7 @@ impl Step {
         if session.running() != Some(self.thread) {
             return false;
         }
-        let (visits, count) = (session.timeline.visits(), session.replay().count());
+        let (visits, count) = (session.visits(), session.replay().count());
         let rip = session.rip(self.thread);
         let retired = match stop {
             Stop::Limit => count > self.count.max(visits.returned),
@@ -59,7 +58,7 @@ impl Step {
     /// The limit for the next run.
     fn limit(&self, session: &Session) -> u64 {
         if session.running() == Some(self.thread) {
-            self.count.max(session.timeline.visits().returned) + 1
+            self.count.max(session.visits().returned) + 1
         } else {
             u64::MAX
         }
@@ -69,14 +68,14 @@ impl Step {
 impl Session {
     /// Runs forwards until `plan` is done or something else comes first.
     pub fn forward(&mut self, plan: &Plan, user: &mut dyn User) -> Result<Halt> {
-        let start = self.timeline.position();
+        let start = self.timeline.mark();
         let stepping = plan.step.as_ref().map(|(thread, _)| *thread);
         let mut step = plan.step.clone().map(|(thread, range)| Step::new(self, thread, range));
         let mut scan = Scan::new(self, self.replay().cpu().system().page_tables());
         let counts = |hit: &Hit| {
             let wanted =
                 plan.only.as_ref().zip(hit.thread).is_none_or(|(only, it)| only.contains(&it));
-            let left = hit.before.count == start.count && start >= Position::before(start.count);
+            let left = hit.before.count == start.count && start >= Mark::before(start.count);
             match hit.reason {
                 Reason::Breakpoint => wanted && !left && hit.thread != stepping,
                 // This is the gap's far side; a run forwards stops on the near one.

@@ -6,6 +6,7 @@
 mod backward;
 mod forward;
 mod scan;
+mod visits;
 mod watch;
 
 use std::collections::BTreeSet;
@@ -17,11 +18,11 @@ use relog_introspect::{
     Change, ExitStatus, Process, ProcessEvent, ProcessId, ProcessTable, Selector, Tid,
 };
 use relog_recording::{Level, Origin, Reader};
-use relog_replay::{Output, Replay, Stop};
+use relog_replay::{Mark, Moment, Output, Replay, Stop, Timeline, Timestamp, opening_time};
 
 use crate::{Error, Result, Usage};
 pub use forward::Plan;
-use relog_replay::timeline::{Position, Timeline};
+use visits::Visits;
 pub use watch::Watchpoint;
 
 /// The one thread of a machine.
@@ -95,12 +96,12 @@ pub struct Session {
     pub breakpoints: BTreeSet<VirtAddr>,
     /// The memory to stop at.
     pub watchpoints: Vec<Watchpoint>,
-    timeline: Timeline,
+    timeline: Timeline<Visits>,
     /// The process that is debugged, unless it is a machine.
     focus: Option<ProcessId>,
-    /// The earliest position that can be shown, and its time.
-    begin: Position,
-    begin_time: u64,
+    /// The earliest stop that can be shown, and when it is.
+    begin: Mark,
+    began: Timestamp,
 }
 
 impl Session {
@@ -109,7 +110,7 @@ impl Session {
     /// A process slice starts at the launch of `process`, by default the first that crashes or
     /// else the first that runs.
     pub fn open(recording: &Reader, process: Option<&Selector>, budget: usize) -> Result<Self> {
-        let mut timeline = Timeline::open(recording, 0, budget)?;
+        let mut timeline = Timeline::new(Replay::open(recording, 0)?, Visits::default(), budget);
         if timeline.replay().level() == Level::Machine {
             return if process.is_none() {
                 Self::new(timeline, None)
@@ -135,11 +136,11 @@ impl Session {
         Ok(session)
     }
 
-    fn new(mut timeline: Timeline, focus: Option<ProcessId>) -> Result<Self> {
-        timeline.seek(timeline.replay().count())?;
-        let (begin, begin_time) = (timeline.position(), timeline.replay().time());
+    fn new(mut timeline: Timeline<Visits>, focus: Option<ProcessId>) -> Result<Self> {
+        timeline.seek_count(timeline.replay().count())?;
+        let (begin, began) = (timeline.mark(), timeline.replay().now());
         let (breakpoints, watchpoints) = Default::default();
-        Ok(Self { breakpoints, watchpoints, timeline, focus, begin, begin_time })
+        Ok(Self { breakpoints, watchpoints, timeline, focus, begin, began })
     }
 
     /// A new process runs its parent's program for a moment, which is seldom the one of interest.
@@ -158,7 +159,7 @@ impl Session {
                 _ => {}
             }
         }
-        Ok(self.timeline.seek(start)?)
+        Ok(self.timeline.seek_count(start)?)
     }
 
     /// The present state.
@@ -191,7 +192,7 @@ impl Session {
     pub fn registers(&self, thread: Tid) -> Option<Registers> {
         let mut registers = self.recorded_registers(thread)?.clone();
         // As under ptrace, a thread that is inside a system call is past the instruction.
-        let departure = self.timeline.visits().departures.get(&thread);
+        let departure = self.visits().departures.get(&thread);
         if self.running() != Some(thread) && departure.is_some_and(|it| it.is_syscall) {
             registers.rip = registers.rip.wrapping_add(SYSCALL_LENGTH);
         }
@@ -213,36 +214,54 @@ impl Session {
 
     /// Goes to the state with this count, or as near as there is one to show.
     pub fn go_to(&mut self, count: u64) -> Result<()> {
-        self.timeline.seek(count)?;
+        self.timeline.seek_count(count)?;
         self.stay_in_process()
     }
 
-    /// Goes to the first state at or after a guest time.
-    pub(crate) fn go_to_time(&mut self, time: u64) -> Result<()> {
+    /// Goes to the first state at or after `moment`, or as near as there is one to show.
+    pub fn seek(&mut self, moment: Moment) -> Result<()> {
+        if self.is_original() {
+            self.reopen_if_better(moment)?;
+        }
+        match moment {
+            // A count is quicker to go to, and leaves checkpoints on the way.
+            Moment::Position(at) if !self.is_original() => self.timeline.seek_count(at.count())?,
+            _ => self.timeline.seek(moment)?,
+        }
+        self.stay_in_process()
+    }
+
+    /// Starts afresh from a checkpoint in the file, if `moment` is out of reach or far ahead.
+    fn reopen_if_better(&mut self, moment: Moment) -> Result<()> {
         let recording = self.replay().recording().clone();
-        let stored = recording.state_before(time).map_or(0, |state| state.time);
-        let skipped = stored.saturating_sub(self.replay().time());
-        if self.is_original() && (time < self.begin_time || skipped > WORTH_SKIPPING) {
-            let timeline = Timeline::open(&recording, time, self.usage().budget)?;
-            Self { timeline: self.timeline, begin: self.begin, begin_time: self.begin_time, .. } =
+        let from = opening_time(&recording, moment)?;
+        let stored = recording.state_before(from).map_or(0, |state| state.time);
+        let out_of_reach = stored < self.began.time && self.began.has_reached(moment);
+        if out_of_reach || stored.saturating_sub(self.replay().time()) > WORTH_SKIPPING {
+            let replay = Replay::open(&recording, from)?;
+            let timeline = Timeline::new(replay, Visits::default(), self.usage().budget);
+            Self { timeline: self.timeline, begin: self.begin, began: self.began, .. } =
                 Self::new(timeline, None)?;
         }
-        self.timeline.seek_time(time)?;
-        self.stay_in_process()
+        Ok(())
     }
 
     /// Whether a jump has started the replay afresh from one of the recording's later checkpoints.
     pub(crate) fn began_late(&self) -> bool {
         let second = self.replay().recording().states().get(1);
-        self.is_original() && second.is_some_and(|state| state.time <= self.begin_time)
+        self.is_original() && second.is_some_and(|state| state.time <= self.began.time)
     }
 
     /// Whether the instructions that come next are missing from the process slice.
     pub(crate) fn is_at_gap(&self) -> bool {
-        self.timeline.visits().gap.is_some()
+        self.visits().gap.is_some()
     }
 
-    fn is_original(&self) -> bool {
+    fn visits(&self) -> &Visits {
+        self.timeline.follower()
+    }
+
+    pub(crate) fn is_original(&self) -> bool {
         self.replay().recording().header().origin == Origin::Original
     }
 
@@ -259,7 +278,7 @@ impl Session {
         let ended = self.process().is_some_and(|process| process.threads.is_empty());
         match self.last_seen().filter(|_| ended) {
             Some((last, _)) => Ok(self.timeline.go_to(last)?),
-            None => Ok(self.timeline.go_to(self.timeline.position().max(self.begin))?),
+            None => Ok(self.timeline.go_to(self.timeline.mark().max(self.begin))?),
         }
     }
 
@@ -280,8 +299,8 @@ impl Session {
         self.replay().running().filter(|it| it.process == focus).map(|it| it.thread)
     }
 
-    fn last_seen(&self) -> Option<(Position, Tid)> {
-        self.timeline.visits().last_seen.get(&self.focus?).copied()
+    fn last_seen(&self) -> Option<(Mark, Tid)> {
+        self.visits().last_seen.get(&self.focus?).copied()
     }
 
     /// Shows `reason` in `thread`, or else in the thread that ran last.

@@ -4,12 +4,11 @@ use std::ops::Range;
 
 use relog_cpu::PhysAddr;
 use relog_introspect::{Change, Mapping, ProcessEvent, Tid};
-use relog_replay::Stop;
+use relog_replay::{Mark, Stop};
 
-use super::watch::Watcher;
+use super::watch::WatchpointObserver;
 use super::{Reason, Session, is_long};
 use crate::Result;
-use relog_replay::timeline::Position;
 
 /// Something to stop for, which has just happened.
 pub(super) struct Hit {
@@ -17,12 +16,12 @@ pub(super) struct Hit {
     /// The thread that did it, if it is one of the debugged process.
     pub thread: Option<Tid>,
     /// Where a run backwards stops for it.
-    pub before: Position,
+    pub before: Mark,
 }
 
 /// One run forwards.
 pub(super) struct Scan {
-    watcher: Watcher,
+    watcher: WatchpointObserver,
     /// Where the debugged process has programs and libraries.
     code: Vec<Range<u64>>,
     /// Whether `code` has changed since the process last ran.
@@ -38,14 +37,12 @@ fn is_code(mapping: &Mapping) -> bool {
 impl Scan {
     /// Starts at the session's position. `space` is the address space of its watchpoints.
     pub fn new(session: &mut Session, space: PhysAddr) -> Self {
-        let watcher = Watcher::new(&session.watchpoints, session.focus.is_none().then_some(space));
-        let gap = session.timeline.visits().gap.clone().filter(is_long);
+        let watcher =
+            WatchpointObserver::new(&session.watchpoints, session.focus.is_none().then_some(space));
+        let gap = session.visits().gap.clone().filter(is_long);
         let mut scan = Self { watcher, code: Self::code(session), loaded: false, gap };
         session.timeline.set_breakpoints(session.breakpoints.iter().copied());
-        if !scan.watcher.is_empty() {
-            scan.locate(session);
-            session.timeline.flush_tlb();
-        }
+        scan.locate(session);
         scan
     }
 
@@ -54,17 +51,15 @@ impl Scan {
         mappings.filter(|mapping| is_code(mapping)).map(|mapping| mapping.range.clone()).collect()
     }
 
-    fn locate(&mut self, session: &mut Session) {
-        if let Some(tables) = session.page_tables()
-            && self.watcher.locate(session.replay().cpu().ram(), tables)
-        {
-            session.timeline.flush_tlb();
+    fn locate(&mut self, session: &Session) {
+        if let Some(tables) = session.page_tables() {
+            self.watcher.locate(session.replay().cpu().ram(), tables);
         }
     }
 
     /// Replays to the next stop, which is at `limit` at the latest.
     pub fn next(&mut self, session: &mut Session, limit: u64) -> Result<(Stop, Option<Hit>)> {
-        let from = session.timeline.position();
+        let from = session.timeline.mark();
         let limit = if self.watcher.passing { limit.min(from.count + 1) } else { limit };
         let stop = session.timeline.advance(limit, &mut self.watcher)?;
         let watched =
@@ -74,8 +69,8 @@ impl Scan {
     }
 
     /// A watchpoint that was hit on the way from `from`.
-    fn watched(&mut self, session: &mut Session, stop: &Stop, from: Position) -> Option<Hit> {
-        let now = session.timeline.position();
+    fn watched(&mut self, session: &Session, stop: &Stop, from: Mark) -> Option<Hit> {
+        let now = session.timeline.mark();
         let moved = now.count > from.count;
         let touched = self.watcher.touched.take().filter(|_| self.watcher.passing && moved);
         // The observer cannot stop the delivery of a trap, so that runs by itself too.
@@ -84,11 +79,11 @@ impl Scan {
         if !matches!(stop, Stop::Limit | Stop::Stopped | Stop::Entering(_)) {
             self.locate(session);
         }
-        let last_instruction = Position::before(now.count.saturating_sub(1));
+        let last_instruction = Mark::before(now.count.saturating_sub(1));
         let (watchpoint, before) = match touched {
             Some(watchpoint) => (watchpoint, last_instruction),
             None => {
-                let after_gap = session.timeline.visits().after_gap;
+                let after_gap = session.visits().after_gap;
                 let watchpoint = self.watcher.written(session.replay().injected(), after_gap)?;
                 (watchpoint, session.last_seen().map_or(last_instruction, |(at, _)| at))
             }
@@ -98,7 +93,7 @@ impl Scan {
 
     /// Anything else that `stop` means.
     fn other(&mut self, session: &Session, stop: &Stop) -> Option<Hit> {
-        let now = session.timeline.position();
+        let now = session.timeline.mark();
         let here = |reason, thread| Some(Hit { reason, thread, before: now });
         match stop {
             Stop::Breakpoint => here(Reason::Breakpoint, Some(session.running()?)),
@@ -108,7 +103,10 @@ impl Scan {
             }
             Stop::Stitched if session.focus.is_none() => here(Reason::Gap(self.gap.take()?), None),
             Stop::Returned => {
-                let loaded = session.running().is_some() && std::mem::take(&mut self.loaded);
+                let loaded = self.loaded && session.running().is_some();
+                if loaded {
+                    self.loaded = false;
+                }
                 if let Some(gap) = self.gap.take() {
                     return here(Reason::Gap(gap), None);
                 }

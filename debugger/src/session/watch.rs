@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use relog_cpu::{Access, AccessKind, Accessor, Observer, PhysAddr, Ram, Verdict, VirtAddr};
+use relog_cpu::{
+    Access, AccessKind, Accessor, Interest, Observer, PhysAddr, Ram, Verdict, VirtAddr,
+};
 use relog_introspect::abi::ISOLATION_BIT;
 use relog_replay::Injected;
 
@@ -36,18 +38,20 @@ impl Piece {
 }
 
 /// Stops instructions that are about to touch watched memory.
-pub(super) struct Watcher {
+pub(super) struct WatchpointObserver {
     pieces: Vec<Piece>,
     /// A process slice is watched by physical address, because its mappings change only at stops.
     /// A machine's can change at any time, so it is watched by virtual address, in this space.
     space: Option<PhysAddr>,
+    /// Renewed when a piece moves to another frame.
+    interest: Interest,
     /// Lets such instructions run.
     pub passing: bool,
     /// The watchpoint that was touched last.
     pub touched: Option<Watchpoint>,
 }
 
-impl Watcher {
+impl WatchpointObserver {
     pub fn new(watchpoints: &[Watchpoint], space: Option<PhysAddr>) -> Self {
         let pieces = watchpoints.iter().flat_map(|&watchpoint| {
             watchpoint.address.pieces(watchpoint.length).map(move |(at, range)| {
@@ -55,23 +59,26 @@ impl Watcher {
                 Piece { watchpoint, page: at.page(), frame: None, offsets }
             })
         });
-        Self { pieces: pieces.collect(), space, passing: false, touched: None }
+        let interest = if watchpoints.is_empty() { Interest::NOTHING } else { Interest::fresh() };
+        Self { pieces: pieces.collect(), space, interest, passing: false, touched: None }
     }
 
     pub fn is_empty(&self) -> bool {
         self.pieces.is_empty()
     }
 
-    /// Looks up where the watched pages lie, and returns whether any has moved.
-    pub fn locate(&mut self, ram: &Ram, page_tables: PhysAddr) -> bool {
-        let (machine, mut moved) = (self.space.is_some(), false);
+    /// Looks up where the watched pages lie.
+    pub fn locate(&mut self, ram: &Ram, page_tables: PhysAddr) {
+        let machine = self.space.is_some();
         for piece in self.pieces.iter_mut().filter(|piece| !machine || piece.page.is_high()) {
             let frame = ram.translate(page_tables, piece.page).map(|it| it.phys);
             // With page-table isolation, user mode's tables lack the kernel.
             let frame = frame.or(piece.frame.filter(|_| machine));
-            moved |= std::mem::replace(&mut piece.frame, frame) != frame;
+            if piece.frame != frame {
+                piece.frame = frame;
+                self.interest = Interest::fresh();
+            }
         }
-        moved
     }
 
     /// A watchpoint that was written from outside. `after_gap`, bytes that merely come to light
@@ -89,7 +96,11 @@ impl Watcher {
     }
 }
 
-impl Observer for Watcher {
+impl Observer for WatchpointObserver {
+    fn interest(&self) -> Interest {
+        self.interest
+    }
+
     fn access(&mut self, _: &Ram, access: &Access) -> Verdict {
         if access.kind == AccessKind::Fetch
             || !matches!(access.accessor, Accessor::User | Accessor::Kernel)

@@ -60,7 +60,6 @@ impl fmt::Display for Call {
 #[derive(Clone, Debug)]
 pub(super) struct Pending {
     pub call: Call,
-    pub since: u64,
     /// How many signal handlers have been stacked on the call's return.
     pub handlers: u8,
     number: Option<Sysno>,
@@ -72,7 +71,7 @@ pub(super) struct Pending {
 
 impl Pending {
     /// Decodes the call that the instruction at `registers.rip` makes.
-    pub fn new(now: u64, registers: &Registers, decoder: &Decoder) -> Self {
+    pub fn new(registers: &Registers, decoder: &Decoder) -> Self {
         let (number, raw) = (abi::system_call(registers), registers.gpr[gpr::RAX] as u32);
         let name =
             number.map_or_else(|| format!("syscall_{raw}").into(), |number| number.name().into());
@@ -89,7 +88,7 @@ impl Pending {
         let arguments =
             pairs.map(|(&kind, pair)| decoder.argument(kind, pair[0], pair[1], None)).collect();
         let call = Call { name, arguments, outcome: Outcome::Unfinished };
-        Self { call, since: now, handlers: 0, number, kinds, words, rip: registers.rip }
+        Self { call, handlers: 0, number, kinds, words, rip: registers.rip }
     }
 
     /// Completes the call, now that its thread is back in user mode.

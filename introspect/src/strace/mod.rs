@@ -27,9 +27,9 @@ pub type ReadMemory<'a> = &'a dyn Fn(VirtAddr, &mut [u8]) -> usize;
 
 /// One line of a trace.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Line {
-    /// When it began, in guest nanoseconds.
-    pub time: u64,
+pub struct Line<T> {
+    /// When it began.
+    pub began: T,
     /// The process.
     pub process: ProcessId,
     /// The thread; for an exit, the pid.
@@ -64,32 +64,28 @@ impl fmt::Display for What {
 }
 
 /// Pairs each system call with its return. A call's line comes out when the call ends.
+///
+/// `T` is however the caller says when something happens.
 #[derive(Debug)]
-pub struct Tracer {
+pub struct Tracer<T> {
     buffer_limit: usize,
-    pending: BTreeMap<(ProcessId, Tid), Pending>,
+    pending: BTreeMap<(ProcessId, Tid), (T, Pending)>,
     /// Signals whose lines wait for that of the call which they interrupted.
-    signals: Vec<Line>,
-    lines: Vec<Line>,
+    signals: Vec<Line<T>>,
+    lines: Vec<Line<T>>,
 }
 
-impl Tracer {
+impl<T> Tracer<T> {
     /// A tracer that shows up to `buffer_limit` bytes of each buffer.
     pub fn new(buffer_limit: usize) -> Self {
         Self { buffer_limit, pending: BTreeMap::new(), signals: Vec::new(), lines: Vec::new() }
     }
 
     /// Reports that a thread is about to make a system call.
-    pub fn enter(
-        &mut self,
-        now: u64,
-        who: RunningThread,
-        registers: &Registers,
-        memory: ReadMemory,
-    ) {
+    pub fn enter(&mut self, now: T, who: RunningThread, registers: &Registers, memory: ReadMemory) {
         let decoder = Decoder { memory, buffer_limit: self.buffer_limit };
         self.end(who.process, who.thread, |pending| pending.call);
-        self.pending.insert((who.process, who.thread), Pending::new(now, registers, &decoder));
+        self.pending.insert((who.process, who.thread), (now, Pending::new(registers, &decoder)));
     }
 
     /// Reports a return to user mode, after the events that came with it.
@@ -99,7 +95,7 @@ impl Tracer {
     }
 
     /// Reports a process event.
-    pub fn event(&mut self, now: u64, event: &ProcessEvent) {
+    pub fn event(&mut self, now: T, event: &ProcessEvent) {
         let process = event.process;
         match event.change {
             Change::Exec { caller, .. } => {
@@ -109,9 +105,9 @@ impl Tracer {
             Change::ThreadExited(thread) => self.end(process, thread, |pending| pending.call),
             Change::Signal(signal) => {
                 let line =
-                    Line { time: now, process, thread: signal.thread, what: What::Signal(signal) };
+                    Line { began: now, process, thread: signal.thread, what: What::Signal(signal) };
                 match self.pending.get_mut(&(process, signal.thread)) {
-                    Some(pending) if pending.handlers < u8::MAX => {
+                    Some((_, pending)) if pending.handlers < u8::MAX => {
                         pending.handlers += 1;
                         self.signals.push(line);
                     }
@@ -120,7 +116,7 @@ impl Tracer {
             }
             Change::Exited(Some(status)) => {
                 self.lines.push(Line {
-                    time: now,
+                    began: now,
                     process,
                     thread: Tid(process.pid),
                     what: What::Exit(status),
@@ -138,19 +134,14 @@ impl Tracer {
     }
 
     /// Takes the lines that are complete.
-    pub fn lines(&mut self) -> impl Iterator<Item = Line> {
+    pub fn lines(&mut self) -> impl Iterator<Item = Line<T>> {
         self.lines.drain(..)
     }
 
     fn end(&mut self, process: ProcessId, thread: Tid, finish: impl FnOnce(Pending) -> Call) {
-        if let Some(pending) = self.pending.remove(&(process, thread)) {
-            self.lines.push(Line {
-                time: pending.since,
-                process,
-                thread,
-                what: What::Call(finish(pending)),
-            });
-            let own = |line: &mut Line| (line.process, line.thread) == (process, thread);
+        if let Some((began, pending)) = self.pending.remove(&(process, thread)) {
+            self.lines.push(Line { began, process, thread, what: What::Call(finish(pending)) });
+            let own = |line: &mut Line<T>| (line.process, line.thread) == (process, thread);
             self.lines.extend(self.signals.extract_if(.., own));
         }
     }

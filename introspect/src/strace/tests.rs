@@ -28,7 +28,7 @@ fn registers(rip: u64, rax: u64, arguments: &[u64]) -> Registers {
     registers
 }
 
-fn text(tracer: &mut Tracer) -> String {
+fn text(tracer: &mut Tracer<u64>) -> String {
     tracer.lines().map(|line| line.what.to_string()).collect::<Vec<_>>().join("\n")
 }
 

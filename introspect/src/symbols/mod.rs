@@ -9,9 +9,7 @@ mod source;
 mod tls;
 
 pub use files::{Files, Warning};
-pub use source::Location;
-
 pub use kernel::kernel_elf;
 pub use module::Module;
-pub use source::Symbols;
+pub use source::{Location, Symbols};
 pub use tls::tls_block;

@@ -4,6 +4,7 @@ use std::{io::BufWriter, path::PathBuf};
 
 use relog_debugger::{Core, CoreError, Files};
 use relog_introspect::Selector;
+use relog_replay::Moment;
 
 use crate::{
     error::{About, Error, Result},
@@ -28,9 +29,9 @@ pub struct Args {
     /// A pid or a name [default: the only process, or the only one that crashed]
     #[arg(long, value_name = "P")]
     process: Option<Selector>,
-    /// When, counted from the start of the original recording [default: the process's end]
-    #[arg(long, value_name = "TIME", value_parser = units::time)]
-    at: Option<u64>,
+    /// A time since the start of the original recording, or a position such as @81234 [default: the process's end]
+    #[arg(long, value_name = "TIME", value_parser = units::moment)]
+    at: Option<Moment>,
     /// A folder with the guest's programs and libraries, if this host has other builds
     #[arg(long, value_name = "DIR")]
     sysroot: Option<PathBuf>,
@@ -43,12 +44,16 @@ pub fn run(args: Args) -> Result {
     let draft = args.output.create(&[file])?;
     let progress = Progress::over("replaying", &recording);
     let core = match args.at {
-        Some(time) => Core::at(&recording, args.process.as_ref(), time),
+        Some(moment) => Core::at(&recording, args.process.as_ref(), moment),
         None => Core::at_end(&recording, args.process.as_ref(), &mut |time| progress.set(time)),
     };
     let core = match core {
         Err(CoreError::Select(error)) => {
-            let when = args.at.map(|time| format!(" at {} s", seconds(time))).unwrap_or_default();
+            let when = match args.at {
+                Some(Moment::Time(time)) => format!(" at {} s", seconds(time)),
+                Some(Moment::Position(position)) => format!(" at {position}"),
+                None => String::new(),
+            };
             return Err(processes::select_error(file, format_args!("{error}{when}")));
         }
         Err(error @ CoreError::Unchosen(_)) => {

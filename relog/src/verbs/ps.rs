@@ -2,12 +2,13 @@
 
 use std::{collections::HashMap, path::PathBuf};
 
-use relog_introspect::{ExitStatus, Process, ProcessId, ProcessTable, Text, signal_name};
+use relog_introspect::{ExitStatus, Process, ProcessId, Text, signal_name};
 use serde_json::{Value, json};
 
 use crate::{
     error::Result,
-    input, processes,
+    input,
+    processes::{self, Scan},
     text::{print_json, seconds},
 };
 
@@ -22,23 +23,31 @@ const MAX_COMMAND: usize = 200;
 pub struct Args {
     /// The recording
     file: PathBuf,
+    /// Start each row with the positions of the start and the end
+    #[arg(long)]
+    positions: bool,
     /// Print an array of objects
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(args: Args) -> Result {
-    let table = processes::scan(&args.file, &input::open(&args.file)?)?;
-    let mut processes: Vec<&Process> = table.processes().iter().collect();
+    let scan = processes::scan(&args.file, &input::open(&args.file)?)?;
+    let mut processes: Vec<&Process> = scan.table.processes().iter().collect();
     processes.sort_by_key(|process| (process.id.birth, process.id.pid));
     if args.json {
-        return print_json(&processes.into_iter().map(to_json).collect());
+        return print_json(&processes.into_iter().map(|process| to_json(&scan, process)).collect());
     }
-    print_table(&table, &tree(&processes));
+    let tree = tree(&processes);
+    let mut lines = table_lines(&scan, &tree);
+    if args.positions {
+        prefix_positions(&mut lines, &scan, &tree);
+    }
+    lines.iter().for_each(|line| println!("{line}"));
     Ok(())
 }
 
-fn to_json(process: &Process) -> Value {
+fn to_json(scan: &Scan, process: &Process) -> Value {
     let signal = match process.status {
         Some(ExitStatus::Killed(signal)) => Some(signal_name(signal.into())),
         _ => None,
@@ -51,6 +60,8 @@ fn to_json(process: &Process) -> Value {
         "path": process.program.path.lossy(),
         "start": seconds(process.start),
         "end": process.end.map(seconds),
+        "position": scan.starts.get(&process.id).map(ToString::to_string),
+        "end_position": scan.ends.get(&process.id).map(ToString::to_string),
         "cpu": seconds(process.cpu_time),
         "status": process.status.map(ExitStatus::shell_code),
         "signal": signal,
@@ -82,7 +93,8 @@ fn tree<'a>(oldest_first: &[&'a Process]) -> Vec<(String, &'a Process)> {
     rows
 }
 
-fn print_table(table: &ProcessTable, tree: &[(String, &Process)]) {
+/// The heading, and a line for each process.
+fn table_lines(Scan { table, .. }: &Scan, tree: &[(String, &Process)]) -> Vec<String> {
     let time = |time: u64| format!("{:.3}", seconds(time));
     let unknown = || "-".to_owned();
     let mut uses: HashMap<u32, usize> = HashMap::new();
@@ -105,10 +117,22 @@ fn print_table(table: &ProcessTable, tree: &[(String, &Process)]) {
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let [a, b, c, d, e, f] = std::array::from_fn(width);
-    for [pid, start, end, cpu, status, name, command] in &rows {
-        println!(
-            "{pid:>a$}  {start:>b$}  {end:>c$}  {cpu:>d$}  {status:>e$}  {name:<f$}  {command}"
-        );
+    let line = |[pid, start, end, cpu, status, name, command]: &[String; 7]| {
+        format!("{pid:>a$}  {start:>b$}  {end:>c$}  {cpu:>d$}  {status:>e$}  {name:<f$}  {command}")
+    };
+    rows.iter().map(line).collect()
+}
+
+/// Puts two more columns before the table's lines.
+fn prefix_positions(lines: &mut [String], scan: &Scan, tree: &[(String, &Process)]) {
+    let mut cells = vec![["FROM", "TO"].map(String::from)];
+    cells.extend(tree.iter().map(|(_, process)| {
+        [&scan.starts, &scan.ends]
+            .map(|positions| positions.get(&process.id).map_or("-".into(), ToString::to_string))
+    }));
+    let width = cells.iter().flatten().map(String::len).max().unwrap_or(0);
+    for (line, [from, to]) in lines.iter_mut().zip(cells) {
+        line.insert_str(0, &format!("{from:>width$}  {to:>width$}  "));
     }
 }
 

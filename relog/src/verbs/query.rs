@@ -2,8 +2,9 @@
 
 use std::{fmt::Write, path::PathBuf};
 
-use relog_analysis::{Action, Answer, Before, Index, Target};
+use relog_analysis::{Action, Answer, Index, Target};
 use relog_introspect::symbols::{Files, Location, Warning};
+use relog_replay::Moment;
 use serde_json::{Value, json};
 
 use crate::{
@@ -30,8 +31,8 @@ pub struct Args {
     /// A symbol or a hexadecimal address, with an optional +OFFSET and :LENGTH
     target: Target,
     /// Only what happened before this time, or before a position such as @81234
-    #[arg(long, value_name = "TIME", value_parser = before)]
-    before: Option<Before>,
+    #[arg(long, value_name = "TIME", value_parser = units::moment)]
+    before: Option<Moment>,
     /// A folder with the guest's programs and libraries, if this host has other builds
     #[arg(long, value_name = "DIR")]
     sysroot: Option<PathBuf>,
@@ -48,15 +49,6 @@ enum Question {
     Writes,
     /// All calls of the function
     Calls,
-}
-
-fn before(text: &str) -> std::result::Result<Before, String> {
-    Ok(match text.strip_prefix('@').map(str::parse) {
-        Some(position) => {
-            Before { position: position.or(Err("a position looks like @81234"))?, ..Before::END }
-        }
-        None => Before { time: units::time(text)?, ..Before::END },
-    })
 }
 
 pub fn run(args: Args) -> Result {
@@ -80,7 +72,7 @@ pub fn run(args: Args) -> Result {
 }
 
 fn ask(index: &mut Index, args: &Args, report: &mut dyn FnMut(Answer)) -> Result {
-    let (Args { file, target, .. }, before) = (args, args.before.unwrap_or(Before::END));
+    let (Args { file, target, .. }, before) = (args, args.before.unwrap_or(Moment::END));
     match args.question {
         Question::Writes => index.writes(target, before, report).about(file),
         Question::Calls => index.calls(target, before, report).about(file),
@@ -107,7 +99,7 @@ fn value(bytes: &[u8]) -> String {
 
 fn to_text(answer: &Answer) -> String {
     let Answer { position, thread, pc, location: Location { function, file, line }, .. } = answer;
-    let mut text = format!("@{position}  {:.6}  thread {thread}  ", seconds(answer.time));
+    let mut text = format!("{position}  {:.6}  thread {thread}  ", seconds(answer.time));
     text += &match &answer.action {
         Action::Write { address, value: bytes, outside } => {
             let who = if *outside { "kernel wrote" } else { "wrote" };
@@ -130,7 +122,7 @@ fn to_text(answer: &Answer) -> String {
 fn to_json(answer: &Answer) -> Value {
     let hex = |number: &u64| format!("{number:#x}");
     let mut object = json!({
-        "position": format!("@{}", answer.position),
+        "position": answer.position.to_string(),
         "time": seconds(answer.time),
         "pid": answer.pid,
         "tid": answer.thread.0,

@@ -43,9 +43,9 @@ pub struct Args {
     /// Keep the descendants of those processes too
     #[arg(long, requires = "processes")]
     children: bool,
-    /// Keep this range of time, such as 1.5..2s; may be repeated
+    /// Keep this range of time, such as 1.5..2s or @81234..@90000; may be repeated
     #[arg(long = "time", value_name = "RANGE", value_parser = units::range, group = "what")]
-    ranges: Vec<Range<u64>>,
+    ranges: Vec<Range<relog_replay::Moment>>,
     /// Keep this much before the end of the processes, or else of the recording
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     #[arg(conflicts_with = "ranges", group = "what")]

@@ -7,7 +7,8 @@ use relog_introspect::{
     ProcessId, Selector, signal_name,
     strace::{Line, Outcome, Tracer, What},
 };
-use relog_replay::{Replay, Stop};
+use relog_recording::Reader;
+use relog_replay::{Moment, Replay, Stop, Timestamp, check_position, opening_time};
 use serde_json::{Value, json};
 
 use crate::{
@@ -28,12 +29,15 @@ pub struct Args {
     /// Only this process: a pid, or a name for all that have it
     #[arg(long, value_name = "P")]
     process: Vec<Selector>,
-    /// Only what began in this range, such as 1.5..2 or 90s..
+    /// Only what began in this range, such as 1.5..2, 90s.. or @81234..@90000
     #[arg(long, value_name = "RANGE", value_parser = units::range)]
-    time: Option<Range<u64>>,
+    time: Option<Range<Moment>>,
     /// How many bytes of each buffer to show
     #[arg(short = 's', long, value_name = "BYTES", default_value_t = 32)]
     buffer_limit: u16,
+    /// Start each line with its position
+    #[arg(long)]
+    positions: bool,
     /// Print an array of objects
     #[arg(long)]
     json: bool,
@@ -42,45 +46,72 @@ pub struct Args {
 pub fn run(args: Args) -> Result {
     let file = &args.file;
     let recording = input::open(file)?;
-    let range = args.time.clone().unwrap_or(0..u64::MAX);
-    let kept = &recording.summary().intervals;
-    if args.time.is_some()
-        && !kept.iter().any(|kept| kept.start < range.end && range.start <= kept.end)
-    {
-        let error = relog_replay::Error::EmptyRange { range, kept: kept.clone() };
-        return Err(stage::explain(error.into(), file, file));
+    if let Some(range) = &args.time {
+        check_range(&recording, range).map_err(|error| stage::explain(error.into(), file, file))?;
     }
+    let range = args.time.clone().unwrap_or(Moment::START..Moment::END);
     let selected = match &args.process[..] {
         [] => None,
         // A process goes by its last name, which is known only at the end.
-        selectors => Some(processes::scan(file, &recording)?.select(selectors)),
+        selectors => Some(processes::scan(file, &recording)?.table.select(selectors)),
     };
     let selected = selected.transpose().map_err(|error| processes::select_error(file, error))?;
 
-    let mut replay = Replay::open(&recording, range.start).about(file)?;
+    let from = opening_time(&recording, range.start).about(file)?;
+    let mut replay = Replay::open(&recording, from).about(file)?;
     replay.require_processes().about(file)?;
     let mut tracer = Tracer::new(args.buffer_limit.into());
     let mut results = Results::new(args.json);
-    loop {
+    let last = loop {
         let stop = replay.run(u64::MAX, &mut Unobserved).about(file)?;
-        let ended = matches!(stop, Stop::End) || replay.time() > range.end;
+        let ended = matches!(stop, Stop::End) || is_past(replay.now(), range.end);
         if ended {
             tracer.interrupt();
         } else {
             trace(&mut tracer, &replay, &stop, selected.as_ref());
         }
-        for line in tracer.lines().filter(|line| range.contains(&line.time)) {
-            results.print(|| to_text(&line), || to_json(&line));
+        for line in tracer.lines() {
+            if line.began.has_reached(range.start) && !line.began.has_reached(range.end) {
+                results.print(|| to_text(&line, args.positions), || to_json(&line));
+            }
         }
         if ended {
-            return results.finish();
+            break stop;
         }
+    };
+    if let (Stop::End, Moment::Position(position)) = (last, range.start)
+        && replay.position() < position
+    {
+        return Err(relog_replay::Error::AfterEnd { position, end: replay.position() }).about(file);
+    }
+    results.finish()
+}
+
+/// Fails if it is plain without a replay that `range` lies outside the recording.
+fn check_range(recording: &Reader, range: &Range<Moment>) -> relog_replay::Result<()> {
+    let time = |moment, open| match moment {
+        Moment::Time(time) => Ok(time),
+        Moment::Position(position) => check_position(recording, position).map(|()| open),
+    };
+    let (start, end) = (time(range.start, 0)?, time(range.end, u64::MAX)?);
+    let kept = &recording.summary().intervals;
+    if kept.iter().any(|kept| kept.start < end && start <= kept.end) {
+        Ok(())
+    } else {
+        Err(relog_replay::Error::EmptyRange { range: range.clone(), kept: kept.clone() })
+    }
+}
+
+fn is_past(now: Timestamp, moment: Moment) -> bool {
+    match moment {
+        Moment::Time(time) => now.time > time,
+        Moment::Position(position) => now.position > position,
     }
 }
 
 /// Tells the tracer about a stop, if it concerns a selected process.
 fn trace(
-    tracer: &mut Tracer,
+    tracer: &mut Tracer<Timestamp>,
     replay: &Replay,
     stop: &Stop,
     selected: Option<&BTreeSet<ProcessId>>,
@@ -94,20 +125,22 @@ fn trace(
     let registers = replay.cpu().registers();
     match (stop, running) {
         (Stop::Entering(Trap::Syscall), Some(who)) => {
-            tracer.enter(replay.time(), who, registers, &memory)
+            tracer.enter(replay.now(), who, registers, &memory)
         }
         (Stop::Returned, Some(who)) => tracer.resume(who, registers, &memory),
-        (Stop::Process(event), _) if wanted(event.process) => tracer.event(replay.time(), event),
+        (Stop::Process(event), _) if wanted(event.process) => tracer.event(replay.now(), event),
         (Stop::Gap(_), _) => tracer.interrupt(),
         _ => {}
     }
 }
 
-fn to_text(line: &Line) -> String {
-    format!("{:10.6} {:>5} {}", seconds(line.time), line.thread, line.what)
+fn to_text(line: &Line<Timestamp>, with_position: bool) -> String {
+    let Timestamp { position, time } = line.began;
+    let text = format!("{:10.6} {:>5} {}", seconds(time), line.thread, line.what);
+    if with_position { format!("{position} {text}") } else { text }
 }
 
-fn to_json(line: &Line) -> Value {
+fn to_json(line: &Line<Timestamp>) -> Value {
     let mut object = match &line.what {
         What::Call(call) => {
             let (result, error) = match &call.outcome {
@@ -123,7 +156,8 @@ fn to_json(line: &Line) -> Value {
         }
         What::Exit(status) => json!({ "type": "exit", "status": status.shell_code() }),
     };
-    object["time"] = seconds(line.time).into();
+    object["time"] = seconds(line.began.time).into();
+    object["position"] = line.began.position.to_string().into();
     object["pid"] = line.process.pid.into();
     object["tid"] = line.thread.0.into();
     object

@@ -10,7 +10,8 @@ use relog_recording::Level;
 
 use super::tables::Tables;
 use super::{Edit, FIRST_DATA_FRAME};
-use crate::replay::scene::{ReplayState, Watcher};
+use crate::observe::InformedObserver;
+use crate::state::ReplayState;
 use crate::{Error, Injected, Result};
 
 const ZEROS: Page = [0; PAGE_SIZE];
@@ -30,11 +31,11 @@ pub(super) struct Injector<'a, W> {
     pub tables: &'a mut Arc<Tables>,
     /// What the last [`Edit::Address`] said.
     pub address: &'a mut Option<Address>,
-    pub scene: &'a mut ReplayState,
-    pub watcher: &'a mut W,
+    pub state: &'a mut ReplayState,
+    pub observer: &'a mut W,
 }
 
-impl<W: Watcher> Injector<'_, W> {
+impl<W: InformedObserver> Injector<'_, W> {
     pub fn apply(&mut self, edit: Edit) -> Result<()> {
         match edit {
             Edit::Page { frame, bytes } => {
@@ -57,10 +58,10 @@ impl<W: Watcher> Injector<'_, W> {
             }
             Edit::Hide(frame) => {
                 self.check(frame)?;
-                Arc::make_mut(&mut self.scene.known).set_hidden(frame, true);
-                self.scene.hidden_frames.push(frame);
+                Arc::make_mut(&mut self.state.known).set_hidden(frame, true);
+                self.state.hidden_frames.push(frame);
             }
-            Edit::Show(frame) => Arc::make_mut(&mut self.scene.known).set_hidden(frame, false),
+            Edit::Show(frame) => Arc::make_mut(&mut self.state.known).set_hidden(frame, false),
             Edit::Copy { from, to } => {
                 let page = *self.check(from)?;
                 self.check(to)?;
@@ -85,10 +86,10 @@ impl<W: Watcher> Injector<'_, W> {
 
     /// Bytes that were known have been changed by the guest; the others are only revealed.
     fn patch(&mut self, frame: Frame, range: Range<usize>, bytes: &[u8]) {
-        if self.scene.known.is_whole(frame) {
+        if self.state.known.is_whole(frame) {
             return self.write(frame, range.start, bytes, true, None);
         }
-        let known = self.scene.known.bytes(frame);
+        let known = self.state.known.bytes(frame);
         let mut start = range.start;
         while start < range.end {
             let changed = known.contains(start);
@@ -119,19 +120,19 @@ impl<W: Watcher> Injector<'_, W> {
             phys,
             length,
         };
-        self.watcher.access(self.memory.ram(), &self.scene.known, &access);
-        while let Some(frame) = self.watcher.next_eviction() {
+        self.observer.access(self.memory.ram(), &self.state.known, &access);
+        while let Some(frame) = self.observer.next_eviction() {
             self.memory.evict(frame);
         }
         // Comparing first leaves the host's memory untouched under a snapshot's zero pages.
         if self.memory.ram().page(frame).is_some_and(|page| page[offset..][..length] != *bytes) {
             self.memory.write(phys, bytes);
         }
-        self.scene.injected.push(Injected { phys, length, virt, changed, copied_from });
+        self.state.injected.push(Injected { phys, length, virt, changed, copied_from });
     }
 
     fn mark(&mut self, frame: Frame, range: Range<usize>, known: bool) {
-        Arc::make_mut(&mut self.scene.known).set(frame, range, known);
+        Arc::make_mut(&mut self.state.known).set(frame, range, known);
     }
 
     fn range(&self, frame: Frame, offset: u16, length: usize) -> Result<Range<usize>> {

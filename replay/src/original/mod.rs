@@ -13,7 +13,7 @@ use relog_machine::event::{Action, Event, Landmark, MAX_BURST, MachineState, Pro
 use relog_machine::log::Checkpoint;
 use relog_recording::Reader;
 
-use crate::replay::scene::Pace;
+use crate::state::RunLimit;
 use crate::{Divergence, Error, Output, Position, Result, Stop, Timestamp};
 use cursor::{Cursor, NextBatch};
 pub(crate) use tracked::{SavedTracked, TrackedPlayer};
@@ -67,13 +67,18 @@ enum Search {
     Overshot,
 }
 
+/// The position of the last checkpoint at or before `time`, or else of the start.
+pub(crate) fn checkpoint_position(recording: &Reader, time: u64) -> Result<Position> {
+    // A checkpoint follows a check, which in user mode makes a tick.
+    Ok(Position::from_ticks(Checkpoint::before(recording, time)?.state.ticks, 0))
+}
+
 /// The time of the last checkpoint before `position`, or else of the start.
 pub(crate) fn checkpoint_time_before(recording: &Reader, position: Position) -> Result<u64> {
-    // The file's index lists only times. A checkpoint follows a check, so its burst is zero.
+    // The file's index lists only times, so this is a binary search of the checkpoints themselves.
     let (mut candidates, mut best) = (recording.states(), 0);
     while let Some(middle) = candidates.get(candidates.len() / 2) {
-        let ticks = Checkpoint::before(recording, middle.time)?.state.ticks;
-        if Position::from_ticks(ticks, 0) < position {
+        if checkpoint_position(recording, middle.time)? < position {
             best = middle.time;
             candidates = &candidates[candidates.len() / 2 + 1..];
         } else {
@@ -115,13 +120,8 @@ impl Player {
         self.end_search();
     }
 
-    /// Runs to the next stop, which is [`Stop::Limit`] at the limit of `pace` or at `until`.
-    fn next(
-        &mut self,
-        pace: Pace,
-        until: Option<Position>,
-        observer: &mut dyn Observer,
-    ) -> Result<Stop> {
+    /// Runs to the next stop, which is [`Stop::Limit`] at `limit`.
+    fn next(&mut self, limit: RunLimit, observer: &mut dyn Observer) -> Result<Stop> {
         loop {
             if let Some(output) = self.vm.board.take_output() {
                 match printed(&output) {
@@ -129,8 +129,9 @@ impl Player {
                     None => continue,
                 }
             }
-            let limit = until.map_or(pace.limit, |until| pace.limit.min(self.limit_for(until)));
-            let arrived = self.vm.cpu.count() >= limit;
+            let at_position = limit.position.map_or(u64::MAX, |target| self.limit_for(target));
+            let last = limit.count.min(at_position);
+            let arrived = self.vm.cpu.count() >= last;
             if let Some(trap) = self.playback.entering {
                 if arrived {
                     return Ok(Stop::Limit);
@@ -161,10 +162,10 @@ impl Player {
             }
             let exit = if interrupted {
                 Exit::Trap(self.vm.acknowledge())
-            } else if pace.step {
+            } else if limit.step {
                 self.vm.step(observer)
             } else {
-                self.vm.run(limit.min(self.vm.cpu.count().saturating_add(distance)), observer)
+                self.vm.run(last.min(self.vm.cpu.count().saturating_add(distance)), observer)
             };
             return Ok(match exit {
                 Exit::Write(Target::Mmio { .. }, _) => Stop::Input,

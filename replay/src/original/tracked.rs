@@ -7,10 +7,11 @@ use relog_introspect::{Process, ProcessEvent, Profile, Tracker};
 use relog_recording::Reader;
 
 use super::{Player, SavedPlayer};
+use crate::observe::{InformedObserver, Informing};
 use crate::registers::floating_point;
-use crate::replay::scene::{Pace, ReplayState, Watcher, Watching};
+use crate::state::{ReplayState, RunLimit};
 use crate::thread_table::{Parked, ThreadTable};
-use crate::{Error, Position, Result, Stop, Timestamp};
+use crate::{Error, Result, Stop, Timestamp};
 
 /// A [`Player`], and a tracker that learns of processes at breakpoints in the kernel: its hooks.
 pub(crate) struct TrackedPlayer {
@@ -106,26 +107,25 @@ impl TrackedPlayer {
     /// Like [`Player::next`], with the events of processes before the stop that revealed them.
     pub fn next(
         &mut self,
-        pace: Pace,
-        until: Option<Position>,
-        scene: &mut ReplayState,
-        watcher: &mut impl Watcher,
+        limit: RunLimit,
+        state: &mut ReplayState,
+        observer: &mut impl InformedObserver,
     ) -> Result<Stop> {
         loop {
-            if pace.step && self.tracking.queue.is_empty() {
+            if limit.step && self.tracking.queue.is_empty() {
                 self.run_hook();
             }
             if let Some(stop) = self.tracking.queue.pop_front() {
                 return Ok(stop);
             }
-            let injected = Some(&mut scene.injected);
-            let observer = &mut Watching { watcher, known: &scene.known, injected };
-            let stop = self.player.next(pace, until, observer);
-            let stop = stop.map_err(|error| self.name_process(error, &scene.threads))?;
+            let injected = Some(&mut state.injected);
+            let observer = &mut Informing { observer, known: &state.known, injected };
+            let stop = self.player.next(limit, observer);
+            let stop = stop.map_err(|error| self.name_process(error, &state.threads))?;
             self.tell_tracker(&stop);
             if !self.is_only_hook(&stop) {
                 self.tracking.queue.push_back(stop);
-            } else if !scene.injected.is_empty() {
+            } else if !state.injected.is_empty() {
                 // Whatever a device wrote is reported before another instruction runs.
                 self.tracking.queue.push_back(Stop::Input);
             }

@@ -4,22 +4,22 @@ use relog_cpu::{Frame, PhysAddr, VirtAddr};
 use relog_introspect::ProcessId;
 use relog_recording::Level;
 
-use super::{Replay, Source};
+use super::{Player, Replay};
 use crate::{Injected, Known};
 
 impl Replay {
     /// The top page table of a process. An excerpt knows it once the process has run, and a process
     /// slice still does after the process has ended, until another one runs.
     pub fn page_tables(&self, process: ProcessId) -> Option<PhysAddr> {
-        let last = self.status.scene.threads.space(process);
-        match &self.source {
-            Source::Original(original) => {
+        let last = self.state.threads.space(process);
+        match &self.player {
+            Player::Original(original) => {
                 original.tracker()?.page_tables(self.cpu().ram(), process)
             }
-            Source::Excerpt(player) if self.level() == Level::Process => {
+            Player::Excerpt(player) if self.level() == Level::Process => {
                 player.page_tables(last?.0)
             }
-            Source::Excerpt(_) => self.processes().get(process)?.end.is_none().then_some(last?.1),
+            Player::Excerpt(_) => self.processes().get(process)?.end.is_none().then_some(last?.1),
         }
     }
 
@@ -42,18 +42,18 @@ impl Replay {
 
     /// Which bytes of RAM are the guest's.
     pub fn known(&self) -> &Known {
-        &self.status.scene.known
+        &self.state.known
     }
 
     /// What devices, injections and stitches wrote on the way to the last stop, whatever its kind.
     /// The observer was shown each beforehand, as the write of a device.
     pub fn injected(&self) -> &[Injected] {
-        &self.status.scene.injected
+        &self.state.injected
     }
 
     /// The frames that stopped being known on the way to the last stop. They keep their bytes, and
     /// may become known again with no more than a small injection.
     pub fn hidden_frames(&self) -> &[Frame] {
-        &self.status.scene.hidden_frames
+        &self.state.hidden_frames
     }
 }

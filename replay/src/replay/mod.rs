@@ -1,49 +1,64 @@
 //! One way to replay every recording: original or excerpt, machine or process.
 //!
-//! This file moves a replay from `stop` to stop, by way of `original` or an excerpt's player.
-//! `threads` and `memory` show the state there, and `saved` returns to it.
+//! This file moves a replay from stop to stop, by way of the player for its kind of recording.
+//! `threads` and `memory` show the state there, and `seek` and `snapshot` go elsewhere.
 
+mod images;
 mod memory;
-mod saved;
-pub mod scene;
+mod seek;
+mod snapshot;
 mod threads;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use relog_cpu::{Cpu, Observer, Trap, Unobserved, VirtAddr};
+use relog_cpu::{Cpu, Interest, Observer, Trap, Unobserved, VirtAddr};
 use relog_recording::{Level, Origin, Reader};
 
-use crate::excerpt::Player;
+use crate::observe::{InformedObserver, Learning, Plain};
 use crate::original::TrackedPlayer;
-use crate::time::kept_time;
-use crate::{Known, Position, Result, Stop, Timestamp};
-pub use saved::Saved;
-use scene::{Learning, Pace, Plain, ReplayState, Watcher};
+use crate::state::{ReplayState, RunLimit};
+use crate::{Known, Moment, Position, Result, Stop, Timestamp, excerpt};
+use images::Images;
+pub use seek::{check_position, opening_time};
+pub use snapshot::Snapshot;
 pub use threads::require_processes;
 
 /// A recording that is being replayed.
 ///
-/// Counts start at zero where the replay was opened. An excerpt always opens at its start, so its
-/// counts are the same in every replay.
+/// Its [`count`](Self::count) measures instructions, and starts at zero wherever it was opened.
+/// Its [`position`](Self::position) names an instant, and is the same in every replay.
 pub struct Replay {
     recording: Reader,
-    source: Source,
-    status: Status,
+    player: Player,
+    state: ReplayState,
+    reported: Reported,
+    processes_wanted: Processes,
+    breakpoints: Vec<VirtAddr>,
+    /// The interest whose verdicts filled the TLB.
+    tlb_serves: Interest,
+    /// The copies of RAM, from the first snapshot on.
+    images: Option<Images>,
 }
 
-enum Source {
+enum Player {
     Original(Box<TrackedPlayer>),
-    Excerpt(Box<Player>),
+    Excerpt(Box<excerpt::Player>),
+}
+
+/// Whether to spend time on the processes of an original. An excerpt lists its own.
+#[derive(Clone, Copy, PartialEq)]
+enum Processes {
+    Followed,
+    Ignored,
 }
 
 /// What the stops that were reported so far add up to.
-#[derive(Clone)]
-struct Status {
-    scene: ReplayState,
+#[derive(Clone, Default)]
+struct Reported {
     time: u64,
-    /// The time at which to stop.
-    alarm: Option<u64>,
+    /// Where to report [`Stop::Time`].
+    alarm: Option<Moment>,
     /// A stop that waits until [`Stop::Time`] has been reported.
     held: Option<Stop>,
     /// The count up to which the processor's registers are those of the running thread.
@@ -54,142 +69,184 @@ struct Status {
     gap: Option<Range<u64>>,
 }
 
+/// How a replay is to move, unless something happens first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Motion {
+    /// Until the count reaches this limit.
+    RunTo(u64),
+    /// To the next count, past a guard or a breakpoint.
+    Step,
+}
+
 impl Replay {
     /// Opens a recording at or before the guest time `from`: an original at a checkpoint, an
     /// excerpt at its start. The processes that exist there are in the table, without events.
     pub fn open(recording: &Reader, from: u64) -> Result<Self> {
-        let mut replay = Self::without_tracking(recording, from)?;
-        if let Source::Original(original) = &mut replay.source {
-            original.follow_processes(&mut replay.status.scene.threads);
-        }
-        replay.resume_if_in_thread();
-        Ok(replay)
+        Self::open_with(recording, from, Processes::Followed)
     }
 
     /// Opens a recording at its start, and spends no time on the processes of an original.
     pub fn plain(recording: &Reader) -> Result<Self> {
-        let mut replay = Self::without_tracking(recording, 0)?;
+        Self::open_with(recording, 0, Processes::Ignored)
+    }
+
+    fn open_with(recording: &Reader, from: u64, processes_wanted: Processes) -> Result<Self> {
+        let (player, state) = match recording.header().origin {
+            Origin::Original => {
+                let mut original = TrackedPlayer::open(recording, from)?;
+                let mut state = ReplayState::new(Known::everything());
+                state.starts_in_thread = original.cpu().system().is_user();
+                if processes_wanted == Processes::Followed {
+                    original.follow_processes(&mut state.threads);
+                }
+                (Player::Original(Box::new(original)), state)
+            }
+            Origin::Excerpt => {
+                let mut state = ReplayState::new(Known::default());
+                let player = excerpt::Player::open(recording, &mut state)?;
+                (Player::Excerpt(Box::new(player)), state)
+            }
+        };
+        let mut replay = Self {
+            recording: recording.clone(),
+            reported: Reported { time: player.now().time, ..Reported::default() },
+            player,
+            state,
+            processes_wanted,
+            breakpoints: Vec::new(),
+            tlb_serves: Interest::NOTHING,
+            images: None,
+        };
         replay.resume_if_in_thread();
         Ok(replay)
     }
 
-    /// Opens a recording and runs to `time`, which must lie in a kept interval.
-    pub fn at(recording: &Reader, time: u64) -> Result<Self> {
-        let time = kept_time(time, &recording.summary().intervals)?;
-        let mut replay = Self::open(recording, time)?;
-        replay.stop_at_time(Some(time));
-        while !matches!(replay.run(u64::MAX, &mut Unobserved)?, Stop::Time | Stop::End) {}
-        Ok(replay)
-    }
-
-    fn without_tracking(recording: &Reader, from: u64) -> Result<Self> {
-        let (source, scene) = match recording.header().origin {
-            Origin::Original => {
-                let original = TrackedPlayer::open(recording, from)?;
-                let starts_in_thread = original.cpu().system().is_user();
-                let scene =
-                    ReplayState { starts_in_thread, ..ReplayState::new(Known::everything()) };
-                (Source::Original(Box::new(original)), scene)
-            }
-            Origin::Excerpt => {
-                let mut scene = ReplayState::new(Known::default());
-                (Source::Excerpt(Box::new(Player::open(recording, &mut scene)?)), scene)
-            }
-        };
-        let time = source.now().time;
-        let status = Status {
-            scene,
-            time,
-            alarm: None,
-            held: None,
-            user_until: None,
-            entry: None,
-            gap: None,
-        };
-        Ok(Self { recording: recording.clone(), source, status })
-    }
-
     /// Runs until the count reaches `limit` or something happens.
     pub fn run(&mut self, limit: u64, observer: &mut dyn Observer) -> Result<Stop> {
-        self.advance(Pace { limit, step: false }, &mut Plain(observer))
-    }
-
-    /// Like [`run`](Self::run), but bytes are [`known`](Self::known) as soon as they are written,
-    /// not only from the next event on. That slows stores to frames that are partly known.
-    pub fn run_learning(&mut self, limit: u64, observer: &mut dyn Observer) -> Result<Stop> {
-        let mut learning = Learning { observer, stored: Default::default(), edited: None };
-        let stop = self.advance(Pace { limit, step: false }, &mut learning)?;
-        for (frame, stored) in learning.stored {
-            for run in (stored & !self.known().bytes(frame)).runs() {
-                Arc::make_mut(&mut self.status.scene.known).set(frame, run, true);
-            }
-        }
-        Ok(stop)
+        self.advance(Motion::RunTo(limit), &mut Plain(observer))
     }
 
     /// Like running to the next count, but past a guard or a breakpoint. A stop that is due first
     /// is reported without moving.
     pub fn step(&mut self, observer: &mut dyn Observer) -> Result<Stop> {
-        self.advance(self.one_step(), &mut Plain(observer))
+        self.advance(Motion::Step, &mut Plain(observer))
+    }
+
+    /// Runs or steps, with an observer that needs to be told which memory is known.
+    pub fn advance(
+        &mut self,
+        motion: Motion,
+        observer: &mut impl InformedObserver,
+    ) -> Result<Stop> {
+        let limit = match motion {
+            Motion::RunTo(count) => RunLimit::count(count),
+            Motion::Step => {
+                RunLimit { step: true, ..RunLimit::count(self.count().saturating_add(1)) }
+            }
+        };
+        self.next_stop(limit, observer)
+    }
+
+    /// Like [`run`](Self::run), but bytes are [`known`](Self::known) as soon as they are written,
+    /// not only from the next event on. That slows stores to frames that are partly known.
+    pub(crate) fn run_learning(
+        &mut self,
+        limit: RunLimit,
+        observer: &mut dyn Observer,
+    ) -> Result<Stop> {
+        let mut learning = Learning { observer, stored: Default::default(), edited: None };
+        let stop = self.next_stop(limit, &mut learning)?;
+        for (frame, stored) in learning.stored {
+            for run in (stored & !self.known().bytes(frame)).runs() {
+                Arc::make_mut(&mut self.state.known).set(frame, run, true);
+            }
+        }
+        Ok(stop)
+    }
+
+    /// Asks for one [`Stop::Time`], at `moment`. It comes at once if that has passed.
+    pub fn stop_at(&mut self, moment: Option<Moment>) {
+        self.reported.alarm = moment;
     }
 
     /// Asks for one [`Stop::Time`], before the first thing that happens at `time` or later.
     pub fn stop_at_time(&mut self, time: Option<u64>) {
-        self.status.alarm = time;
+        self.stop_at(time.map(Moment::Time));
     }
 
     /// Replaces the breakpoints. Setting them on the processor would lose the replay's own.
     pub fn set_breakpoints(&mut self, addresses: impl IntoIterator<Item = VirtAddr>) {
-        match &mut self.source {
-            Source::Original(original) => original.set_breakpoints(addresses.into_iter().collect()),
-            Source::Excerpt(player) => player.cpu.set_breakpoints(addresses),
+        self.breakpoints = addresses.into_iter().collect();
+        match &mut self.player {
+            Player::Original(original) => original.set_breakpoints(self.breakpoints.clone()),
+            Player::Excerpt(player) => player.cpu.set_breakpoints(self.breakpoints.clone()),
         }
     }
 
-    pub fn one_step(&self) -> Pace {
-        Pace { limit: self.count().saturating_add(1), step: true }
-    }
-
-    pub fn advance(&mut self, pace: Pace, watcher: &mut impl Watcher) -> Result<Stop> {
-        let status = &mut self.status;
-        status.scene.clear_changes();
-        if status.gap.is_none() && status.alarm.take_if(|alarm| *alarm <= status.time).is_some() {
-            return Ok(Stop::Time);
+    fn next_stop(
+        &mut self,
+        mut limit: RunLimit,
+        observer: &mut impl InformedObserver,
+    ) -> Result<Stop> {
+        self.state.clear_changes();
+        // No alarm rings in the middle of a gap.
+        let alarm = self.reported.alarm.filter(|_| self.reported.gap.is_none());
+        match alarm {
+            Some(Moment::Time(time)) if time <= self.reported.time => return Ok(self.ring_alarm()),
+            Some(Moment::Position(position)) => limit.position = Some(position),
+            _ => {}
         }
-        let stop = match (status.held.take(), &mut self.source) {
-            (Some(stop), _) => stop,
-            (None, Source::Original(original)) => {
-                original.next(pace, None, &mut status.scene, watcher)?
-            }
-            (None, Source::Excerpt(player)) => player.next(pace, &mut status.scene, watcher)?,
+        self.prepare_tlb(observer.interest());
+        let stop = match self.reported.held.take() {
+            Some(stop) => stop,
+            None => self.player.next(limit, &mut self.state, observer)?,
         };
         if stop.tells_time() {
-            let now = self.source.now().time;
-            if let Some(alarm) = status.alarm.take_if(|alarm| status.gap.is_none() && *alarm <= now)
+            let now = self.player.now().time;
+            if let Some(Moment::Time(time)) = alarm
+                && time <= now
             {
-                (status.time, status.held) = (alarm, Some(stop));
-                return Ok(Stop::Time);
+                self.reported.time = time;
+                self.reported.held = Some(stop);
+                return Ok(self.ring_alarm());
             }
-            status.time = now;
+            self.reported.time = now;
+        } else if let (Stop::Limit, Some(Moment::Position(position))) = (&stop, alarm)
+            && position <= self.position()
+        {
+            return Ok(self.ring_alarm());
         }
         self.note(&stop);
         Ok(stop)
+    }
+
+    fn ring_alarm(&mut self) -> Stop {
+        self.reported.alarm = None;
+        Stop::Time
+    }
+
+    /// Drops what the TLB has cached for another interest, since this one may want to see it.
+    fn prepare_tlb(&mut self, interest: Interest) {
+        if interest != self.tlb_serves && interest != Interest::NOTHING {
+            self.cpu_mut().memory_mut().flush_tlb();
+        }
+        self.tlb_serves = interest;
     }
 
     fn note(&mut self, stop: &Stop) {
         match stop {
             Stop::Entering(trap) => {
                 self.leave_user_mode();
-                self.status.entry = Some((self.count(), *trap));
+                self.reported.entry = Some((self.count(), *trap));
             }
             Stop::Returned => self.resume(),
-            Stop::Process(event) => self.status.scene.threads.apply(self.status.time, event),
+            Stop::Process(event) => self.state.threads.apply(self.reported.time, event),
             Stop::Gap(gap) => {
                 self.leave_user_mode();
-                self.status.gap = Some(gap.clone());
+                self.reported.gap = Some(gap.clone());
             }
             Stop::Stitched => {
-                self.status.gap = None;
+                self.reported.gap = None;
                 self.resume_if_in_thread();
             }
             _ => {}
@@ -198,17 +255,17 @@ impl Replay {
 
     /// The trap that [`Stop::Entering`] announced, until it is delivered.
     pub fn entering(&self) -> Option<Trap> {
-        self.status.entry.filter(|&(count, _)| count == self.count()).map(|(_, trap)| trap)
+        self.reported.entry.filter(|&(count, _)| count == self.count()).map(|(_, trap)| trap)
     }
 
     /// Whether the last kernel entry came without an attempt at the instruction that caused it.
     pub fn was_entry_imposed(&self) -> bool {
-        self.status.scene.entry_imposed
+        self.state.entry_imposed
     }
 
     /// Like [`Self::entering`], but also if [`Stop::Time`] has come before the announcement.
     pub fn next_trap(&self) -> Option<Trap> {
-        match self.status.held {
+        match self.reported.held {
             Some(Stop::Entering(trap)) => Some(trap),
             _ => self.entering(),
         }
@@ -216,7 +273,7 @@ impl Replay {
 
     /// The gap that [`Stop::Gap`] announced, until it is stitched.
     pub fn gap(&self) -> Option<Range<u64>> {
-        self.status.gap.clone()
+        self.reported.gap.clone()
     }
 
     /// The recording.
@@ -232,18 +289,15 @@ impl Replay {
     /// The processor and its RAM. A process slice has a RAM of its own, with page tables that map
     /// every page with all rights.
     pub fn cpu(&self) -> &Cpu {
-        match &self.source {
-            Source::Original(original) => original.cpu(),
-            Source::Excerpt(player) => &player.cpu,
+        match &self.player {
+            Player::Original(original) => original.cpu(),
+            Player::Excerpt(player) => &player.cpu,
         }
     }
 
-    /// The processor, for guards, evictions and restoring RAM.
+    /// The processor, for guards and evictions. Changing its state makes the replay diverge.
     pub fn cpu_mut(&mut self) -> &mut Cpu {
-        match &mut self.source {
-            Source::Original(original) => original.cpu_mut(),
-            Source::Excerpt(player) => &mut player.cpu,
-        }
+        self.player.cpu_mut()
     }
 
     /// The instructions since the replay was opened.
@@ -253,21 +307,45 @@ impl Replay {
 
     /// Where the replay is in its recording.
     pub fn position(&self) -> Position {
-        self.source.now().position
+        self.player.now().position
     }
 
     /// The guest's time in nanoseconds. It moves only at kernel entries, returns, inputs, outputs,
     /// process events and gaps.
     pub fn time(&self) -> u64 {
-        self.status.time
+        self.reported.time
+    }
+
+    /// The [`position`](Self::position) and the [`time`](Self::time).
+    pub fn now(&self) -> Timestamp {
+        Timestamp { position: self.position(), time: self.time() }
     }
 }
 
-impl Source {
+impl Player {
+    fn next(
+        &mut self,
+        limit: RunLimit,
+        state: &mut ReplayState,
+        observer: &mut impl InformedObserver,
+    ) -> Result<Stop> {
+        match self {
+            Self::Original(original) => original.next(limit, state, observer),
+            Self::Excerpt(player) => player.next(limit, state, observer),
+        }
+    }
+
     fn now(&self) -> Timestamp {
         match self {
             Self::Original(original) => original.now(),
             Self::Excerpt(player) => player.now(),
+        }
+    }
+
+    fn cpu_mut(&mut self) -> &mut Cpu {
+        match self {
+            Self::Original(original) => original.cpu_mut(),
+            Self::Excerpt(player) => &mut player.cpu,
         }
     }
 }

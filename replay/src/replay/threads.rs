@@ -17,13 +17,13 @@ impl Replay {
 
     /// Every process since the replay was opened, with its mappings.
     pub fn processes(&self) -> &ProcessTable {
-        self.status.scene.threads.table()
+        self.state.threads.table()
     }
 
     /// The thread whose registers the processor has: from a return up to and including the next
     /// kernel entry or gap.
     pub fn running(&self) -> Option<RunningThread> {
-        self.status.user_until.filter(|&until| self.count() <= until)?;
+        self.reported.user_until.filter(|&until| self.count() <= until)?;
         self.processes().running()
     }
 
@@ -38,7 +38,7 @@ impl Replay {
 
     /// The processor's registers that were left out and have not been overwritten since.
     pub fn hidden_registers(&self) -> RegisterSet {
-        still_hidden(self.cpu().registers(), self.status.scene.hidden_registers)
+        still_hidden(self.cpu().registers(), self.state.hidden_registers)
     }
 
     /// Those of a thread's [`registers`](Self::registers) whose values are not known.
@@ -49,31 +49,33 @@ impl Replay {
         }
     }
 
+    /// The registers that a thread last left user mode with.
     pub fn parked(&self, thread: Tid) -> Option<&Parked> {
-        self.status.scene.threads.parked(thread)
+        self.state.threads.parked(thread)
     }
 
     pub(super) fn leave_user_mode(&mut self) {
         if let Some(running) = self.running() {
             let (registers, hidden) = (self.cpu().registers().clone(), self.hidden_registers());
-            self.status.scene.threads.park(running.thread, Parked { registers, hidden });
-            self.status.user_until = Some(self.count());
+            self.state.threads.park(running.thread, Parked { registers, hidden });
+            self.reported.user_until = Some(self.count());
         }
     }
 
     pub(super) fn resume(&mut self) {
         let page_tables = self.cpu().system().page_tables();
-        self.status.scene.threads.resume(page_tables);
-        self.status.user_until = Some(u64::MAX);
+        self.state.threads.resume(page_tables);
+        self.reported.user_until = Some(u64::MAX);
     }
 
     pub(super) fn resume_if_in_thread(&mut self) {
-        if self.status.scene.starts_in_thread {
+        if self.state.starts_in_thread {
             self.resume();
         }
     }
 }
 
+/// Fails with the reason if a recording cannot show its processes.
 pub fn require_processes(recording: &Reader) -> Result<()> {
     match recording.header().level {
         Level::Process => Ok(()),

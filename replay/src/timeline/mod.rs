@@ -1,56 +1,32 @@
-//! A replay that can go to any position, by way of checkpoints.
+//! A replay that goes backwards quickly, because it takes snapshots as it runs.
+//!
+//! Going back is a rewind to the last snapshot before the target, and a run from there.
+//! `checkpoints` keeps the snapshots dense near the present and sparse far from it.
 
 mod checkpoints;
-mod images;
-mod visits;
+mod mark;
 
-use crate::{Replay, Stop};
 use relog_cpu::{Observer, Unobserved, VirtAddr};
-use relog_recording::Reader;
 
-use crate::Result;
+use crate::state::RunLimit;
+use crate::{Moment, Replay, Result, Stop};
 use checkpoints::Checkpoints;
-pub use visits::Visits;
+pub use mark::Mark;
 
 /// The most instructions between two chances to take a checkpoint or to be interrupted.
 const STRIDE: u64 = 4_000_000;
 /// A seek leaves a checkpoint at most this many instructions before its target.
 const NEAR: u64 = 50_000;
 
-/// An instant of a replay. A count of instructions names a state, and the phase tells apart the
-/// events that lead up to it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Position {
-    pub count: u64,
-    phase: u32,
+/// What a client learns from the stops so far. It goes back and forth with the timeline, so it
+/// should be cheap to clone. `()` learns nothing.
+pub trait Follower: Clone {
+    /// Is told of each stop, also while the timeline seeks.
+    fn note(&mut self, replay: &Replay, stop: &Stop, at: Mark);
 }
 
-impl Position {
-    /// All events have been applied, and the next instruction is about to run.
-    const READY: u32 = u32::MAX - 1;
-    /// What comes next has turned out to be a trap, a gap or the end.
-    const LEAVING: u32 = u32::MAX;
-
-    /// Just before the instruction with this count.
-    pub fn before(count: u64) -> Self {
-        Self { count, phase: Self::READY }
-    }
-
-    /// The position after a replay that was here has made `stop` at `count`.
-    fn after(self, stop: &Stop, count: u64) -> Self {
-        let phase = if count == self.count { self.phase } else { 0 };
-        let next = match stop {
-            Stop::Limit | Stop::Breakpoint | Stop::Stopped | Stop::Guarded => Self::READY,
-            Stop::Entering(_) | Stop::Gap(_) | Stop::End => Self::LEAVING,
-            _ => phase.saturating_add(1).min(Self::READY),
-        };
-        Self { count, phase: phase.max(next) }
-    }
-
-    /// The limit for a run from `now` that must not pass this position.
-    pub fn limit_from(self, now: Self) -> u64 {
-        self.count + u64::from(now.count == self.count && self.phase == Self::LEAVING)
-    }
+impl Follower for () {
+    fn note(&mut self, _: &Replay, _: &Stop, _: Mark) {}
 }
 
 /// How much the checkpoints hold.
@@ -64,21 +40,21 @@ pub struct Usage {
     pub budget: usize,
 }
 
-/// A replay that can go backwards.
-pub struct Timeline {
+/// A replay that can go to any stop since the one at which it was handed over.
+pub struct Timeline<F = ()> {
     replay: Replay,
-    position: Position,
-    visits: Visits,
-    checkpoints: Checkpoints,
+    mark: Mark,
+    follower: F,
+    checkpoints: Checkpoints<F>,
 }
 
-impl Timeline {
-    /// Starts at or before guest time `from`, with `budget` bytes for checkpoints.
-    pub fn open(recording: &Reader, from: u64, budget: usize) -> Result<Self> {
-        let mut replay = Replay::open(recording, from)?;
-        let position = Position { count: replay.count(), phase: 0 };
-        let checkpoints = Checkpoints::new(&mut replay, position, budget);
-        Ok(Self { replay, position, visits: Visits::default(), checkpoints })
+impl<F: Follower> Timeline<F> {
+    /// Starts where `replay` is, with `budget` bytes for checkpoints.
+    pub fn new(mut replay: Replay, follower: F, budget: usize) -> Self {
+        replay.stop_at(None);
+        let mark = Mark::opening(replay.count());
+        let checkpoints = Checkpoints::new(&mut replay, mark, &follower, budget);
+        Self { replay, mark, follower, checkpoints }
     }
 
     /// The present state.
@@ -86,55 +62,19 @@ impl Timeline {
         &self.replay
     }
 
+    /// The present stop.
+    pub fn mark(&self) -> Mark {
+        self.mark
+    }
+
+    /// The follower, as of the present stop.
+    pub fn follower(&self) -> &F {
+        &self.follower
+    }
+
     /// How much the checkpoints hold.
     pub fn usage(&self) -> Usage {
-        let all = &self.checkpoints;
-        Usage { checkpoints: all.count(), bytes: all.bytes(), budget: all.budget() }
-    }
-
-    /// Goes to the state with this count, or to the end if there is none.
-    pub fn seek(&mut self, count: u64) -> Result<()> {
-        self.go_to(Position::before(count.min(u64::MAX - 1)))
-    }
-
-    /// Goes to the first state at or after guest time `time`, or to the end if there is none.
-    pub fn seek_time(&mut self, time: u64) -> Result<()> {
-        let checkpoint = self.checkpoints.before_time(time);
-        if self.replay.time() >= time || self.position < checkpoint {
-            self.restore(checkpoint);
-        }
-        self.set_breakpoints([]);
-        while self.replay.time() < time {
-            if let Stop::End = self.advance(u64::MAX, &mut Unobserved)? {
-                break;
-            }
-        }
-        self.go_to(self.position.max(Position::before(self.position.count)))
-    }
-
-    /// Replays to the next stop, like [`Replay::run`]. [`Stop::Limit`] also comes early, every few
-    /// milliseconds.
-    pub fn advance(&mut self, limit: u64, observer: &mut dyn Observer) -> Result<Stop> {
-        let stride = (self.position.count / STRIDE + 1).saturating_mul(STRIDE);
-        // A stride must end with `Limit` even if another stop falls on its last count.
-        let unfinished =
-            self.position.count.is_multiple_of(STRIDE) && self.position.phase < Position::READY;
-        let stride = if unfinished { self.position.count } else { stride };
-        let stop = self.replay.run_learning(limit.min(stride), observer)?;
-        self.position = self.position.after(&stop, self.replay.count());
-        self.visits.note(&self.replay, &stop, self.position);
-        if matches!(stop, Stop::Limit) && self.checkpoints.is_due(self.position) {
-            self.checkpoint();
-        }
-        Ok(stop)
-    }
-
-    pub fn position(&self) -> Position {
-        self.position
-    }
-
-    pub fn visits(&self) -> &Visits {
-        &self.visits
+        self.checkpoints.usage(&self.replay)
     }
 
     /// Sets the breakpoints, until the next seek.
@@ -142,50 +82,100 @@ impl Timeline {
         self.replay.set_breakpoints(addresses);
     }
 
-    /// Has the observer asked again about every page.
-    pub fn flush_tlb(&mut self) {
-        self.replay.cpu_mut().memory_mut().flush_tlb();
+    /// Replays to the next stop, like [`Replay::run`]. [`Stop::Limit`] also comes early, every few
+    /// milliseconds, and bytes are [known](Replay::known) as soon as they are written.
+    pub fn advance(&mut self, limit: u64, observer: &mut dyn Observer) -> Result<Stop> {
+        self.next_stop(RunLimit::count(limit), observer)
     }
 
-    /// Goes to `target`, leaving checkpoints ever closer to it, since a step back is likely next.
-    pub fn go_to(&mut self, target: Position) -> Result<()> {
-        let checkpoint = self.checkpoints.at_or_before(target);
-        if !(checkpoint..=target).contains(&self.position) {
+    fn next_stop(&mut self, mut limit: RunLimit, observer: &mut dyn Observer) -> Result<Stop> {
+        let count = self.mark.count;
+        // A stride must end with `Limit` even if another stop falls on its last count.
+        let stride_end = if count.is_multiple_of(STRIDE) && self.mark.is_among_events() {
+            count
+        } else {
+            (count / STRIDE + 1).saturating_mul(STRIDE)
+        };
+        limit.count = limit.count.min(stride_end);
+        let stop = self.replay.run_learning(limit, observer)?;
+        self.mark = self.mark.after(&stop, self.replay.count());
+        self.follower.note(&self.replay, &stop, self.mark);
+        if matches!(stop, Stop::Limit) && self.checkpoints.is_due(self.mark) {
+            self.checkpoint();
+        }
+        Ok(stop)
+    }
+
+    /// Goes to the state with this count, or to the end if there is none.
+    pub fn seek_count(&mut self, count: u64) -> Result<()> {
+        self.go_to(Mark::before(count.min(u64::MAX - 1)))
+    }
+
+    /// Goes to the first state at or after `moment`, or to the end if there is none.
+    pub fn seek(&mut self, moment: Moment) -> Result<()> {
+        let checkpoint = self.checkpoints.before_moment(moment);
+        if self.replay.now().has_reached(moment) || self.mark < checkpoint {
             self.restore(checkpoint);
         }
         self.set_breakpoints([]);
-        while let distance @ NEAR.. = target.count.saturating_sub(self.position.count) {
-            if !self.run_to(Position::before(target.count - distance / 8))? {
-                return Ok(());
+        let position = match moment {
+            Moment::Time(_) => None,
+            Moment::Position(position) => Some(position),
+        };
+        let limit = RunLimit { position, ..RunLimit::count(u64::MAX) };
+        while !self.replay.now().has_reached(moment) {
+            let stop = self.next_stop(limit, &mut Unobserved)?;
+            if stop == Stop::End {
+                break;
             }
-            self.checkpoint();
+        }
+        self.go_to(self.mark.max(Mark::before(self.mark.count)))
+    }
+
+    /// Goes to `target`, or to the end if that comes first. It leaves checkpoints ever closer to
+    /// the target, since a step back is likely next.
+    pub fn go_to(&mut self, target: Mark) -> Result<()> {
+        let checkpoint = self.checkpoints.at_or_before(target);
+        if !(checkpoint..=target).contains(&self.mark) {
+            self.restore(checkpoint);
+        }
+        self.set_breakpoints([]);
+        while let distance @ NEAR.. = target.count.saturating_sub(self.mark.count) {
+            match self.run_to(Mark::before(target.count - distance / 8))? {
+                Arrival::AtTarget => self.checkpoint(),
+                Arrival::AtEnd => return Ok(()),
+            }
         }
         self.run_to(target).map(drop)
     }
 
-    /// Goes to the last checkpoint before `position`, if there is one.
-    pub fn go_back_from(&mut self, position: Position) -> bool {
-        self.checkpoints.before(position).map(|checkpoint| self.restore(checkpoint)).is_some()
+    /// The last checkpoint before `mark`, if there is one. Going there replays nothing.
+    pub fn checkpoint_before(&self, mark: Mark) -> Option<Mark> {
+        self.checkpoints.before(mark)
     }
 
-    /// Returns whether the recording reaches that far.
-    fn run_to(&mut self, target: Position) -> Result<bool> {
-        while self.position < target {
-            if let Stop::End = self.advance(target.limit_from(self.position), &mut Unobserved)? {
-                return Ok(false);
+    fn run_to(&mut self, target: Mark) -> Result<Arrival> {
+        while self.mark < target {
+            let stop = self.advance(target.limit_from(self.mark), &mut Unobserved)?;
+            if stop == Stop::End {
+                return Ok(Arrival::AtEnd);
             }
         }
-        Ok(true)
+        Ok(Arrival::AtTarget)
     }
 
     fn checkpoint(&mut self) {
-        self.checkpoints.take(&mut self.replay, self.position, &self.visits);
+        self.checkpoints.take(&mut self.replay, self.mark, &self.follower);
     }
 
-    fn restore(&mut self, checkpoint: Position) {
-        self.visits = self.checkpoints.restore(&mut self.replay, checkpoint);
-        self.position = checkpoint;
-        // Frames that were wholly known may not be so here, and stores to those must be seen.
-        self.flush_tlb();
+    fn restore(&mut self, checkpoint: Mark) {
+        self.follower = self.checkpoints.restore(&mut self.replay, checkpoint);
+        self.mark = checkpoint;
     }
+}
+
+/// Where a run to a mark has ended.
+enum Arrival {
+    AtTarget,
+    AtEnd,
 }

@@ -66,8 +66,7 @@ use std::fs::File;
 use std::slice;
 
 use relog_introspect::ProcessId;
-use relog_replay::replay::scene::Pace;
-use relog_replay::{Replay, Stop};
+use relog_replay::{Motion, Replay, Stop};
 
 use crate::error::{Error, Result};
 use cursor::Cursor;
@@ -184,7 +183,7 @@ impl Relogger {
 
     /// Like [`Replay::step`].
     pub(crate) fn step(&mut self, replay: &mut Replay, filter: &mut dyn Filter) -> Result<Stop> {
-        Self::take_turn(slice::from_mut(self), replay, replay.one_step(), filter)
+        Self::take_turn(slice::from_mut(self), replay, Motion::Step, filter)
     }
 
     /// Like [`run`](Self::run), for any number of outputs of one replay.
@@ -195,20 +194,20 @@ impl Relogger {
         filter: &mut dyn Filter,
     ) -> Result<Stop> {
         // A delivery runs by itself, so that the accesses that cannot be stopped are told apart.
-        let next = replay.one_step().limit;
+        let next = replay.count().saturating_add(1);
         if replay.entering().is_some() && limit > next {
-            match Self::take_turn(reloggers, replay, Pace { limit: next, step: false }, filter)? {
+            match Self::take_turn(reloggers, replay, Motion::RunTo(next), filter)? {
                 Stop::Limit => {}
                 stop => return Ok(stop),
             }
         }
-        Self::take_turn(reloggers, replay, Pace { limit, step: false }, filter)
+        Self::take_turn(reloggers, replay, Motion::RunTo(limit), filter)
     }
 
     fn take_turn(
         reloggers: &mut [Self],
         replay: &mut Replay,
-        pace: Pace,
+        motion: Motion,
         filter: &mut dyn Filter,
     ) -> Result<Stop> {
         for relogger in &mut *reloggers {
@@ -216,7 +215,7 @@ impl Relogger {
             relogger.output.memory.evictions.apply(replay);
         }
         let delivering = replay.entering().is_some();
-        let stop = replay.advance(pace, &mut Watch { reloggers, filter, delivering })?;
+        let stop = replay.advance(motion, &mut Watch { reloggers, filter, delivering })?;
         for relogger in reloggers {
             relogger.arrive(replay, &stop);
             relogger.assert_states_agree();

@@ -1,8 +1,7 @@
 //! Shows the replay's accesses to the filter and to the writers.
 
-use relog_cpu::{Access, Accessor, Frame, Ram, Verdict};
-use relog_replay::Known;
-use relog_replay::replay::scene::Watcher;
+use relog_cpu::{Access, Accessor, Frame, Interest, Ram, Verdict};
+use relog_replay::{InformedObserver, Known};
 
 use super::memory::InputMemory;
 use super::{Filter, Phase, Relogger, Writer};
@@ -15,7 +14,7 @@ pub(super) struct Watch<'a> {
     pub delivering: bool,
 }
 
-impl Watcher for Watch<'_> {
+impl InformedObserver for Watch<'_> {
     #[inline]
     fn access(&mut self, ram: &Ram, known: &Known, access: &Access) -> Verdict {
         let mut verdict = self.filter.access(ram, access);
@@ -39,6 +38,11 @@ impl Watcher for Watch<'_> {
         let mut reloggers = self.reloggers.iter_mut();
         let own = reloggers.find_map(|relogger| relogger.output.memory.evictions.pop());
         own.or_else(|| self.filter.next_eviction())
+    }
+
+    fn interest(&self) -> Interest {
+        let own = self.reloggers.iter().map(|it| it.output.memory.evictions.interest());
+        own.fold(self.filter.interest(), Interest::and)
     }
 }
 

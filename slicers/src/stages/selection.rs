@@ -6,9 +6,10 @@ use std::ops::Range;
 
 use relog_cpu::{Access, Frame, Observer, Ram, Verdict};
 use relog_introspect::{ProcessId, ProcessTable, Selector};
-use relog_replay::Seconds;
 use relog_replay::time::range_text;
+use relog_replay::{Moment, Seconds};
 
+use super::window::Edge;
 use crate::error::{Error, Result};
 use crate::relogger::{Filter, Granularity};
 
@@ -18,8 +19,8 @@ pub enum Span {
     /// All of it.
     #[default]
     All,
-    /// These ranges, which may overlap. An open end is 0 or `u64::MAX`.
-    Ranges(Vec<Range<u64>>),
+    /// These ranges, which may overlap. An open end is [`Moment::START`] or [`Moment::END`].
+    Ranges(Vec<Range<Moment>>),
     /// This much before the end of the selected processes, or else of the recording.
     Last(u64),
 }
@@ -50,14 +51,15 @@ impl Selection {
         &self,
         table: &ProcessTable,
         ran: &BTreeSet<ProcessId>,
-        ranges: &[Range<u64>],
+        ranges: &[Range<Edge>],
     ) -> Result<()> {
         for selector in &self.processes {
             let alone = Self { processes: vec![selector.clone()], ..self.clone() };
             if alone.choose(table)?.is_disjoint(ran) {
                 let processes = table.processes().iter().filter(|one| selector.fits(one));
                 let lifetimes = processes.map(|one| one.start..one.end.unwrap_or(u64::MAX));
-                let (selector, ranges) = (selector.clone(), ranges.to_vec());
+                let ranges = ranges.iter().map(|range| range.start.time..range.end.time).collect();
+                let selector = selector.clone();
                 return Err(Error::NeverRan { selector, ranges, lifetimes: lifetimes.collect() });
             }
         }

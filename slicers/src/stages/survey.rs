@@ -10,16 +10,16 @@ use std::ops::Range;
 use relog_cpu::Unobserved;
 use relog_introspect::{ProcessId, ProcessTable, Selector};
 use relog_recording::{Origin, Reader};
-use relog_replay::replay::require_processes;
-use relog_replay::{Replay, Stop};
+use relog_replay::{Replay, Stop, require_processes};
 
-use super::{Progress, Selection, Span, Task, window};
+use super::window::{self, Edge};
+use super::{Progress, Selection, Span, Task};
 use crate::error::Result;
 
 /// What to keep.
 pub(super) struct Plan {
     /// In order, and not empty. The last may be open.
-    pub ranges: Vec<Range<u64>>,
+    pub ranges: Vec<Range<Edge>>,
     /// The time at which to open the recording.
     pub from: u64,
     pub processes: BTreeSet<ProcessId>,
@@ -29,13 +29,13 @@ pub(super) struct Plan {
 
 impl Plan {
     pub fn new(
-        ranges: Vec<Range<u64>>,
+        ranges: Vec<Range<Edge>>,
         processes: BTreeSet<ProcessId>,
         table: ProcessTable,
         certain: bool,
     ) -> Self {
         let births = processes.iter().filter_map(|&id| table.get(id)).map(|process| process.start);
-        let from = births.min().max(ranges.first().map(|first| first.start)).unwrap_or(0);
+        let from = births.min().max(ranges.first().map(|first| first.start.time)).unwrap_or(0);
         // A checkpoint at the very time of a birth may lie after it.
         Self { ranges, from: from.saturating_sub(1), processes, certain: certain.then_some(table) }
     }
@@ -58,11 +58,11 @@ impl Survey<'_> {
         let named = !self.selection.processes.is_empty();
         let ranges = match self.selection.span {
             Span::All => onward(start),
-            Span::Ranges(ref ranges) => window::merge(ranges, &self.input.summary().intervals)?,
+            Span::Ranges(ref ranges) => window::resolve(ranges, self.input)?,
             Span::Last(length) if named => return self.plan_last(length),
             Span::Last(length) => onward(end.saturating_sub(length).max(start)),
         };
-        let from = ranges.first().map_or(start, |first| first.start);
+        let from = ranges.first().map_or(start, |first| first.start.time_before());
         if !named {
             return Ok(Plan { ranges, from, processes: BTreeSet::new(), certain: None });
         }
@@ -144,10 +144,10 @@ impl Survey<'_> {
     }
 }
 
-fn onward(start: u64) -> Vec<Range<u64>> {
-    std::iter::once(start..u64::MAX).collect()
+fn onward(start: u64) -> Vec<Range<Edge>> {
+    std::iter::once(Edge::at_time(start)..Edge::END).collect()
 }
 
-fn horizon(ranges: &[Range<u64>]) -> u64 {
-    ranges.last().map_or(u64::MAX, |last| last.end)
+fn horizon(ranges: &[Range<Edge>]) -> u64 {
+    ranges.last().map_or(u64::MAX, |last| last.end.time_after())
 }

@@ -15,6 +15,7 @@ mod history;
 mod large_memory;
 mod network;
 mod outside;
+mod positions;
 mod processes;
 mod real_programs;
 mod redact;

@@ -14,7 +14,7 @@ pub(super) use values::{Block, Snapshot, write};
 
 /// Where a register's value lies.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Place {
+enum Storage {
     General(usize),
     Rip,
     Flags,
@@ -33,12 +33,12 @@ enum Place {
     Restart,
     FsBase,
     GsBase,
-    Position,
+    Count,
     /// CR0, CR2, CR3, CR4, EFER and the kernel's GS base.
     Control(usize),
 }
 
-impl Place {
+impl Storage {
     /// The register that this is, or is part of.
     fn set(self) -> RegisterSet {
         match self {
@@ -58,7 +58,7 @@ struct Register {
     name: String,
     bytes: usize,
     kind: &'static str,
-    place: Place,
+    storage: Storage,
 }
 
 /// The feature that only machines have. It comes last, so that both levels share their numbers.
@@ -66,37 +66,37 @@ const SYSTEM: &str = "relog.system";
 
 static REGISTERS: LazyLock<Vec<Register>> = LazyLock::new(|| {
     let mut all = Vec::new();
-    let mut add = |feature, name: &str, bytes, kind, place| {
-        all.push(Register { feature, name: name.into(), bytes, kind, place });
+    let mut add = |feature, name: &str, bytes, kind, storage| {
+        all.push(Register { feature, name: name.into(), bytes, kind, storage });
     };
     let core = "org.gnu.gdb.i386.core";
     let order = [gpr::RAX, gpr::RBX, gpr::RCX, gpr::RDX, gpr::RSI, gpr::RDI, gpr::RBP, gpr::RSP];
     for i in order.into_iter().chain(8..16) {
         let kind = if [gpr::RBP, gpr::RSP].contains(&i) { "data_ptr" } else { "int64" };
-        add(core, Registers::NAMES[i], 8, kind, Place::General(i));
+        add(core, Registers::NAMES[i], 8, kind, Storage::General(i));
     }
-    add(core, "rip", 8, "code_ptr", Place::Rip);
-    add(core, "eflags", 4, "i386_eflags", Place::Flags);
+    add(core, "rip", 8, "code_ptr", Storage::Rip);
+    add(core, "eflags", 4, "i386_eflags", Storage::Flags);
     for (i, name) in ["cs", "ss", "ds", "es", "fs", "gs"].iter().enumerate() {
-        add(core, name, 4, "int32", Place::Selector(i));
+        add(core, name, 4, "int32", Storage::Selector(i));
     }
-    (0..8).for_each(|i| add(core, &format!("st{i}"), 10, "i387_ext", Place::St(i)));
-    add(core, "fctrl", 4, "int", Place::X87Control);
-    add(core, "fstat", 4, "int", Place::X87Status);
-    add(core, "ftag", 4, "int", Place::X87Tags);
+    (0..8).for_each(|i| add(core, &format!("st{i}"), 10, "i387_ext", Storage::St(i)));
+    add(core, "fctrl", 4, "int", Storage::X87Control);
+    add(core, "fstat", 4, "int", Storage::X87Status);
+    add(core, "ftag", 4, "int", Storage::X87Tags);
     for name in ["fiseg", "fioff", "foseg", "fooff", "fop"] {
-        add(core, name, 4, "int", Place::Zero);
+        add(core, name, 4, "int", Storage::Zero);
     }
     let (sse, avx) = ("org.gnu.gdb.i386.sse", "org.gnu.gdb.i386.avx");
-    (0..16).for_each(|i| add(sse, &format!("xmm{i}"), 16, "vec128", Place::Vector(i, 0)));
-    add(sse, "mxcsr", 4, "i386_mxcsr", Place::Mxcsr);
-    add("org.gnu.gdb.i386.linux", "orig_rax", 8, "int", Place::Restart);
-    add("org.gnu.gdb.i386.segments", "fs_base", 8, "int", Place::FsBase);
-    add("org.gnu.gdb.i386.segments", "gs_base", 8, "int", Place::GsBase);
-    (0..16).for_each(|i| add(avx, &format!("ymm{i}h"), 16, "uint128", Place::Vector(i, 16)));
-    add("relog.replay", "position", 8, "uint64", Place::Position);
+    (0..16).for_each(|i| add(sse, &format!("xmm{i}"), 16, "vec128", Storage::Vector(i, 0)));
+    add(sse, "mxcsr", 4, "i386_mxcsr", Storage::Mxcsr);
+    add("org.gnu.gdb.i386.linux", "orig_rax", 8, "int", Storage::Restart);
+    add("org.gnu.gdb.i386.segments", "fs_base", 8, "int", Storage::FsBase);
+    add("org.gnu.gdb.i386.segments", "gs_base", 8, "int", Storage::GsBase);
+    (0..16).for_each(|i| add(avx, &format!("ymm{i}h"), 16, "uint128", Storage::Vector(i, 16)));
+    add("relog.replay", "position", 8, "uint64", Storage::Count);
     for (i, name) in ["cr0", "cr2", "cr3", "cr4", "efer", "k_gs_base"].iter().enumerate() {
-        add(SYSTEM, name, 8, "uint64", Place::Control(i));
+        add(SYSTEM, name, 8, "uint64", Storage::Control(i));
     }
     all
 });

@@ -3,7 +3,7 @@
 use gdbstub::arch;
 use relog_cpu::{RegisterSet, Registers, System, X87};
 
-use super::{Id, Place, REGISTERS, Register, registers};
+use super::{Id, REGISTERS, Register, Storage, registers};
 
 /// The x87 tag word, with two bits for each register where `fxsave` has one.
 fn full_tags(x87: &X87) -> u16 {
@@ -33,32 +33,32 @@ pub(crate) struct Snapshot<'a> {
     /// Those that were redacted.
     pub hidden: RegisterSet,
     pub system: &'a System,
-    pub position: u64,
+    pub count: u64,
 }
 
 impl Snapshot<'_> {
     /// The register's value, or `None` if it is unavailable.
     pub fn read(&self, id: Id) -> Option<Vec<u8>> {
         let (register, s) = (&REGISTERS[id.0], self.system);
-        let value = match (register.place, self.registers) {
-            (Place::Position, _) => self.position,
+        let value = match (register.storage, self.registers) {
+            (Storage::Count, _) => self.count,
             (_, None) => return None,
-            (place, _) if place.set().intersects(self.hidden) => return None,
-            (Place::St(i), Some(r)) => return Some(r.x87.stack[i].to_vec()),
-            (Place::Vector(i, from), Some(r)) => return Some(r.ymm[i][from..][..16].to_vec()),
-            (Place::General(i), Some(r)) => r.gpr[i],
-            (Place::Rip, Some(r)) => r.rip,
-            (Place::Flags, Some(r)) => r.rflags,
-            (Place::X87Control, Some(r)) => r.x87.control.into(),
-            (Place::X87Status, Some(r)) => r.x87.status.into(),
-            (Place::X87Tags, Some(r)) => full_tags(&r.x87).into(),
-            (Place::Mxcsr, Some(r)) => r.mxcsr.into(),
-            (Place::FsBase, Some(r)) => r.fs_base,
-            (Place::GsBase, Some(r)) => r.gs_base,
-            (Place::Selector(i), _) => [s.cs, s.ss, s.ds, s.es, s.fs, s.gs][i].into(),
-            (Place::Control(i), _) => [s.cr0, s.cr2, s.cr3, s.cr4, s.efer, s.kernel_gs_base][i],
-            (Place::Zero, _) => 0,
-            (Place::Restart, _) => u64::MAX,
+            (storage, _) if storage.set().intersects(self.hidden) => return None,
+            (Storage::St(i), Some(r)) => return Some(r.x87.stack[i].to_vec()),
+            (Storage::Vector(i, from), Some(r)) => return Some(r.ymm[i][from..][..16].to_vec()),
+            (Storage::General(i), Some(r)) => r.gpr[i],
+            (Storage::Rip, Some(r)) => r.rip,
+            (Storage::Flags, Some(r)) => r.rflags,
+            (Storage::X87Control, Some(r)) => r.x87.control.into(),
+            (Storage::X87Status, Some(r)) => r.x87.status.into(),
+            (Storage::X87Tags, Some(r)) => full_tags(&r.x87).into(),
+            (Storage::Mxcsr, Some(r)) => r.mxcsr.into(),
+            (Storage::FsBase, Some(r)) => r.fs_base,
+            (Storage::GsBase, Some(r)) => r.gs_base,
+            (Storage::Selector(i), _) => [s.cs, s.ss, s.ds, s.es, s.fs, s.gs][i].into(),
+            (Storage::Control(i), _) => [s.cr0, s.cr2, s.cr3, s.cr4, s.efer, s.kernel_gs_base][i],
+            (Storage::Zero, _) => 0,
+            (Storage::Restart, _) => u64::MAX,
         };
         Some(value.to_le_bytes()[..register.bytes].to_vec())
     }
@@ -77,25 +77,28 @@ impl Snapshot<'_> {
 pub(crate) fn write(r: &mut Registers, id: Id, bytes: &[u8]) -> Option<()> {
     let register = Some(&REGISTERS[id.0]).filter(|register| register.bytes == bytes.len())?;
     let value = bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte));
-    match register.place {
-        Place::St(i) => r.x87.stack[i].copy_from_slice(bytes),
-        Place::Vector(i, from) => r.ymm[i][from..][..16].copy_from_slice(bytes),
-        Place::General(i) => r.gpr[i] = value,
-        Place::Rip => r.rip = value,
-        Place::Flags => {
+    match register.storage {
+        Storage::St(i) => r.x87.stack[i].copy_from_slice(bytes),
+        Storage::Vector(i, from) => r.ymm[i][from..][..16].copy_from_slice(bytes),
+        Storage::General(i) => r.gpr[i] = value,
+        Storage::Rip => r.rip = value,
+        Storage::Flags => {
             let changeable = relog_cpu::bits::flags::ARITHMETIC | relog_cpu::bits::flags::DF;
             r.rflags = r.rflags & !changeable | value & changeable;
         }
-        Place::X87Control => r.x87.control = value as u16,
-        Place::X87Status => r.x87.status = value as u16,
-        Place::X87Tags => {
+        Storage::X87Control => r.x87.control = value as u16,
+        Storage::X87Status => r.x87.status = value as u16,
+        Storage::X87Tags => {
             r.x87.tags = (0..8).fold(0, |tags, i| tags | u8::from(value >> (2 * i) & 3 != 3) << i);
         }
-        Place::Mxcsr => r.mxcsr = value as u32 & relog_cpu::bits::MXCSR_MASK,
-        Place::FsBase => r.fs_base = value,
-        Place::GsBase => r.gs_base = value,
-        Place::Selector(_) | Place::Zero | Place::Restart | Place::Position | Place::Control(_) => {
-        }
+        Storage::Mxcsr => r.mxcsr = value as u32 & relog_cpu::bits::MXCSR_MASK,
+        Storage::FsBase => r.fs_base = value,
+        Storage::GsBase => r.gs_base = value,
+        Storage::Selector(_)
+        | Storage::Zero
+        | Storage::Restart
+        | Storage::Count
+        | Storage::Control(_) => {}
     }
     Some(())
 }
@@ -120,7 +123,7 @@ impl arch::Registers for Block {
     type ProgramCounter = u64;
 
     fn pc(&self) -> u64 {
-        let rip = self.values().find(|(id, _)| REGISTERS[id.0].place == Place::Rip);
+        let rip = self.values().find(|(id, _)| REGISTERS[id.0].storage == Storage::Rip);
         rip.and_then(|(_, bytes)| bytes.try_into().ok()).map_or(0, u64::from_le_bytes)
     }
 
@@ -151,7 +154,7 @@ mod tests {
             registers: Some(&original),
             hidden: RegisterSet(0),
             system: &system,
-            position: 9,
+            count: 9,
         };
         let mut copy = Registers::default();
         for (id, value) in block.read_all(true).values() {

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use relog_cpu::{Exit, PhysAddr, Registers, Source};
 use relog_recording::Level;
 
-use super::{Due, Instant, Player, Progress};
+use super::{Due, Instant, Playback, Player};
 use crate::excerpt::inject::Injector;
 use crate::excerpt::{Edit, Record, user_system};
+use crate::observe::InformedObserver;
 use crate::registers::Delta;
-use crate::replay::scene::{ReplayState, Watcher};
+use crate::state::ReplayState;
 use crate::thread_table::Parked;
 use crate::{Error, Output, Result, Stop, Stream};
 
@@ -24,46 +25,46 @@ impl Player {
         &mut self,
         record: Record,
         blocked: Option<Exit>,
-        scene: &mut ReplayState,
-        watcher: &mut impl Watcher,
+        state: &mut ReplayState,
+        observer: &mut impl InformedObserver,
     ) -> Result<Option<Stop>> {
         match record {
             Record::Advance { instructions, nanos } => self.aim(instructions, nanos)?,
             Record::Enter { trap, flags, raised } => {
-                scene.entry_imposed = !raised;
+                state.entry_imposed = !raised;
                 if let Some(exit) = blocked.filter(|&exit| exit != Exit::Trap(trap)) {
-                    return Err(self.unexpected(scene, exit));
+                    return Err(self.unexpected(state, exit));
                 }
                 self.cpu.set_arithmetic_flags(flags);
-                self.progress.due = Some(Due::Entry(trap));
+                self.playback.due = Some(Due::Entry(trap));
                 return Ok(Some(Stop::Entering(trap)));
             }
-            Record::Supply(value) => return self.supply(value as u64, blocked, scene).map(Some),
+            Record::Supply(value) => return self.supply(value as u64, blocked, state).map(Some),
             Record::Returned => return Ok(Some(Stop::Returned)),
-            Record::Resume(delta) => return self.resume(&delta, scene).map(Some),
+            Record::Resume(delta) => return self.resume(&delta, state).map(Some),
             Record::Edit(edit) => {
                 if let Edit::Drop(space) = edit
                     && self.page_tables(space) == Some(self.cpu.system().page_tables())
                 {
                     self.cpu.set_system(user_system(self.cpu.system(), PhysAddr(0)));
                 }
-                let Progress { tables, address, .. } = &mut self.progress;
+                let Playback { tables, address, .. } = &mut self.playback;
                 let (level, memory) = (self.level, self.cpu.memory_mut());
-                Injector { level, memory, tables, address, scene, watcher }.apply(edit)?;
+                Injector { level, memory, tables, address, state, observer }.apply(edit)?;
             }
             Record::Output { stream, ranges } => {
-                return self.print(stream, &ranges, scene).map(Some);
+                return self.print(stream, &ranges, state).map(Some);
             }
             Record::Process(event) => return Ok(Some(Stop::Process(event))),
-            Record::Check(check) => self.check(&check, scene)?,
-            Record::Bias(bias) => self.progress.bias = *bias,
+            Record::Check(check) => self.check(&check, state)?,
+            Record::Bias(bias) => self.playback.bias = *bias,
             Record::Gap { nanos } => {
-                self.progress.due = Some(Due::Gap { nanos });
-                let start = self.progress.target.time;
+                self.playback.due = Some(Due::Gap { nanos });
+                let start = self.playback.target.time;
                 return Ok(Some(Stop::Gap(start..start.saturating_add(nanos))));
             }
             Record::Registers(delta) => {
-                self.set_registers(delta.apply(self.cpu.registers()), &delta, scene);
+                self.set_registers(delta.apply(self.cpu.registers()), &delta, state);
             }
             Record::System(system) => self.cpu.set_system(match self.level {
                 Level::Machine => *system,
@@ -71,10 +72,10 @@ impl Player {
             }),
             Record::Parked(thread, delta) => {
                 let registers = delta.apply(&Registers::default());
-                scene.threads.park(thread, Parked { registers, hidden: delta.hidden() });
+                state.threads.park(thread, Parked { registers, hidden: delta.hidden() });
             }
             Record::Stitched { in_thread } => {
-                scene.starts_in_thread = in_thread && self.level == Level::Machine;
+                state.starts_in_thread = in_thread && self.level == Level::Machine;
                 return Ok(Some(Stop::Stitched));
             }
         }
@@ -85,11 +86,11 @@ impl Player {
         if instructions > LONGEST_ADVANCE {
             return Err(Error::malformed("too many instructions lie between two events"));
         }
-        let target = &mut self.progress.target;
+        let target = &mut self.playback.target;
         *target =
             Instant { count: target.count + instructions, time: target.time.saturating_add(nanos) };
-        let upcoming = if instructions > 0 { self.progress.cursor.peek()? } else { None };
-        self.progress.stops_at_target = match &upcoming {
+        let upcoming = if instructions > 0 { self.playback.cursor.peek()? } else { None };
+        self.playback.stops_at_target = match &upcoming {
             Some(upcoming) => match upcoming.decode()?.0 {
                 Record::Returned => true,
                 record => record.blocks(),
@@ -99,55 +100,55 @@ impl Player {
         Ok(())
     }
 
-    fn supply(&mut self, stored: u64, blocked: Option<Exit>, scene: &ReplayState) -> Result<Stop> {
+    fn supply(&mut self, stored: u64, blocked: Option<Exit>, state: &ReplayState) -> Result<Stop> {
         let Some(Exit::Read(source)) = blocked else {
-            return Err(self.unexpected(scene, blocked.unwrap_or(Exit::Limit)));
+            return Err(self.unexpected(state, blocked.unwrap_or(Exit::Limit)));
         };
-        let base = if source == Source::Clock { self.progress.target.time } else { 0 };
+        let base = if source == Source::Clock { self.playback.target.time } else { 0 };
         let value = base.wrapping_add(stored);
         self.cpu.supply(value);
-        self.progress.target.count += 1;
+        self.playback.target.count += 1;
         Ok(Stop::Supplied(source, value))
     }
 
-    fn resume(&mut self, delta: &Delta, scene: &mut ReplayState) -> Result<Stop> {
-        let running = scene.threads.table().running().filter(|_| self.level == Level::Process);
+    fn resume(&mut self, delta: &Delta, state: &mut ReplayState) -> Result<Stop> {
+        let running = state.threads.table().running().filter(|_| self.level == Level::Process);
         let running = running.ok_or_else(|| Error::malformed("an unknown thread is resumed"))?;
         let root = match self.page_tables(running.space) {
             Some(root) => root,
-            None => Arc::make_mut(&mut self.progress.tables).create(running.space)?.address(),
+            None => Arc::make_mut(&mut self.playback.tables).create(running.space)?.address(),
         };
         if self.cpu.system().page_tables() != root {
             self.cpu.set_system(user_system(self.cpu.system(), root));
         }
-        let registers = match scene.threads.parked(running.thread) {
+        let registers = match state.threads.parked(running.thread) {
             Some(parked) => delta.apply(&parked.registers),
             None => delta.apply(&Registers::default()),
         };
-        self.set_registers(registers, delta, scene);
+        self.set_registers(registers, delta, state);
         Ok(Stop::Returned)
     }
 
-    fn set_registers(&mut self, registers: Registers, delta: &Delta, scene: &mut ReplayState) {
+    fn set_registers(&mut self, registers: Registers, delta: &Delta, state: &mut ReplayState) {
         *self.cpu.registers_mut() = registers;
-        scene.hidden_registers = delta.hidden();
+        state.hidden_registers = delta.hidden();
     }
 
     fn print(
         &self,
         stream: Stream,
         ranges: &[(PhysAddr, u16)],
-        scene: &ReplayState,
+        state: &ReplayState,
     ) -> Result<Stop> {
         let mut bytes = Vec::new();
         for &(at, length) in ranges {
             let page = self.cpu.ram().page(at.frame());
             let text = page.and_then(|page| page[at.offset()..].get(..length.into()));
             let text = text.ok_or_else(|| Error::malformed("output lies outside its memory"))?;
-            if scene.known.is_whole(at.frame()) {
+            if state.known.is_whole(at.frame()) {
                 bytes.extend_from_slice(text);
             } else {
-                let known = scene.known.bytes(at.frame());
+                let known = state.known.bytes(at.frame());
                 let shown = |(offset, &byte)| if known.contains(offset) { byte } else { WITHHELD };
                 bytes.extend((at.offset()..).zip(text).map(shown));
             }

@@ -7,24 +7,24 @@ use relog_recording::Level;
 use super::Player;
 use crate::divergence::difference_in;
 use crate::excerpt::{Check, FIRST_DATA_FRAME, MemorySum, tables};
-use crate::replay::scene::ReplayState;
+use crate::state::ReplayState;
 use crate::{Divergence, Error, Result};
 
 impl Player {
-    pub(super) fn check(&mut self, recorded: &Check, scene: &ReplayState) -> Result<()> {
+    pub(super) fn check(&mut self, recorded: &Check, state: &ReplayState) -> Result<()> {
         let registers = recorded.registers.iter();
         let registers = registers.flat_map(|check| check.differences(self.cpu.registers()));
         let mut parts: Vec<String> = registers.map(String::from).collect();
         let mut expected = recorded.memory;
-        expected += self.progress.bias;
-        let tables = self.progress.tables.fingerprint();
+        expected += self.playback.bias;
+        let tables = self.playback.tables.fingerprint();
         if self.cpu.memory_mut().fingerprint().wrapping_sub(tables) != expected.fingerprint {
             parts.extend(self.differing_pages(&expected));
         }
         if !parts.is_empty() {
-            return Err(self.diverged(scene, difference_in(&parts)));
+            return Err(self.diverged(state, difference_in(&parts)));
         }
-        self.progress.matched = self.progress.target;
+        self.playback.matched = self.playback.target;
         Ok(())
     }
 
@@ -57,23 +57,23 @@ impl Player {
         }
     }
 
-    pub(super) fn unexpected(&self, scene: &ReplayState, exit: Exit) -> Error {
+    pub(super) fn unexpected(&self, state: &ReplayState, exit: Exit) -> Error {
         let what = match exit {
             Exit::Trap(Trap::Syscall) => "a system call".into(),
             Exit::Trap(Trap::Exception(exception)) => format!("exception {}", exception.vector),
             Exit::Read(_) => "a read from outside".into(),
             _ => "a trap".to_string(),
         };
-        self.diverged(scene, format!("{what} is not in the recording"))
+        self.diverged(state, format!("{what} is not in the recording"))
     }
 
-    pub(super) fn diverged(&self, scene: &ReplayState, difference: String) -> Error {
+    pub(super) fn diverged(&self, state: &ReplayState, difference: String) -> Error {
         Error::Diverged(Box::new(Divergence {
-            matched: self.progress.matched.into(),
+            matched: self.playback.matched.into(),
             failed: self.now(),
             rip: self.cpu.registers().rip,
             difference,
-            process: scene.threads.table().last_running().map(Process::label),
+            process: state.threads.table().last_running().map(Process::label),
         }))
     }
 }

@@ -13,7 +13,8 @@ use super::cursor::Cursor;
 use super::inject::Address;
 use super::tables::Tables;
 use super::{FIRST_DATA_FRAME, MemorySum, Record, Start};
-use crate::replay::scene::{Pace, Plain, ReplayState, Watcher, Watching};
+use crate::observe::{InformedObserver, Informing, Plain};
+use crate::state::{ReplayState, RunLimit};
 use crate::{Error, Position, Result, Stop, Timestamp};
 
 /// A longer run of injections is reported in parts.
@@ -37,11 +38,11 @@ impl From<Instant> for Timestamp {
 pub struct Player {
     pub cpu: Cpu,
     level: Level,
-    progress: Progress,
+    playback: Playback,
 }
 
 #[derive(Clone)]
-struct Progress {
+struct Playback {
     cursor: Cursor,
     /// Where the next record applies.
     target: Instant,
@@ -67,7 +68,7 @@ enum Due {
 pub struct Saved {
     state: State,
     count: u64,
-    progress: Progress,
+    playback: Playback,
 }
 
 /// What came of running the processor.
@@ -81,7 +82,7 @@ enum Ran {
 
 impl Player {
     /// Opens an excerpt and applies its snapshot.
-    pub fn open(recording: &Reader, scene: &mut ReplayState) -> Result<Self> {
+    pub fn open(recording: &Reader, state: &mut ReplayState) -> Result<Self> {
         let (level, mut chunks) = (recording.header().level, recording.chunks());
         let first = chunks.next().transpose()?.filter(|chunk| chunk.kind == Kind::State);
         let cut_short = || relog_recording::Error::CutShort("snapshot");
@@ -95,7 +96,7 @@ impl Player {
             cpu.set_system(System::user(PhysAddr(0)));
         }
         let start = Instant { count: 0, time };
-        let progress = Progress {
+        let playback = Playback {
             cursor: Cursor::new(recording.clone(), chunks),
             target: start,
             stops_at_target: false,
@@ -106,14 +107,14 @@ impl Player {
             tables: Arc::default(),
             address: None,
         };
-        let mut player = Self { cpu, level, progress };
+        let mut player = Self { cpu, level, playback };
         loop {
-            let pace = Pace { limit: 0, step: false };
-            let stop = player.next(pace, scene, &mut Plain(&mut Unobserved))?;
-            scene.clear_changes();
+            let limit = RunLimit::count(0);
+            let stop = player.next(limit, state, &mut Plain(&mut Unobserved))?;
+            state.clear_changes();
             match stop {
                 Stop::Stitched => return Ok(player),
-                Stop::Process(event) => scene.threads.apply(time, &event),
+                Stop::Process(event) => state.threads.apply(time, &event),
                 Stop::Input => {}
                 Stop::End => return Err(cut_short().into()),
                 _ => return Err(Error::malformed("an event comes before its snapshot")),
@@ -123,51 +124,53 @@ impl Player {
 
     /// The position, and the time as of the last stop that told it.
     pub fn now(&self) -> Timestamp {
-        Instant { count: self.cpu.count(), time: self.progress.time }.into()
+        Instant { count: self.cpu.count(), time: self.playback.time }.into()
     }
 
     pub fn page_tables(&self, space: SpaceId) -> Option<PhysAddr> {
-        self.progress.tables.root(space)
+        self.playback.tables.root(space)
     }
 
     pub fn save(&self) -> Saved {
         let (state, count) = (self.cpu.state().clone(), self.cpu.count());
-        Saved { state, count, progress: self.progress.clone() }
+        Saved { state, count, playback: self.playback.clone() }
     }
 
     pub fn restore(&mut self, saved: &Saved) {
         self.cpu.set_state(saved.state.clone());
         self.cpu.set_count(saved.count);
-        self.progress.clone_from(&saved.progress);
+        self.playback.clone_from(&saved.playback);
     }
 
     pub fn next(
         &mut self,
-        pace: Pace,
-        scene: &mut ReplayState,
-        watcher: &mut impl Watcher,
+        limit: RunLimit,
+        state: &mut ReplayState,
+        observer: &mut impl InformedObserver,
     ) -> Result<Stop> {
-        let stop = self.play(pace, scene, watcher)?;
+        let count = limit.position.map_or(limit.count, |at| limit.count.min(at.count()));
+        let limit = RunLimit { count, ..limit };
+        let stop = self.play(limit, state, observer)?;
         if stop.tells_time() {
-            self.progress.time = self.progress.target.time;
+            self.playback.time = self.playback.target.time;
         }
         Ok(stop)
     }
 
     fn play(
         &mut self,
-        pace: Pace,
-        scene: &mut ReplayState,
-        watcher: &mut impl Watcher,
+        limit: RunLimit,
+        state: &mut ReplayState,
+        observer: &mut impl InformedObserver,
     ) -> Result<Stop> {
         let mut blocked = None;
         loop {
-            let at_limit = self.cpu.count() >= pace.limit;
-            if self.progress.due.is_some() || self.cpu.count() < self.progress.target.count {
+            let at_limit = self.cpu.count() >= limit.count;
+            if self.playback.due.is_some() || self.cpu.count() < self.playback.target.count {
                 if at_limit {
                     return Ok(Stop::Limit);
                 }
-                match self.proceed(pace, scene, watcher)? {
+                match self.proceed(limit, state, observer)? {
                     Ran::On => {}
                     Ran::Stopped(stop) => return Ok(stop),
                     Ran::Blocked(exit) => blocked = Some(exit),
@@ -175,23 +178,23 @@ impl Player {
                 continue;
             }
 
-            let Some(upcoming) = self.progress.cursor.peek()? else { return Ok(Stop::End) };
+            let Some(upcoming) = self.playback.cursor.peek()? else { return Ok(Stop::End) };
             let (record, length) = upcoming.decode()?;
-            if self.has_news_before(&record, scene) {
+            if self.has_news_before(&record, state) {
                 return Ok(Stop::Input);
             }
             if at_limit && record.counts() {
                 return Ok(Stop::Limit);
             }
             if blocked.is_none() && record.blocks() {
-                match self.execute(pace, true, scene, watcher)? {
+                match self.execute(limit, true, state, observer)? {
                     Ran::On => continue,
                     Ran::Stopped(stop) => return Ok(stop),
                     Ran::Blocked(exit) => blocked = Some(exit),
                 }
             }
-            self.progress.cursor.skip(length);
-            if let Some(stop) = self.apply(record, blocked.take(), scene, watcher)? {
+            self.playback.cursor.skip(length);
+            if let Some(stop) = self.apply(record, blocked.take(), state, observer)? {
                 return Ok(stop);
             }
         }
@@ -199,67 +202,67 @@ impl Player {
 
     /// Whether changes from outside must be reported before `record`, as they always are before
     /// an instruction runs.
-    fn has_news_before(&self, record: &Record, scene: &ReplayState) -> bool {
+    fn has_news_before(&self, record: &Record, state: &ReplayState) -> bool {
         match record {
             Record::Advance { .. } => {
-                scene.changes() > 0 || self.progress.time != self.progress.target.time
+                state.changes() > 0 || self.playback.time != self.playback.target.time
             }
-            _ if record.counts() => scene.changes() > 0,
-            _ => scene.changes() >= CHANGES_AT_ONCE,
+            _ if record.counts() => state.changes() > 0,
+            _ => state.changes() >= CHANGES_AT_ONCE,
         }
     }
 
     /// Moves the count on towards the target.
     fn proceed(
         &mut self,
-        pace: Pace,
-        scene: &mut ReplayState,
-        watcher: &mut impl Watcher,
+        limit: RunLimit,
+        state: &mut ReplayState,
+        observer: &mut impl InformedObserver,
     ) -> Result<Ran> {
-        let Some(due) = self.progress.due.take() else {
-            return self.execute(pace, self.progress.stops_at_target, scene, watcher);
+        let Some(due) = self.playback.due.take() else {
+            return self.execute(limit, self.playback.stops_at_target, state, observer);
         };
         match due {
             Due::Entry(trap) if self.level == Level::Machine => {
-                let observer = &mut Watching { watcher, known: &scene.known, injected: None };
+                let observer = &mut Informing { observer, known: &state.known, injected: None };
                 // A triple fault ended the recorded machine too, so only the last check follows.
                 _ = self.cpu.deliver(trap, observer);
             }
             Due::Entry(_) => self.cpu.dismiss_trap(),
             Due::Gap { nanos } => {
                 self.cpu.dismiss_trap();
-                self.progress.target.time = self.progress.target.time.saturating_add(nanos);
+                self.playback.target.time = self.playback.target.time.saturating_add(nanos);
                 if nanos > 0 {
-                    scene.threads.cross_gap();
+                    state.threads.cross_gap();
                 }
             }
         }
-        self.progress.target.count += 1;
+        self.playback.target.count += 1;
         Ok(Ran::On)
     }
 
     fn execute(
         &mut self,
-        pace: Pace,
+        limit: RunLimit,
         stops_by_itself: bool,
-        scene: &ReplayState,
-        watcher: &mut impl Watcher,
+        state: &ReplayState,
+        observer: &mut impl InformedObserver,
     ) -> Result<Ran> {
-        let target = self.progress.target.count;
-        let observer = &mut Watching { watcher, known: &scene.known, injected: None };
-        let exit = if pace.step {
+        let target = self.playback.target.count;
+        let observer = &mut Informing { observer, known: &state.known, injected: None };
+        let exit = if limit.step {
             self.cpu.step(observer)
         } else {
             let slack = if stops_by_itself { Cpu::SLACK } else { 0 };
-            self.cpu.run(pace.limit.min(target + slack), observer)
+            self.cpu.run(limit.count.min(target + slack), observer)
         };
         let count = self.cpu.count();
         match exit {
             _ if count > target => {
-                Err(self.diverged(scene, format!("it ran past an event at position {target}")))
+                Err(self.diverged(state, format!("it ran past an event at position {target}")))
             }
             Exit::Trap(_) | Exit::Read(_) if count == target => Ok(Ran::Blocked(exit)),
-            Exit::Trap(_) | Exit::Read(_) => Err(self.unexpected(scene, exit)),
+            Exit::Trap(_) | Exit::Read(_) => Err(self.unexpected(state, exit)),
             Exit::Breakpoint => Ok(Ran::Stopped(Stop::Breakpoint)),
             Exit::Stopped => Ok(Ran::Stopped(Stop::Stopped)),
             Exit::Guarded => Ok(Ran::Stopped(Stop::Guarded)),

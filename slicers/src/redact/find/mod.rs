@@ -112,7 +112,6 @@ impl<'a> Finder<'a> {
             limit: 0,
         };
         finder.memory.every_write = every_write;
-        replay.cpu_mut().memory_mut().flush_tlb();
         let knew = finder.matcher.knowledge();
         finder.search_machine(replay, &|_| false, true);
         if finder.matcher.knowledge() != knew {

@@ -66,7 +66,6 @@ pub(super) fn rewind(
     }
     progress.begin(Task::Tracing, input.summary().extent());
     let mut replay = Replay::open(input, 0)?;
-    replay.cpu_mut().memory_mut().flush_tlb();
     let first = replay.count();
     let mut last = FxHashMap::default();
     let (mut next, mut stop) = (Next::Instruction, Stop::Input);

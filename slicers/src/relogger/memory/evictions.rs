@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use relog_cpu::Frame;
+use relog_cpu::{Frame, Interest};
 use relog_replay::Replay;
 
 /// Rather than evict more frames than this one by one, all are.
@@ -14,6 +14,8 @@ pub(crate) struct Evictions {
     /// Frames whose TLB entries are fine in this gap, and would hide a kept access after it.
     after_gap: Vec<Frame>,
     also: Besides,
+    /// Renewed to have the replay evict everything.
+    interest: Interest,
 }
 
 /// What is to be evicted at the present stop besides single frames.
@@ -58,6 +60,10 @@ impl Evictions {
         self.also = Besides::Everything;
     }
 
+    pub fn interest(&self) -> Interest {
+        self.interest
+    }
+
     /// Carries out all that is due, at a stop.
     pub fn apply(&mut self, replay: &mut Replay) {
         if self.frames.len() > FEW_FRAMES {
@@ -69,7 +75,7 @@ impl Evictions {
             Besides::UserPages => memory.flush_user_entries(),
             Besides::Everything => {
                 self.frames.clear();
-                memory.flush_tlb();
+                self.interest = Interest::fresh();
             }
         }
         self.frames.drain(..).for_each(|frame| memory.evict(frame));

@@ -65,9 +65,12 @@ fn a_far_jump_starts_from_a_checkpoint_of_the_recording() {
             (&format!("monitor goto {far}"), "time "),
             ("monitor ps", "init"),
             ("reverse-continue", "this replay began at"),
-            ("monitor when", "position @0"),
+            ("monitor when", "position @"),
             ("monitor goto start", "time 0s, position @0"),
             ("reverse-continue", "nothing earlier is recorded"),
+            // A number that is no position of an original counts instructions.
+            ("monitor goto @1000", "position @10000000000000\n"),
+            ("print $position", "= 1000\n"),
         ],
     );
     assert!(time_in(&answers[0]) >= far && time_in(&answers[3]) > 2.0, "{answers:?}");

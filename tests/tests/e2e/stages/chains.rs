@@ -12,6 +12,7 @@ use fastrand::Rng;
 use relog_cpu::{Access, Frame, Observer, Ram, Registers, Trap, Verdict};
 use relog_introspect::{Change, Selector, Tid};
 use relog_recording::Level;
+use relog_replay::{Moment, time::moments};
 use relog_slicers::internal::{Error, Filter, Granularity, Options, Relogger, Selection, Span};
 
 use super::*;
@@ -102,10 +103,11 @@ fn run_step(random: &mut Rng, input: &Reader, step: Step, spot: Option<u64>) -> 
     let time = spot.unwrap_or_else(|| random.u64(interval.start..=interval.end));
     let mut selection = Selection { whole_pages: random.u8(..4) == 0, ..Selection::default() };
     if spot.is_some() || matches!(step, Step::Times) {
-        selection.span = Span::Ranges(ranges_around(random, time, kept));
+        selection.span =
+            Span::Ranges(ranges_around(random, time, kept).iter().map(moments).collect());
     }
     if let Step::Process = step {
-        let mut replay = Replay::at(input, time).unwrap();
+        let mut replay = Replay::at(input, Moment::Time(time)).unwrap();
         while replay.running().is_none() {
             if replay.run(u64::MAX, &mut Unobserved).unwrap() == Stop::End {
                 break;

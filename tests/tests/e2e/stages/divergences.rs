@@ -1,6 +1,7 @@
 //! What a replay says after its memory was changed behind its back.
 
 use relog_cpu::{PhysAddr, VirtAddr};
+use relog_replay::Moment;
 
 use super::*;
 
@@ -10,7 +11,7 @@ const UNUSED: PhysAddr = PhysAddr(0x5000);
 /// A replay in which `cold_heap` runs, shortly before its end.
 fn in_cold_heap(file: &Path) -> Replay {
     let Process { id, end, .. } = *process("cold_heap");
-    let mut replay = Replay::at(&open(file), end.unwrap() - 30_000_000).unwrap();
+    let mut replay = Replay::at(&open(file), Moment::Time(end.unwrap() - 30_000_000)).unwrap();
     while replay.running().is_none_or(|running| running.process != id) {
         assert_ne!(replay.run(u64::MAX, &mut Unobserved).unwrap(), Stop::End);
     }

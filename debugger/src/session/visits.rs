@@ -2,17 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Replay, Stop};
 use relog_cpu::Trap;
 use relog_introspect::{Change, ProcessEvent, ProcessId, Tid};
 use relog_recording::Level;
-
-use super::Position;
+use relog_replay::{Follower, Mark, Replay, Stop};
 
 /// A thread's way out of user mode.
 #[derive(Clone, Copy, Debug)]
 pub struct Departure {
-    pub at: Position,
+    pub at: Mark,
     /// If not, it was a fault, an interrupt or a gap, and no instruction ran.
     pub is_syscall: bool,
 }
@@ -25,15 +23,15 @@ pub struct Visits {
     /// The last departure of each live thread.
     pub departures: BTreeMap<Tid, Departure>,
     /// Where each process last left user mode or took a signal, and in which thread.
-    pub last_seen: BTreeMap<ProcessId, (Position, Tid)>,
+    pub last_seen: BTreeMap<ProcessId, (Mark, Tid)>,
     /// Whether any gap has been entered.
     pub after_gap: bool,
     /// The gap that has been entered, until user mode runs again.
     pub gap: Option<std::ops::Range<u64>>,
 }
 
-impl Visits {
-    pub fn note(&mut self, replay: &Replay, stop: &Stop, at: Position) {
+impl Follower for Visits {
+    fn note(&mut self, replay: &Replay, stop: &Stop, at: Mark) {
         self.after_gap |= matches!(stop, Stop::Gap(_));
         if replay.level() == Level::Machine {
             return;

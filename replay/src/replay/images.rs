@@ -1,7 +1,7 @@
 //! Copies of RAM that share the pages they have in common.
 
-use std::cell::Cell;
-use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use relog_cpu::{DirtySet, Frame, GuestRam, PAGE_SIZE, Page};
 
@@ -12,28 +12,28 @@ const ZEROS: &Page = &[0; PAGE_SIZE];
 /// A value that counts towards a total of bytes for as long as it lives.
 struct Counted<T> {
     value: T,
-    total: Rc<Cell<usize>>,
+    total: Arc<AtomicUsize>,
 }
 
 impl<T> Counted<T> {
-    fn new(value: T, total: &Rc<Cell<usize>>) -> Rc<Self> {
-        total.set(total.get() + size_of::<Self>());
-        Rc::new(Self { value, total: total.clone() })
+    fn new(value: T, total: &Arc<AtomicUsize>) -> Arc<Self> {
+        total.fetch_add(size_of::<Self>(), Ordering::Relaxed);
+        Arc::new(Self { value, total: total.clone() })
     }
 }
 
 impl<T> Drop for Counted<T> {
     fn drop(&mut self) {
-        self.total.set(self.total.get() - size_of::<Self>());
+        self.total.fetch_sub(size_of::<Self>(), Ordering::Relaxed);
     }
 }
 
 /// A page or a branch; `None` is all zeros.
-type Shared<T> = Option<Rc<Counted<T>>>;
+type Shared<T> = Option<Arc<Counted<T>>>;
 type Branch = [Shared<Page>; BRANCH];
 
 fn same<T>(a: &Shared<T>, b: &Shared<T>) -> bool {
-    a.as_ref().map(Rc::as_ptr) == b.as_ref().map(Rc::as_ptr)
+    a.as_ref().map(Arc::as_ptr) == b.as_ref().map(Arc::as_ptr)
 }
 
 /// All of RAM at one instant.
@@ -65,20 +65,20 @@ pub(super) struct Images {
     /// What RAM holds, apart from its dirty frames.
     latest: Image,
     dirty: DirtySet,
-    bytes: Rc<Cell<usize>>,
+    bytes: Arc<AtomicUsize>,
 }
 
 impl Images {
     pub fn new(memory: &mut GuestRam) -> Self {
         let latest = Image(vec![None; memory.ram().frame_limit().div_ceil(BRANCH)]);
-        let mut images = Self { latest, dirty: memory.new_dirty_set(), bytes: Rc::default() };
+        let mut images = Self { latest, dirty: memory.new_dirty_set(), bytes: Arc::default() };
         images.take(memory);
         images
     }
 
     /// The size of all images that are still held.
     pub fn bytes(&self) -> usize {
-        self.bytes.get()
+        self.bytes.load(Ordering::Relaxed)
     }
 
     /// An image of `memory`, and the number of pages that had to be looked at.

@@ -1,0 +1,156 @@
+//! Observers of a replay: two as one, and the layers between a client's and the processor.
+//!
+//! ```text
+//! processor --> Informing --> InformedObserver: the relogger's, or Plain or Learning --> Observer
+//! ```
+
+use relog_cpu::{Access, AccessKind, Accessor, Frame, Interest, Observer, Ram, Verdict};
+use rustc_hash::FxHashMap;
+
+use crate::{ByteSet, Injected, Known};
+
+/// Two observers as one. Each sees every access that it asked for, and also those that the other
+/// did. Pairs nest.
+pub struct Both<'a>(pub &'a mut dyn Observer, pub &'a mut dyn Observer);
+
+impl Observer for Both<'_> {
+    fn access(&mut self, ram: &Ram, access: &Access) -> Verdict {
+        let first = self.0.access(ram, access);
+        let second = self.1.access(ram, access);
+        stricter(first, second)
+    }
+
+    fn next_eviction(&mut self) -> Option<Frame> {
+        self.0.next_eviction().or_else(|| self.1.next_eviction())
+    }
+
+    fn interest(&self) -> Interest {
+        self.0.interest().and(self.1.interest())
+    }
+}
+
+/// A verdict that hides no access that either of two would report.
+fn stricter(first: Verdict, second: Verdict) -> Verdict {
+    use Verdict::*;
+    match (first, second) {
+        (Stop, _) | (_, Stop) => Stop,
+        (Once, _) | (_, Once) => Once,
+        (Cache, other) | (other, Cache) => other,
+        (CacheAround { start, end }, CacheAround { start: other_start, end: other_end }) => {
+            CacheAround { start: start.min(other_start), end: end.max(other_end) }
+        }
+    }
+}
+
+/// An [`Observer`] that is also told which memory is known.
+pub trait InformedObserver {
+    /// Like [`Observer::access`].
+    fn access(&mut self, ram: &Ram, known: &Known, access: &Access) -> Verdict;
+
+    /// Like [`Observer::next_eviction`].
+    fn next_eviction(&mut self) -> Option<Frame>;
+
+    /// Like [`Observer::interest`].
+    fn interest(&self) -> Interest {
+        Interest::of_type::<Self>()
+    }
+}
+
+/// An observer that has no use for what is known.
+pub(crate) struct Plain<'a>(pub &'a mut dyn Observer);
+
+impl InformedObserver for Plain<'_> {
+    fn access(&mut self, ram: &Ram, _: &Known, access: &Access) -> Verdict {
+        self.0.access(ram, access)
+    }
+
+    fn next_eviction(&mut self) -> Option<Frame> {
+        self.0.next_eviction()
+    }
+
+    fn interest(&self) -> Interest {
+        self.0.interest()
+    }
+}
+
+/// An observer, and a note of the stores to frames that are only partly known.
+pub(crate) struct Learning<'a> {
+    pub observer: &'a mut dyn Observer,
+    pub stored: FxHashMap<Frame, ByteSet>,
+    /// The frame that was last written from outside, which may no longer be wholly known.
+    pub edited: Option<Frame>,
+}
+
+impl InformedObserver for Learning<'_> {
+    fn access(&mut self, ram: &Ram, known: &Known, access: &Access) -> Verdict {
+        let verdict = self.observer.access(ram, access);
+        let frame = access.phys.frame();
+        if access.accessor == Accessor::Device {
+            // The recording has caught up, and has the last word.
+            self.stored.clear();
+            self.edited = Some(frame);
+        } else if access.kind == AccessKind::Write
+            && verdict != Verdict::Stop
+            && !known.is_whole(frame)
+        {
+            let start = access.phys.offset();
+            self.stored.entry(frame).or_default().insert(start..start + access.length);
+            return Verdict::Once;
+        }
+        verdict
+    }
+
+    fn next_eviction(&mut self) -> Option<Frame> {
+        self.edited.take().or_else(|| self.observer.next_eviction())
+    }
+
+    fn interest(&self) -> Interest {
+        Interest::of_type::<Self>().and(self.observer.interest())
+    }
+}
+
+/// What the processor is given: it informs the client's observer, and notes what devices write.
+pub(crate) struct Informing<'a, O> {
+    pub observer: &'a mut O,
+    pub known: &'a Known,
+    /// Where to note the writes of devices.
+    pub injected: Option<&'a mut Vec<Injected>>,
+}
+
+impl<O: InformedObserver> Observer for Informing<'_, O> {
+    fn access(&mut self, ram: &Ram, access: &Access) -> Verdict {
+        if let (Accessor::Device, Some(injected)) = (access.accessor, &mut self.injected) {
+            let &Access { phys, length, .. } = access;
+            injected.push(Injected { phys, length, virt: None, changed: true, copied_from: None });
+        }
+        self.observer.access(ram, self.known, access)
+    }
+
+    fn next_eviction(&mut self) -> Option<Frame> {
+        self.observer.next_eviction()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_merged_verdict_hides_nothing_that_either_side_wants() {
+        let around = |start, end| Verdict::CacheAround { start, end };
+        let all = [Verdict::Cache, around(1, 3), around(5, 6), Verdict::Once, Verdict::Stop];
+        let reports = |verdict, offset| match verdict {
+            Verdict::Cache => false,
+            Verdict::CacheAround { start, end } => (start..end).contains(&offset),
+            Verdict::Once | Verdict::Stop => true,
+        };
+        for (a, b) in all.into_iter().flat_map(|a| all.map(|b| (a, b))) {
+            let merged = stricter(a, b);
+            assert_eq!(merged == Verdict::Stop, a == Verdict::Stop || b == Verdict::Stop);
+            assert_eq!(merged == Verdict::Cache, a == Verdict::Cache && b == Verdict::Cache);
+            for offset in (0..8).filter(|&offset| reports(a, offset) || reports(b, offset)) {
+                assert!(reports(merged, offset), "{a:?} and {b:?} at {offset}");
+            }
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! What the two players are given to work with.
+
+use std::sync::Arc;
+
+use relog_cpu::{Frame, RegisterSet};
+
+use crate::thread_table::ThreadTable;
+use crate::{Injected, Known, Position};
+
+/// Where a player is to report [`Stop::Limit`](crate::Stop::Limit).
+#[derive(Clone, Copy, Debug)]
+pub struct RunLimit {
+    pub count: u64,
+    /// Before the first instruction at or after this position, if that comes sooner.
+    pub position: Option<Position>,
+    /// Whether to ignore guards and breakpoints. `count` is then the next one.
+    pub step: bool,
+}
+
+impl RunLimit {
+    pub fn count(count: u64) -> Self {
+        Self { count, position: None, step: false }
+    }
+}
+
+/// What a replay knows besides its processor and RAM.
+#[derive(Clone)]
+pub struct ReplayState {
+    pub known: Arc<Known>,
+    pub threads: ThreadTable,
+    /// The registers that the last injection left out.
+    pub hidden_registers: RegisterSet,
+    /// Whether the last kernel entry was imposed on the processor, which did not try an instruction.
+    pub entry_imposed: bool,
+    /// Whether a thread is running where the last stitch or the snapshot leaves a machine.
+    pub starts_in_thread: bool,
+    /// What was written from outside since the last stop.
+    pub injected: Vec<Injected>,
+    /// The frames that went out of date since the last stop, without being written.
+    pub hidden_frames: Vec<Frame>,
+}
+
+impl ReplayState {
+    pub fn new(known: Known) -> Self {
+        Self {
+            known: Arc::new(known),
+            threads: ThreadTable::default(),
+            hidden_registers: RegisterSet::EMPTY,
+            entry_imposed: false,
+            starts_in_thread: false,
+            injected: Vec::new(),
+            hidden_frames: Vec::new(),
+        }
+    }
+
+    pub fn changes(&self) -> usize {
+        self.injected.len() + self.hidden_frames.len()
+    }
+
+    pub fn clear_changes(&mut self) {
+        self.injected.clear();
+        self.hidden_frames.clear();
+    }
+}
