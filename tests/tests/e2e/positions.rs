@@ -1,11 +1,12 @@
 //! Positions: one name for an instant, in every verb and from every checkpoint.
 
 use std::{
+    collections::BTreeSet,
     path::{Path, PathBuf},
     sync::LazyLock,
 };
 
-use relog_cpu::{Access, AccessKind, Interest, Observer, Ram, Unobserved, Verdict};
+use relog_cpu::{Access, AccessKind, Accessor, Interest, Observer, Ram, Unobserved, Verdict};
 use relog_recording::Reader;
 use relog_replay::{Both, Moment, Position, Replay, Stop, opening_time};
 use relog_tests::{Mode, Recording, Run, relog, scratch};
@@ -147,7 +148,7 @@ fn a_slice_is_cut_at_the_instruction() {
     let (two, four) = (at("two"), at("four"));
     let machine = slice(&[&range(two, four)]);
     assert_eq!(words(&machine), ["two", "three"]);
-    assert_eq!(position(&strace(&machine, &[])[0]), Position::START);
+    assert_eq!(position(write_of(&strace(&machine, &[]), "two")), Position::START);
     let shifted = range(nudged(two, 1), nudged(four, 1));
     assert_eq!(words(&slice(&[&shifted, &the_shell()])), ["three", "four"]);
 
@@ -219,22 +220,24 @@ fn any_client_can_seek_and_rewind() {
     }
 }
 
-/// Counts all accesses of one kind.
-struct Counter {
+/// Collects the addresses of all accesses of one kind in user mode.
+struct Collector {
     kind: AccessKind,
     interest: Interest,
-    seen: u64,
+    seen: BTreeSet<u64>,
 }
 
-impl Counter {
+impl Collector {
     fn of(kind: AccessKind) -> Self {
-        Self { kind, interest: Interest::fresh(), seen: 0 }
+        Self { kind, interest: Interest::fresh(), seen: BTreeSet::new() }
     }
 }
 
-impl Observer for Counter {
+impl Observer for Collector {
     fn access(&mut self, _: &Ram, access: &Access) -> Verdict {
-        self.seen += u64::from(access.kind == self.kind);
+        if (access.kind, access.accessor) == (self.kind, Accessor::User) {
+            self.seen.insert(access.virt.0);
+        }
         // Caching a write would hide reads too.
         if access.kind == self.kind || access.kind == AccessKind::Write {
             Verdict::Once
@@ -264,18 +267,19 @@ fn an_observer_sees_the_same_alone_in_a_pair_and_after_another() {
         run(&mut replay, start, first);
         run(&mut replay, start + STRETCH, second);
     };
-    let counters = || [AccessKind::Read, AccessKind::Write].map(Counter::of);
+    let collectors = || [AccessKind::Read, AccessKind::Write].map(Collector::of);
 
     // Nothing is cached that these two want, so they need no flush.
-    let [mut reads, mut writes] = counters();
-    observe(&mut Counter::of(AccessKind::Read), &mut reads);
-    observe(&mut Counter::of(AccessKind::Write), &mut writes);
-    assert!(reads.seen > STRETCH / 20 && writes.seen > STRETCH / 50);
+    let [mut reads, mut writes] = collectors();
+    observe(&mut Collector::of(AccessKind::Read), &mut reads);
+    observe(&mut Collector::of(AccessKind::Write), &mut writes);
+    assert!(reads.seen.len() > 50 && writes.seen.len() > 20);
 
-    let [mut late_reads, _] = counters();
-    observe(&mut Counter::of(AccessKind::Write), &mut late_reads);
-    let [mut paired_reads, mut paired_writes] = counters();
+    let [mut late_reads, _] = collectors();
+    observe(&mut Collector::of(AccessKind::Write), &mut late_reads);
+    let [mut paired_reads, mut paired_writes] = collectors();
     observe(&mut Unobserved, &mut Both(&mut paired_writes, &mut paired_reads));
-    assert_eq!([late_reads.seen, paired_reads.seen], [reads.seen; 2]);
+    assert_eq!(late_reads.seen, reads.seen);
+    assert_eq!(paired_reads.seen, reads.seen);
     assert_eq!(paired_writes.seen, writes.seen);
 }
