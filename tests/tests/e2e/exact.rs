@@ -5,6 +5,7 @@
 use std::{env, fs, path::PathBuf, sync::OnceLock, thread, time::Duration};
 
 use relog_tests::{Mode, Recording, Run, Signal, compile, relog, scratch, skip_without_kvm};
+use serde_json::Value;
 
 const MODES: [Mode; 3] = [Mode::Soft, Mode::Kvm, Mode::Chaos(1)];
 /// Programs whose checks hold only on the guest's CPU, with its one core and fixed features.
@@ -79,7 +80,11 @@ fn check_program(mode: Mode, name: &str) {
 #[test]
 fn a_soft_recording_replays() {
     recording(Mode::Soft).assert_replays();
-    assert_eq!(relog!["info", recording(Mode::Soft).path, "--json"].json()["kvm_seconds"], 0.0);
+    let info = recording(Mode::Soft).info();
+    assert!(
+        info["kvm_entries"] == 0 && info["landmarks"] == 0 && info["kvm_seconds"] == 0.0,
+        "{info}"
+    );
 }
 
 #[test]
@@ -88,8 +93,24 @@ fn a_kvm_recording_replays() {
         return;
     }
     recording(Mode::Kvm).assert_replays();
-    let info = relog!["info", recording(Mode::Kvm).path, "--json"].json();
-    assert!(info["kvm_seconds"].as_f64().unwrap() > 0.0, "{info}");
+    assert_used_kvm(&recording(Mode::Kvm).info());
+}
+
+#[test]
+fn kvm_is_used_without_being_asked_for() {
+    if skip_without_kvm() {
+        return;
+    }
+    // Chaos has no `--accel`.
+    assert_used_kvm(&recording(Mode::Chaos(1)).info());
+}
+
+/// Takes what `info --json` says of the programs, whose timers interrupt loops that run in KVM.
+#[track_caller]
+pub fn assert_used_kvm(info: &Value) {
+    for key in ["kvm_entries", "landmarks", "kvm_seconds"] {
+        assert!(info[key].as_f64() > Some(0.0), "no {key} in {info}");
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::{fs, os::unix::fs::PermissionsExt, time::Duration};
 use relog_images::{Cache, FileCopy, Guest, Kernel};
 use relog_tests::{Run, relog_binary, scratch};
 
-use crate::exact::{ALL, program, script};
+use crate::exact::{ALL, assert_used_kvm, program, script};
 
 const INIT: &str = r#"#!/bin/sh
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin XDG_CACHE_HOME=/tmp
@@ -13,6 +13,7 @@ mkdir -p /dev /proc /tmp; mount -t devtmpfs dev /dev; mount -t proc proc /proc
 for name in irqbypass ccp kvm kvm-amd; do find /modules -name "$name.ko*" -exec insmod {} \; ; done
 /relog record -o /tmp/vm.rec --accel kvm --memory 256M --kernel /vmlinux --modules /modules \
     --initrd /initrd --copy /programs:/bin -- sh -c "$(cat /script)" </dev/null
+echo == info
 /relog info /tmp/vm.rec --json
 /relog verify /tmp/vm.rec && echo verified
 reboot -f
@@ -56,7 +57,7 @@ fn the_exact_programs_record_and_verify() {
     let text = output.text().replace('\r', "");
     assert_eq!(text.matches("== 0\n").count(), ALL.len(), "{output}");
     assert!(text.contains("\nverified\n"), "{output}");
-    let kvm =
-        text.split_once("\"kvm_seconds\":").and_then(|(_, rest)| rest.split([',', '}']).next());
-    assert!(kvm.is_some_and(|seconds| seconds.trim().parse::<f64>().unwrap() > 0.0), "{output}");
+    let (_, rest) = text.split_once("\n== info\n").expect("the guest ran `relog info`");
+    let info = serde_json::Deserializer::from_str(rest).into_iter().next().unwrap();
+    assert_used_kvm(&info.unwrap_or_else(|error| panic!("{error} in {output}")));
 }
