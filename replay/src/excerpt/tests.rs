@@ -2,6 +2,7 @@
 
 use relog_cpu::{Frame, Profile, RegisterSet, Registers, Trap, Unobserved, VirtAddr, gpr};
 use relog_introspect::{Change, ProcessEvent, ProcessId, SpaceId, Tid};
+use relog_recording::wire::v2;
 use relog_recording::{Effort, Header, Kind, Level, Origin, Reader, Summary, Writer, encode};
 
 use super::{Check, Edit, FIRST_DATA_FRAME, MemorySum, Record, RegisterCheck, Start};
@@ -120,4 +121,25 @@ fn damaged_records_fail_or_replay_but_never_panic() {
         failures += usize::from(replayed.is_err());
     }
     assert!(failures > 400, "only {failures} were noticed");
+}
+
+#[test]
+fn checkpoints_and_optional_records_are_passed_over() {
+    let payload = payload(55, INSTRUCTIONS);
+    let plain = excerpt(Level::Process, &payload);
+    let mut rest = &payload[..];
+    let mut writer = Writer::like(Vec::new(), &plain, Effort::Fast).unwrap();
+    writer.append(Kind::State, 1000, &plain.payloads().nth(1).unwrap().unwrap()).unwrap();
+    // Each record gets a chunk of its own, an optional record on both sides, and a checkpoint.
+    while !rest.is_empty() {
+        let record: relog_recording::wire::v1::Record = relog_recording::take(&mut rest).unwrap();
+        let optional = (v2::OPTIONAL, v2::Field { tag: 999, value: b"later" });
+        writer.append_value(Kind::Events, 1000, &(&optional, record, &optional)).unwrap();
+        let snapshot = vec![writer.append(Kind::Data, 1000, &payload).unwrap().0];
+        let checkpoint = v2::ExcerptCheckpoint { count: 0, time: 1000, snapshot };
+        writer.append_value(Kind::State, 1000, &checkpoint).unwrap();
+    }
+    let padded = Reader::from_bytes(writer.finish(&Summary::default()).unwrap()).unwrap();
+    let [plain, padded] = [plain, padded].map(|file| stops(&mut Replay::plain(&file).unwrap(), 7));
+    assert_eq!(plain, padded);
 }

@@ -1,10 +1,12 @@
-//! The committed recordings of format version 1 still replay. `RELOG_REMAKE=1` makes them again.
+//! The committed recordings of format version 1 still replay.
+//!
+//! The first release made them of `tiny/kernel` and `tiny/program`, and nothing may replace them.
 
 use std::{fs, path::Path};
 
-use relog_tests::{Mode, Recording, compile, relog, skip, source};
-
-use crate::format::record_tiny_guest;
+use relog_cpu::MachineModel;
+use relog_recording::{Reader, Version};
+use relog_tests::{relog, scratch, skip, source};
 
 /// What a replay prints, and how many instructions it takes.
 fn outcome(recording: &Path) -> String {
@@ -12,32 +14,14 @@ fn outcome(recording: &Path) -> String {
     format!("{}{instructions} instructions\n", relog!["replay", recording].succeeds().text())
 }
 
-/// Copies a recording into the repository, beside its outcome.
-fn keep(name: &str, recording: &Path) {
-    let path = source("recordings").join(name);
-    fs::create_dir_all(source("recordings")).unwrap();
-    fs::write(path.with_extension("rec"), fs::read(recording).unwrap()).unwrap();
-    fs::write(path.with_extension("txt"), outcome(recording)).unwrap();
-}
-
-fn remake() {
-    let machine = record_tiny_guest();
-    machine.assert_replays();
-    keep("original", &machine.path);
-    keep("machine", &machine.stage(&["slice", "--time", "..25ms", "--time", "55ms.."]));
-    let linux = Recording::of_script(Mode::Auto, &[compile("tiny/program")], "program");
-    keep("process", &linux.stage(&["slice", "--process", "program", "--last", "900ms"]));
-}
-
 #[test]
 fn recordings_of_format_version_1_replay() {
-    if std::env::var_os("RELOG_REMAKE").is_some() {
-        remake();
-    }
     for (name, level) in [("original", "machine"), ("machine", "machine"), ("process", "process")] {
         let path = source("recordings").join(name).with_extension("rec");
         let info = relog!["info", path, "--json"].json();
         assert!(info["format_version"] == 1 && info["level"] == level, "{info}");
+        assert!(info["cpus"] == 1 && info["started"].is_null() && info["landmarks"].is_null());
+        assert!(relog!["info", path].succeeds().text().contains("version 1\n"));
         // Nothing of Linux or of a C library would fit.
         assert!(info["file_bytes"].as_u64() < Some(16 << 10), "{info}");
 
@@ -47,4 +31,18 @@ fn recordings_of_format_version_1_replay() {
         }
         assert_eq!(outcome(&path), fs::read_to_string(path.with_extension("txt")).unwrap());
     }
+}
+
+#[test]
+fn an_excerpt_of_version_1_is_in_version_2_and_keeps_its_machine() {
+    let (input, output) = (source("recordings/original.rec"), scratch("slice").join("out.rec"));
+    let sliced = relog!["slice", input, "-o", output, "--time", "10ms.."].output();
+    if sliced.stderr.contains("this host's CPU lacks") {
+        return skip(&sliced.stderr);
+    }
+    let excerpt = Reader::open(&output).unwrap();
+    assert_eq!((excerpt.version(), excerpt.header().model), (Version::V2, MachineModel::V1));
+    let replay = relog_replay::Replay::open(&excerpt, 0).unwrap();
+    assert_eq!(replay.cpu().profile().model, MachineModel::V1);
+    relog!["verify", output].succeeds();
 }

@@ -4,14 +4,17 @@ use std::{
     fs,
     path::{Path, PathBuf},
     sync::LazyLock,
+    time::{Duration, SystemTime},
 };
 
-use relog_recording::{Effort, Header, Kind, Reader, Writer, limits};
+use relog_introspect::KernelLayout;
+use relog_recording::wire::v2;
+use relog_recording::{Effort, Header, Kind, Reader, Writer, encoded, limits, take};
 use relog_tests::{Mode, Recording, Run, compile, relog, relog_binary, scratch, source};
 
 const NAME: &str = "someone\n";
 
-pub fn record_tiny_guest() -> Recording {
+fn record_tiny_guest() -> Recording {
     Recording::with(Mode::Auto, |record| {
         record
             .args(["--memory=32M", "--checkpoint-every=30ms", "--initrd=/dev/null", "--kernel"])
@@ -160,4 +163,107 @@ fn forged_payloads_end_in_an_answer() {
         let output = verify_under_a_cap(&forged).output();
         assert!(matches!(output.status, 0 | 1), "seed {seed}: {output}");
     }
+}
+
+/// The tiny guest from a checkpoint in its run, with a change to the state there.
+fn with_altered_state(alter: impl FnOnce(&mut v2::MachineState)) -> PathBuf {
+    let original = Reader::open(&TINY.path).unwrap();
+    let end = original.summary().extent().end;
+    let start = original.states().iter().rfind(|state| state.time + 10_000_000 < end).unwrap().id;
+    assert_ne!(start, original.states()[0].id, "the guest has yet to set up its tables there");
+    let mut copy = Writer::like(Vec::new(), &original, Effort::Fast).unwrap();
+    // What comes before becomes mere data, which keeps the pages at their offsets.
+    for chunk in original.chunks().map(Result::unwrap).take_while(|chunk| chunk.id < start) {
+        let is_replayed = matches!(chunk.kind, Kind::State | Kind::Events);
+        let kind = if is_replayed { Kind::Data } else { chunk.kind };
+        copy.append(kind, chunk.time, &original.read(&chunk).unwrap()).unwrap();
+    }
+    let chunk = original.chunk(start).unwrap();
+    let payload = original.read(&chunk).unwrap();
+    let mut page_map = &payload[..];
+    let mut state = take(&mut page_map).unwrap();
+    alter(&mut state);
+    copy.append(Kind::State, chunk.time, &[&encoded(&state), page_map].concat()).unwrap();
+    let later = original.chunks_from(start).map(Result::unwrap);
+    for chunk in later.filter(|chunk| chunk.kind == Kind::Events) {
+        copy.append(chunk.kind, chunk.time, &original.read(&chunk).unwrap()).unwrap();
+    }
+    save(&copy.finish(original.summary()).unwrap())
+}
+
+#[test]
+fn verify_names_a_changed_system_register_msr_or_device_register() {
+    /// The bit of CR3 that asks for write-through caching, which has no other effect.
+    const WRITE_THROUGH: u64 = 1 << 3;
+    type Change = fn(&mut v2::MachineState);
+    let changes: [(&str, Change); 5] = [
+        ("cr3", |state| state.vcpus[0].cpu.system.cr3 ^= WRITE_THROUGH),
+        ("the MSR pat", |state| state.vcpus[0].cpu.system.pat ^= 1),
+        ("serial.scratch", |state| state.board.serial.scratch ^= 1),
+        ("apic.divide", |state| state.board.apic.divide ^= 1),
+        ("console.queue3", |state| state.board.console.registers.queues[3].next_used ^= 1),
+    ];
+    relog!["verify", with_altered_state(|_| {})].succeeds();
+    for (name, change) in changes {
+        let output = relog!["verify", with_altered_state(change)].fails(1, "diverged at position");
+        assert!(output.stderr.contains(&format!(" in {name};")), "{name}: {output}");
+    }
+}
+
+#[test]
+fn optional_events_are_skipped() {
+    let field = encoded(&v2::Field { tag: 999, value: b"from a later relog" });
+    let original = Reader::open(&TINY.path).unwrap();
+    let last = original.chunks().map(Result::unwrap).filter(|c| c.kind == Kind::Events).count();
+    let mut batches = 0;
+    let forged = forge(&TINY.path, |kind, payload| {
+        batches += usize::from(kind == Kind::Events);
+        // A change to an earlier batch would move the chunks of a checkpoint.
+        if kind == Kind::Events && batches == last {
+            payload.push(v2::OPTIONAL);
+            payload.extend(&field);
+        }
+    });
+    assert_eq!(relog!["replay", forged].succeeds().stdout, TINY.output.stdout);
+}
+
+#[test]
+fn several_vcpus_are_described_and_refused_by_name() {
+    let original = Reader::open(&TINY.path).unwrap();
+    let header = Header { cpus: 4, ..original.header().clone() };
+    let empty = Writer::new(Vec::new(), &header, Effort::Fast).unwrap().finish(original.summary());
+    let path = save(&empty.unwrap());
+    assert_eq!(relog!["info", path, "--json"].json()["cpus"], 4);
+    relog!["verify", path].fails(1, "has 4 vCPUs");
+}
+
+#[test]
+fn the_command_and_the_btf_reach_neither_a_process_slice_nor_a_redacted_file() {
+    const SCRIPT: &str = "program # only-in-the-command";
+    let before = SystemTime::now() - Duration::from_secs(1);
+    let linux = Recording::of_script(Mode::Auto, &[compile("tiny/program")], SCRIPT);
+    let info = linux.info();
+    assert_eq!(info["command"], serde_json::json!(["sh", "-c", SCRIPT]));
+    let started = humantime::parse_rfc3339(info["started"].as_str().unwrap()).unwrap();
+    assert!(before < started && started < SystemTime::now(), "{info}");
+    assert!(info["cpus"] == 1 && info["kvm_entries"].is_u64() && info["landmarks"].is_u64());
+
+    let header = |path: &Path| Reader::open(path).unwrap().header().clone();
+    let original = header(&linux.path);
+    let layout = KernelLayout::of(&original).unwrap();
+    assert!(layout.offset("task_struct.files").is_some(), "only the BTF has this");
+
+    let process = header(&linux.stage(&["slice", "--process", "program"]));
+    assert_eq!(process.started, original.started);
+    assert!(process.command.is_empty() && process.kernel_btf.is_empty());
+
+    let machine = linux.stage(&["slice", "--last", "10ms"]);
+    let kept = header(&machine);
+    assert!(kept.command == original.command && kept.kernel_btf == original.kernel_btf);
+
+    let redacted = scratch("redact").join("out.rec");
+    relog!["redact", machine, "-o", redacted, "--string", "only-in-the-command"].succeeds();
+    let redacted = header(&redacted);
+    assert!(redacted.command.is_empty() && redacted.kernel_btf.is_empty());
+    assert_eq!(redacted.started, None);
 }

@@ -9,7 +9,6 @@
 //! [`Host::submit`] and [`Host::poll`] run on the vCPU's thread. They never wait for I/O and never
 //! read a clock. Replay uses nothing in this module.
 
-mod bell;
 mod config;
 mod console;
 mod disk;
@@ -21,6 +20,7 @@ mod stdin;
 mod tap;
 #[cfg(test)]
 mod tests;
+mod wakeup;
 
 use std::sync::Arc;
 use std::thread::JoinHandle;

@@ -5,8 +5,8 @@ use std::os::fd::OwnedFd;
 use relog_devices::{ConsolePort, Input};
 use rustix::event::Timespec;
 
-use super::bell::Bell;
 use super::inbox::Post;
+use super::wakeup::Wakeup;
 use super::{Error, StdinTarget, Worker};
 
 const CONSOLE_CHUNK: usize = 32 << 10;
@@ -16,26 +16,26 @@ const CONTROL_D_INTERVAL: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
 /// The thread that reads. It stops when this is dropped.
 pub(super) struct StdinReader {
-    stop: Bell,
+    stop: Wakeup,
     _thread: Worker,
 }
 
 impl StdinReader {
     pub fn start(stdin: OwnedFd, target: StdinTarget, post: Post) -> Result<Self, Error> {
-        let stop = Bell::new()?;
-        let bell = stop.clone();
-        let thread = Worker::spawn("stdin", move || feed(&stdin, target, &post, &bell))?;
+        let stop = Wakeup::new()?;
+        let wakeup = stop.clone();
+        let thread = Worker::spawn("stdin", move || feed(&stdin, target, &post, &wakeup))?;
         Ok(Self { stop, _thread: thread })
     }
 }
 
 impl Drop for StdinReader {
     fn drop(&mut self) {
-        self.stop.ring();
+        self.stop.signal();
     }
 }
 
-fn feed(stdin: &OwnedFd, target: StdinTarget, post: &Post, stop: &Bell) {
+fn feed(stdin: &OwnedFd, target: StdinTarget, post: &Post, stop: &Wakeup) {
     let size = if target == StdinTarget::Serial { SERIAL_CHUNK } else { CONSOLE_CHUNK };
     let mut buffer = vec![0; size];
     let mut was_empty = true;
@@ -51,7 +51,9 @@ fn feed(stdin: &OwnedFd, target: StdinTarget, post: &Post, stop: &Bell) {
     } else if !was_empty {
         // A terminal's input has no end but a key, and a shell misses that key if it comes before
         // the prompt. A guest that was given no input at all is left alone.
-        while !stop.rings_within(CONTROL_D_INTERVAL) && post.send(typed(target, vec![CONTROL_D])) {}
+        while !stop.is_signalled_within(CONTROL_D_INTERVAL)
+            && post.send(typed(target, vec![CONTROL_D]))
+        {}
     }
 }
 

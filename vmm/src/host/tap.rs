@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use relog_devices::{Input, NetworkConfig};
 
-use super::bell::Bell;
 use super::inbox::Post;
+use super::wakeup::Wakeup;
 use super::{Error, Link, Worker};
 
 const ETHERNET_MTU: u16 = 1500;
@@ -23,7 +23,7 @@ const LOCALLY_ADMINISTERED: u8 = 0x02;
 pub(super) struct Tap {
     file: Arc<File>,
     mac: [u8; 6],
-    stop: Bell,
+    stop: Wakeup,
     _thread: Worker,
 }
 
@@ -34,12 +34,12 @@ impl Tap {
         let existing = existing.ok_or_else(|| Error::NoTap(name.into()))?;
         let file =
             open(&existing).map_err(|cause| Error::AttachTap { name: name.into(), cause })?;
-        let (file, stop) = (Arc::new(file), Bell::new()?);
-        let (source, bell) = (file.clone(), stop.clone());
+        let (file, stop) = (Arc::new(file), Wakeup::new()?);
+        let (source, wakeup) = (file.clone(), stop.clone());
         let thread = Worker::spawn("tap", move || {
             let mut buffer = vec![0; MAX_FRAME];
             loop {
-                match bell.read(&source, &mut buffer) {
+                match wakeup.read(&source, &mut buffer) {
                     Ok(0) => return,
                     Ok(length) => {
                         post.send(Input::Frame { network, bytes: buffer[..length].into() })
@@ -65,7 +65,7 @@ impl Link for Tap {
 
 impl Drop for Tap {
     fn drop(&mut self) {
-        self.stop.ring();
+        self.stop.signal();
     }
 }
 

@@ -14,8 +14,8 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 
 use relog_devices::NetworkConfig;
 
-use super::bell::Bell;
 use super::inbox::Post;
+use super::wakeup::Wakeup;
 use super::{Error, Link, Publish, Worker};
 use stack::{Listener, Stack};
 use wire::Wire;
@@ -30,7 +30,7 @@ const LISTEN_BACKLOG: i32 = 4096;
 /// The thread that runs the stack. It winds down when this is dropped.
 pub(super) struct Publisher {
     frames: Option<SyncSender<Vec<u8>>>,
-    bell: Bell,
+    wakeup: Wakeup,
     _thread: Worker,
 }
 
@@ -38,10 +38,10 @@ impl Publisher {
     pub fn start(ports: &[Publish], network: u8, post: Post) -> Result<Self, Error> {
         let listeners = ports.iter().map(listen).collect::<Result<_, _>>()?;
         let (frames, from_guest) = sync_channel(MAX_QUEUED_FRAMES);
-        let bell = Bell::new()?;
-        let (wire, alarm) = (Wire::new(from_guest, network, post), bell.clone());
+        let wakeup = Wakeup::new()?;
+        let (wire, alarm) = (Wire::new(from_guest, network, post), wakeup.clone());
         let thread = Worker::spawn("publish", move || Stack::new(wire, listeners, alarm).run())?;
-        Ok(Self { frames: Some(frames), bell, _thread: thread })
+        Ok(Self { frames: Some(frames), wakeup, _thread: thread })
     }
 }
 
@@ -54,7 +54,7 @@ impl Link for Publisher {
         if frame.len() <= wire::MAX_FRAME
             && self.frames.as_ref().is_some_and(|frames| frames.try_send(frame).is_ok())
         {
-            self.bell.ring();
+            self.wakeup.signal();
         }
     }
 }
@@ -62,7 +62,7 @@ impl Link for Publisher {
 impl Drop for Publisher {
     fn drop(&mut self) {
         self.frames = None;
-        self.bell.ring();
+        self.wakeup.signal();
     }
 }
 

@@ -11,7 +11,7 @@ use smoltcp::wire::{EthernetAddress, IpCidr};
 
 use super::connection::{self, Connection};
 use super::wire::Wire;
-use crate::host::bell::Bell;
+use crate::host::wakeup::Wakeup;
 
 const OWN_MAC: [u8; 6] = [0x52, 0x55, 0x0a, 0x00, 0x02, 0x02];
 const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
@@ -38,7 +38,7 @@ struct Relay {
 
 pub(super) struct Stack {
     wire: Wire,
-    bell: Bell,
+    wakeup: Wakeup,
     interface: Interface,
     sockets: SocketSet<'static>,
     listeners: Vec<Listener>,
@@ -49,7 +49,7 @@ pub(super) struct Stack {
 }
 
 impl Stack {
-    pub fn new(mut wire: Wire, listeners: Vec<Listener>, bell: Bell) -> Self {
+    pub fn new(mut wire: Wire, listeners: Vec<Listener>, wakeup: Wakeup) -> Self {
         let mut config = Config::new(EthernetAddress(OWN_MAC).into());
         config.random_seed = fastrand::u64(..);
         let mut interface = Interface::new(config, &mut wire, Instant::ZERO);
@@ -58,7 +58,7 @@ impl Stack {
         });
         Self {
             wire,
-            bell,
+            wakeup,
             interface,
             sockets: SocketSet::new(Vec::new()),
             listeners,
@@ -99,7 +99,7 @@ impl Stack {
 
     /// Moves everything that can move without waiting.
     fn turn(&mut self) {
-        self.bell.clear();
+        self.wakeup.clear();
         self.interface.poll(self.now(), &mut self.wire, &mut self.sockets);
         self.relays.retain_mut(|relay| {
             let over = relay.connection.pump(self.sockets.get_mut(relay.handle));
@@ -155,7 +155,7 @@ impl Stack {
 
     /// Sleeps until a frame, a client or `deadline` arrives.
     fn wait(&self, deadline: Option<Instant>) {
-        let mut waits = vec![PollFd::new(&self.bell, PollFlags::IN)];
+        let mut waits = vec![PollFd::new(&self.wakeup, PollFlags::IN)];
         if self.is_accepting() {
             let sockets = self.listeners.iter().map(|listener| &listener.socket);
             waits.extend(sockets.map(|socket| PollFd::new(socket, PollFlags::IN)));
