@@ -16,7 +16,8 @@
 //! | `memory` | the MMU, and all that must change when RAM does |
 //!
 //! Guest code is untrusted. Translated code reaches memory only through a TLB entry or an answer of
-//! the dispatcher, and both point into the guest's RAM. `unsafe` is in `mapping`, `ram`, `jit`,
+//! the dispatcher, and those point into the guest's RAM or at a copy of one operand.
+//! `unsafe` is in `mapping`, `ram`, `jit`,
 //! the one call of it in `dispatch`, and two marker traits in `memory::set`.
 
 mod address;

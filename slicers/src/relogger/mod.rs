@@ -35,9 +35,11 @@
 //!    resumption, is held back until they have run, and so follows the memory that they need
 //!    (`stops`).
 //! 3. **Nothing else is stored.** Bytes of RAM reach the file only through `memory`, and only
-//!    those that `InputMemory::usable` allows. The [`Filter`] says which are secret, and whether a
+//!    those that the input knows and that are not secret (`InputMemory::usable`).
+//!    The [`Filter`] says which are secret, and whether a
 //!    frame is stored whole or only where it is read. Registers pass `Input::hidden_registers`, and
-//!    events and values the filter's `scrub` methods. [`Options::context`] is the one exception.
+//!    events and values the filter's `scrub` methods. [`Options::context`] is the one exception: it
+//!    adds memory that a debugger wants and no kept instruction reads, such as stacks.
 //! 4. **A cut writes no stop.** Of the events, output and values in it, the file learns only what
 //!    the next stitch restates (`gaps`).
 //! 5. **The counts add up.** Each instruction of the input is kept or cut, and the output counts
