@@ -10,7 +10,7 @@ use crate::{error::Error, processes::select_error, progress::Progress};
 #[derive(Default)]
 pub struct Bars(Option<Progress>);
 
-impl relog_slicers::internal::Progress for Bars {
+impl relog_slicers::internal::ProgressSink for Bars {
     fn begin(&mut self, task: Task, times: Range<u64>) {
         let label = match task {
             Task::Surveying => "finding processes",

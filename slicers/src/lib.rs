@@ -72,7 +72,9 @@ pub use relogger::Totals;
 pub mod internal {
     pub use crate::error::{Error, Result};
     pub use crate::relogger::{Filter, Granularity, Options, Relogger, Scope, Totals};
-    pub use crate::stages::{Outputs, Progress, Selection, Span, Task, prune, slice, slice_each};
+    pub use crate::stages::{
+        Outputs, ProgressSink, Selection, Task, TimeSelection, prune, slice, slice_each,
+    };
 
     /// The stage that removes secrets.
     pub mod redact {

@@ -5,19 +5,23 @@ use std::ops::Range;
 
 use iced_x86::Register;
 use relog_cpu::{Cpu, PAGE_SIZE, PhysAddr, Registers, VirtAddr};
-
 use relog_replay::Injected;
 
 /// Where each register lies among the register cells.
 pub mod layout {
+    /// The general registers.
     pub const GPR: usize = 0;
+    /// The vector registers.
     pub const YMM: usize = GPR + 16 * 8;
     /// The x87 registers by their physical numbers, which are also the MMX registers'.
     pub const X87: usize = YMM + 16 * 32;
+    /// The x87 condition codes, as one cell.
     pub const X87_STATUS: usize = X87 + 8 * 10;
     /// The carry flag, which many instructions treat apart from the rest.
     pub const CARRY: usize = X87_STATUS + 1;
+    /// The other arithmetic flags, as one cell.
     pub const OTHER_FLAGS: usize = CARRY + 1;
+    /// The number of register cells.
     pub const END: usize = OTHER_FLAGS + 1;
 }
 
@@ -27,7 +31,7 @@ pub struct Cell(u64);
 
 /// What a [`Cell`] names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub(crate) enum Storage {
     Memory(PhysAddr),
     /// An offset in [`layout`].
     Register(usize),
@@ -44,15 +48,16 @@ impl Cell {
         if at.0 < Self::REGISTERS { Self(at.0) } else { Self::NOWHERE }
     }
 
+    /// The byte at an offset in [`layout`].
     pub const fn register(offset: usize) -> Self {
         Self(Self::REGISTERS + offset as u64)
     }
 
-    pub fn place(self) -> Place {
+    pub(crate) fn storage(self) -> Storage {
         match self.0 {
-            ..Self::REGISTERS => Place::Memory(PhysAddr(self.0)),
-            at if self < Self::NOWHERE => Place::Register((at - Self::REGISTERS) as usize),
-            _ => Place::Nowhere,
+            ..Self::REGISTERS => Storage::Memory(PhysAddr(self.0)),
+            at if self < Self::NOWHERE => Storage::Register((at - Self::REGISTERS) as usize),
+            _ => Storage::Nowhere,
         }
     }
 
@@ -68,13 +73,14 @@ impl Cell {
 
     /// What the byte holds now; zero for flags and for memory that is not there.
     pub fn value(self, cpu: &Cpu) -> u8 {
-        match self.place() {
-            Place::Memory(at) => cpu.ram().page(at.frame()).map_or(0, |page| page[at.offset()]),
-            Place::Register(at) => register_bytes(cpu.registers()).get(at).copied().unwrap_or(0),
-            Place::Nowhere => 0,
+        match self.storage() {
+            Storage::Memory(at) => cpu.ram().page(at.frame()).map_or(0, |page| page[at.offset()]),
+            Storage::Register(at) => register_bytes(cpu.registers()).get(at).copied().unwrap_or(0),
+            Storage::Nowhere => 0,
         }
     }
 
+    /// The byte that lies `bytes` further on.
     pub fn plus(self, bytes: usize) -> Self {
         Self(self.0 + bytes as u64)
     }
@@ -82,20 +88,20 @@ impl Cell {
 
 impl fmt::Display for Cell {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.place() {
-            Place::Memory(at) => write!(f, "physical {at}"),
-            Place::Register(at @ ..layout::YMM) => f.write_str(Registers::NAMES[at / 8]),
-            Place::Register(at @ ..layout::X87) => write!(f, "ymm{}", (at - layout::YMM) / 32),
-            Place::Register(..layout::CARRY) => f.write_str("the x87 unit"),
-            Place::Register(_) => f.write_str("the flags"),
-            Place::Nowhere => f.write_str("unmapped memory"),
+        match self.storage() {
+            Storage::Memory(at) => write!(f, "physical {at}"),
+            Storage::Register(at @ ..layout::YMM) => f.write_str(Registers::NAMES[at / 8]),
+            Storage::Register(at @ ..layout::X87) => write!(f, "ymm{}", (at - layout::YMM) / 32),
+            Storage::Register(..layout::CARRY) => f.write_str("the x87 unit"),
+            Storage::Register(_) => f.write_str("the flags"),
+            Storage::Nowhere => f.write_str("unmapped memory"),
         }
     }
 }
 
 /// Consecutive bytes of a register or of virtual memory, in at most two pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Span {
+pub struct CellSpan {
     first: Cell,
     /// Where the bytes from `split` on lie.
     second: Cell,
@@ -103,17 +109,19 @@ pub struct Span {
     length: u16,
 }
 
-impl Span {
-    pub const CARRY: Self = Self::registers(layout::CARRY, 1);
-    pub const OTHER_FLAGS: Self = Self::registers(layout::OTHER_FLAGS, 1);
+impl CellSpan {
+    pub(crate) const CARRY: Self = Self::registers(layout::CARRY, 1);
+    pub(crate) const OTHER_FLAGS: Self = Self::registers(layout::OTHER_FLAGS, 1);
+    /// All arithmetic flags.
     pub const FLAGS: Self = Self::registers(layout::CARRY, 2);
-    pub const X87_STATUS: Self = Self::registers(layout::X87_STATUS, 1);
+    pub(crate) const X87_STATUS: Self = Self::registers(layout::X87_STATUS, 1);
 
     /// `length` cells from `first`, which all lie in one page or in the registers.
     pub const fn new(first: Cell, length: usize) -> Self {
         Self { first, second: Cell::NOWHERE, split: length as u16, length: length as u16 }
     }
 
+    /// `length` cells from an offset in [`layout`].
     pub const fn registers(offset: usize, length: usize) -> Self {
         Self::new(Cell::register(offset), length)
     }
@@ -129,12 +137,12 @@ impl Span {
     }
 
     /// ST(`index`), given the x87 status word.
-    pub fn st(index: usize, status: u16) -> Self {
+    pub(crate) fn st(index: usize, status: u16) -> Self {
         Self::registers(layout::X87 + (usize::from(status >> 11) + index) % 8 * 10, 10)
     }
 
     /// The register, if it can hold taint. The stack pointer cannot: no instruction could be kept.
-    pub fn register(register: Register, registers: &Registers) -> Option<Self> {
+    pub(crate) fn register(register: Register, registers: &Registers) -> Option<Self> {
         let number = || register.full_register().number();
         if register.is_gpr() {
             let high =
@@ -162,22 +170,25 @@ impl Span {
         Self { first: cell(at), second, split: split as u16, length: length as u16 }
     }
 
+    /// The number of bytes.
     pub const fn length(self) -> usize {
         self.length as usize
     }
 
+    /// Whether the bytes are a register's.
     pub fn is_register(self) -> bool {
-        matches!(self.first.place(), Place::Register(_))
+        matches!(self.first.storage(), Storage::Register(_))
     }
 
     /// The index of the general register that this span is the whole of.
     pub fn whole_gpr(self) -> Option<usize> {
-        match self.first.place() {
-            Place::Register(at @ ..layout::YMM) if self.length == 8 => Some(at / 8),
+        match self.first.storage() {
+            Storage::Register(at @ ..layout::YMM) if self.length == 8 => Some(at / 8),
             _ => None,
         }
     }
 
+    /// The byte at `index`.
     pub fn cell(self, index: usize) -> Cell {
         match index.checked_sub(self.split.into()) {
             Some(rest) => self.second.plus(rest),
@@ -205,14 +216,14 @@ impl Span {
     }
 
     /// The bytes from `offset` on.
-    pub fn rest(self, offset: usize) -> Self {
+    pub(crate) fn rest(self, offset: usize) -> Self {
         self.part(offset, usize::MAX)
     }
 
     /// The parts that are contiguous, each with its place in the span.
-    pub fn pieces(self) -> impl Iterator<Item = (Place, Range<usize>)> {
+    pub(crate) fn pieces(self) -> impl Iterator<Item = (Storage, Range<usize>)> {
         let split = usize::from(self.split);
-        [(self.first.place(), 0..split), (self.second.place(), split..self.length())]
+        [(self.first.storage(), 0..split), (self.second.storage(), split..self.length())]
             .into_iter()
             .filter(|(_, range)| !range.is_empty())
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Span;
+use super::CellSpan;
 
 /// How written bytes depend on bytes that were read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,10 +20,16 @@ pub enum Link {
     /// Each byte says whether the one at the same offset is a delimiter that is being looked for.
     Search,
     /// They are part of the address that `width` bytes were loaded from.
-    Lookup { width: u8, read_only: bool },
+    Lookup {
+        /// The size of the load.
+        width: u8,
+        /// Whether the load was from memory that cannot be written, as a table often is.
+        read_only: bool,
+    },
 }
 
 impl Link {
+    /// Whether each written byte depends only on the one at the same offset.
     pub fn is_bytewise(self) -> bool {
         matches!(self, Self::Copy | Self::Immediate | Self::Lanes | Self::Search)
     }
@@ -32,13 +38,15 @@ impl Link {
 /// Bytes that were read.
 #[derive(Clone, Copy, Debug)]
 pub struct Source {
-    pub from: Span,
+    /// Where they are.
+    pub from: CellSpan,
+    /// How the written bytes depend on them.
     pub link: Link,
 }
 
 #[derive(Clone, Debug)]
 struct Assignment {
-    to: Span,
+    to: CellSpan,
     sources: Range<usize>,
 }
 
@@ -55,32 +63,32 @@ pub struct Effect {
 }
 
 impl Effect {
-    pub fn reset(&mut self) {
+    pub(crate) fn reset(&mut self) {
         self.assignments.clear();
         self.sources.clear();
         (self.pending, self.addresses) = (0, 0);
     }
 
     /// Adds a source to the next assignment.
-    pub fn read(&mut self, from: Span, link: Link) -> &mut Self {
+    pub(crate) fn read(&mut self, from: CellSpan, link: Link) -> &mut Self {
         self.sources.push(Source { from, link });
         self
     }
 
     /// Assigns from the sources added since the last assignment; from none, it is a constant.
-    pub fn write(&mut self, to: Span) -> &mut Self {
+    pub(crate) fn write(&mut self, to: CellSpan) -> &mut Self {
         self.assignments.push(Assignment { to, sources: self.pending..self.sources.len() });
         self.pending = self.sources.len();
         self
     }
 
     /// Takes the sources added since the last assignment, for [`Self::write_from`].
-    pub fn take_sources(&mut self) -> Range<usize> {
+    pub(crate) fn take_sources(&mut self) -> Range<usize> {
         std::mem::replace(&mut self.pending, self.sources.len())..self.sources.len()
     }
 
     /// Assigns from sources that several assignments share, and from the old value if it `may_survive`.
-    pub fn write_from(&mut self, sources: Range<usize>, to: Span, may_survive: bool) {
+    pub(crate) fn write_from(&mut self, sources: Range<usize>, to: CellSpan, may_survive: bool) {
         if may_survive {
             self.sources.extend_from_within(sources);
             self.copy(to, to);
@@ -89,16 +97,17 @@ impl Effect {
         }
     }
 
-    pub fn copy(&mut self, to: Span, from: Span) -> &mut Self {
+    pub(crate) fn copy(&mut self, to: CellSpan, from: CellSpan) -> &mut Self {
         self.read(from, Link::Copy).write(to)
     }
 
-    pub fn assignments(&self) -> impl DoubleEndedIterator<Item = (Span, &[Source])> {
+    /// What was written, each with what it was made from, in order.
+    pub fn assignments(&self) -> impl DoubleEndedIterator<Item = (CellSpan, &[Source])> {
         self.assignments.iter().map(|each| (each.to, &self.sources[each.sources.clone()]))
     }
 
     /// Every byte that was read or written, even if nothing came of it but a jump.
-    pub fn spans(&self) -> impl Iterator<Item = Span> {
+    pub fn spans(&self) -> impl Iterator<Item = CellSpan> {
         let written = self.assignments.iter().map(|each| each.to);
         self.sources.iter().map(|source| source.from).chain(written)
     }

@@ -75,7 +75,7 @@ impl Policy {
     }
 
     /// Moves labels as the effect moved bytes. Returns whether it made a new position.
-    pub fn apply(self, effect: &Effect, shadow: &mut Shadow, new: &mut Vec<Label>) -> bool {
+    pub(crate) fn apply(self, effect: &Effect, shadow: &mut Shadow, new: &mut Vec<Label>) -> bool {
         new.clear();
         let mut positions = false;
         let (mut shared, mut all): (&[Source], _) = (&[], Label::CLEAN);

@@ -4,14 +4,14 @@ use iced_x86::Instruction;
 use relog_cpu::{Cpu, Registers, Trap};
 use relog_introspect::Process;
 use relog_recording::Level;
+use relog_replay::{Replay, Stop};
 
 use super::effect::Effect;
 use super::rules::Rules;
-use relog_replay::{Replay, Stop};
 
 /// What will raise the processor's count next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Next {
+pub enum NextStep {
     /// The instruction at `rip`.
     #[default]
     Instruction,
@@ -21,7 +21,7 @@ pub enum Next {
     Absence,
 }
 
-impl Next {
+impl NextStep {
     /// What is next after a stop. `moved` says whether the count has risen since the last one.
     pub fn after(self, replay: &Replay, stop: &Stop, moved: bool) -> Self {
         match stop {
@@ -40,17 +40,18 @@ pub struct Stepper {
     effect: Effect,
     before: Registers,
     count: u64,
-    next: Next,
+    next: NextStep,
     instruction: Option<Instruction>,
 }
 
 impl Stepper {
-    pub fn begin(&mut self, cpu: &Cpu, next: Next) {
+    /// Call before a single step.
+    pub fn begin(&mut self, cpu: &Cpu, next: NextStep) {
         self.before.clone_from(cpu.registers());
         (self.count, self.next) = (cpu.count(), next);
         self.instruction = match next {
-            Next::Instruction | Next::Delivery(Trap::Descriptor) => cpu.next_instruction(),
-            Next::Delivery(_) | Next::Absence => None,
+            NextStep::Instruction | NextStep::Delivery(Trap::Descriptor) => cpu.next_instruction(),
+            NextStep::Delivery(_) | NextStep::Absence => None,
         };
     }
 
@@ -61,7 +62,7 @@ impl Stepper {
         }
         self.effect.reset();
         match (self.next, &self.instruction) {
-            (Next::Delivery(trap), _) if !cpu.system().is_user() => {
+            (NextStep::Delivery(trap), _) if !cpu.system().is_user() => {
                 Rules::delivery(trap, cpu, &mut self.effect);
             }
             (_, Some(instruction)) => {

@@ -42,7 +42,7 @@ fn secret() -> Label {
 /// Runs code at full speed with the 16 bytes at rsi tainted, and draws the taint of the 16 at rdi.
 fn run(policy: Policy, code: &str) -> String {
     let code = data_encoding::HEXLOWER.decode(code.replace(' ', "").as_bytes()).unwrap();
-    let (mut cpu, mut tracker) = (processor(), Tracker::new(policy));
+    let (mut cpu, mut tracker) = (processor(), TaintTracker::new(policy));
     cpu.memory_mut().write(PhysAddr(CODE), &[&code[..], &[0x0f, 0x0b]].concat());
     // The secret straddles two pages.
     let (from, to) = (DATA + 0xff8, DATA + 0x100);
@@ -54,11 +54,11 @@ fn run(policy: Policy, code: &str) -> String {
     {
         registers.gpr[index] = value;
     }
-    tracker.shadow.fill(Span::memory(&cpu, VirtAddr(from), 16), secret());
+    tracker.shadow.fill(CellSpan::memory(&cpu, VirtAddr(from), 16), secret());
     while cpu.registers().rip != CODE + code.len() as u64 {
         let limit = tracker.prepare(&mut cpu, RegisterSet::EMPTY);
         if matches!(cpu.run(limit, &mut tracker), Exit::Stopped | Exit::Guarded) {
-            tracker.begin_step(&mut cpu, Next::Instruction);
+            tracker.begin_step(&mut cpu, NextStep::Instruction);
             assert_eq!(cpu.step(&mut tracker), Exit::Limit);
             tracker.end_step(&cpu, None);
         }
@@ -69,7 +69,7 @@ fn run(policy: Policy, code: &str) -> String {
         Some(Grade::Copy) => 'C',
         Some(_) => 'd',
     };
-    Span::memory(&cpu, VirtAddr(to), 16)
+    CellSpan::memory(&cpu, VirtAddr(to), 16)
         .cells()
         .map(draw)
         .collect::<String>()
@@ -163,11 +163,11 @@ fn outcome(
     cpu: &mut Cpu,
     registers: &Registers,
     data: &[u8],
-    tracker: &mut Tracker,
+    tracker: &mut TaintTracker,
 ) -> Option<Vec<u8>> {
     cpu.set_state(State { registers: registers.clone(), system: System::user(PhysAddr(0x1000)) });
     cpu.memory_mut().write(PhysAddr(DATA), data);
-    tracker.begin_step(cpu, Next::Instruction);
+    tracker.begin_step(cpu, NextStep::Instruction);
     (cpu.step(&mut Unobserved) == Exit::Limit).then_some(())?;
     tracker.end_step(cpu, None);
     let mut data = vec![0; DATA_SIZE];
@@ -216,7 +216,7 @@ fn no_random_instruction_moves_a_secret_without_its_taint() {
         }
 
         // Where a store goes, and whether it happens, is control flow: those inputs stay fixed.
-        let mut tracker = Tracker::new(Policy { follow_addresses: true, ..Policy::default() });
+        let mut tracker = TaintTracker::new(Policy { follow_addresses: true, ..Policy::default() });
         let (mut second, mut other_data) = (first.clone(), data.clone());
         let mut taint = |cell, byte: &mut u8, random: &mut fastrand::Rng| {
             *byte ^= random.u8(1..);
@@ -232,16 +232,16 @@ fn no_random_instruction_moves_a_secret_without_its_taint() {
             if let Some(mut random) = chosen(each).filter(|_| !fixed.contains(&each)) {
                 let (mut bytes, at) =
                     (second.gpr[each].to_le_bytes(), random.usize(..8) >> random.u8(..4));
-                taint(Span::gpr(each).cell(at), &mut bytes[at], &mut random);
+                taint(CellSpan::gpr(each).cell(at), &mut bytes[at], &mut random);
                 second.gpr[each] = u64::from_le_bytes(bytes);
             }
             if let Some(mut random) = chosen(16 + each) {
                 let at = random.usize(..32) >> random.u8(..2);
-                taint(Span::ymm(each).cell(at), &mut second.ymm[each][at], &mut random);
+                taint(CellSpan::ymm(each).cell(at), &mut second.ymm[each][at], &mut random);
             }
             if let Some(mut random) = chosen(33).filter(|_| each < 8) {
                 taint(
-                    Span::st(each, first.x87.status).cell(5),
+                    CellSpan::st(each, first.x87.status).cell(5),
                     &mut second.x87.stack[each][5],
                     &mut random,
                 );
@@ -253,12 +253,12 @@ fn no_random_instruction_moves_a_secret_without_its_taint() {
         }
         if random.u8(..4) == 0 {
             second.rflags ^= random.u64(..) & flags::ARITHMETIC;
-            tracker.shadow.fill(Span::FLAGS, secret());
+            tracker.shadow.fill(CellSpan::FLAGS, secret());
         }
 
         let Some(one) = outcome(&mut cpu, &first, &data, &mut tracker) else { continue };
         let (status, count) = (cpu.registers().x87.status, cpu.registers().gpr[RCX]);
-        let clean = &mut Tracker::new(Policy::default());
+        let clean = &mut TaintTracker::new(Policy::default());
         let Some(other) = outcome(&mut cpu, &second, &other_data, clean) else { continue };
         let stack_moved = (status ^ cpu.registers().x87.status) & 0x3800 != 0;
         let ended_early = instruction.is_string_instruction() && count != cpu.registers().gpr[RCX];

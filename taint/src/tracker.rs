@@ -4,14 +4,25 @@ use relog_cpu::{Access, Accessor, Cpu, Observer, Ram, RegisterSet, Trap, Verdict
 use relog_introspect::Process;
 
 use super::stepper::Stepper;
-use super::{Cell, Grade, Label, Next, Policy, Shadow, Span};
+use super::{Cell, CellSpan, Grade, Label, NextStep, Policy, Shadow};
+
+/// What a single step had to do with taint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stepped {
+    /// The count has not moved.
+    Nothing,
+    /// It read and wrote only clean bytes.
+    Clean,
+    /// It read or wrote a tainted byte.
+    Tainted,
+}
 
 /// Keeps a [`Shadow`] in step with a processor.
 ///
 /// Call [`Self::prepare`], then run with the tracker as the observer. When the processor stops
 /// because of it or of the guard, and for every trap, step between [`Self::begin_step`] and
 /// [`Self::end_step`]. What devices write is for the caller to label.
-pub struct Tracker {
+pub struct TaintTracker {
     /// The labels. Plant taint here.
     pub shadow: Shadow,
     policy: Policy,
@@ -22,7 +33,7 @@ pub struct Tracker {
     positions_end: Option<u64>,
 }
 
-impl Tracker {
+impl TaintTracker {
     /// For how many instructions a position is remembered: enough for the load that it was made for.
     const POSITION_LIFETIME: u64 = 32;
 
@@ -49,33 +60,36 @@ impl Tracker {
 
     /// Whether delivering the trap reads or writes a tainted register.
     pub fn is_touched_by(&self, trap: Trap) -> bool {
-        let clobbered = [gpr::RCX, gpr::R11].map(Span::gpr);
-        self.shadow.any(Span::FLAGS)
+        let clobbered = [gpr::RCX, gpr::R11].map(CellSpan::gpr);
+        self.shadow.any(CellSpan::FLAGS)
             || trap == Trap::Syscall && clobbered.iter().any(|&span| self.shadow.any(span))
     }
 
     /// Call before a single step. Until it ends, the tracker stops no access.
-    pub fn begin_step(&mut self, cpu: &mut Cpu, next: Next) {
+    pub fn begin_step(&mut self, cpu: &mut Cpu, next: NextStep) {
         self.shadow.take_fresh().for_each(|frame| cpu.memory_mut().evict(frame));
         self.stepping = true;
         self.stepper.begin(cpu, next);
     }
 
-    /// Call after a single step. Returns whether it read or wrote anything tainted, or `None` if
-    /// the count has not moved. The mappings of the running `process` tell tables from variables.
-    pub fn end_step(&mut self, cpu: &Cpu, process: Option<&Process>) -> Option<bool> {
+    /// Call after a single step. The mappings of the running `process` tell tables from variables.
+    pub fn end_step(&mut self, cpu: &Cpu, process: Option<&Process>) -> Stepped {
         self.stepping = false;
-        let effect = self.stepper.end(cpu, process)?;
+        let Some(effect) = self.stepper.end(cpu, process) else { return Stepped::Nothing };
         let touched = effect.spans().any(|span| self.shadow.any(span));
-        if touched && self.policy.apply(effect, &mut self.shadow, &mut self.scratch) {
-            self.positions_end = Some(cpu.count().saturating_add(Self::POSITION_LIFETIME));
+        if touched {
+            let made_position = self.policy.apply(effect, &mut self.shadow, &mut self.scratch);
+            if made_position {
+                self.positions_end = Some(cpu.count().saturating_add(Self::POSITION_LIFETIME));
+            }
         }
         self.expire_positions(cpu.count());
-        Some(touched)
+        if touched { Stepped::Tainted } else { Stepped::Clean }
     }
 
     fn expire_positions(&mut self, count: u64) {
-        if self.positions_end.take_if(|end| *end <= count).is_some() {
+        if self.positions_end.is_some_and(|end| end <= count) {
+            self.positions_end = None;
             let labels = self.shadow.registers_mut().iter_mut();
             labels.filter(|label| label.grade() == Some(Grade::Position)).for_each(|label| {
                 *label = Label::CLEAN;
@@ -84,7 +98,7 @@ impl Tracker {
     }
 }
 
-impl Observer for Tracker {
+impl Observer for TaintTracker {
     fn access(&mut self, _: &Ram, access: &Access) -> Verdict {
         if self.shadow.frame(access.phys.frame()).is_none() {
             return Verdict::Cache;
@@ -93,7 +107,7 @@ impl Observer for Tracker {
             // An entry in use is an address, and nothing could run without it.
             Accessor::Walker => self.shadow.clear(access.phys, access.length),
             Accessor::User | Accessor::Kernel if !self.stepping => {
-                if self.shadow.any(Span::new(Cell::memory(access.phys), access.length)) {
+                if self.shadow.any(CellSpan::new(Cell::memory(access.phys), access.length)) {
                     return Verdict::Stop;
                 }
             }

@@ -98,7 +98,7 @@ fn advice(error: &RedactError) -> &'static str {
             "; nothing was written. Name a more specific secret, try --linkage data, or accept it \
              with --min-kept 0"
         }
-        RedactError::TooMany | RedactError::Unsettled => {
+        RedactError::TooMany | RedactError::TooManyPasses => {
             "; nothing was written. Use a more specific pattern, or mark less"
         }
         RedactError::Leak(_) => "; --every-write may find where it comes from",

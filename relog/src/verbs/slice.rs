@@ -12,7 +12,7 @@ use std::{
 use relog_introspect::{Process, ProcessId, Selector};
 use relog_recording::Reader;
 use relog_replay::Seconds;
-use relog_slicers::internal::{Outputs, Selection, Span};
+use relog_slicers::internal::{Outputs, Selection, TimeSelection};
 
 use crate::{
     error::{About, Error, Result},
@@ -61,9 +61,9 @@ pub struct Args {
 pub fn run(args: Args) -> Result {
     let Args { file, output, processes, children, ranges, last, each, whole_pages } = args;
     let span = match last {
-        Some(length) => Span::Last(length),
-        None if ranges.is_empty() => Span::All,
-        None => Span::Ranges(ranges),
+        Some(length) => TimeSelection::Last(length),
+        None if ranges.is_empty() => TimeSelection::All,
+        None => TimeSelection::Ranges(ranges),
     };
     let selection = Selection { processes, children, span, whole_pages };
     let recording = input::open(&file)?;

@@ -9,11 +9,11 @@ use relog_replay::{Replay, Stop};
 use relog_taint_engine::Linkage;
 use rustc_hash::FxHashMap;
 
-use super::find::{Finder, Matcher, Place};
+use super::find::{Finder, Matcher, SecretLocation};
 use super::report::{Culprit, masked};
 use super::{Options, Secrets};
 use crate::error::Error;
-use crate::stages::{Progress, Task};
+use crate::stages::{ProgressSink, Task};
 
 /// One secret in one kind of place in one process.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,7 +23,7 @@ pub struct Finding {
     /// The guest time at which it was first seen, unless it is in the stored bytes.
     pub time: Option<u64>,
     /// Where it was first seen.
-    pub place: Place,
+    pub place: SecretLocation,
     /// The process that ran then, or that the kernel had last run.
     pub process: Option<Culprit>,
     /// The most bytes of it that were seen together.
@@ -37,7 +37,7 @@ pub fn audit(
     recording: &Reader,
     secrets: &Secrets,
     options: &Options,
-    progress: &mut dyn Progress,
+    progress: &mut dyn ProgressSink,
 ) -> Result<Vec<Finding>, Error> {
     let mut matcher = Matcher::new(secrets, options.policy.linkage == Linkage::Index);
     audit_with(recording, secrets, &mut matcher, options.every_write, progress)
@@ -49,7 +49,7 @@ pub(super) fn audit_with(
     secrets: &Secrets,
     matcher: &mut Matcher,
     every_write: bool,
-    progress: &mut dyn Progress,
+    progress: &mut dyn ProgressSink,
 ) -> Result<Vec<Finding>, Error> {
     progress.begin(Task::Auditing, recording.summary().extent());
     recording.check()?;
@@ -79,7 +79,7 @@ pub(super) fn audit_with(
     for payload in recording.payloads() {
         let payload = payload?;
         for hit in matcher.find(&payload, 0..payload.len()) {
-            findings.add(hit.secret, Place::File, hit.range.len(), None);
+            findings.add(hit.secret, SecretLocation::File, hit.range.len(), None);
         }
     }
     for process in findings.list.iter_mut().filter_map(|finding| finding.process.as_mut()) {
@@ -99,11 +99,17 @@ impl Observer for Watching<'_> {
 struct Findings<'a> {
     secrets: &'a Secrets,
     list: Vec<Finding>,
-    index: FxHashMap<(usize, std::mem::Discriminant<Place>, Option<ProcessId>), usize>,
+    index: FxHashMap<(usize, std::mem::Discriminant<SecretLocation>, Option<ProcessId>), usize>,
 }
 
 impl Findings<'_> {
-    fn add(&mut self, secret: usize, place: Place, length: usize, replay: Option<&Replay>) {
+    fn add(
+        &mut self,
+        secret: usize,
+        place: SecretLocation,
+        length: usize,
+        replay: Option<&Replay>,
+    ) {
         let running = replay.and_then(|replay| replay.processes().running());
         let key = (secret, discriminant(&place), running.map(|running| running.process));
         let index = *self.index.entry(key).or_insert_with(|| {

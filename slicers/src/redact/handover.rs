@@ -6,8 +6,9 @@ use relog_cpu::{Cpu, PAGE_SIZE, Registers, Trap, gpr};
 use relog_introspect::abi::{self, Sysno};
 use relog_introspect::{Change, ProcessEvent, Tid};
 use relog_replay::{Injected, Stop};
-use relog_taint_engine::cell::{layout, register_bytes};
-use relog_taint_engine::{Cell, Grade, Label, RegisterLabels, Shadow, Span};
+use relog_taint_engine::{
+    Cell, CellSpan, Grade, Label, RegisterLabels, Shadow, layout, register_bytes,
+};
 use rustc_hash::FxHashMap;
 
 use super::find::{FRAGMENT, is_distinctive};
@@ -103,8 +104,8 @@ impl Handover {
             }
         }
         // `syscall` leaves the flags in r11.
-        let flags = shadow.join(Span::FLAGS);
-        Span::gpr(gpr::R11).part(0, 2).cells().for_each(|cell| shadow.add(cell, flags));
+        let flags = shadow.join(CellSpan::FLAGS);
+        CellSpan::gpr(gpr::R11).part(0, 2).cells().for_each(|cell| shadow.add(cell, flags));
         self.recognise(&now, |index, label| shadow.add(Cell::register(index), label));
     }
 

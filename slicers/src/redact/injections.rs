@@ -6,7 +6,7 @@
 use relog_cpu::{Access, Frame, PAGE_SIZE, PhysAddr, Ram};
 use relog_recording::Level;
 use relog_replay::{Injected, Replay};
-use relog_taint_engine::{Cell, Label, Shadow, Span};
+use relog_taint_engine::{Cell, CellSpan, Label, Shadow};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::handover::Handover;
@@ -37,7 +37,7 @@ impl Injections {
 
     /// Relabels what an excerpt injected on the way to the last stop. The order matters, since a
     /// frame can be copied, emptied and filled again between two stops.
-    pub(super) fn settle(&mut self, replay: &Replay, shadow: &mut Shadow, handover: &Handover) {
+    pub(super) fn relabel(&mut self, replay: &Replay, shadow: &mut Shadow, handover: &Handover) {
         self.written_in_gap.extend(replay.hidden_frames());
         let mut overwritten = std::mem::take(&mut self.overwritten).into_iter().peekable();
         let mut copies = FxHashSet::default();
@@ -74,7 +74,8 @@ impl Injections {
         vacated: Option<Vec<u8>>,
     ) {
         if old != [0; PAGE_SIZE] {
-            if !self.written_in_gap.remove(&frame) && replay.level() == Level::Process {
+            let was_written_in_gap = self.written_in_gap.remove(&frame);
+            if !was_written_in_gap && replay.level() == Level::Process {
                 self.vacated.insert(frame, old);
             }
         } else if let (Some(vacated), Some(new)) = (vacated, replay.cpu().ram().page(frame))
@@ -89,15 +90,15 @@ impl Injections {
 fn copy_labels(shadow: &mut Shadow, from: PhysAddr, to: PhysAddr, length: usize) {
     for offset in 0..length as u64 {
         let label = shadow.label(Cell::memory(from + offset));
-        shadow.fill(Span::new(Cell::memory(to + offset), 1), label);
+        shadow.fill(CellSpan::new(Cell::memory(to + offset), 1), label);
     }
 }
 
 /// Untaints the bytes from `at` that no longer hold their `old` values.
 fn clear_changed(replay: &Replay, shadow: &mut Shadow, at: PhysAddr, old: &[u8]) {
-    for (cell, &old) in Span::new(Cell::memory(at), old.len()).cells().zip(old) {
+    for (cell, &old) in CellSpan::new(Cell::memory(at), old.len()).cells().zip(old) {
         if cell.value(replay.cpu()) != old {
-            shadow.fill(Span::new(cell, 1), Label::CLEAN);
+            shadow.fill(CellSpan::new(cell, 1), Label::CLEAN);
         }
     }
 }

@@ -1,12 +1,12 @@
 //! Takes secrets out of a recording, and shows that they are gone.
 //!
 //! A `pass` replays the input. `find` spots the secrets, `taint` follows them, and each
-//! instruction that touches taint is cut; through `censor`, the relogger stores only untainted bytes
+//! instruction that touches taint is cut; through `filter`, the relogger stores only untainted bytes
 //! that kept instructions read. If a secret is spotted only after instructions have handled it,
 //! `origins` traces it back and the pass is made again. Then [`audit`] searches the output.
 
 mod audit;
-mod censor;
+mod filter;
 mod find;
 mod handover;
 mod injections;
@@ -20,10 +20,10 @@ use std::fs::File;
 
 use relog_recording::Reader;
 
-use crate::stages::{Progress, Task, read_back, start_over};
+use crate::stages::{ProgressSink, Task, read_back, start_over};
 pub use audit::{Finding, audit};
 use find::Matcher;
-pub use find::{Place, Presence};
+pub use find::{Presence, SecretLocation};
 use origins::Origins;
 use pass::{Outcome, Pass};
 pub use preset::Preset;
@@ -74,7 +74,7 @@ pub enum RedactError {
     TooMany,
     /// Each pass found new places.
     #[error("the secrets were still turning up in new places after {MOST_PASSES} passes")]
-    Unsettled,
+    TooManyPasses,
     /// The output does not replay.
     #[error("the redacted recording does not verify, so it was not kept: {0}")]
     Broken(crate::error::Error),
@@ -106,7 +106,7 @@ pub fn redact(
     output: &File,
     secrets: &Secrets,
     mut options: Options,
-    progress: &mut dyn Progress,
+    progress: &mut dyn ProgressSink,
 ) -> Result<Report, RedactError> {
     let mut matcher = Matcher::new(secrets, options.policy.linkage == Linkage::Index);
     let mut origins = Origins::default();
@@ -126,7 +126,8 @@ pub fn redact(
         report.secrets =
             named.map(|(n, secret)| (secret.name.clone(), matcher.presence(n))).collect();
         let missing = unexpectedly_missing(secrets, &matcher, &report);
-        if !missing.is_empty() && !std::mem::replace(&mut options.every_write, true) {
+        if !missing.is_empty() && !options.every_write {
+            options.every_write = true;
             continue;
         }
         if !missing.is_empty() && !options.allow_missing {
@@ -147,7 +148,7 @@ pub fn redact(
             None => Ok(report),
         };
     }
-    Err(RedactError::Unsettled)
+    Err(RedactError::TooManyPasses)
 }
 
 /// The secrets whose absence is a sign of a mistake: all, if nothing at all was found.

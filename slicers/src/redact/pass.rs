@@ -6,23 +6,23 @@ use relog_cpu::Trap;
 use relog_introspect::Text;
 use relog_recording::{Level, Reader};
 use relog_replay::{Replay, Stop};
-use relog_taint_engine::{Grade, Label, Next, Origin, Span, Tracker};
+use relog_taint_engine::{CellSpan, Grade, Label, NextStep, Origin, Stepped, TaintTracker};
 
-use super::censor::Censor;
-use super::find::{Finder, Matcher, Place, Sighting};
+use super::filter::RedactionFilter;
+use super::find::{Finder, Matcher, SecretLocation, Sighting};
 use super::origins::{Origins, Suspect};
 use super::report::{Culprit, Cut, Report};
 use super::{Options, RedactError, Secrets};
 use crate::relogger::Relogger;
-use crate::stages::Progress;
+use crate::stages::ProgressSink;
 
 /// How far a cut reaches past the last tainted instruction. A loop over a secret then makes one
 /// cut, which hides its branches, and costs one stitch.
-const TRAIL: u64 = 500;
+const CUT_MARGIN: u64 = 500;
 /// Cuts of one process that are closer than this many instructions are reported as one.
 const REPORT_DISTANCE: u64 = 100_000;
 /// After this many cut instructions, a pass that keeps too little gives up.
-const PATIENCE: u64 = 100_000_000;
+const GIVE_UP_AFTER: u64 = 100_000_000;
 const MOST_SUSPECTS: usize = 1 << 20;
 
 /// How a pass ended.
@@ -35,7 +35,7 @@ pub(super) enum Outcome {
 
 pub(super) struct Pass<'a> {
     replay: Replay,
-    censor: Censor<'a>,
+    filter: RedactionFilter<'a>,
     /// Dropped as soon as the pass is known to be in vain.
     relogger: Option<Relogger>,
     secrets: &'a Secrets,
@@ -43,7 +43,7 @@ pub(super) struct Pass<'a> {
     /// Those that are still to come.
     origins: Origins,
     suspects: Vec<Suspect>,
-    next: Next,
+    next: NextStep,
     /// The count up to which instructions are cut.
     cut_end: u64,
     /// Whether a process slice is in a system call that is kept although it lies in a cut. The call
@@ -65,16 +65,16 @@ impl<'a> Pass<'a> {
         let mut replay = Replay::open(input, 0)?;
         let finder = Finder::new(&mut replay, matcher, secrets.marked(), options.every_write);
         let partial = input.header().origin == relog_recording::Origin::Excerpt;
-        let censor = Censor::new(Tracker::new(options.policy), finder, partial);
+        let filter = RedactionFilter::new(TaintTracker::new(options.policy), finder, partial);
         let mut pass = Self {
             replay,
-            censor,
+            filter,
             relogger: None,
             secrets,
             options,
             origins,
             suspects: Vec::new(),
-            next: Next::Instruction,
+            next: NextStep::Instruction,
             cut_end: 0,
             sparing: false,
             report: Report::default(),
@@ -82,12 +82,12 @@ impl<'a> Pass<'a> {
             last_cut: 0,
         };
         pass.plant();
-        for sighting in std::mem::take(&mut pass.censor.finder.sightings) {
+        for sighting in std::mem::take(&mut pass.filter.finder.sightings) {
             let label = Label::new(Origin::new(sighting.secret), Grade::Copy);
-            sighting.spots.iter().for_each(|spot| pass.censor.tracker.shadow.add(spot.cell, label));
+            sighting.spots.iter().for_each(|spot| pass.filter.tracker.shadow.add(spot.cell, label));
         }
         for mut event in pass.replay.processes().catch_up(&Default::default()) {
-            event.change.visit_text(|text| pass.censor.examine(pass.replay.cpu().ram(), text));
+            event.change.visit_text(|text| pass.filter.examine(pass.replay.cpu().ram(), text));
         }
         Ok(pass)
     }
@@ -95,16 +95,16 @@ impl<'a> Pass<'a> {
     pub(super) fn run(
         mut self,
         output: File,
-        progress: &mut dyn Progress,
+        progress: &mut dyn ProgressSink,
     ) -> Result<Outcome, RedactError> {
         let scrubbed =
-            |stage: &String| self.censor.scrubbed(&Text(stage.clone().into())).lossy().into_owned();
+            |stage: &String| self.filter.scrubbed(&Text(stage.clone().into())).lossy().into_owned();
         let stages = self.replay.recording().header().stages.iter().map(scrubbed).collect();
         let symbols = &self.replay.recording().header().kernel_symbols;
         let stage = format!("redact --linkage {}", self.options.policy.linkage);
         let options = crate::relogger::Options {
             earlier_stages: Some(stages),
-            without_symbols: !self.censor.finder.matcher.peek(symbols).is_empty(),
+            without_symbols: !self.filter.finder.matcher.peek(symbols).is_empty(),
             ..crate::relogger::Options::like(&self.replay, stage)
         };
         self.relogger = Some(Relogger::new(&self.replay, output, options)?);
@@ -117,9 +117,11 @@ impl<'a> Pass<'a> {
             if self.replay.time() != time {
                 progress.advance(self.replay.time());
             }
-            let stopped = std::mem::take(&mut self.censor.stopped) && stop == Stop::Stopped;
+            let stopped = self.filter.stopped && stop == Stop::Stopped;
+            self.filter.stopped = false;
             let blocked = stopped || stop == Stop::Guarded;
-            if blocked || matches!(self.next, Next::Delivery(trap) if self.is_touched_by(trap)) {
+            if blocked || matches!(self.next, NextStep::Delivery(trap) if self.is_touched_by(trap))
+            {
                 let (count, rip) = (self.replay.count(), self.replay.cpu().registers().rip);
                 if count >= self.cut_end {
                     tracing::trace!("a cut starts after {count} instructions, at {rip:#x}");
@@ -127,8 +129,8 @@ impl<'a> Pass<'a> {
                 self.cut_through(count + 1);
             }
             // Tainted instructions come in runs, and trying to run on would only stop again.
-            step = blocked || touched || self.next != Next::Instruction;
-            if stop == Stop::Entering(Trap::Syscall) && self.next == Next::Absence {
+            step = blocked || touched || self.next != NextStep::Instruction;
+            if stop == Stop::Entering(Trap::Syscall) && self.next == NextStep::Absence {
                 self.sparing = self.replay.count() < self.cut_end;
             } else if stop == Stop::Limit {
                 self.sparing &= self.replay.running().is_none();
@@ -140,27 +142,27 @@ impl<'a> Pass<'a> {
     }
 
     fn is_touched_by(&self, trap: Trap) -> bool {
-        self.censor.tracker.is_touched_by(trap)
+        self.filter.tracker.is_touched_by(trap)
     }
 
     fn cut_through(&mut self, count: u64) {
-        self.cut_end = self.cut_end.max(count.saturating_add(TRAIL));
+        self.cut_end = self.cut_end.max(count.saturating_add(CUT_MARGIN));
     }
 
     /// Goes to the next stop. Also returns whether a step touched anything tainted.
     fn advance(&mut self, step: bool) -> Result<(Stop, bool), RedactError> {
-        let Self { replay, censor, .. } = self;
+        let Self { replay, filter, .. } = self;
         let start = replay.count();
-        censor.tracker.shadow.fresh().for_each(|frame| censor.finder.note_tainted(frame));
+        filter.tracker.shadow.fresh().for_each(|frame| filter.finder.note_tainted(frame));
         let cutting = start < self.cut_end && !self.sparing;
-        let mut limit = censor.finder.limit().min(self.origins.next_count(start));
+        let mut limit = filter.finder.limit().min(self.origins.next_count(start));
         if step {
-            censor.tracker.begin_step(replay.cpu_mut(), self.next);
-            if self.next == Next::Instruction {
-                censor.finder.mark(replay);
+            filter.tracker.begin_step(replay.cpu_mut(), self.next);
+            if self.next == NextStep::Instruction {
+                filter.finder.mark(replay);
             }
         } else {
-            limit = limit.min(censor.tracker.prepare(replay.cpu_mut(), censor.finder.guard()));
+            limit = limit.min(filter.tracker.prepare(replay.cpu_mut(), filter.finder.guard()));
             if cutting {
                 limit = limit.min(self.cut_end);
             } else if self.sparing && replay.running().is_some() {
@@ -169,22 +171,23 @@ impl<'a> Pass<'a> {
             }
         }
         match &mut self.relogger {
-            Some(relogger) if cutting => relogger.skip(replay, censor)?,
+            Some(relogger) if cutting => relogger.skip(replay, filter)?,
             Some(relogger) => relogger.keep(),
             None => {}
         }
         let stop = match (&mut self.relogger, step) {
-            (Some(relogger), true) => relogger.step(replay, censor)?,
-            (Some(relogger), false) => relogger.run(replay, limit, censor)?,
-            (None, true) => replay.step(censor)?,
-            (None, false) => replay.run(limit, censor)?,
+            (Some(relogger), true) => relogger.step(replay, filter)?,
+            (Some(relogger), false) => relogger.run(replay, limit, filter)?,
+            (None, true) => replay.step(filter)?,
+            (None, false) => replay.run(limit, filter)?,
         };
-        let touched = step
-            && censor.tracker.end_step(replay.cpu(), replay.processes().last_running())
-                == Some(true);
+        let stepped = match step {
+            true => filter.tracker.end_step(replay.cpu(), replay.processes().last_running()),
+            false => Stepped::Nothing,
+        };
         let count = replay.count();
         // A kept delivery may write its frame over tainted bytes, which needs no cut.
-        let touched = touched && cutting;
+        let touched = stepped == Stepped::Tainted && cutting;
         if touched {
             self.cut_through(count);
         }
@@ -214,7 +217,7 @@ impl<'a> Pass<'a> {
         self.last_cut = self.replay.count();
         self.instructions_cut += instructions;
         let kept = 1.0 - self.instructions_cut as f64 / self.report.instructions as f64;
-        if self.instructions_cut > PATIENCE && kept < self.options.min_kept {
+        if self.instructions_cut > GIVE_UP_AFTER && kept < self.options.min_kept {
             return Err(RedactError::TooMuch { kept });
         }
         Ok(())
@@ -222,37 +225,38 @@ impl<'a> Pass<'a> {
 
     /// Brings the taint up to date with a stop.
     fn observe(&mut self, stop: &Stop) -> Result<(), RedactError> {
-        self.censor.settle_injections(&self.replay);
+        self.filter.relabel_injected(&self.replay);
         let thread = self.replay.running().map(|running| running.thread);
         let is_slice = self.replay.level() == Level::Process;
         let thread = thread.filter(|_| is_slice);
         let resumes = *stop == if is_slice { Stop::Returned } else { Stop::Stitched };
-        if let Some((handover, shadow)) = self.censor.handover().filter(|_| resumes) {
+        if let Some((handover, shadow)) = self.filter.handover().filter(|_| resumes) {
             handover.resume(self.replay.cpu(), shadow, thread);
         }
         self.plant();
 
-        let Censor { finder, tracker, .. } = &mut self.censor;
+        let RedactionFilter { finder, tracker, .. } = &mut self.filter;
         finder.search(&mut self.replay, stop, &|cell| tracker.shadow.label(cell).spreads());
         for span in std::mem::take(&mut finder.released) {
             self.release(span);
         }
-        for sighting in std::mem::take(&mut self.censor.finder.sightings) {
+        for sighting in std::mem::take(&mut self.filter.finder.sightings) {
             self.taint(sighting, resumes);
         }
         if let Stop::Process(event) = stop {
             let ram = self.replay.cpu().ram();
-            event.clone().change.visit_text(|text| self.censor.examine(ram, text));
-            if let Some((handover, _)) = self.censor.handover().filter(|_| is_slice) {
+            event.clone().change.visit_text(|text| self.filter.examine(ram, text));
+            if let Some((handover, _)) = self.filter.handover().filter(|_| is_slice) {
                 handover.note_event(event);
             }
         }
-        let leaves = self.next == Next::Absence && matches!(stop, Stop::Entering(_) | Stop::Gap(_));
-        if let Some((handover, shadow)) = self.censor.handover().filter(|_| leaves) {
+        let leaves =
+            self.next == NextStep::Absence && matches!(stop, Stop::Entering(_) | Stop::Gap(_));
+        if let Some((handover, shadow)) = self.filter.handover().filter(|_| leaves) {
             handover.suspend(self.replay.cpu(), shadow, thread, stop);
         }
 
-        if self.censor.finder.matcher.is_full() || self.suspects.len() > MOST_SUSPECTS {
+        if self.filter.finder.matcher.is_full() || self.suspects.len() > MOST_SUSPECTS {
             return Err(RedactError::TooMany);
         }
         if !self.suspects.is_empty() {
@@ -265,7 +269,7 @@ impl<'a> Pass<'a> {
     fn plant(&mut self) {
         let count = self.replay.count();
         for seed in self.origins.seeds_at(count) {
-            self.censor.tracker.shadow.add(seed.cell, seed.label);
+            self.filter.tracker.shadow.add(seed.cell, seed.label);
         }
         while let Some(end) = self.origins.take_cut(count) {
             self.cut_through(end);
@@ -285,7 +289,7 @@ impl<'a> Pass<'a> {
         for spot in sighting.spots {
             let is_now = spot.count == cpu.count();
             if is_now {
-                self.censor.tracker.shadow.add(spot.cell, Label::new(origin, Grade::Copy));
+                self.filter.tracker.shadow.add(spot.cell, Label::new(origin, Grade::Copy));
             }
             let is_new = match spot.cell.address() {
                 Some(_) => {
@@ -294,7 +298,8 @@ impl<'a> Pass<'a> {
                 None => registers_are_new,
             };
             // A marked buffer's unused zeros have no past that matters.
-            let is_padding = matches!(sighting.place, Place::Mark(_)) && spot.cell.value(cpu) == 0;
+            let is_padding =
+                matches!(sighting.place, SecretLocation::Mark(_)) && spot.cell.value(cpu) == 0;
             if !(is_now && (is_new || is_padding)) {
                 self.suspects.push(Suspect { spot, origin });
             }
@@ -302,12 +307,12 @@ impl<'a> Pass<'a> {
     }
 
     /// Untaints bytes for the guest. That is not its call for a copy of a secret that the user named.
-    fn release(&mut self, span: Span) {
-        let (shadow, marked) = (&mut self.censor.tracker.shadow, self.secrets.marked());
+    fn release(&mut self, span: CellSpan) {
+        let (shadow, marked) = (&mut self.filter.tracker.shadow, self.secrets.marked());
         for cell in span.cells() {
             let label = shadow.label(cell);
             if label.grade() != Some(Grade::Copy) || label.origin() == marked.map(Origin::new) {
-                shadow.fill(Span::new(cell, 1), Label::CLEAN);
+                shadow.fill(CellSpan::new(cell, 1), Label::CLEAN);
             }
         }
     }
@@ -316,9 +321,9 @@ impl<'a> Pass<'a> {
         let (cut, late) = (self.instructions_cut, self.suspects.len());
         tracing::debug!("a pass cut {cut} instructions, and found {late} secret bytes late");
         let Some(relogger) = self.relogger else { return Ok(Outcome::Again(self.suspects)) };
-        relogger.finish(&mut self.replay, &mut self.censor)?;
+        relogger.finish(&mut self.replay, &mut self.filter)?;
         for process in self.report.cuts.iter_mut().filter_map(|cut| cut.process.as_mut()) {
-            process.name = self.censor.scrubbed(&process.name);
+            process.name = self.filter.scrubbed(&process.name);
         }
         Ok(Outcome::Done(self.report))
     }

@@ -10,7 +10,7 @@ use relog_replay::{Replay, Stop};
 
 use super::survey::Survey;
 use super::window::Window;
-use super::{Progress, Selection, Span, Task, duplicate, verify_output};
+use super::{ProgressSink, Selection, Task, TimeSelection, duplicate, verify_output};
 use crate::error::{Error, Result};
 use crate::relogger::{Filter, Options, Relogger, Scope};
 
@@ -28,7 +28,7 @@ pub fn slice_each(
     input: &Reader,
     selection: &Selection,
     outputs: &mut dyn Outputs,
-    progress: &mut dyn Progress,
+    progress: &mut dyn ProgressSink,
 ) -> Result<()> {
     let plan = Survey { input, selection, progress }.plan(false)?;
     let mut replay = Replay::open(input, plan.from)?;
@@ -58,8 +58,9 @@ pub fn slice_each(
         // A slice begins when its process first runs, so one that only sleeps gets none.
         if let Some(running) = replay.running().filter(|_| window.is_inside())
             && (plan.certain.is_none() || plan.processes.contains(&running.process))
-            && ran.insert(running.process)
+            && !ran.contains(&running.process)
         {
+            ran.insert(running.process);
             slices.begin(running.process, selection, &replay)?;
         }
     }
@@ -86,7 +87,7 @@ impl Slices<'_> {
         let file = self.outputs.create(process).map_err(Error::output)?;
         let options = Options {
             scope: Scope::Processes([id].into()),
-            context: selection.span != Span::All,
+            context: selection.span != TimeSelection::All,
             ..Options::like(replay, format!("{selection} --each"))
         };
         let mut relogger = Relogger::new(replay, duplicate(&file)?, options)?;

@@ -17,7 +17,7 @@ use relog_replay::{Replay, Stop, verify};
 use crate::error::{Error, Result};
 use crate::relogger::{Options, Relogger};
 pub use each::{Outputs, slice_each};
-pub use selection::{Selection, Span};
+pub use selection::{Selection, TimeSelection};
 pub use slice::slice;
 
 /// A pass over a recording.
@@ -38,7 +38,7 @@ pub enum Task {
 }
 
 /// Is told how far a stage has come. `()` ignores it.
-pub trait Progress {
+pub trait ProgressSink {
     /// A pass begins, which will cover at most these guest times.
     fn begin(&mut self, _: Task, _times: Range<u64>) {}
 
@@ -46,10 +46,10 @@ pub trait Progress {
     fn advance(&mut self, _time: u64) {}
 }
 
-impl Progress for () {}
+impl ProgressSink for () {}
 
 /// Writes all of a recording to the empty file `output`, with only the memory that it uses.
-pub fn prune(input: &Reader, output: &File, progress: &mut dyn Progress) -> Result<()> {
+pub fn prune(input: &Reader, output: &File, progress: &mut dyn ProgressSink) -> Result<()> {
     let mut replay = Replay::open(input, 0)?;
     let options = Options { context: true, ..Options::like(&replay, "prune") };
     let mut relogger = Relogger::new(&replay, duplicate(output)?, options)?;
@@ -63,7 +63,7 @@ pub fn prune(input: &Reader, output: &File, progress: &mut dyn Progress) -> Resu
     verify_output(output, progress)
 }
 
-fn verify_output(output: &File, progress: &mut dyn Progress) -> Result<()> {
+fn verify_output(output: &File, progress: &mut dyn ProgressSink) -> Result<()> {
     let recording = read_back(output)?;
     progress.begin(Task::Verifying, recording.summary().extent());
     let verified = verify(&recording, &mut |time| progress.advance(time));

@@ -15,7 +15,7 @@ use crate::relogger::{Filter, Granularity};
 
 /// The time that a slice keeps, in guest nanoseconds.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Span {
+pub enum TimeSelection {
     /// All of it.
     #[default]
     All,
@@ -33,7 +33,7 @@ pub struct Selection {
     /// Whether their descendants are kept too.
     pub children: bool,
     /// The time.
-    pub span: Span,
+    pub span: TimeSelection,
     /// Whether a stitch stores all of each page that is used, and not just the bytes that are read.
     /// That is faster, and lets data from the gap into the file.
     pub whole_pages: bool,
@@ -79,11 +79,11 @@ impl fmt::Display for Selection {
             f.write_str(" --children")?;
         }
         match &self.span {
-            Span::All => {}
-            Span::Ranges(ranges) => {
+            TimeSelection::All => {}
+            TimeSelection::Ranges(ranges) => {
                 ranges.iter().try_for_each(|range| write!(f, " --time {}", range_text(range)))?;
             }
-            Span::Last(length) => write!(f, " --last {}", Seconds(*length))?,
+            TimeSelection::Last(length) => write!(f, " --last {}", Seconds(*length))?,
         }
         if self.whole_pages { f.write_str(" --whole-pages") } else { Ok(()) }
     }

@@ -10,7 +10,7 @@ use relog_replay::{Replay, Stop};
 
 use super::survey::{Plan, Survey};
 use super::window::Window;
-use super::{Progress, Selection, Task, start_over, verify_output};
+use super::{ProgressSink, Selection, Task, start_over, verify_output};
 use crate::error::Result;
 use crate::relogger::{Options, Relogger, Scope};
 
@@ -19,16 +19,33 @@ pub fn slice(
     input: &Reader,
     selection: &Selection,
     output: &File,
-    progress: &mut dyn Progress,
+    progress: &mut dyn ProgressSink,
 ) -> Result<()> {
     let mut plan = Survey { input, selection, progress }.plan(true)?;
-    while let Some(table) = Pass::new(input, selection, &plan)?.write(output, progress)? {
+    while let Outcome::WrongGuess(table) =
+        Pass::new(input, selection, &plan)?.write(output, progress)?
+    {
         match selection.choose(&table) {
             Ok(processes) => plan = Plan::new(plan.ranges, processes, table, true),
             Err(_) => plan = Survey { input, selection, progress }.plan(false)?,
         }
     }
     verify_output(output, progress)
+}
+
+/// How a pass ended.
+enum Outcome {
+    Written,
+    /// The plan was a wrong guess. This is the table to choose from instead.
+    WrongGuess(ProcessTable),
+}
+
+/// What an event says about a guess at the processes.
+#[derive(PartialEq)]
+enum Guess {
+    MayHold,
+    /// A process has gained or lost a name that was asked for.
+    Unlikely,
 }
 
 struct Pass<'a> {
@@ -54,8 +71,7 @@ impl<'a> Pass<'a> {
         !self.processes.is_empty() && self.plan.certain.is_none()
     }
 
-    /// Writes the slice. If the plan was a wrong guess, returns a table to choose from instead.
-    fn write(mut self, output: &File, progress: &mut dyn Progress) -> Result<Option<ProcessTable>> {
+    fn write(mut self, output: &File, progress: &mut dyn ProgressSink) -> Result<Outcome> {
         let mut options = Options::like(&self.replay, self.selection.to_string());
         (options.whole_snapshot, options.context) = (true, true);
         if !self.processes.is_empty() {
@@ -75,8 +91,9 @@ impl<'a> Pass<'a> {
                     self.keep_if_wanted(&mut relogger);
                 }
                 Stop::Process(event) if !self.processes.is_empty() => {
-                    if self.is_guess() && !self.follow_guess(&event, &mut relogger) {
-                        return self.run_out(progress).map(Some);
+                    let guess = self.follow_guess(&event, &mut relogger);
+                    if guess == Guess::Unlikely {
+                        return self.run_out(progress).map(Outcome::WrongGuess);
                     }
                     if let Change::Started { .. } = event.change {
                         self.keep_if_wanted(&mut relogger);
@@ -94,10 +111,10 @@ impl<'a> Pass<'a> {
 
         let table = self.plan.certain.as_ref().unwrap_or(self.replay.processes());
         if self.is_guess() && self.selection.choose(table).ok().as_ref() != Some(&self.processes) {
-            return Ok(Some(table.clone()));
+            return Ok(Outcome::WrongGuess(table.clone()));
         }
         self.selection.check_ran(table, &relogger.processes_that_ran(), &self.plan.ranges)?;
-        relogger.finish(&mut self.replay, filter).map(|_| None)
+        relogger.finish(&mut self.replay, filter).map(|_| Outcome::Written)
     }
 
     /// Skips most of a long gap, unless a guess has to be checked against what happens in it.
@@ -120,10 +137,10 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// Takes in a new process that fits. Returns false if the guess has become unlikely to hold,
-    /// as a process has gained or lost a name that was asked for.
-    fn follow_guess(&mut self, event: &ProcessEvent, relogger: &mut Relogger) -> bool {
-        let Some(process) = self.replay.processes().get(event.process) else { return true };
+    /// If the plan is a guess, takes in a new process that fits.
+    fn follow_guess(&mut self, event: &ProcessEvent, relogger: &mut Relogger) -> Guess {
+        let process = self.replay.processes().get(event.process).filter(|_| self.is_guess());
+        let Some(process) = process else { return Guess::MayHold };
         let inherits = process.parent.is_some_and(|parent| self.processes.contains(&parent));
         let wanted = self.selection.children && inherits
             || self.selection.processes.iter().any(|selector| selector.fits(process));
@@ -132,17 +149,19 @@ impl<'a> Pass<'a> {
                 self.processes.insert(process.id);
                 self.remaining.insert(process.id);
                 relogger.add_process(process.id);
-                true
+                Guess::MayHold
             }
-            Change::Exec { .. } | Change::Renamed(_) => {
-                wanted == self.processes.contains(&process.id)
+            Change::Exec { .. } | Change::Renamed(_)
+                if wanted != self.processes.contains(&process.id) =>
+            {
+                Guess::Unlikely
             }
-            _ => true,
+            _ => Guess::MayHold,
         }
     }
 
     /// Replays to the end of the last range without writing.
-    fn run_out(mut self, progress: &mut dyn Progress) -> Result<ProcessTable> {
+    fn run_out(mut self, progress: &mut dyn ProgressSink) -> Result<ProcessTable> {
         progress.begin(Task::Surveying, self.plan.times(&self.replay));
         while !self.window.is_over() {
             match self.replay.run(u64::MAX, &mut Unobserved)? {

@@ -13,7 +13,7 @@ use relog_recording::{Origin, Reader};
 use relog_replay::{Replay, Stop, require_processes};
 
 use super::window::{self, Edge};
-use super::{Progress, Selection, Span, Task};
+use super::{ProgressSink, Selection, Task, TimeSelection};
 use crate::error::Result;
 
 /// What to keep.
@@ -49,7 +49,7 @@ impl Plan {
 pub(super) struct Survey<'a> {
     pub input: &'a Reader,
     pub selection: &'a Selection,
-    pub progress: &'a mut dyn Progress,
+    pub progress: &'a mut dyn ProgressSink,
 }
 
 impl Survey<'_> {
@@ -57,10 +57,10 @@ impl Survey<'_> {
         let Range { start, end } = self.input.summary().extent();
         let named = !self.selection.processes.is_empty();
         let ranges = match self.selection.span {
-            Span::All => onward(start),
-            Span::Ranges(ref ranges) => window::resolve(ranges, self.input)?,
-            Span::Last(length) if named => return self.plan_last(length),
-            Span::Last(length) => onward(end.saturating_sub(length).max(start)),
+            TimeSelection::All => onward(start),
+            TimeSelection::Ranges(ref ranges) => window::resolve(ranges, self.input)?,
+            TimeSelection::Last(length) if named => return self.plan_last(length),
+            TimeSelection::Last(length) => onward(end.saturating_sub(length).max(start)),
         };
         let from = ranges.first().map_or(start, |first| first.start.time_before());
         if !named {

@@ -6,7 +6,7 @@ use relog_cpu::{VirtAddr, gpr};
 
 use super::operands::Step;
 use super::vector;
-use crate::Span;
+use crate::CellSpan;
 use crate::effect::Link;
 
 const OTHER_FLAGS: u32 =
@@ -33,7 +33,7 @@ pub(super) fn rule(step: &mut Step, info: &InstructionInfo) {
     let link = if vector::only_moves(mnemonic) { Link::Shuffle } else { Link::Mix };
     read_all(step, info, link);
     let sources = step.effect.take_sources();
-    let assign = |step: &mut Step, to: Span, may_survive: bool| {
+    let assign = |step: &mut Step, to: CellSpan, may_survive: bool| {
         step.effect.write_from(sources.clone(), to, may_survive);
     };
 
@@ -57,12 +57,12 @@ pub(super) fn rule(step: &mut Step, info: &InstructionInfo) {
         }
     }
     if instruction.fpu_stack_increment_info().increment() < 0 {
-        assign(step, Span::st(0, step.cpu.registers().x87.status), false);
+        assign(step, CellSpan::st(0, step.cpu.registers().x87.status), false);
     }
 
     let modified = instruction.rflags_modified();
     let computed = instruction.rflags_written() | instruction.rflags_undefined();
-    for (span, bits) in [(Span::CARRY, RflagsBits::CF), (Span::OTHER_FLAGS, OTHER_FLAGS)] {
+    for (span, bits) in [(CellSpan::CARRY, RflagsBits::CF), (CellSpan::OTHER_FLAGS, OTHER_FLAGS)] {
         let may_survive = modified & bits != bits || shifts_by_nothing(step);
         if modified & bits != 0 && (computed & bits != 0 || may_survive) {
             assign(step, span, may_survive);
@@ -71,7 +71,7 @@ pub(super) fn rule(step: &mut Step, info: &InstructionInfo) {
         }
     }
     if modified & X87_CONDITION != 0 {
-        assign(step, Span::X87_STATUS, false);
+        assign(step, CellSpan::X87_STATUS, false);
     }
 }
 
@@ -103,9 +103,9 @@ fn read_all(step: &mut Step, info: &InstructionInfo, link: Link) {
     }
     let status_stores = [Mnemonic::Fnstsw, Mnemonic::Fnstenv, Mnemonic::Fnsave];
     for (span, is_read) in [
-        (Span::CARRY, instruction.rflags_read() & RflagsBits::CF != 0),
-        (Span::OTHER_FLAGS, instruction.rflags_read() & OTHER_FLAGS != 0),
-        (Span::X87_STATUS, status_stores.contains(&instruction.mnemonic())),
+        (CellSpan::CARRY, instruction.rflags_read() & RflagsBits::CF != 0),
+        (CellSpan::OTHER_FLAGS, instruction.rflags_read() & OTHER_FLAGS != 0),
+        (CellSpan::X87_STATUS, status_stores.contains(&instruction.mnemonic())),
     ] {
         if is_read {
             step.effect.read(span, Link::Mix);

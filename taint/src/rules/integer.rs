@@ -5,7 +5,7 @@ use relog_cpu::bits::flags;
 use relog_cpu::{PAGE_SIZE, VirtAddr, gpr};
 
 use super::operands::Step;
-use crate::Span;
+use crate::CellSpan;
 use crate::effect::Link;
 
 /// Adds the instruction's effect, or returns `None` and adds nothing.
@@ -23,7 +23,7 @@ pub(super) fn rule(step: &mut Step) -> Option<()> {
                 Some(code) => _ = step.effect.read(code, Link::Immediate),
                 None => step.read(1, Link::Copy),
             }
-            let loaded = step.operand(1).map_or(usize::MAX, Span::length);
+            let loaded = step.operand(1).map_or(usize::MAX, CellSpan::length);
             step.write_low(0, loaded);
         }
         Movsx | Movsxd => {
@@ -35,7 +35,7 @@ pub(super) fn rule(step: &mut Step) -> Option<()> {
             step.zero_from(0, to.length());
         }
         Cdqe => {
-            let rax = Span::gpr(gpr::RAX);
+            let rax = CellSpan::gpr(gpr::RAX);
             step.effect.read(rax.part(3, 1), Link::Mix).write(rax.rest(4));
         }
         Xchg => {
@@ -63,7 +63,7 @@ pub(super) fn rule(step: &mut Step) -> Option<()> {
         }
         Leave if instruction.code() == iced_x86::Code::Leaveq => {
             let saved = step.memory(VirtAddr(step.before.gpr[gpr::RBP]), 8);
-            step.effect.copy(Span::gpr(gpr::RBP), saved);
+            step.effect.copy(CellSpan::gpr(gpr::RBP), saved);
         }
         // The target of an indirect call is control flow; the return address does not depend on it.
         Call => {
@@ -71,8 +71,8 @@ pub(super) fn rule(step: &mut Step) -> Option<()> {
             step.read(0, Link::Mix);
         }
         Sbb if step.same(0, 1) => {
-            step.effect.read(Span::CARRY, Link::Mix).write(Span::OTHER_FLAGS);
-            step.effect.read(Span::CARRY, Link::Mix);
+            step.effect.read(CellSpan::CARRY, Link::Mix).write(CellSpan::OTHER_FLAGS);
+            step.effect.read(CellSpan::CARRY, Link::Mix);
             step.write(0);
         }
         // iced-x86 has these write a register, which here keeps its value.
@@ -82,7 +82,7 @@ pub(super) fn rule(step: &mut Step) -> Option<()> {
         Cmovo | Cmovno | Cmovb | Cmovae | Cmove | Cmovne | Cmovbe | Cmova | Cmovs | Cmovns
         | Cmovp | Cmovnp | Cmovl | Cmovge | Cmovle | Cmovg => {
             step.read(holds(instruction.condition_code(), step.before.rflags).into(), Link::Copy);
-            step.effect.read(Span::FLAGS, Link::Mix);
+            step.effect.read(CellSpan::FLAGS, Link::Mix);
             step.write(0);
         }
         _ => return None,
@@ -91,7 +91,7 @@ pub(super) fn rule(step: &mut Step) -> Option<()> {
 }
 
 /// The bytes of the instruction that are its immediate: a compiler may put a string there.
-fn immediate_bytes(step: &Step) -> Option<Span> {
+fn immediate_bytes(step: &Step) -> Option<CellSpan> {
     let size = match step.instruction.op1_kind() {
         OpKind::Immediate8 => 1,
         OpKind::Immediate16 => 2,
@@ -107,7 +107,7 @@ fn logic(step: &mut Step) -> Option<()> {
     let to = step.operand(0)?;
     step.read(0, Link::Mix);
     step.read(1, Link::Mix);
-    step.effect.write(Span::OTHER_FLAGS).write(Span::CARRY);
+    step.effect.write(CellSpan::OTHER_FLAGS).write(CellSpan::CARRY);
     step.read(0, Link::Lanes);
     step.read(1, Link::Lanes);
     step.write(0);
@@ -176,7 +176,7 @@ fn string(step: &mut Step) -> Option<()> {
         for (operand, (offset, part)) in parts.flat_map(|part| [(0, part), (1, part)]) {
             read(step, operand, offset, part, Link::Mix);
         }
-        step.effect.write(Span::FLAGS);
+        step.effect.write(CellSpan::FLAGS);
     } else if pointer(0).is_some() {
         // A copy onto its own source repeats the first bytes.
         let overlaps =
@@ -194,7 +194,7 @@ fn string(step: &mut Step) -> Option<()> {
         step.write(0);
     }
     if repeats && after.gpr[gpr::RCX] == 0 {
-        step.effect.write(Span::gpr(gpr::RCX));
+        step.effect.write(CellSpan::gpr(gpr::RCX));
     }
     Some(())
 }

@@ -16,12 +16,12 @@ use iced_x86::{Instruction, InstructionInfoFactory};
 use relog_cpu::{Cpu, Registers, Trap, VirtAddr, gpr};
 use relog_introspect::Process;
 
-use super::Span;
+use super::CellSpan;
 use super::effect::{Effect, Link};
 use operands::Step;
 
 /// The rules, with the buffers that they reuse.
-pub struct Rules {
+pub(crate) struct Rules {
     info: InstructionInfoFactory,
 }
 
@@ -33,7 +33,7 @@ impl Default for Rules {
 
 impl Rules {
     /// Adds what `instruction` did, on its way from the registers `before` to the state of `cpu`.
-    pub fn instruction(
+    pub(crate) fn instruction(
         &mut self,
         instruction: &Instruction,
         before: &Registers,
@@ -56,17 +56,17 @@ impl Rules {
     }
 
     /// Adds what delivering `trap` did to the registers and the stack.
-    pub fn delivery(trap: Trap, cpu: &Cpu, effect: &mut Effect) {
+    pub(crate) fn delivery(trap: Trap, cpu: &Cpu, effect: &mut Effect) {
         if trap == Trap::Syscall {
-            effect.write(Span::gpr(gpr::RCX)).write(Span::gpr(gpr::R11));
-            effect.read(Span::FLAGS, Link::Mix).write(Span::gpr(gpr::R11).part(0, 2));
+            effect.write(CellSpan::gpr(gpr::RCX)).write(CellSpan::gpr(gpr::R11));
+            effect.read(CellSpan::FLAGS, Link::Mix).write(CellSpan::gpr(gpr::R11).part(0, 2));
         } else {
             // The frame ends on a 16-byte boundary with ss, rsp and the flags, and has five or six words.
             let top = cpu.registers().gpr[gpr::RSP];
             let end = top.wrapping_add(48) & !15;
-            effect.write(Span::memory(cpu, VirtAddr(top), end.wrapping_sub(top) as usize));
-            let saved_flags = Span::memory(cpu, VirtAddr(end.wrapping_sub(24)), 2);
-            effect.read(Span::FLAGS, Link::Mix).write(saved_flags);
+            effect.write(CellSpan::memory(cpu, VirtAddr(top), end.wrapping_sub(top) as usize));
+            let saved_flags = CellSpan::memory(cpu, VirtAddr(end.wrapping_sub(24)), 2);
+            effect.read(CellSpan::FLAGS, Link::Mix).write(saved_flags);
         }
     }
 }

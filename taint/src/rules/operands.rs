@@ -4,7 +4,7 @@ use iced_x86::{EncodingKind, Instruction, OpKind, Register};
 use relog_cpu::{Cpu, Registers, VirtAddr};
 use relog_introspect::Process;
 
-use crate::Span;
+use crate::CellSpan;
 use crate::effect::{Effect, Link};
 
 /// An instruction that has just run, and its effect so far.
@@ -42,12 +42,12 @@ impl Step<'_> {
         VirtAddr(self.instruction.virtual_address(operand, element, value).unwrap_or(0))
     }
 
-    pub(super) fn register(&self, register: Register) -> Option<Span> {
-        Span::register(register, self.before)
+    pub(super) fn register(&self, register: Register) -> Option<CellSpan> {
+        CellSpan::register(register, self.before)
     }
 
-    pub(super) fn memory(&self, at: VirtAddr, length: usize) -> Span {
-        Span::memory(self.cpu, at, length)
+    pub(super) fn memory(&self, at: VirtAddr, length: usize) -> CellSpan {
+        CellSpan::memory(self.cpu, at, length)
     }
 
     /// Whether the program may write to an address, if it is mapped. Page tables alone would
@@ -73,7 +73,7 @@ impl Step<'_> {
     }
 
     /// The bytes of a register or memory operand, if they can hold taint.
-    pub(super) fn operand(&self, operand: u32) -> Option<Span> {
+    pub(super) fn operand(&self, operand: u32) -> Option<CellSpan> {
         match self.instruction.op_kind(operand) {
             OpKind::Register => self.register(self.instruction.op_register(operand)),
             OpKind::Memory => {
@@ -116,7 +116,7 @@ impl Step<'_> {
     }
 
     /// The bytes that writing `register` replaces: 32-bit and VEX forms zero the rest of it.
-    pub(super) fn replaced(&self, register: Register) -> Option<Span> {
+    pub(super) fn replaced(&self, register: Register) -> Option<CellSpan> {
         let vex = self.instruction.encoding() != EncodingKind::Legacy;
         let widens = register.is_gpr32() || register.is_vector_register() && vex;
         self.register(if widens { register.full_register() } else { register })

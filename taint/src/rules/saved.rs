@@ -5,7 +5,7 @@ use relog_cpu::bits::xstate;
 use relog_cpu::gpr;
 
 use super::operands::Step;
-use crate::Span;
+use crate::CellSpan;
 use crate::effect::Link;
 
 /// Offsets in an `xsave` area in the standard format.
@@ -36,10 +36,10 @@ pub(super) fn rule(step: &mut Step) -> Option<()> {
 }
 
 /// Each register's component, its bytes, and where they lie in the area.
-fn slots(area: Span, status: u16) -> impl Iterator<Item = (u64, Span, Span)> {
-    let stack = (0..8).map(move |i| (xstate::X87, Span::st(i, status), STACK + 16 * i));
-    let low = (0..16).map(|i| (xstate::SSE, Span::ymm(i).part(0, 16), XMM + 16 * i));
-    let high = (0..16).map(|i| (xstate::AVX, Span::ymm(i).rest(16), UPPER + 16 * i));
+fn slots(area: CellSpan, status: u16) -> impl Iterator<Item = (u64, CellSpan, CellSpan)> {
+    let stack = (0..8).map(move |i| (xstate::X87, CellSpan::st(i, status), STACK + 16 * i));
+    let low = (0..16).map(|i| (xstate::SSE, CellSpan::ymm(i).part(0, 16), XMM + 16 * i));
+    let high = (0..16).map(|i| (xstate::AVX, CellSpan::ymm(i).rest(16), UPPER + 16 * i));
     let slots = stack.chain(low).chain(high);
     slots.map(move |(component, register, at)| {
         (component, register, area.part(at, register.length()))
@@ -49,7 +49,7 @@ fn slots(area: Span, status: u16) -> impl Iterator<Item = (u64, Span, Span)> {
 fn save(step: &mut Step, components: u64) {
     let area = step.memory(step.address(0, 0), SIZE);
     if components & xstate::X87 != 0 {
-        step.effect.read(Span::X87_STATUS, Link::Shuffle).write(area.part(STATUS, 2));
+        step.effect.read(CellSpan::X87_STATUS, Link::Shuffle).write(area.part(STATUS, 2));
     }
     for (component, register, slot) in slots(area, step.before.x87.status) {
         if components & component != 0 {
@@ -60,7 +60,7 @@ fn save(step: &mut Step, components: u64) {
 
 fn restore(step: &mut Step, components: u64, present: u64) {
     let area = step.memory(step.address(0, 0), SIZE);
-    let status = (xstate::X87, Span::X87_STATUS, area.part(STATUS + 1, 1));
+    let status = (xstate::X87, CellSpan::X87_STATUS, area.part(STATUS + 1, 1));
     for (component, register, slot) in slots(area, step.cpu.registers().x87.status).chain([status])
     {
         if components & component & present != 0 {

@@ -4,7 +4,7 @@ use iced_x86::{Mnemonic, OpKind, Register};
 use relog_cpu::{VirtAddr, gpr};
 
 use super::operands::Step;
-use crate::Span;
+use crate::CellSpan;
 use crate::effect::Link;
 
 /// Adds the instruction's effect, or returns `None` and adds nothing.
@@ -39,7 +39,7 @@ pub(super) fn rule(step: &mut Step) -> Option<()> {
         Vinserti128 | Vinsertf128 => insert(step, last - 1, lane % 2 * 16, 16)?,
         Vzeroupper => {
             for index in 0..16 {
-                step.effect.write(Span::ymm(index).rest(16));
+                step.effect.write(CellSpan::ymm(index).rest(16));
             }
         }
         Pxor | Vpxor | Xorps | Vxorps | Xorpd | Vxorpd | Pcmpeqb | Vpcmpeqb | Pcmpeqw
@@ -78,7 +78,7 @@ pub(super) fn rule(step: &mut Step) -> Option<()> {
             let at = step.address(0, 0);
             let entry = step.memory(at, 1);
             step.look_up(&[Register::RBX, Register::AL], at, 1);
-            step.effect.copy(Span::gpr(gpr::RAX).part(0, 1), entry);
+            step.effect.copy(CellSpan::gpr(gpr::RAX).part(0, 1), entry);
         }
         _ if instruction.is_vsib() => gather(step)?,
         _ => return None,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use iced_x86::Code;
 use relog_cpu::{Access, Accessor, Cpu, PhysAddr, VirtAddr, gpr};
-use relog_taint_engine::{Cell, Span};
+use relog_taint_engine::{Cell, CellSpan};
 use rustc_hash::FxHashMap;
 
 /// The displacements of the two no-ops in guest-tools/include/relog_taint.h.
@@ -16,7 +16,7 @@ const MOST_WAITING: usize = 1 << 20;
 pub(crate) struct Mark {
     /// Whether they are secret, rather than harmless.
     pub taints: bool,
-    pub span: Span,
+    pub span: CellSpan,
 }
 
 /// Reads marks. One on a page that is not in memory yet waits for the page's first use.
@@ -40,7 +40,7 @@ impl Marks {
         for (at, part) in VirtAddr(start).pieces(length.min(cpu.ram().size()) as usize) {
             let page = (cpu.system().page_tables(), at.page());
             if cpu.translate(at).is_some() {
-                self.due.push(Mark { taints, span: Span::memory(cpu, at, part.len()) });
+                self.due.push(Mark { taints, span: CellSpan::memory(cpu, at, part.len()) });
             } else if taints && self.waiting.len() < MOST_WAITING {
                 let new = at.offset()..at.offset() + part.len();
                 let range = self.waiting.entry(page).or_insert(new.clone());
@@ -59,7 +59,7 @@ impl Marks {
             return false;
         };
         let first = Cell::memory(access.phys.page() + range.start as u64);
-        self.due.push(Mark { taints: true, span: Span::new(first, range.len()) });
+        self.due.push(Mark { taints: true, span: CellSpan::new(first, range.len()) });
         true
     }
 }

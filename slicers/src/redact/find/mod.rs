@@ -18,8 +18,8 @@ pub(crate) use marks::next_mark;
 pub use matcher::Presence;
 pub(crate) use matcher::{FRAGMENT, Matcher, is_distinctive};
 use memory::MemorySearch;
-use relog_taint_engine::cell::register_bytes;
-use relog_taint_engine::{Cell, Span};
+use relog_taint_engine::register_bytes;
+use relog_taint_engine::{Cell, CellSpan};
 use streams::{Context, Streams};
 
 /// The most instructions between two searches of memory.
@@ -27,7 +27,7 @@ pub(crate) const SEARCH_INTERVAL: u64 = 100_000;
 
 /// Where a secret was found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum SecretLocation {
     /// In the bytes of the file.
     File,
     /// In memory, from this byte on.
@@ -44,7 +44,7 @@ pub enum Place {
     Mark(Cell),
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for SecretLocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::File => f.write_str("the stored bytes"),
@@ -68,7 +68,7 @@ pub(crate) struct Spot {
 /// A secret, or part of one, where the caller did not know it to be.
 pub(crate) struct Sighting {
     pub secret: usize,
-    pub place: Place,
+    pub place: SecretLocation,
     pub spots: Vec<Spot>,
 }
 
@@ -81,7 +81,7 @@ pub(crate) struct Finder<'a> {
     /// For the caller to take.
     pub sightings: Vec<Sighting>,
     /// Bytes that the guest has declared harmless, for the caller to take.
-    pub released: Vec<Span>,
+    pub released: Vec<CellSpan>,
     memory: MemorySearch,
     streams: Streams,
     marks: Marks,
@@ -184,7 +184,11 @@ impl<'a> Finder<'a> {
             let unknown = cells.filter(|&cell| !is_known(cell));
             let spots: Vec<_> = unknown.map(|cell| Spot { cell, count }).collect();
             if let Some(&Spot { cell, .. }) = spots.first() {
-                let place = if cell.address().is_some() { Place::Memory } else { Place::Register };
+                let place = if cell.address().is_some() {
+                    SecretLocation::Memory
+                } else {
+                    SecretLocation::Register
+                };
                 self.sightings.push(Sighting { secret, place: place(cell), spots });
             }
         };
@@ -209,7 +213,7 @@ impl<'a> Finder<'a> {
                 let spots = unknown.map(|cell| Spot { cell, count: replay.count() }).collect();
                 self.sightings.push(Sighting {
                     secret,
-                    place: Place::Mark(mark.span.cell(0)),
+                    place: SecretLocation::Mark(mark.span.cell(0)),
                     spots,
                 });
             } else {

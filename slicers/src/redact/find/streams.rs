@@ -6,11 +6,11 @@ use relog_cpu::{Cpu, PhysAddr, Source, Target, VirtAddr, gpr};
 use relog_devices::layout::SERIAL_PORT;
 use relog_introspect::abi::{self, IOV_MAX, IOVEC_SIZE, SYSCALL_LENGTH, Sysno};
 use relog_replay::Injected;
-use relog_taint_engine::{Cell, Span};
+use relog_taint_engine::{Cell, CellSpan};
 use rustc_hash::FxHashMap;
 
 use super::segment::{Connection, Segment};
-use super::{Matcher, Place, Sighting, Spot};
+use super::{Matcher, SecretLocation, Sighting, Spot};
 
 /// The most streams, and the most system calls in progress, that are remembered.
 const MOST_OPEN: usize = 4096;
@@ -115,14 +115,14 @@ impl Streams {
             let length = length.min(left);
             left -= length;
             self.add(call.key, length as usize, context, |part| {
-                Span::memory(cpu, start + part.start as u64, part.len()).cells().collect()
+                CellSpan::memory(cpu, start + part.start as u64, part.len()).cells().collect()
             });
         }
     }
 
     pub(super) fn supplied(&mut self, source: Source, context: &mut Context) {
         if source == Source::Device(SERIAL_DATA) {
-            self.add(Key::Serial, 1, context, |_| vec![Span::gpr(gpr::RAX).cell(0)]);
+            self.add(Key::Serial, 1, context, |_| vec![CellSpan::gpr(gpr::RAX).cell(0)]);
         }
     }
 
@@ -172,9 +172,9 @@ impl Streams {
         for hit in context.matcher.find(&tail.bytes, seam..seam) {
             let spots: Vec<_> = tail.spots[hit.range].iter().flatten().copied().collect();
             let place = match key {
-                Key::Descriptor { descriptor, .. } => Place::Descriptor(descriptor),
-                Key::Connection(_) => Place::Connection,
-                Key::Serial => Place::Serial,
+                Key::Descriptor { descriptor, .. } => SecretLocation::Descriptor(descriptor),
+                Key::Connection(_) => SecretLocation::Connection,
+                Key::Serial => SecretLocation::Serial,
             };
             context.sightings.push(Sighting { secret: hit.secret, place, spots });
         }

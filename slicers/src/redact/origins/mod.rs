@@ -15,7 +15,7 @@ use relog_taint_engine::{Cell, Grade, Label, Origin};
 
 use super::find::Spot;
 use crate::error::Error;
-use crate::stages::Progress;
+use crate::stages::ProgressSink;
 
 /// How many instructions before a write are looked at, and are cut if they computed a secret.
 const WINDOW: u64 = 1000;
@@ -54,7 +54,7 @@ impl Origins {
         &mut self,
         input: &Reader,
         suspects: &[Suspect],
-        progress: &mut dyn Progress,
+        progress: &mut dyn ProgressSink,
     ) -> Result<(), Error> {
         let wanted = |Suspect { spot, origin }: &Suspect| Wanted {
             count: spot.count,

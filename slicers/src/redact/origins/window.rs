@@ -3,14 +3,12 @@
 use relog_cpu::Unobserved;
 use relog_recording::{Level, Reader};
 use relog_replay::{Injected, Replay, Stop};
-use relog_taint_engine::effect::{Effect, Link, Source};
-use relog_taint_engine::stepper::Stepper;
-use relog_taint_engine::{Cell, Grade, Label, Next, Span};
+use relog_taint_engine::{Cell, CellSpan, Effect, Grade, Label, Link, NextStep, Source, Stepper};
 use rustc_hash::FxHashMap;
 
 use super::{Origins, Seed, WINDOW, Wanted};
 use crate::error::Error;
-use crate::stages::{Progress, Task};
+use crate::stages::{ProgressSink, Task};
 
 /// The most instructions that are held at once, when windows overlap.
 const LONGEST: u64 = 100_000;
@@ -41,7 +39,7 @@ pub(super) fn walk(
     input: &Reader,
     mut wanted: Vec<Wanted>,
     origins: &mut Origins,
-    progress: &mut dyn Progress,
+    progress: &mut dyn ProgressSink,
 ) -> Result<Vec<Wanted>, Error> {
     let mut older = Vec::new();
     if wanted.is_empty() {
@@ -51,7 +49,7 @@ pub(super) fn walk(
     progress.begin(Task::Tracing, input.summary().extent());
     let mut replay = Replay::open(input, 0)?;
     let first = replay.count();
-    let (mut stepper, mut next) = (Stepper::default(), Next::Instruction);
+    let (mut stepper, mut next) = (Stepper::default(), NextStep::Instruction);
     let mut rest = &wanted[..];
     while let Some(head) = rest.first() {
         let overlap = |[a, b]: &[Wanted; 2]| {
@@ -67,7 +65,7 @@ pub(super) fn walk(
         loop {
             let count = replay.count();
             let stepping = (start..end).contains(&count);
-            stepper.begin(replay.cpu(), if stepping { next } else { Next::Absence });
+            stepper.begin(replay.cpu(), if stepping { next } else { NextStep::Absence });
             let stop = match stepping {
                 true => replay.step(&mut Unobserved)?,
                 false => replay.run(if count < start { start } else { end }, &mut Unobserved)?,
@@ -229,6 +227,6 @@ fn is_table(link: Link) -> bool {
 }
 
 /// The bytes of a source that the written byte at `index` depends on.
-fn read_for(source: &Source, index: usize) -> Span {
+fn read_for(source: &Source, index: usize) -> CellSpan {
     if source.link.is_bytewise() { source.from.part(index, 1) } else { source.from }
 }

@@ -3,12 +3,12 @@
 use relog_cpu::{Access, AccessKind, Accessor, Frame, Observer, PhysAddr, Ram, Verdict};
 use relog_recording::Reader;
 use relog_replay::{ByteSet, Replay, Stop};
-use relog_taint_engine::{Cell, Next};
+use relog_taint_engine::{Cell, NextStep};
 use rustc_hash::FxHashMap;
 
 use super::{Origins, Wanted};
 use crate::error::Error;
-use crate::stages::{Progress, Task};
+use crate::stages::{ProgressSink, Task};
 
 /// Who wrote a byte last, and the count after it.
 #[derive(Clone, Copy)]
@@ -54,7 +54,7 @@ pub(super) fn rewind(
     input: &Reader,
     wanted: Vec<Wanted>,
     origins: &mut Origins,
-    progress: &mut dyn Progress,
+    progress: &mut dyn ProgressSink,
 ) -> Result<Vec<Wanted>, Error> {
     let mut watch = Watch::default();
     for at in wanted.iter().filter_map(|each| each.cell.address()) {
@@ -68,14 +68,14 @@ pub(super) fn rewind(
     let mut replay = Replay::open(input, 0)?;
     let first = replay.count();
     let mut last = FxHashMap::default();
-    let (mut next, mut stop) = (Next::Instruction, Stop::Input);
+    let (mut next, mut stop) = (NextStep::Instruction, Stop::Input);
     let mut rewound = Vec::new();
     for each in wanted {
         // Until all that happens at its count has happened.
         while !(stop == Stop::End || stop == Stop::Limit && replay.count() >= each.count) {
             let start = replay.count();
             watch.stepping =
-                start < each.count && (stop == Stop::Stopped || next != Next::Instruction);
+                start < each.count && (stop == Stop::Stopped || next != NextStep::Instruction);
             stop = match watch.stepping {
                 true => replay.step(&mut watch)?,
                 false => replay.run(each.count, &mut watch)?,

@@ -215,9 +215,10 @@ impl Spaces {
 
     fn drop_abandoned(&mut self, memory: &mut OutputMemory) {
         for id in mem::take(&mut self.left) {
-            if !self.owners.values().any(|&owned| owned == id)
-                && let Some(space) = self.spaces.remove(&id)
-            {
+            if self.owners.values().any(|&owned| owned == id) {
+                continue;
+            }
+            if let Some(space) = self.spaces.remove(&id) {
                 memory.out.edit(When::Now, Edit::Drop(id));
                 self.roots.values_mut().for_each(|root| root.trusted &= root.space != id);
                 space.pages.into_iter().for_each(|(page, old)| self.unlink(memory, old, id, page));

@@ -4,7 +4,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    env,
     ops::Range,
 };
 
@@ -13,7 +12,9 @@ use relog_cpu::{Access, Frame, Observer, Ram, Registers, Trap, Verdict};
 use relog_introspect::{Change, Selector, Tid};
 use relog_recording::Level;
 use relog_replay::{Moment, time::moments};
-use relog_slicers::internal::{Error, Filter, Granularity, Options, Relogger, Selection, Span};
+use relog_slicers::internal::{
+    Error, Filter, Granularity, Options, Relogger, Selection, TimeSelection,
+};
 
 use super::*;
 
@@ -40,10 +41,6 @@ enum Spot {
     Sleep,
     DiskRequest,
     NetworkRequest,
-}
-
-fn setting(name: &str, default: u64) -> u64 {
-    env::var(name).map_or(default, |text| text.parse().expect("a number"))
 }
 
 /// The times at which a cut lands on each kind of spot.
@@ -104,7 +101,7 @@ fn run_step(random: &mut Rng, input: &Reader, step: Step, spot: Option<u64>) -> 
     let mut selection = Selection { whole_pages: random.u8(..4) == 0, ..Selection::default() };
     if spot.is_some() || matches!(step, Step::Times) {
         selection.span =
-            Span::Ranges(ranges_around(random, time, kept).iter().map(moments).collect());
+            TimeSelection::Ranges(ranges_around(random, time, kept).iter().map(moments).collect());
     }
     if let Step::Process = step {
         let mut replay = Replay::at(input, Moment::Time(time)).unwrap();
@@ -121,7 +118,7 @@ fn run_step(random: &mut Rng, input: &Reader, step: Step, spot: Option<u64>) -> 
     println!("  {step:?}: {selection} -o {}", path.display());
     let result = match step {
         Step::Prune => relog_slicers::internal::prune(input, &file, &mut ()),
-        _ if selection.span == Span::Ranges(Vec::new()) => return None,
+        _ if selection.span == TimeSelection::Ranges(Vec::new()) => return None,
         _ => relog_slicers::internal::slice(input, &selection, &file, &mut ()),
     };
     match result {

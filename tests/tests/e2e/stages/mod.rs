@@ -3,10 +3,13 @@
 mod chains;
 mod divergences;
 mod processes;
+mod random_gaps;
 mod refusals;
+mod supported_api;
 mod times;
 
 use std::{
+    env,
     fs::File,
     io::{Read, Write},
     path::{Path, PathBuf},
@@ -30,7 +33,7 @@ static RECORDING: LazyLock<Recording> = LazyLock::new(|| {
     let script = format!(
         "mkswap /dev/vda >/dev/null; swapon /dev/vda; mount -t cgroup2 none /sys/fs/cgroup
         for p in {}; do echo \"== $p\"; $p || exit; done; echo '== others'
-        timer_heap; dd if=/dev/vda of=/dev/null bs=4k count=40 iflag=direct 2>/dev/null
+        canaries; timer_heap; dd if=/dev/vda of=/dev/null bs=4k count=40 iflag=direct 2>/dev/null
         echo_server & read done; kill $!
         echo early; sleep 0.03; sh -c 'echo only-in-the-gap-$((1111 * 1111))'; sleep 0.03; echo late
         cold_heap 2 150; echo \"crashed with $?\"",
@@ -39,7 +42,8 @@ static RECORDING: LazyLock<Recording> = LazyLock::new(|| {
     let (folder, address) = (scratch("stages"), free_address());
     let (path, disk) = (folder.join("vm.rec"), folder.join("swap.raw"));
     File::create(&disk).and_then(|file| file.set_len(16 << 20)).unwrap();
-    let others = ["slices/cold_heap", "exact/timer_heap", "echo_server"].map(String::from);
+    let others = ["slices/canaries", "slices/cold_heap", "exact/timer_heap", "echo_server"]
+        .map(String::from);
     let programs = PROGRAMS.map(|name| format!("slices/{name}")).into_iter().chain(others);
     let copies = programs.map(|name| {
         let file_name = name.rsplit('/').next().unwrap();
@@ -66,6 +70,10 @@ static AFTER_BOOT: LazyLock<PathBuf> = LazyLock::new(|| {
 });
 
 static PROCESSES: LazyLock<ProcessTable> = LazyLock::new(|| processes_of(&RECORDING.path));
+
+fn setting(name: &str, default: u64) -> u64 {
+    env::var(name).map_or(default, |text| text.parse().expect("a number"))
+}
 
 fn open(file: &Path) -> Reader {
     Reader::open(file).unwrap()

@@ -5,7 +5,7 @@ use std::ops::Range;
 use relog_cpu::{Access, Accessor, Frame, Observer, PAGE_SIZE, Ram, RegisterSet, Verdict};
 use relog_introspect::{ProcessEvent, Text};
 use relog_replay::{ByteSet, Replay};
-use relog_taint_engine::{Label, Shadow, Tracker};
+use relog_taint_engine::{Label, Shadow, TaintTracker};
 use rustc_hash::FxHashMap;
 
 use super::find::{FRAGMENT, Finder};
@@ -15,8 +15,8 @@ use super::report::{MASK, masked};
 use crate::relogger::{Filter, Granularity};
 
 /// The taint and the search of one pass, as the replay's observer and the relogger's filter.
-pub(super) struct Censor<'a> {
-    pub tracker: Tracker,
+pub(super) struct RedactionFilter<'a> {
+    pub tracker: TaintTracker,
     pub finder: Finder<'a>,
     /// Whether the tracker has stopped the processor.
     pub stopped: bool,
@@ -26,9 +26,9 @@ pub(super) struct Censor<'a> {
     texts: FxHashMap<Vec<u8>, Text>,
 }
 
-impl<'a> Censor<'a> {
+impl<'a> RedactionFilter<'a> {
     /// A recording that is `partial` leaves out some of what moves data.
-    pub(super) fn new(tracker: Tracker, finder: Finder<'a>, partial: bool) -> Self {
+    pub(super) fn new(tracker: TaintTracker, finder: Finder<'a>, partial: bool) -> Self {
         let (injections, texts) = Default::default();
         let handover = partial.then(Handover::default);
         Self { tracker, finder, stopped: false, handover, injections, texts }
@@ -40,9 +40,9 @@ impl<'a> Censor<'a> {
     }
 
     /// Relabels what outside hands wrote on the way to the last stop.
-    pub(super) fn settle_injections(&mut self, replay: &Replay) {
+    pub(super) fn relabel_injected(&mut self, replay: &Replay) {
         match &self.handover {
-            Some(handover) => self.injections.settle(replay, &mut self.tracker.shadow, handover),
+            Some(handover) => self.injections.relabel(replay, &mut self.tracker.shadow, handover),
             None => self.injections.clear_labels(&mut self.tracker.shadow),
         }
     }
@@ -99,7 +99,7 @@ fn tainted_windows(
     })
 }
 
-impl Observer for Censor<'_> {
+impl Observer for RedactionFilter<'_> {
     fn access(&mut self, ram: &Ram, access: &Access) -> Verdict {
         let taint = self.tracker.access(ram, access);
         let search = self.finder.access(ram, access, taint != Verdict::Cache);
@@ -115,7 +115,7 @@ impl Observer for Censor<'_> {
     }
 }
 
-impl Filter for Censor<'_> {
+impl Filter for RedactionFilter<'_> {
     fn secret(&self, frame: Frame) -> Option<ByteSet> {
         let labels = self.tracker.shadow.frame(frame)?;
         Some(ByteSet::from_fn(|index| labels[index].is_tainted()))
