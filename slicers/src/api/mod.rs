@@ -19,6 +19,6 @@ mod tests {
     #[test]
     fn the_example_is_the_released_one() {
         let example = include_bytes!("../../examples/drop_process.rs");
-        assert_eq!(xxhash_rust::xxh3::xxh3_64(example), 0);
+        assert_eq!(xxhash_rust::xxh3::xxh3_64(example), 0xd085_ee1f_4211_0b7e);
     }
 }

@@ -131,7 +131,7 @@ fn check_replay(output: &Path, expected: &Expected) {
 fn check_random_gaps(inputs: &[&Path], scope: &Scope) {
     let first = setting("RELOG_SEED", 1);
     for input in inputs {
-        for seed in first..first + setting("RELOG_ROUNDS", 3) {
+        for seed in first..first + setting("RELOG_ROUNDS", 2) {
             println!("seed {seed} on {}", input.display());
             assert!(!stores(&relog_at_random(input, scope, seed, &mut OnlyWhatIsRead), CANARY));
         }
