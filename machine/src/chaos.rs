@@ -4,6 +4,7 @@
 use fastrand::Rng;
 use relog_cpu::{Cpu, DirtySet};
 
+/// The seeded source of those disturbances.
 pub struct Chaos {
     rng: Rng,
     /// The count at which it next acts.
@@ -13,6 +14,7 @@ pub struct Chaos {
 }
 
 impl Chaos {
+    /// Chaos with the seed in `RELOG_CHAOS`, if that is set.
     pub fn from_environment() -> Option<Self> {
         let seed = std::env::var("RELOG_CHAOS").ok().filter(|seed| !seed.is_empty())?;
         let fold = |sum: u64, byte: u8| sum.wrapping_mul(31).wrapping_add(byte.into());
@@ -25,6 +27,7 @@ impl Chaos {
         self.rng.u64(1..=1 << length)
     }
 
+    /// True once in `odds` calls, on average.
     pub fn one_in(&mut self, odds: u32) -> bool {
         self.rng.u32(..odds) == 0
     }

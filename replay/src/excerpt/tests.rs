@@ -94,8 +94,9 @@ fn a_divergence_names_its_place_its_register_and_its_process() {
     };
     assert_eq!(
         message(56, INSTRUCTIONS),
-        "the replay diverged at position 31 (time 0.000001): there is a difference in rbx; \
-         it last matched at position 1 (time 0.000001); the process was 7 (adder)"
+        "the replay diverged at position 31 (time 0.000001), with rip 0x40000c: there is a \
+         difference in rbx; it last matched at position 1 (time 0.000001); \
+         the process was 7 (adder)"
     );
     assert!(message(55, INSTRUCTIONS + 5).contains("a system call at 0x40000c is not in the"));
 }
