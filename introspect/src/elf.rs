@@ -3,6 +3,7 @@
 use object::elf::{self, FileHeader64, FileType, Ident, NoteType};
 use object::{LittleEndian as LE, pod};
 
+/// The header of a 64-bit, little-endian file.
 pub type Header = FileHeader64<LE>;
 
 /// The header of an x86-64 file with no segments and no sections.

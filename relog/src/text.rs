@@ -53,7 +53,8 @@ impl Results {
         line: impl FnOnce() -> String,
         json: impl FnOnce() -> serde_json::Value,
     ) {
-        let separator = if std::mem::take(&mut self.is_empty) { '[' } else { ',' };
+        let separator = if self.is_empty { '[' } else { ',' };
+        self.is_empty = false;
         if self.status.is_ok() {
             self.status = match self.json {
                 true => write!(self.out, "{separator}\n{}", json()),

@@ -71,7 +71,7 @@ impl Known {
     pub fn set(&mut self, frame: Frame, range: Range<usize>, known: bool) {
         if range.len() == PAGE_SIZE {
             self.hidden.set(frame, false);
-            return self.settle(frame, known);
+            return self.set_whole_frame(frame, known);
         }
         let start = if self.whole.contains(frame) { &ByteSet::FULL } else { &ByteSet::EMPTY };
         let bytes = Arc::make_mut(self.partial.entry(frame).or_insert_with(|| Arc::new(*start)));
@@ -82,11 +82,11 @@ impl Known {
         }
         match (bytes.is_full(), bytes.is_empty()) {
             (false, false) => self.whole.set(frame, false),
-            (whole, _) => self.settle(frame, whole),
+            (whole, _) => self.set_whole_frame(frame, whole),
         }
     }
 
-    fn settle(&mut self, frame: Frame, whole: bool) {
+    fn set_whole_frame(&mut self, frame: Frame, whole: bool) {
         self.partial.remove(&frame);
         self.whole.set(frame, whole);
     }

@@ -9,7 +9,7 @@ use crate::{Injected, Known, Position};
 
 /// Where a player is to report [`Stop::Limit`](crate::Stop::Limit).
 #[derive(Clone, Copy, Debug)]
-pub struct RunLimit {
+pub(crate) struct RunLimit {
     pub count: u64,
     /// Before the first instruction at or after this position, if that comes sooner.
     pub position: Option<Position>,
@@ -25,7 +25,7 @@ impl RunLimit {
 
 /// What a replay knows besides its processor and RAM.
 #[derive(Clone)]
-pub struct ReplayState {
+pub(crate) struct ReplayState {
     pub known: Arc<Known>,
     pub threads: ThreadTable,
     /// The registers that the last injection left out.

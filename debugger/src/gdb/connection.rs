@@ -78,8 +78,11 @@ fn read_packets(input: impl Read, sender: &SyncSender<io::Result<Packet>>) {
             return drop(sender.send(Err(error)));
         }
         let whole = packet[0] != b'$' || matches!(packet[..], [.., b'#', _, _]);
-        if whole && sender.send(Ok(Packet(std::mem::take(&mut packet)))).is_err() {
-            return;
+        if whole {
+            let sent = sender.send(Ok(Packet(std::mem::take(&mut packet))));
+            if sent.is_err() {
+                return;
+            }
         }
     }
 }

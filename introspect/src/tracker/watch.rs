@@ -164,7 +164,8 @@ impl Watch {
         let suspect = thread.suspect.take().map(|suspect| suspect.range(result));
         let affects_others = process.shares_space && suspect.is_some();
         process.mappings.refresh(kernel, (task, mm), suspect, &mut report);
-        if self.running.replace(task) != Some(task) {
+        if self.running != Some(task) {
+            self.running = Some(task);
             report(Change::Running { thread: thread.tid, space });
         }
         note_names(kernel, task, thread, process, &mut report);
@@ -220,12 +221,14 @@ fn note_names(
 ) -> Option<()> {
     let leader = kernel.leader(task)?;
     let name = kernel.comm(leader)?;
-    if std::mem::replace(&mut process.name, name) != name {
+    if process.name != name {
+        process.name = name;
         report(Change::Renamed(Text::until_nul(&name)));
     }
     if leader != task {
         let name = kernel.comm(task)?;
-        if std::mem::replace(&mut thread.name, name) != name {
+        if thread.name != name {
+            thread.name = name;
             report(Change::ThreadNamed(thread.tid, Text::until_nul(&name)));
         }
     }

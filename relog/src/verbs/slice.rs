@@ -131,7 +131,8 @@ impl Outputs for Slices<'_> {
     fn finish(&mut self, process: &Process) -> io::Result<()> {
         let Some(draft) = self.drafts.remove(&process.id) else { return Ok(()) };
         let mut name = format!("{}-{}.rec", file_name(&process.name.0), process.id.pid);
-        if !self.names.insert(name.clone()) {
+        let is_new = self.names.insert(name.clone());
+        if !is_new {
             name.insert_str(name.len() - ".rec".len(), &format!("@{}", Seconds(process.start)));
         }
         let output = self.output(&name);

@@ -35,7 +35,7 @@ impl From<Instant> for Timestamp {
     }
 }
 
-pub struct Player {
+pub(crate) struct Player {
     pub cpu: Cpu,
     level: Level,
     playback: Playback,
@@ -65,7 +65,7 @@ enum Due {
 }
 
 /// A player without its RAM.
-pub struct Saved {
+pub(crate) struct Saved {
     state: State,
     count: u64,
     playback: Playback,
