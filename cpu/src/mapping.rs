@@ -3,7 +3,7 @@
 use crate::{Error, PAGE_SIZE};
 use bytemuck::Pod;
 use std::ops::{Deref, DerefMut};
-use std::os::fd::{AsRawFd, BorrowedFd};
+
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -23,18 +23,21 @@ unsafe impl Send for Reservation {}
 unsafe impl Sync for Reservation {}
 
 impl Reservation {
-    /// Maps `file`, or else zeroed memory of this process's own.
-    pub(crate) fn new(
-        bytes: usize,
-        protection: i32,
-        file: Option<BorrowedFd>,
-    ) -> Result<Self, Error> {
-        const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    /// Maps zeroed memory. `sharing` is `MAP_PRIVATE`, or `MAP_SHARED` if it will get a second view.
+    fn new(bytes: usize, sharing: i32) -> Result<Self, Error> {
+        const ANONYMOUS: i32 = libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         let bytes = bytes.next_multiple_of(PAGE_SIZE);
         let failed = || Error::HostMemory { bytes, source: std::io::Error::last_os_error() };
         // SAFETY: a new anonymous mapping aliases nothing.
         let outer = unsafe {
-            libc::mmap(std::ptr::null_mut(), bytes + MARGINS, libc::PROT_NONE, ANONYMOUS, -1, 0)
+            libc::mmap(
+                std::ptr::null_mut(),
+                bytes + MARGINS,
+                libc::PROT_NONE,
+                ANONYMOUS | libc::MAP_PRIVATE,
+                -1,
+                0,
+            )
         };
         let outer = NonNull::new(outer).filter(|_| outer != libc::MAP_FAILED).ok_or_else(failed)?;
         let skipped =
@@ -42,13 +45,25 @@ impl Reservation {
         // SAFETY: the margins leave room for this.
         let reserved = Self { outer, start: unsafe { outer.byte_add(skipped) }.cast(), bytes };
 
-        let (flags, file) =
-            file.map_or((ANONYMOUS, -1), |file| (libc::MAP_SHARED, file.as_raw_fd()));
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = ANONYMOUS | sharing | libc::MAP_FIXED;
         // SAFETY: this replaces only addresses that were reserved above.
-        let inner = unsafe {
-            libc::mmap(reserved.start().cast(), bytes, protection, flags | libc::MAP_FIXED, file, 0)
-        };
+        let inner = unsafe { libc::mmap(reserved.start().cast(), bytes, protection, flags, -1, 0) };
         if inner == libc::MAP_FAILED { Err(failed()) } else { Ok(reserved) }
+    }
+
+    /// A second view of shared memory, which can be run and not written.
+    pub(crate) fn executable_view(&self) -> Result<Self, Error> {
+        let view = Self::new(self.bytes, libc::MAP_PRIVATE)?;
+        let (from, to) = (self.start().cast(), view.start().cast::<libc::c_void>());
+        // SAFETY: an old size of zero leaves `self` mapped, and only the new view is replaced.
+        let mapped = unsafe {
+            libc::mremap(from, 0, self.bytes, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, to) == to
+                && libc::mprotect(to, self.bytes, libc::PROT_READ | libc::PROT_EXEC) == 0
+        };
+        let failed =
+            || Error::HostMemory { bytes: self.bytes, source: std::io::Error::last_os_error() };
+        if mapped { Ok(view) } else { Err(failed()) }
     }
 
     pub(crate) fn start(&self) -> *mut u8 {
@@ -88,13 +103,16 @@ unsafe impl<T: Sync> Sync for Mapping<T> {}
 
 impl<T: Pod> Mapping<T> {
     pub(crate) fn new(length: usize) -> Result<Self, Error> {
-        Self::backed_by(length, None)
+        Self::with_sharing(length, libc::MAP_PRIVATE)
     }
 
-    /// The contents of a file, which nothing else may write.
-    pub(crate) fn backed_by(length: usize, file: Option<BorrowedFd>) -> Result<Self, Error> {
-        let protection = libc::PROT_READ | libc::PROT_WRITE;
-        let reservation = Arc::new(Reservation::new(length * size_of::<T>(), protection, file)?);
+    /// Memory that can have an [executable view](Reservation::executable_view).
+    pub(crate) fn shared(length: usize) -> Result<Self, Error> {
+        Self::with_sharing(length, libc::MAP_SHARED)
+    }
+
+    fn with_sharing(length: usize, sharing: i32) -> Result<Self, Error> {
+        let reservation = Arc::new(Reservation::new(length * size_of::<T>(), sharing)?);
         Ok(Self { start: reservation.start.cast(), reservation, length })
     }
 

@@ -1,14 +1,13 @@
 //! The memory that holds generated code.
 //!
-//! No mapping of it is both writable and executable. It is one anonymous file, mapped twice at
+//! No mapping of it is both writable and executable. It is shared memory, mapped twice at
 //! unrelated addresses: the translator writes through one view, and the host runs the other.
 //! Generated code holds no address of the writable view.
 
 use crate::Error;
 use crate::mapping::{HUGE_PAGE, Mapping, Reservation};
-use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+
 use std::ops::Range;
-use std::os::fd::AsFd;
 
 pub(crate) struct CodeBuffer {
     writable: Mapping<u8>,
@@ -20,14 +19,10 @@ pub(crate) struct CodeBuffer {
 impl CodeBuffer {
     /// `size` must be a whole number of huge pages.
     pub(crate) fn new(size: usize) -> Result<Self, Error> {
-        let failed =
-            |error: rustix::io::Errno| Error::HostMemory { bytes: size, source: error.into() };
-        let file = memfd_create("relog-code", MemfdFlags::CLOEXEC).map_err(failed)?;
-        ftruncate(&file, size as u64).map_err(failed)?;
-        let file = Some(file.as_fd());
+        let writable = Mapping::shared(size)?;
         Ok(Self {
-            writable: Mapping::backed_by(size, file)?,
-            executable: Reservation::new(size, libc::PROT_READ | libc::PROT_EXEC, file)?,
+            executable: writable.reservation().executable_view()?,
+            writable,
             used: vec![false; size / HUGE_PAGE],
         })
     }
@@ -41,7 +36,7 @@ impl CodeBuffer {
         self.writable[offset..][..bytes.len()].copy_from_slice(bytes);
         let page = offset / HUGE_PAGE;
         if !self.used[page] && !bytes.is_empty() {
-            // Large programs overflow the host's TLB for code, and files get no huge pages unasked.
+            // Large programs overflow the host's TLB for code, and shared memory gets no huge pages unasked.
             self.used[page] = true;
             self.executable.collapse(page * HUGE_PAGE);
         }

@@ -242,7 +242,8 @@ fn no_code_is_writable_and_executable_at_once() {
     let mut guest = guest(COUNT_IN_MEMORY);
     assert_eq!(run(&mut guest), INT3);
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-    let views = maps.lines().filter(|line| line.contains("relog-code"));
-    let rights: BTreeSet<_> = views.filter_map(|line| line.split(' ').nth(1)).collect();
-    assert_eq!(rights, ["r-xs", "rw-s"].into());
+    let rights: BTreeSet<_> = maps.lines().filter_map(|line| line.split(' ').nth(1)).collect();
+    assert!(rights.contains("r-xs") && !rights.contains("rwxs"), "{maps}");
+    // The differential tests run code natively, from a mapping of their own at a low address.
+    assert!(!maps.lines().any(|line| line.starts_with('7') && line.contains(" rwx")), "{maps}");
 }
