@@ -98,7 +98,7 @@ fn a_divergence_names_its_place_its_register_and_its_process() {
          difference in rbx; it last matched at position 1 (time 0.000001); \
          the process was 7 (adder)"
     );
-    assert!(message(55, INSTRUCTIONS + 5).contains("a system call at 0x40000c is not in the"));
+    assert!(message(55, INSTRUCTIONS + 5).contains("rip 0x40000c: a system call is not in the"));
 }
 
 #[test]

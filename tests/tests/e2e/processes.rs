@@ -238,7 +238,15 @@ fn a_process_slice_has_the_same_trace_as_its_machine() {
     assert_trace_of_calls(&relog!["strace", slice].succeeds().text());
 
     let lines = relog!["strace", slice, "--json"].json();
-    assert_eq!(lines, relog!["strace", LINUX_6_1.path, "--process", "calls", "--json"].json());
+    let of_machine = relog!["strace", LINUX_6_1.path, "--process", "calls", "--json"].json();
+    // Each file numbers its own positions.
+    let without_positions = |mut lines: Value| {
+        for line in lines.as_array_mut().unwrap() {
+            assert!(line.as_object_mut().unwrap().remove("position").is_some());
+        }
+        lines
+    };
+    assert_eq!(without_positions(lines.clone()), without_positions(of_machine));
     let call =
         |name: &str| lines.as_array().unwrap().iter().rfind(|line| line["name"] == name).unwrap();
     let (open, read) = (call("openat"), call("read"));
