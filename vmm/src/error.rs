@@ -25,6 +25,9 @@ pub enum Error {
         /// The host's answer.
         source: std::io::Error,
     },
+    /// `RELOG_AUDIT` found that a replay would diverge.
+    #[error("the audit of KVM failed: {0}")]
+    Audit(String),
     /// The recording cannot be read or written.
     #[error(transparent)]
     Recording(#[from] relog_recording::Error),

@@ -111,6 +111,14 @@ impl GuestRam {
         self.fingerprint
     }
 
+    /// The frames whose share of the last [`Self::fingerprint`] is wrong. It reads all of RAM.
+    pub fn frames_with_stale_hashes(&self) -> impl Iterator<Item = Frame> {
+        (0..self.ram.frame_limit() as u32).map(Frame).filter(|&frame| {
+            let hash = self.ram.page(frame).map_or(0, |page| page_fingerprint(frame, page));
+            hash != self.frames[frame.0 as usize].hash
+        })
+    }
+
     /// What names the frames behind a difference in the last [`Self::fingerprint`].
     pub fn page_hash_buckets(&self) -> &PageHashBuckets {
         &self.buckets

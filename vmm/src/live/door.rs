@@ -6,7 +6,7 @@ use std::time::Duration;
 use relog_cpu::{LandmarkFilter, PageHashBuckets, Source, Unobserved};
 use relog_devices::Input;
 
-use super::{Machine, landmark};
+use super::{BurstEnd, Machine, landmark};
 use crate::log::EngineTime;
 use relog_machine::event::{Action, CLOCK_STEP, Event, ExecutionPoint, Progress};
 
@@ -56,6 +56,7 @@ impl Machine {
         }
         match landmark::approach(&mut self.vm, &self.landmark_writes) {
             Ok(filter) => {
+                self.audit_burst(BurstEnd::Landmark(&filter));
                 self.force_tick(now, nanos, filter);
                 self.catch_up(now, ending);
                 outcome
@@ -148,6 +149,9 @@ impl Machine {
         let quiet = work < QUIET_WORK
             && !self.writer.as_ref().is_some_and(|writer| writer.batch_has_input());
         let check = self.vm.check(if quiet { QUIET_BUCKETS } else { PageHashBuckets::BUCKETS });
+        if let Some(audit) = &mut self.audit {
+            audit.check_fingerprint(&self.vm.cpu);
+        }
         self.act(Action::Check(check));
         self.batch_began = now;
         let Some(writer) = &mut self.writer else { return };

@@ -104,6 +104,9 @@ impl Machine {
         }
         if fresh {
             kvm.burst = Burst { ticks: Some(self.vm.ticks()), began: start, nanos: 0 };
+            if let Some(audit) = &mut self.audit {
+                audit.begin_burst(&mut self.vm.cpu);
+            }
         }
 
         let mut wait = self.burst_deadline().saturating_sub(start);

@@ -1,6 +1,7 @@
 //! Runs a guest against the outside world. `door` is the only way from there into the machine.
 
 mod alarm;
+mod audit;
 mod door;
 mod kvm_runner;
 mod landmark;
@@ -23,6 +24,7 @@ use crate::host::{Host, Report};
 use crate::kvm::Engine;
 use crate::log::{self, Saver, Writer};
 use alarm::Alarm;
+use audit::{Audit, BurstEnd};
 use kvm_runner::KvmRunner;
 use relog_machine::Vm;
 use relog_machine::event::CLOCK_STEP;
@@ -49,6 +51,7 @@ pub struct Machine {
     vm: Vm,
     /// Emptied before a landmark, so that the writes on the way to it are seen.
     landmark_writes: DirtySet,
+    audit: Option<Audit>,
     host: Host,
     writer: Option<Writer>,
     alarm: Arc<Alarm>,
@@ -92,6 +95,7 @@ impl Machine {
         host.set_waker(Arc::new(move || ringer.ring()));
         Ok(Self {
             kvm: engine.map(KvmRunner::new),
+            audit: Audit::from_environment(&mut cpu)?,
             landmark_writes: cpu.memory_mut().new_dirty_set(),
             vm: Vm::new(cpu, Board::new(&config)),
             host,
@@ -160,6 +164,9 @@ impl Machine {
                     .run_about(switch_at.min(self.vm.cpu.count() + QUANTUM), &mut Unobserved);
                 self.handle(exit);
             }
+            if let Some(failure) = self.audit.as_mut().and_then(|audit| audit.failure.take()) {
+                return Err(failure);
+            }
         }
         Ok(())
     }
@@ -172,7 +179,10 @@ impl Machine {
     fn handle(&mut self, exit: Exit) {
         match exit {
             Exit::Trap(trap) => self.enter(trap),
-            Exit::Read(source) => self.read(source),
+            Exit::Read(source) => {
+                self.audit_burst(BurstEnd::Exit(exit));
+                self.read(source);
+            }
             Exit::Write(..) => self.pass_outputs(),
             Exit::Returned => {}
             _ => return,
@@ -182,7 +192,16 @@ impl Machine {
         }
     }
 
+    /// Has the audit run the burst again, if it has been in KVM.
+    fn audit_burst(&mut self, end: BurstEnd) {
+        let was_in_kvm = self.uncounted().is_some();
+        if let Some(audit) = self.audit.as_mut().filter(|_| was_in_kvm) {
+            audit.end_burst(&self.vm.cpu, end);
+        }
+    }
+
     fn enter(&mut self, trap: Trap) {
+        self.audit_burst(BurstEnd::Exit(Exit::Trap(trap)));
         if let Some(writer) = &mut self.writer {
             writer.entry_flags(self.vm.cpu.arithmetic_flags());
         }
