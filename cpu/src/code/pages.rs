@@ -4,6 +4,7 @@
 //! the frame. Blocks jump straight only to blocks of the same frame, so a write drops one table.
 
 use crate::mapping::Mapping;
+use crate::translate::HostCall;
 use crate::{Error, Frame, GuestRam, PAGE_SIZE, VirtAddr};
 
 /// The number of pages that can have blocks at once.
@@ -20,6 +21,8 @@ pub(crate) struct CodeId(u16);
 pub(crate) struct CodePage {
     pub(crate) frame: Frame,
     starts: Vec<u16>,
+    /// The host calls in these blocks. They are forgotten with them, as the guest may rewrite a call.
+    pub(crate) calls: Vec<HostCall>,
     /// The addresses at which these blocks hand over to the dispatcher.
     pub(crate) probes: Vec<VirtAddr>,
     /// The stretches of code, one bit each, in which each access gets a TLB check of its own.
@@ -99,6 +102,7 @@ impl CodePages {
         for start in page.starts.drain(..) {
             self.blocks[usize::from(id.0)][usize::from(start)] = 0;
         }
+        page.calls.clear();
         memory.uncache_fetches(page.frame);
     }
 

@@ -114,6 +114,7 @@ impl Cpu {
             offset: at.offset(),
             user: self.vcpu.state.system.is_user(),
             blocks: Some(self.code.pages.blocks(id)),
+            calls: &page.calls,
             probes: &page.probes,
             breakpoints: &self.code.probes.breakpoints,
             filter: self.code.probes.filter.as_ref(),
@@ -121,6 +122,7 @@ impl Cpu {
             ram,
         });
         self.code.pages.add_block(id, at.offset(), block.start);
+        self.code.pages[id].calls.extend(&self.code.translator.calls);
         self.cover(at, block.length);
         block
     }

@@ -8,7 +8,7 @@ use super::decode::{Decoded, Simple};
 use super::expand::KEPT;
 use super::operand::LookUp;
 use super::routines::NO_BLOCK;
-use super::{Link, leave};
+use super::{HostCall, Link, leave};
 use crate::PAGE_SIZE;
 use crate::gpr::{RCX, RSP};
 use crate::jit::{JitContext, Reason};
@@ -95,10 +95,7 @@ impl Block<'_> {
     /// Makes a host call of the guest's, which keeps nothing on the host's stack but lets the host
     /// predict the return. All translations of one call share the host's.
     fn call(&mut self, instruction: &Instruction) {
-        let after =
-            self.request.blocks.and_then(|blocks| blocks.get(instruction.next_ip() as usize));
-        let shared = after.and_then(|after| self.out.calls.get(*after));
-        if let Some((_, start)) = shared.filter(|(offset, _)| *offset == self.offset) {
+        if let Some(start) = self.request.host_call(instruction) {
             return self.out.hot.jump(start);
         }
         let start = self.out.hot.here();
@@ -107,7 +104,11 @@ impl Block<'_> {
         } else {
             self.jump_to_address(|code| code.raw(CALL_SCRATCH_AT_CONTEXT));
         }
-        self.out.calls.push(self.out.hot.here(), (self.offset, start));
+        self.out.calls.push(HostCall {
+            offset: self.offset as u16,
+            start,
+            end: self.out.hot.here(),
+        });
         self.ends_in_call = true;
     }
 

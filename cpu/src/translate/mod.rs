@@ -95,6 +95,15 @@ pub(crate) struct GuestSite {
     pub(crate) uncounted: u16,
 }
 
+/// A call of the host's that stands for one of the guest's.
+#[derive(Clone, Copy)]
+pub(crate) struct HostCall {
+    /// The guest's offset.
+    offset: u16,
+    start: u32,
+    end: u32,
+}
+
 /// A block to translate.
 pub(crate) struct Request<'a> {
     /// The page's bytes from `offset` on, with more after them only if the first instruction needs them.
@@ -103,12 +112,23 @@ pub(crate) struct Request<'a> {
     pub(crate) user: bool,
     /// The page's other blocks; `None` for a single instruction that always leaves.
     pub(crate) blocks: Option<&'a Blocks>,
+    /// The host calls in those blocks.
+    pub(crate) calls: &'a [HostCall],
     pub(crate) probes: &'a [VirtAddr],
     pub(crate) breakpoints: &'a [VirtAddr],
     pub(crate) filter: Option<&'a LandmarkFilter>,
     /// The [stretches](stretch_of) in which no TLB check may serve several accesses.
     pub(crate) unmerged: u64,
     pub(crate) ram: &'a Ram,
+}
+
+impl Request<'_> {
+    /// The start of the host call that stands for the guest's, if the code after it lies behind one.
+    fn host_call(&self, call: &Instruction) -> Option<u32> {
+        let after = *self.blocks?.get(call.next_ip() as usize)?;
+        let fits = |known: &&HostCall| (known.offset.into(), known.end) == (call.ip(), after);
+        self.calls.iter().find(fits).map(|known| known.start)
+    }
 }
 
 /// A branch to a block that may not exist yet.
@@ -142,8 +162,8 @@ pub(crate) struct Translator {
     /// The TLB checks, by where they end.
     checks: ByOffset<Check>,
     links: Vec<Link>,
-    /// The host calls that stand for the guest's, by where they end: the guest's offset, and their start.
-    calls: ByOffset<(u64, u32)>,
+    /// The host calls of the last translation.
+    pub(crate) calls: Vec<HostCall>,
     /// The guest instructions that run as themselves, by where they start.
     fault_sites: Vec<(u32, GuestSite)>,
     interpreted: Vec<Instruction>,
@@ -167,7 +187,7 @@ impl Translator {
             cold: Assembler::default(),
             checks: ByOffset::default(),
             links: Vec::new(),
-            calls: ByOffset::default(),
+            calls: Vec::new(),
             fault_sites: Vec::new(),
             interpreted: Vec::new(),
             singles: FxHashMap::default(),
@@ -192,7 +212,7 @@ impl Translator {
         self.singles.clear();
         self.checks.clear();
         self.links.clear();
-        self.calls.clear();
+
         (self.hot.origin, self.cold.origin) = (0, HOT_SIZE as u32);
         routines::write(&mut self.hot);
         self.unchecked = self.hot.here();
@@ -215,6 +235,7 @@ impl Translator {
     pub(crate) fn translate(&mut self, request: &Request) -> Translated {
         let instructions = self.decode(request);
         let start = self.hot.here();
+        self.calls.clear();
         let is_call = block::Block::new(self, request, &instructions).write();
         self.dump(&instructions);
         self.commit();
@@ -237,6 +258,7 @@ impl Translator {
             offset: 0,
             user: false,
             blocks: None,
+            calls: &[],
             probes: &[],
             breakpoints: &[],
             filter: None,

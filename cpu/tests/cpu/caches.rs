@@ -2,7 +2,7 @@
 
 use crate::guest::{CODE, DATA, EXECUTABLE, Guest, ROOT, WRITABLE};
 use relog_cpu::bits::{pte, vector};
-use relog_cpu::gpr::{RAX, RBX, RCX, RDI, RSI};
+use relog_cpu::gpr::{RAX, RBX, RCX, RDI, RSI, RSP};
 use relog_cpu::{
     Access, AccessKind, Accessor, Bucket, Exit, Frame, LandmarkFilter, Observer, PageHashBuckets,
     PhysAddr, Ram, RegisterSet, System, Trap, Unobserved, Verdict, VirtAddr,
@@ -246,4 +246,37 @@ fn no_code_is_writable_and_executable_at_once() {
     assert!(rights.contains("r-xs") && !rights.contains("rwxs"), "{maps}");
     // The differential tests run code natively, from a mapping of their own at a low address.
     assert!(!maps.lines().any(|line| line.starts_with('7') && line.contains(" rwx")), "{maps}");
+}
+
+/// A JIT's call leads to a stub at first, and the stub rewrites it.
+#[test]
+fn a_rewritten_call_leads_to_its_new_target() {
+    const STUB: u64 = CODE + 0x1000;
+    const METHOD: u64 = STUB + 0x100;
+    // Near the end of a page, the code after a call is not translated until it runs.
+    for site in CODE + 0xfe0..CODE + 0xffb {
+        let call = |target: u64| {
+            [&[0xe8][..], &((target - site - 5) as u32).to_le_bytes(), b"\xcc"].concat()
+        };
+        let mut guest = guest(&[]);
+        guest.map(STUB, Frame(41), EXECUTABLE);
+        // mov al, 1; int3; ret. mov al, 2; ret
+        guest.write(STUB, b"\xb0\x01\xcc\xc3");
+        guest.write(METHOD, b"\xb0\x02\xc3");
+        guest.write(site, &call(STUB));
+        let run_from = |guest: &mut Guest, rip| {
+            let registers = guest.cpu.registers_mut();
+            (registers.rip, registers.gpr[RSP]) = (rip, DATA + 0x100 - 8 * u64::from(rip != site));
+            assert_eq!(run(guest), INT3);
+            guest.cpu.registers().gpr[RAX]
+        };
+        // The stub has run before, so nothing is translated between the call and its return.
+        guest.write(DATA + 0xf8, &(STUB + 2).to_le_bytes());
+        run_from(&mut guest, STUB);
+        run_from(&mut guest, STUB + 3);
+        assert_eq!(run_from(&mut guest, site), 1);
+        guest.write(site, &call(METHOD));
+        run_from(&mut guest, STUB + 3);
+        assert_eq!(run_from(&mut guest, site), 2, "at {site:#x}");
+    }
 }
