@@ -3,9 +3,11 @@
 //! There are over a hundred of them, and an idle guest logs a check every second. So they are not
 //! listed, but summed into [`Bucket`]s as pages are: one bucket can name one register that differs.
 
+use std::collections::HashMap;
 use std::fmt::Arguments;
 
-use relog_cpu::{Bucket, Frame};
+use relog_cpu::{Bucket, Frame, System};
+use relog_devices::Board;
 use relog_recording::wire::{ToWire, v2};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -59,10 +61,33 @@ impl SystemCheck {
     }
 }
 
+/// Names the registers in which `vm` differs from a stored `system` and `board`.
+pub(crate) fn differing_registers(system: &System, board: &Board, vm: &Vm) -> Vec<String> {
+    let mut stored = HashMap::new();
+    visit_parts(system, board, vm.time(), &mut |name, value| {
+        stored.insert(name.to_string(), value.to_vec());
+    });
+    let mut differing = Vec::new();
+    visit_registers(vm, &mut |name, value| {
+        let name = name.to_string();
+        if stored.remove(&name).as_deref() != Some(value) {
+            differing.push(name);
+        }
+    });
+    if !stored.is_empty() {
+        differing.push("the set of devices".into());
+    }
+    differing
+}
+
 fn visit_registers(vm: &Vm, visit: &mut dyn FnMut(Arguments, &[u8])) {
+    visit_parts(vm.cpu.system(), &vm.board, vm.time(), visit);
+}
+
+fn visit_parts(system: &System, board: &Board, time: u64, visit: &mut dyn FnMut(Arguments, &[u8])) {
     // A timer that is due expires when the board is next asked, which the recorder may have done
     // at this point and a replay not. The guest cannot tell, and neither must a check.
-    let mut board = vm.board.clone();
-    board.advance(vm.time());
-    v2::visit_system_registers(&vm.cpu.system().to_wire(), &board.state().to_wire(), visit);
+    let mut board = board.clone();
+    board.advance(time);
+    v2::visit_system_registers(&system.to_wire(), &board.state().to_wire(), visit);
 }

@@ -46,6 +46,14 @@ impl Vm {
         Ok(vm)
     }
 
+    /// Takes everything but RAM from a later `state` of this machine.
+    pub fn set_state(&mut self, state: &MachineState) -> Result<(), Error> {
+        self.board = restore_board(state.profile.model, state.board.clone())?;
+        self.set_all_but_board(state);
+        self.burst_start = self.cpu.count();
+        Ok(())
+    }
+
     /// Takes the processor, the ticks and the clock from `state`.
     pub fn set_all_but_board(&mut self, state: &MachineState) {
         self.cpu.set_state(state.cpu.clone());

@@ -81,6 +81,11 @@ impl Chunk {
         ChunkId(self.id.0.saturating_add(self.file_bytes()))
     }
 
+    /// Whether the chunk has no payload.
+    pub fn is_empty(&self) -> bool {
+        self.length == 0
+    }
+
     /// The room that the chunk takes in the file.
     pub fn file_bytes(&self) -> u64 {
         FRAME_BYTES as u64 + u64::from(self.stored)
@@ -116,6 +121,20 @@ impl Chunk {
         }
         Ok(chunk)
     }
+}
+
+/// The chunk of a frame in which one bit is flipped.
+pub(crate) fn mend(id: ChunkId, frame: &[u8; FRAME_BYTES]) -> Option<Chunk> {
+    (0..8 * FRAME_BYTES).find_map(|bit| {
+        let mut mended = *frame;
+        mended[bit / 8] ^= 1 << (bit % 8);
+        Chunk::parse(id, &mended).ok()
+    })
+}
+
+/// Whether these bytes are a frame that was written at `id`.
+pub(crate) fn is_frame(id: ChunkId, bytes: &[u8; FRAME_BYTES]) -> bool {
+    Kind::from_byte(bytes[0]).is_some() && Chunk::parse(id, bytes).is_ok()
 }
 
 /// Refuses a payload that is too long.

@@ -15,8 +15,10 @@
 
 #![forbid(unsafe_code)]
 
+mod body;
 mod chunk;
 mod codec;
+mod damage;
 mod error;
 mod header;
 mod index;

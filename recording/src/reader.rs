@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 
-use crate::chunk::FRAME_BYTES;
+use crate::body::{Body, Search};
+use crate::damage::Tolerance;
 use crate::index::Index;
 use crate::source::Source;
 use crate::version::PRELUDE_BYTES;
@@ -15,67 +16,68 @@ use crate::{
     Chunk, ChunkId, Error, Header, IndexEntry, Kind, Result, Summary, Usage, Version, decode,
 };
 
-const END_BYTES: u64 = (FRAME_BYTES + size_of::<u64>()) as u64;
-
 /// An open recording. Clones share the file and hold no position in it.
 #[derive(Clone)]
 pub struct Reader(Arc<Opened>);
 
 struct Opened {
     source: Source,
+    tolerance: Tolerance,
     version: Version,
     header: Header,
     body: Body,
 }
 
-/// The chunks between the header and the summary.
-struct Body {
-    extent: Range<ChunkId>,
-    index: Index,
-    summary: Summary,
-    complete: bool,
-}
-
 impl Reader {
     /// Opens the recording at `path`.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        // Opening a named pipe would wait for its writer.
-        if !fs::metadata(&path)?.is_file() {
-            return Err(Error::NotAFile);
-        }
-        Self::from_file(File::open(path)?)
+        Self::new(open_file(path.as_ref())?, Tolerance::Strict)
+    }
+
+    /// Like [`open`](Self::open), but damage can be [forgiven](Self::forgive). `report` is told of
+    /// each damaged place once, when it is first met.
+    pub fn open_tolerant(
+        path: impl AsRef<Path>,
+        report: impl Fn(&Error) + Send + Sync + 'static,
+    ) -> Result<Self> {
+        Self::new(open_file(path.as_ref())?, Tolerance::reporting_to(report))
     }
 
     /// Reads the recording in `file`, without using or moving the file's offset.
     pub fn from_file(file: File) -> Result<Self> {
-        let length = file.metadata()?.len();
-        Self::new(Source::File(file, length))
+        Self::new(Source::file(file)?, Tolerance::Strict)
     }
 
     /// Reads a recording in memory.
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
-        Self::new(Source::Memory(bytes))
+        Self::new(Source::Memory(bytes), Tolerance::Strict)
     }
 
-    fn new(source: Source) -> Result<Self> {
+    fn new(source: Source, tolerance: Tolerance) -> Result<Self> {
         let mut prelude = vec![0; source.len().min(PRELUDE_BYTES as u64) as usize];
         source.read_at(0, &mut prelude)?;
         let version = Version::from_prelude(&prelude)?;
-        let first = source.whole_chunk(ChunkId(PRELUDE_BYTES as u64))?;
+        let first = tolerance.whole_chunk(&source, ChunkId(PRELUDE_BYTES as u64))?;
         let first = first.ok_or(Error::CutShort("header"))?;
         if first.kind != Kind::Header {
             return Err(Error::damaged(first.id, "the header is missing"));
         }
         let header = Header::decode(version, &source.payload(&first)?)?;
-        let end = source.whole_chunk(ChunkId(source.len().saturating_sub(END_BYTES)));
-        let body = match end {
-            Ok(Some(end)) if end.kind == Kind::End => {
-                Body::complete(&source, version, first.next(), &end)?
-            }
-            // If the end is there and damaged, the scan comes upon it.
-            _ => Body::cut_short(&source, first.next())?,
-        };
-        Ok(Self(Arc::new(Opened { source, version, header, body })))
+        let search =
+            Search { source: &source, tolerance: &tolerance, version, start: first.next() };
+        let body = search.find_body()?;
+        Ok(Self(Arc::new(Opened { source, tolerance, version, header, body })))
+    }
+
+    /// Gives `error` back, unless it is damage and this reader is tolerant. Then the caller goes on
+    /// without what it could not read.
+    pub fn forgive(&self, error: Error) -> Result<()> {
+        self.0.tolerance.forgive(error)
+    }
+
+    /// The damage that has been forgiven so far, in the file's order.
+    pub fn damage(&self) -> Vec<Error> {
+        self.0.tolerance.forgiven()
     }
 
     /// The version of the format that the file is in.
@@ -141,7 +143,7 @@ impl Reader {
     /// The chunk `id`, which must be between the header and the summary.
     pub fn chunk(&self, id: ChunkId) -> Result<Chunk> {
         let extent = &self.0.body.extent;
-        let chunk = if extent.contains(&id) { self.0.source.whole_chunk(id)? } else { None };
+        let chunk = if extent.contains(&id) { self.whole_chunk(id)? } else { None };
         chunk
             .filter(|chunk| chunk.kind.is_body() && chunk.next() <= extent.end)
             .ok_or_else(|| Error::Malformed(format!("there is no chunk at byte {}", id.0)))
@@ -168,18 +170,38 @@ impl Reader {
         self.0.source.stored(chunk).map(drop)
     }
 
-    /// Compares every chunk with its checksum, and the index with the chunks.
+    /// Compares every chunk with its checksum, and the index with the chunks. A tolerant reader
+    /// goes on, and afterwards knows all the [`damage`](Self::damage).
     pub fn check(&self) -> Result<()> {
-        let mut index = Index::default();
-        for chunk in self.chunks() {
-            let chunk = chunk?;
-            self.check_chunk(&chunk)?;
-            index.add(&chunk)?;
+        let (mut index, Range { start: mut next, end }) =
+            (Index::default(), self.0.body.extent.clone());
+        while next < end {
+            match self.chunk(next) {
+                Ok(chunk) => {
+                    self.check_chunk(&chunk).or_else(|error| self.forgive(error))?;
+                    index.add(&chunk)?;
+                    next = chunk.next();
+                }
+                Err(error) => {
+                    self.forgive(error)?;
+                    next = self.0.source.next_frame(next)?;
+                }
+            }
         }
-        if index != self.0.body.index {
+        if index != self.0.body.index && self.damage().is_empty() {
             return Err(Error::malformed("the index does not describe the file"));
         }
         Ok(())
+    }
+
+    /// The header's payload.
+    pub(crate) fn stored_header(&self) -> Result<Vec<u8>> {
+        let chunk = self.whole_chunk(ChunkId(PRELUDE_BYTES as u64))?;
+        self.read(&chunk.ok_or(Error::CutShort("header"))?)
+    }
+
+    fn whole_chunk(&self, id: ChunkId) -> Result<Option<Chunk>> {
+        self.0.tolerance.whole_chunk(&self.0.source, id)
     }
 
     /// Every payload in the file, the header's and the summary's too, and at last whatever follows
@@ -202,38 +224,12 @@ impl Reader {
     }
 }
 
-impl Body {
-    fn complete(source: &Source, version: Version, start: ChunkId, end: &Chunk) -> Result<Self> {
-        let misplaced = || Error::damaged(end.id, "the end does not point to the summary");
-        let pointer = source.payload(end)?.try_into().map_err(|_| misplaced())?;
-        let chunk = source
-            .whole_chunk(ChunkId(u64::from_le_bytes(pointer)))?
-            .filter(|chunk| chunk.kind == Kind::Summary)
-            .filter(|chunk| chunk.id >= start && chunk.next() == end.id)
-            .ok_or_else(misplaced)?;
-        let (summary, index) = Summary::decode(version, &source.payload(&chunk)?)?;
-        index.validate(chunk.id.0 - start.0)?;
-        Ok(Self { extent: start..chunk.id, index, summary, complete: true })
+fn open_file(path: &Path) -> Result<Source> {
+    // Opening a named pipe would wait for its writer.
+    if !fs::metadata(path)?.is_file() {
+        return Err(Error::NotAFile);
     }
-
-    fn cut_short(source: &Source, start: ChunkId) -> Result<Self> {
-        let mut index = Index::default();
-        let mut end = start;
-        while let Some(chunk) = source.whole_chunk(end)? {
-            if chunk.kind == Kind::Summary {
-                source.stored(&chunk)?;
-                if source.whole_chunk(chunk.next())?.is_some() {
-                    return Err(Error::damaged(chunk.next(), "stray bytes follow the end"));
-                }
-                break;
-            }
-            index.add(&chunk)?;
-            end = chunk.next();
-        }
-        let kept = index.states.first().map(|first| first.time..index.end_time);
-        let summary = Summary { intervals: kept.into_iter().collect(), ..Summary::default() };
-        Ok(Self { extent: start..end, index, summary, complete: false })
-    }
+    Source::file(File::open(path)?)
 }
 
 /// A cheap, cloneable position among the chunks of a recording. It ends after an error.
@@ -241,6 +237,13 @@ impl Body {
 pub struct Chunks {
     reader: Reader,
     next: ChunkId,
+}
+
+impl Chunks {
+    /// Where the next chunk is.
+    pub fn position(&self) -> ChunkId {
+        self.next
+    }
 }
 
 impl Iterator for Chunks {

@@ -6,8 +6,11 @@ use std::os::unix::fs::FileExt;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::chunk::FRAME_BYTES;
+use crate::chunk::{FRAME_BYTES, is_frame, mend};
 use crate::{Chunk, ChunkId, Error, Result};
+
+/// How much is read at once in the search for a frame.
+const SEARCH_BYTES: u64 = 1 << 16;
 
 /// The bytes of a recording.
 pub(crate) enum Source {
@@ -17,6 +20,11 @@ pub(crate) enum Source {
 }
 
 impl Source {
+    pub fn file(file: File) -> Result<Self> {
+        let length = file.metadata()?.len();
+        Ok(Self::File(file, length))
+    }
+
     pub fn len(&self) -> u64 {
         match self {
             Self::File(_, length) => *length,
@@ -40,6 +48,30 @@ impl Source {
         self.read_at(id.0, &mut frame)?;
         let chunk = Chunk::parse(id, &frame)?;
         Ok((chunk.next().0 <= self.len()).then_some(chunk))
+    }
+
+    /// The whole chunk at `id`, if its frame is right but for one bit.
+    pub fn mended_chunk(&self, id: ChunkId) -> Result<Option<Chunk>> {
+        let mut frame = [0; FRAME_BYTES];
+        self.read_at(id.0, &mut frame)?;
+        Ok(mend(id, &frame).filter(|chunk| chunk.next().0 <= self.len()))
+    }
+
+    /// The first sound frame after the damaged one at `id`, or else the end of the file. A frame's
+    /// checksum depends on its offset, so a recording that the guest holds does not mislead this.
+    pub fn next_frame(&self, id: ChunkId) -> Result<ChunkId> {
+        for start in (id.0 + 1..self.len()).step_by(SEARCH_BYTES as usize) {
+            let length = (self.len() - start).min(SEARCH_BYTES + FRAME_BYTES as u64);
+            let mut bytes = vec![0; length as usize];
+            self.read_at(start, &mut bytes)?;
+            let starts_frame = |&(id, at): &(ChunkId, usize)| {
+                bytes[at..].first_chunk().is_some_and(|frame| is_frame(id, frame))
+            };
+            if let Some((id, _)) = (start..).map(ChunkId).zip(0..bytes.len()).find(starts_frame) {
+                return Ok(id);
+            }
+        }
+        Ok(ChunkId(self.len()))
     }
 
     /// A chunk's payload as stored, checked against its checksum.

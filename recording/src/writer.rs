@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::chunk::{FRAME_BYTES, check_length};
 use crate::index::Index;
-use crate::{Chunk, ChunkId, Error, Header, Kind, Reader, Result, Summary, Version, encoded};
+use crate::{Chunk, ChunkId, Header, Kind, Reader, Result, Summary, Version, encoded};
 
 /// Beyond this size a file is not passed around, and compressing it hard would take minutes.
 const LARGE_FILE: u64 = 32 << 20;
@@ -44,8 +44,7 @@ impl<W: Write> Writer<W> {
 
     /// Starts a file with the version and the header of `input`, for copies of its payloads.
     pub fn like(output: W, input: &Reader, effort: Effort) -> Result<Self> {
-        let header = input.payloads().next().ok_or(Error::CutShort("header"))??;
-        Self::start(output, input.version(), &header, effort)
+        Self::start(output, input.version(), &input.stored_header()?, effort)
     }
 
     fn start(mut output: W, version: Version, header: &[u8], effort: Effort) -> Result<Self> {

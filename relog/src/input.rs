@@ -2,13 +2,38 @@
 
 use std::path::Path;
 
+use relog_cpu::Unobserved;
 use relog_recording::Reader;
+use relog_replay::{Replay, Stop};
 
-use crate::error::{About, Result};
+use crate::error::{About, Error, FAILURE, Result};
 
-/// Opens a recording, and warns if it was cut short or comes from another vendor's CPU.
+/// Opens a recording for a verb that works on what is sound, and warns of damage as it is met.
 pub fn open(file: &Path) -> Result<Reader> {
-    let reader = Reader::open(file).about(file)?;
+    Ok(warn_about(file, open_to_describe(file)?))
+}
+
+/// Like [`open`], for a verb that replays nothing and shows by itself what it has opened.
+pub fn open_to_describe(file: &Path) -> Result<Reader> {
+    let name = file.display().to_string();
+    let warn = move |damage: &relog_recording::Error| {
+        tracing::warn!("{name}: {damage}; what that costs is listed by: relog verify {name}");
+    };
+    Reader::open_tolerant(file, warn).about(file)
+}
+
+/// Like [`open`], for a verb that lists the damage itself.
+pub fn open_to_examine(file: &Path) -> Result<Reader> {
+    Ok(warn_about(file, Reader::open_tolerant(file, |_| {}).about(file)?))
+}
+
+/// Opens a recording for a verb that answers for every byte, and so fails at any damage.
+pub fn open_whole(file: &Path) -> Result<Reader> {
+    Ok(warn_about(file, Reader::open(file).about(file)?))
+}
+
+/// Warns if a recording was cut short or comes from another vendor's CPU.
+fn warn_about(file: &Path, reader: Reader) -> Reader {
     if !reader.is_complete() {
         tracing::warn!("{} was cut short; using it up to its last whole chunk", file.display());
     }
@@ -20,5 +45,37 @@ pub fn open(file: &Path) -> Result<Reader> {
             crate::text::escape(&reader.header().host_cpu),
         );
     }
-    Ok(reader)
+    reader
+}
+
+/// How a replay has gone, for a verb that reports a divergence and goes on at the next checkpoint.
+#[derive(Clone, Copy, Default)]
+pub enum Course {
+    #[default]
+    Matched,
+    Diverged,
+}
+
+impl Course {
+    /// Runs to the next stop.
+    pub fn run(&mut self, replay: &mut Replay, file: &Path) -> Result<Stop> {
+        loop {
+            let error = match replay.run(u64::MAX, &mut Unobserved) {
+                Ok(stop) => return Ok(stop),
+                Err(error) => error,
+            };
+            let message = error.to_string();
+            replay.recover(error).about(file)?;
+            eprintln!("relog: {}: {message}", file.display());
+            *self = Self::Diverged;
+        }
+    }
+
+    /// The verb's result, once it has printed the rest.
+    pub fn result(self) -> Result {
+        match self {
+            Self::Matched => Ok(()),
+            Self::Diverged => Err(Error::silent(FAILURE)),
+        }
+    }
 }

@@ -17,6 +17,7 @@ mod stage;
 mod text;
 mod units;
 mod verbs;
+mod window_folder;
 
 use std::{
     io::{self, Write},

@@ -9,6 +9,10 @@ use std::{
     thread,
 };
 
+use rustix::{
+    fs::{Stat, fstat, stat},
+    stdio::{stderr, stdout},
+};
 use signal_hook::iterator::Signals;
 use tempfile::{NamedTempFile, TempPath};
 
@@ -38,8 +42,13 @@ impl OutputArgs {
 
     /// Like [`Self::create`], for a verb that handles signals itself.
     pub fn create_unguarded(&self, inputs: &[&Path]) -> Result<Draft> {
+        self.create_unguarded_in(self.folder(), inputs)
+    }
+
+    /// Like [`Self::create_unguarded`], with the draft in another folder on the same disk.
+    pub fn create_unguarded_in(&self, folder: &Path, inputs: &[&Path]) -> Result<Draft> {
         self.check(inputs)?;
-        let draft = tempfile::Builder::new().prefix(".relog-").make_in(self.folder(), |path| {
+        let draft = tempfile::Builder::new().prefix(".relog-").make_in(folder, |path| {
             File::options().read(true).write(true).create_new(true).mode(0o600).open(path)
         });
         Ok(Draft { file: draft.about(&self.path)?, target: self.clone() })
@@ -55,6 +64,7 @@ impl OutputArgs {
         if self.path.symlink_metadata().is_err() {
             return Ok(());
         }
+        self.check_apart_from_standard_streams()?;
         let name = self.path.display();
         let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
         let output = identity(&self.path);
@@ -67,6 +77,25 @@ impl OutputArgs {
         } else {
             Err(self.exists())
         }
+    }
+
+    /// Refuses an output that is also standard output or standard error, where text would be mixed
+    /// into it. /dev/null keeps nothing, and may be both.
+    pub fn check_apart_from_standard_streams(&self) -> Result {
+        let identity = |file: Stat| (file.st_dev, file.st_ino);
+        let Ok(output) = stat(&self.path).map(identity) else { return Ok(()) };
+        if stat("/dev/null").map(identity) == Ok(output) {
+            return Ok(());
+        }
+        for (stream, name) in [(stdout(), "standard output"), (stderr(), "standard error")] {
+            if fstat(stream).map(identity) == Ok(output) {
+                return Err(Error::usage(format_args!(
+                    "{} is also {name}, whose text would damage it; choose another output",
+                    self.path.display()
+                )));
+            }
+        }
+        Ok(())
     }
 
     fn exists(&self) -> Error {

@@ -2,13 +2,13 @@
 
 use std::{collections::HashMap, fmt::Display, path::Path};
 
-use relog_cpu::Unobserved;
 use relog_introspect::{Change, ProcessId, ProcessTable};
 use relog_recording::Reader;
 use relog_replay::{Position, Replay, Stop};
 
 use crate::{
     error::{About, Error, Result},
+    input::Course,
     progress::Progress,
 };
 
@@ -19,6 +19,8 @@ pub struct Scan {
     pub starts: HashMap<ProcessId, Position>,
     /// Where each ends, if it does.
     pub ends: HashMap<ProcessId, Position>,
+    /// Whether a divergence hid some of them.
+    pub course: Course,
 }
 
 /// Replays the whole recording.
@@ -29,9 +31,12 @@ pub fn scan(file: &Path, recording: &Reader) -> Result<Scan> {
     let existing = replay.processes().processes().iter();
     let mut starts: HashMap<_, _> = existing.map(|one| (one.id, replay.position())).collect();
     let mut ends = HashMap::new();
+    let mut course = Course::default();
     loop {
-        match replay.run(u64::MAX, &mut Unobserved).about(file)? {
-            Stop::End => return Ok(Scan { table: replay.processes().clone(), starts, ends }),
+        match course.run(&mut replay, file)? {
+            Stop::End => {
+                return Ok(Scan { table: replay.processes().clone(), starts, ends, course });
+            }
             Stop::Process(event) => {
                 starts.entry(event.process).or_insert(replay.position());
                 if let Change::Exited(_) = event.change {

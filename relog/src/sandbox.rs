@@ -28,7 +28,7 @@ const ALLOWED: &[c_long] = {
         // Open descriptors, such as gdb's connection.
         SYS_read, SYS_readv, SYS_pread64, SYS_write, SYS_writev, SYS_pwrite64, SYS_lseek,
         SYS_close, SYS_dup, SYS_fcntl, SYS_poll, SYS_ppoll, SYS_pipe2, SYS_recvfrom, SYS_shutdown,
-        SYS_accept4, SYS_fstat, SYS_fsync, SYS_fdatasync, SYS_ftruncate,
+        SYS_accept4, SYS_fstat, SYS_fsync, SYS_fdatasync, SYS_ftruncate, SYS_flock,
         // Files.
         SYS_open, SYS_openat, SYS_stat, SYS_lstat, SYS_newfstatat, SYS_statx, SYS_access,
         SYS_getdents64, SYS_readlink, SYS_getcwd, SYS_rename, SYS_renameat, SYS_renameat2,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::time::{range_text, ranges_text};
-use crate::{Divergence, Moment, Position, Seconds};
+use crate::{Divergence, Moment, Position, Seconds, Timestamp};
 
 /// The result of a replay.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -24,6 +24,20 @@ pub enum Error {
     /// The replay did not do what was recorded.
     #[error("{0}")]
     Diverged(Box<Divergence>),
+    /// A checkpoint is not the state that the replay has reached.
+    #[error("the checkpoint at {at} does not match the replay: {difference}")]
+    WrongCheckpoint {
+        /// Where the replay is.
+        at: Timestamp,
+        /// What differs.
+        difference: String,
+    },
+    /// A repair has nothing to keep, for this reason.
+    #[error("no part of it replays: {0}")]
+    NothingReplays(String),
+    /// The output of a repair cannot be written.
+    #[error(transparent)]
+    Output(relog_recording::Error),
     /// The guest's kernel does not describe itself.
     #[error("its processes cannot be seen: {0}")]
     NoProcesses(String),

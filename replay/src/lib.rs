@@ -25,12 +25,14 @@
 mod byte_set;
 mod divergence;
 mod error;
+mod examine;
 pub mod excerpt;
 mod known;
 mod observe;
 mod original;
 mod position;
 pub mod registers;
+mod repair;
 mod replay;
 mod state;
 mod stop;
@@ -41,13 +43,13 @@ mod timeline;
 pub use byte_set::ByteSet;
 pub use divergence::Divergence;
 pub use error::{Error, Result};
+pub use examine::{Loss, Report, examine, verify};
 pub use excerpt::{Instant, survey};
 pub use known::Known;
 pub use observe::{Both, InformedObserver};
 pub use position::{BadPosition, Moment, Position, Timestamp};
-pub use replay::{
-    Motion, Replay, Snapshot, check_position, opening_time, require_processes, verify,
-};
+pub use repair::repair;
+pub use replay::{Motion, Replay, Snapshot, check_position, opening_time, require_processes};
 pub use stop::{Injected, Output, Stop, Stream};
 pub use time::{Seconds, kept_time};
 pub use timeline::{Follower, Mark, Timeline, Usage};

@@ -15,12 +15,12 @@ impl Running {
         self.status_bytes("VmHWM:")
     }
 
-    /// The disk space of the files without a name that the program has open in `folder`.
-    pub fn nameless_bytes(&self, folder: &Path) -> u64 {
+    /// The disk space of the files that the program has open in `folder`.
+    pub fn open_file_bytes(&self, folder: &Path) -> u64 {
         let open = fs::read_dir(format!("/proc/{}/fd", self.pid())).expect("the program runs");
         open.flatten()
             .filter(|fd| fs::read_link(fd.path()).is_ok_and(|file| file.starts_with(folder)))
-            .filter_map(|fd| fs::metadata(fd.path()).ok().filter(|file| file.nlink() == 0))
+            .filter_map(|fd| fs::metadata(fd.path()).ok())
             .map(|file| file.blocks() * 512)
             .sum()
     }

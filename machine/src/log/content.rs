@@ -31,7 +31,7 @@ impl PieceId {
         Self(chunk.0 * PIECES_IN_CHUNK as u64 + number as u64)
     }
 
-    fn chunk(self) -> ChunkId {
+    pub fn chunk(self) -> ChunkId {
         ChunkId(self.0 / PIECES_IN_CHUNK as u64)
     }
 

@@ -2,6 +2,7 @@
 //! specification.
 
 mod batch;
+mod compare;
 mod content;
 mod page_map;
 mod reader;
@@ -9,8 +10,9 @@ mod wire;
 mod writer;
 
 pub use batch::memory_bytes;
+pub use compare::Comparison;
 pub use content::is_zero;
-pub use reader::{Batches, Checkpoint};
+pub use reader::{Batches, Checkpoint, Entry};
 pub use writer::LogWriter;
 
 /// The most bytes of registers, device state and list of leaves in a checkpoint.

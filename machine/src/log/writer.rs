@@ -47,6 +47,12 @@ impl<W: Write> LogWriter<W> {
         batch::write(&mut self.file, &mut self.store, batch)
     }
 
+    /// Says that the log breaks off here. A checkpoint must follow.
+    pub fn gap(&mut self) -> Result<()> {
+        self.store.flush(&mut self.file)?;
+        self.file.append(Kind::Events, self.file.time(), &[]).map(drop)
+    }
+
     /// The guest time that the file has reached.
     pub fn time(&self) -> u64 {
         self.file.time()

@@ -30,7 +30,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result {
     let secrets = args.secrets.read()?;
-    let recording = input::open(&args.file)?;
+    let recording = input::open_whole(&args.file)?;
     let options = args.search.options();
     let findings = redact::audit(&recording, &secrets, &options, &mut Bars::default());
     let findings = findings.about(&args.file)?;

@@ -35,7 +35,7 @@ pub struct Args {
 }
 
 pub fn run(Args { file, debugger, gdb_arguments, server }: Args) -> Result {
-    let level = Reader::open(&file).about(&file)?.header().level;
+    let level = Reader::open_tolerant(&file, |_| {}).about(&file)?.header().level;
     server.check_sysroot()?;
 
     let mut commands = File::from(memfd_create("relog.gdb", MemfdFlags::empty())?);

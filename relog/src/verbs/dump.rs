@@ -19,7 +19,7 @@ pub struct Args {
 }
 
 pub fn run(Args { file }: Args) -> Result {
-    let recording = input::open(&file)?;
+    let recording = input::open_whole(&file)?;
     let mut output = io::stdout().lock();
     if output.is_terminal() {
         return Err(Error::usage("a dump is binary; send it to a pipe or a file"));

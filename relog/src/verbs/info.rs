@@ -12,7 +12,8 @@ use relog_recording::{Origin, Reader};
 use serde_json::{Value, json};
 
 use crate::{
-    error::{About, Result},
+    error::Result,
+    input,
     text::{escape, print_json, seconds},
 };
 
@@ -28,7 +29,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result {
-    let recording = Reader::open(&args.file).about(&args.file)?;
+    let recording = input::open_to_describe(&args.file)?;
     if args.json {
         return print_json(&to_json(&recording));
     }
@@ -45,10 +46,10 @@ fn is_original(recording: &Reader) -> bool {
     recording.header().origin == Origin::Original
 }
 
-/// The seconds in KVM and in the translator, which only a finished original knows.
+/// The seconds in KVM and in the translator, which only the recorder knows, and only at the end.
 fn engine_seconds(recording: &Reader) -> Option<[f64; 2]> {
     let summary = recording.summary();
-    let known = is_original(recording) && recording.is_complete();
+    let known = (summary.kvm_nanos, summary.translator_nanos) != (0, 0);
     known.then(|| [summary.kvm_nanos, summary.translator_nanos].map(seconds))
 }
 

@@ -14,6 +14,7 @@ mod ps;
 mod query;
 mod record;
 mod redact;
+mod repair;
 mod replay;
 mod run;
 mod slice;
@@ -37,6 +38,7 @@ pub enum Verb {
     Record(record::Args),
     Replay(replay::Args),
     Verify(verify::Args),
+    Repair(repair::Args),
     Info(info::Args),
     Ps(ps::Args),
     Strace(strace::Args),
@@ -63,6 +65,7 @@ impl Verb {
             Self::Replay(args) if args.gdb.is_some() => replay::run(args),
             Self::Replay(args) => confined(replay::run, args),
             Self::Verify(args) => confined(verify::run, args),
+            Self::Repair(args) => confined(repair::run, args),
             Self::Ps(args) => confined(ps::run, args),
             Self::Strace(args) => confined(strace::run, args),
             Self::Slice(args) => confined(slice::run, args),

@@ -36,7 +36,8 @@ pub fn run(args: Args) -> Result {
     let mut processes: Vec<&Process> = scan.table.processes().iter().collect();
     processes.sort_by_key(|process| (process.id.birth, process.id.pid));
     if args.json {
-        return print_json(&processes.into_iter().map(|process| to_json(&scan, process)).collect());
+        print_json(&processes.into_iter().map(|process| to_json(&scan, process)).collect())?;
+        return scan.course.result();
     }
     let tree = tree(&processes);
     let mut lines = table_lines(&scan, &tree);
@@ -44,7 +45,7 @@ pub fn run(args: Args) -> Result {
         prefix_positions(&mut lines, &scan, &tree);
     }
     lines.iter().for_each(|line| println!("{line}"));
-    Ok(())
+    scan.course.result()
 }
 
 fn to_json(scan: &Scan, process: &Process) -> Value {

@@ -1,15 +1,21 @@
 //! `relog record`.
 
-use std::{fs::File, os::unix::fs::FileTypeExt, path::Path, sync::Arc, time::Duration};
+use std::{
+    fs::File, io::IsTerminal, os::unix::fs::FileTypeExt, path::Path, sync::Arc, time::Duration,
+};
 
 use relog_recording::{Header, Level, Origin};
-use relog_vmm::log::{self, KeepLast, Saver};
+use relog_vmm::{
+    host::scratch_folder,
+    log::{self, KeepLast, Saver},
+};
 
 use crate::{
-    error::{About, Result},
+    error::{About, Error, Result},
     guest::{self, GuestArgs, Session},
-    output::OutputArgs,
+    output::{Draft, OutputArgs},
     units,
+    window_folder::WindowFolder,
 };
 
 /// Run a guest and record it
@@ -37,7 +43,9 @@ pub fn run(args: Args) -> Result {
 fn record(args: &Args) -> Result<u8> {
     let (output, inputs) = (&args.output, args.guest.inputs());
     let streaming = is_stream(&output.path);
-    if !streaming {
+    if streaming {
+        output.check_apart_from_standard_streams()?;
+    } else {
         output.check(&inputs)?;
     }
     let mut header = Header::new(Level::Machine, Origin::Original);
@@ -48,12 +56,16 @@ fn record(args: &Args) -> Result<u8> {
         header.kernel_btf = kernel.btf;
     })?;
 
-    let mut draft = (!streaming).then(|| output.create_unguarded(&inputs)).transpose()?;
+    let folder = args.keep_last.map(|_| window_folder(&output.path)).transpose()?;
+    let drafts = folder.as_ref().map_or(output.folder(), WindowFolder::path);
+    let mut draft =
+        (!streaming).then(|| output.create_unguarded_in(drafts, &inputs)).transpose()?;
     let file = match &draft {
         Some(draft) => draft.file()?,
-        None => File::options().write(true).open(&output.path).about(&output.path)?,
+        None => open_stream(&output.path)?,
     };
-    let saver = session.machine.record(file, header, log_options(args)).about(&output.path)?;
+    let options = log_options(args, folder.as_ref());
+    let saver = session.machine.record(file, header, options).about(&output.path)?;
     // A file that grows as the guest runs gets its name now, so that it outlives a killed relog.
     draft.take_if(|_| saver.is_none()).map(|draft| draft.commit()).transpose()?;
 
@@ -64,8 +76,31 @@ fn record(args: &Args) -> Result<u8> {
         }),
         None => tracing::warn!("SIGUSR1 saves a window only with --keep-last"),
     });
-    let committed = draft.map(|draft| draft.commit()).transpose();
-    status.and_then(|status| committed.map(|_| status))
+    let committed = match folder.as_ref().filter(|_| saver.is_some_and(|saver| saver.is_saved())) {
+        Some(folder) => draft.map_or(Ok(()), Draft::commit).inspect(|()| folder.discard()),
+        None => Ok(()),
+    };
+    status.and_then(|status| committed.map(|()| status))
+}
+
+fn window_folder(output: &Path) -> Result<WindowFolder> {
+    if is_stream(output) {
+        WindowFolder::create(&scratch_folder().join(format!("relog-{}", std::process::id())))
+    } else {
+        WindowFolder::create(output)
+    }
+}
+
+fn open_stream(path: &Path) -> Result<File> {
+    let file = File::options().write(true).open(path).about(path)?;
+    // /dev/tty is another name for the terminal that the guest prints on.
+    if file.is_terminal() {
+        return Err(Error::usage(format_args!(
+            "{} is a terminal; choose another output",
+            path.display()
+        )));
+    }
+    Ok(file)
 }
 
 /// Whether a path is a pipe or a device such as /dev/null, which is written and not replaced.
@@ -74,13 +109,13 @@ fn is_stream(path: &Path) -> bool {
         .is_ok_and(|file| file.file_type().is_fifo() || file.file_type().is_char_device())
 }
 
-fn log_options(args: &Args) -> log::Options {
+fn log_options(args: &Args, folder: Option<&WindowFolder>) -> log::Options {
     let name = args.output.path.display().to_string();
     log::Options {
         checkpoint_every: Some(Duration::from_nanos(args.checkpoint_every)),
-        keep_last: args.keep_last.map(|window| KeepLast {
+        keep_last: args.keep_last.zip(folder).map(|(window, folder)| KeepLast {
             window: Duration::from_nanos(window),
-            folder: args.output.folder().into(),
+            folder: folder.path().into(),
         }),
         on_stop: Arc::new(move |error| {
             tracing::error!("{name}: recording stopped: {error}; the guest runs on");

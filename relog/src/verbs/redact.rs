@@ -55,7 +55,7 @@ fn fraction(text: &str) -> std::result::Result<f64, &'static str> {
 
 pub fn run(args: Args) -> Result {
     let secrets = args.secrets.read()?;
-    let recording = input::open(&args.file)?;
+    let recording = input::open_whole(&args.file)?;
     let inputs = args.secrets.files().iter().chain([&args.file]).map(PathBuf::as_path);
     let draft = args.output.create(&inputs.collect::<Vec<_>>())?;
     let mut options = args.search.options();

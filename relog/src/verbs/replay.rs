@@ -5,13 +5,13 @@ use std::{
     path::PathBuf,
 };
 
-use relog_cpu::Unobserved;
 use relog_replay::{Output, Replay, Stop, Stream};
 
 use crate::{
-    error::{About, Result},
+    error::{About, Error, FAILURE, Result},
     gdb_server::{self, Endpoint, ServerArgs},
-    input, text,
+    input::{self, Course},
+    text,
 };
 
 /// Run a recording again, printing the guest's output
@@ -36,13 +36,15 @@ pub fn run(Args { file, console, gdb, server }: Args) -> Result {
         return gdb_server::serve(&file, endpoint, server);
     }
     let mut replay = Replay::plain(&input::open(&file)?).about(&file)?;
+    let mut course = Course::default();
     loop {
-        match replay.run(u64::MAX, &mut Unobserved).about(&file)? {
+        match course.run(&mut replay, &file)? {
             Stop::Output(output) => print(&output, console)?,
             Stop::Gap(gap) if !gap.is_empty() => {
                 let (start, end) = (text::seconds(gap.start), text::seconds(gap.end));
                 eprintln!("relog: skipping from {start:.6} s to {end:.6} s");
             }
+            Stop::End if replay.loss().is_some() => return Err(Error::silent(FAILURE)),
             Stop::End => return Ok(()),
             _ => {}
         }

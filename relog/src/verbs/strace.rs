@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, ops::Range, path::PathBuf};
 
-use relog_cpu::{Trap, Unobserved, VirtAddr};
+use relog_cpu::{Trap, VirtAddr};
 use relog_introspect::{
     ProcessId, Selector, signal_name,
     strace::{Line, Outcome, Tracer, What},
@@ -62,8 +62,9 @@ pub fn run(args: Args) -> Result {
     replay.require_processes().about(file)?;
     let mut tracer = Tracer::new(args.buffer_limit.into());
     let mut results = Results::new(args.json);
+    let mut course = input::Course::default();
     let last = loop {
-        let stop = replay.run(u64::MAX, &mut Unobserved).about(file)?;
+        let stop = course.run(&mut replay, file)?;
         let ended = matches!(stop, Stop::End) || is_past(replay.now(), range.end);
         if ended {
             tracer.interrupt();
@@ -84,7 +85,7 @@ pub fn run(args: Args) -> Result {
     {
         return Err(relog_replay::Error::AfterEnd { position, end: replay.position() }).about(file);
     }
-    results.finish()
+    results.finish().and(course.result())
 }
 
 /// Fails if it is plain without a replay that `range` lies outside the recording.

@@ -1,17 +1,22 @@
 //! `relog verify`.
 
-use std::path::{Path, PathBuf};
-
-use serde_json::json;
-
-use crate::{
-    error::{About, Result},
-    input,
-    progress::Progress,
-    text,
+use std::{
+    ops::Range,
+    path::{Path, PathBuf},
 };
 
-/// Replay a recording quietly, checking everything
+use relog_recording::Reader;
+use relog_replay::{Loss, Report};
+use serde_json::{Value, json};
+
+use crate::{
+    error::{About, Error, Result},
+    input,
+    progress::Progress,
+    text::{self, seconds},
+};
+
+/// Replay a recording quietly, checking everything, and list what is lost
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  relog verify vm.rec")]
 pub struct Args {
@@ -23,24 +28,76 @@ pub struct Args {
 }
 
 pub fn run(Args { file, json }: Args) -> Result {
-    let result = verify(&file);
-    match &result {
-        Ok(instructions) if json => {
-            text::print_json(&json!({ "ok": true, "instructions": instructions }))?;
-        }
-        Ok(instructions) => println!("{}: ok, {instructions} instructions", file.display()),
-        Err(error) if json => {
-            text::print_json(
-                &json!({ "ok": false, "instructions": null, "error": error.message }),
-            )?;
-        }
-        Err(_) => {}
+    let examined = examine(&file);
+    if json {
+        text::print_json(&to_json(&file, &examined))?;
     }
-    result.map(drop)
+    let report = examined?;
+    if report.faults.is_empty() {
+        if !json {
+            println!("{}: ok, {} instructions", file.display(), report.instructions);
+        }
+        return Ok(());
+    }
+    print_faults(&file, &report);
+    let name = file.display();
+    let rest = if report.lost.is_empty() { "all of it replays" } else { "anything else replays" };
+    Err(Error::failure(format_args!(
+        "{name}: {rest}; write that out with: relog repair {name} -o OUT"
+    )))
 }
 
-fn verify(file: &Path) -> Result<u64> {
-    let recording = input::open(file)?;
+fn examine(file: &Path) -> Result<Report> {
+    let recording = input::open_to_examine(file)?;
     let progress = Progress::over("verifying", &recording);
-    relog_replay::verify(&recording, &mut |time| progress.set(time)).about(file)
+    relog_replay::examine(&recording, &mut |time| progress.set(time)).about(file)
+}
+
+/// Says on standard error what is wrong with a file, and what that costs.
+pub(super) fn print_faults(file: &Path, report: &Report) {
+    for fault in &report.faults {
+        eprintln!("relog: {}: {fault}", file.display());
+    }
+    for loss in &report.lost {
+        let (start, end) = (seconds(loss.start), seconds(loss.end));
+        eprintln!("relog: {}: lost from {start:.6} s to {end:.6} s", file.display());
+    }
+}
+
+fn to_json(file: &Path, examined: &Result<Report>) -> Value {
+    let (errors, lost): (Vec<_>, _) = match examined {
+        Ok(report) if report.faults.is_empty() => {
+            return json!({ "ok": true, "instructions": report.instructions, "lost": [] });
+        }
+        Ok(Report { faults, lost, .. }) => {
+            let named = faults.iter().map(|fault| format!("{}: {fault}", file.display()));
+            (named.collect(), lost.iter().map(loss_to_json).collect())
+        }
+        Err(error) => (error.message.iter().cloned().collect(), total_loss(file, error)),
+    };
+    json!({
+        "ok": false,
+        "instructions": null,
+        "error": errors.first(),
+        "errors": errors,
+        "lost": lost,
+    })
+}
+
+/// The loss of a file whose replay cannot start, if it says what it covered.
+fn total_loss(file: &Path, error: &Error) -> Vec<Value> {
+    let Ok(recording) = Reader::open_tolerant(file, |_| {}) else { return Vec::new() };
+    let Range { start, end } = recording.summary().extent();
+    let reason = error.message.clone().unwrap_or_default();
+    vec![loss_to_json(&Loss { start, end, start_position: None, end_position: None, reason })]
+}
+
+fn loss_to_json(loss: &Loss) -> Value {
+    json!({
+        "start": seconds(loss.start),
+        "end": seconds(loss.end),
+        "start_position": loss.start_position.map(|position| position.to_string()),
+        "end_position": loss.end_position.map(|position| position.to_string()),
+        "reason": loss.reason,
+    })
 }

@@ -15,6 +15,8 @@ pub(super) struct Cursor {
     chunks: Chunks,
     payload: Arc<Vec<u8>>,
     offset: usize,
+    /// The damage at which the stream ended early.
+    pub loss: Option<Arc<str>>,
 }
 
 /// The record at a cursor, not yet decoded.
@@ -25,17 +27,22 @@ pub(super) struct Upcoming {
 
 impl Cursor {
     pub fn new(recording: Reader, chunks: Chunks) -> Self {
-        Self { recording, chunks, payload: Arc::default(), offset: 0 }
+        Self { recording, chunks, payload: Arc::default(), offset: 0, loss: None }
     }
 
     /// The next record, unless the stream has ended.
     pub fn peek(&mut self) -> Result<Option<Upcoming>> {
         loop {
             match self.payload.get(self.offset) {
-                None => match self.chunks.next() {
-                    Some(chunk) => self.enter(&chunk?)?,
-                    None => return Ok(None),
-                },
+                None if self.loss.is_some() => return Ok(None),
+                None => {
+                    let Some(chunk) = self.chunks.next() else { return Ok(None) };
+                    if let Err(error) = chunk.and_then(|chunk| self.enter(&chunk)) {
+                        let cause = error.to_string();
+                        self.recording.forgive(error)?;
+                        self.loss = Some(cause.into());
+                    }
+                }
                 Some(&v2::OPTIONAL) if self.recording.version() >= Version::V2 => {
                     let mut rest = &self.payload[self.offset..];
                     v2::skip_optional(&mut rest)?;
@@ -52,10 +59,10 @@ impl Cursor {
     }
 
     /// Goes on in `chunk`. If it is part of a checkpoint, it is only checked for damage.
-    fn enter(&mut self, chunk: &Chunk) -> Result<()> {
+    fn enter(&mut self, chunk: &Chunk) -> relog_recording::Result<()> {
         let has_checkpoints = self.recording.version() >= Version::V2;
         if has_checkpoints && matches!(chunk.kind, Kind::State | Kind::Data) {
-            self.recording.check_chunk(chunk)?;
+            self.recording.check_chunk(chunk).or_else(|error| self.recording.forgive(error))?;
         } else {
             (self.payload, self.offset) = (Arc::new(self.recording.read(chunk)?), 0);
         }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use relog_recording::{Error, Result};
 
 use relog_machine::event::{Batch, Event, MAX_BATCH_TICKS};
-use relog_machine::log::Batches;
+use relog_machine::log::{Batches, Entry};
 
 /// The next event and the next kernel entry's flags. It is cheap to clone.
 #[derive(Clone)]
 pub(super) struct Cursor {
-    batches: Batches,
+    /// The rest of the log, unless that has broken off or is fed in by [`Cursor::load`].
+    pub(super) batches: Option<Batches>,
     pub(super) batch: Arc<Batch>,
     pub(super) event: usize,
     entry: usize,
@@ -19,12 +20,13 @@ pub(super) struct Cursor {
 /// Whether the log had another batch.
 pub(super) enum NextBatch {
     Loaded,
+    Gap,
     None,
 }
 
 impl Cursor {
     pub(super) fn new(batches: Batches) -> Self {
-        Self { batches, batch: Arc::default(), event: 0, entry: 0 }
+        Self { batches: Some(batches), batch: Arc::default(), event: 0, entry: 0 }
     }
 
     /// The next event of the current batch.
@@ -35,15 +37,35 @@ impl Cursor {
 
     /// Moves to the next batch, if there is one. The replay is at `ticks`.
     pub(super) fn next_batch(&mut self, ticks: u64) -> Result<NextBatch> {
-        let Some(batch) = self.batches.next().transpose()? else { return Ok(NextBatch::None) };
+        while let Some(batches) = &mut self.batches {
+            match batches.next_entry()? {
+                Some(Entry::Batch(batch)) => {
+                    return self.load(Arc::new(batch), ticks).map(|()| NextBatch::Loaded);
+                }
+                Some(Entry::Checkpoint(_)) => {}
+                Some(Entry::Gap) => return Ok(NextBatch::Gap),
+                None => break,
+            }
+        }
+        Ok(NextBatch::None)
+    }
+
+    /// Moves to the start of `batch`. The replay is at `ticks`.
+    pub(super) fn load(&mut self, batch: Arc<Batch>, ticks: u64) -> Result<()> {
         let end = batch.events.last().map_or(ticks, |last| last.point.ticks);
         Error::check_limit(
             "the number of ticks in a batch",
             end.saturating_sub(ticks),
             MAX_BATCH_TICKS,
         )?;
-        (self.batch, self.event, self.entry) = (Arc::new(batch), 0, 0);
-        Ok(NextBatch::Loaded)
+        (self.batch, self.event, self.entry) = (batch, 0, 0);
+        Ok(())
+    }
+
+    /// Ends the log here, and returns the rest of it.
+    pub(super) fn break_off(&mut self) -> Option<Batches> {
+        (self.batch, self.event, self.entry) = (Arc::default(), 0, 0);
+        self.batches.take()
     }
 
     pub(super) fn take_entry_flags(&mut self) -> Option<u8> {

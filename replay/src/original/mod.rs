@@ -1,10 +1,15 @@
 //! Replays an original recording: runs the machine to each event in its log, and applies it there.
 //!
 //! [`Player`] knows only the machine. `tracked` adds the processes, which it follows from outside.
+//! `gap` goes on at a later checkpoint where the log breaks off, and `examine` checks everything.
 
 mod cursor;
 mod divergence;
+mod examine;
+mod gap;
 mod tracked;
+
+use std::sync::Arc;
 
 use relog_cpu::{Cpu, Exit, Observer, Source, Target, Trap};
 use relog_devices::{Board, Transcript};
@@ -16,6 +21,8 @@ use relog_recording::Reader;
 use crate::state::RunLimit;
 use crate::{Divergence, Error, Output, Position, Result, Stop, Timestamp};
 use cursor::{Cursor, NextBatch};
+pub(crate) use examine::examine;
+use gap::Gap;
 pub(crate) use tracked::{SavedTracked, TrackedPlayer};
 
 /// The machine of an original and its log. Its count starts at zero wherever it is opened.
@@ -34,6 +41,10 @@ struct Playback {
     entering: Option<Trap>,
     /// Where a fingerprint last matched.
     matched: Timestamp,
+    /// The gap that follows the cursor's last event.
+    gap: Option<Gap>,
+    /// Why a part of the log was last left out.
+    loss: Option<Arc<str>>,
 }
 
 /// A player without its RAM.
@@ -89,14 +100,18 @@ pub(crate) fn checkpoint_time_before(recording: &Reader, position: Position) -> 
 }
 
 impl Player {
-    /// Starts at the last checkpoint at or before `time`, or else at the recording's start.
+    /// Starts at the last sound checkpoint at or before `time`, or else at the first.
     fn open(recording: &Reader, time: u64) -> Result<Self> {
-        let checkpoint = Checkpoint::before(recording, time)?;
+        let checkpoint = Checkpoint::sound_near(recording, time)?;
         let mut vm = Vm::from_state(&checkpoint.state)?;
         checkpoint
             .load_pages(|frame, page| vm.cpu.memory_mut().write(frame.address(), page).is_some())?;
         let cursor = Cursor::new(checkpoint.batches());
-        let playback = Playback { cursor, entering: None, matched: timestamp(&vm) };
+        let starts_late = recording.state_before(time).is_some_and(|first| first.time < vm.time());
+        let loss =
+            recording.damage().first().filter(|_| starts_late).map(|it| it.to_string().into());
+        let playback =
+            Playback { cursor, entering: None, matched: timestamp(&vm), gap: None, loss };
         Ok(Self { vm, playback, seeking: None })
     }
 
@@ -150,7 +165,10 @@ impl Player {
                     Effect::Changed => return Ok(Stop::Input),
                     Effect::OnlyChecked => continue,
                 },
-                NextEvent::None => return Ok(Stop::End),
+                NextEvent::None if arrived && self.playback.gap.is_some() => {
+                    return Ok(Stop::Limit);
+                }
+                NextEvent::None => return self.after_last_event(observer),
             };
             let interrupted = self.vm.interrupt_is_due();
             if self.vm.halted && !interrupted {
@@ -207,9 +225,11 @@ impl Player {
             if self.playback.cursor.has_entry_flags() {
                 return Err(self.diverged("the recording entered the kernel more often"));
             }
-            match self.playback.cursor.next_batch(ticks)? {
-                NextBatch::Loaded => {}
-                NextBatch::None => break,
+            match self.playback.cursor.next_batch(ticks) {
+                Ok(NextBatch::Loaded) => {}
+                Ok(NextBatch::Gap) => self.break_off()?,
+                Ok(NextBatch::None) => break,
+                Err(error) => self.pass_damage(error)?,
             }
         }
         let Some(Event { point, .. }) = self.playback.cursor.peek() else {

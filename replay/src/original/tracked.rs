@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use relog_cpu::{Cpu, Trap, VirtAddr};
-use relog_introspect::{Process, ProcessEvent, Profile, Tracker};
+use relog_introspect::{Process, ProcessEvent, ProcessTable, Profile, Tracker};
 use relog_recording::Reader;
 
 use super::{Player, SavedPlayer};
@@ -15,7 +15,7 @@ use crate::{Error, Result, Stop, Timestamp};
 
 /// A [`Player`], and a tracker that learns of processes at breakpoints in the kernel: its hooks.
 pub(crate) struct TrackedPlayer {
-    player: Player,
+    pub(super) player: Player,
     recording: Reader,
     /// The caller's breakpoints, as opposed to the tracker's.
     breakpoints: Vec<VirtAddr>,
@@ -61,8 +61,13 @@ impl TrackedPlayer {
     /// Finds the processes that exist, and follows them from now on if the kernel allows it.
     pub fn follow_processes(&mut self, threads: &mut ThreadTable) {
         let Some(tracker) = self.find_processes(threads, false) else { return };
-        let ram = self.cpu().ram();
         let table = threads.table().clone();
+        self.adopt(tracker, &table, threads);
+    }
+
+    /// Goes on with a new tracker, which has found the processes in `table`.
+    fn adopt(&mut self, tracker: Tracker, table: &ProcessTable, threads: &mut ThreadTable) {
+        let ram = self.cpu().ram();
         for process in table.processes() {
             for &thread in &process.threads {
                 if let Some(registers) = tracker.saved_registers(ram, process.id, thread) {
@@ -72,7 +77,33 @@ impl TrackedPlayer {
         }
         self.hooks = tracker.breakpoints().collect();
         self.tracking.tracker = Some(tracker);
-        self.set_breakpoints(Vec::new());
+        self.set_breakpoints(self.breakpoints.clone());
+    }
+
+    /// Queues what has become of the processes in a gap that was just crossed.
+    fn catch_up(&mut self, state: &mut ReplayState) {
+        state.threads.cross_gap();
+        state.starts_in_thread = self.cpu().system().is_user();
+        self.tracking.queue.push_back(Stop::Input);
+        let mut found = ThreadTable::default();
+        if self.tracking.tracker.is_some()
+            && let Some(tracker) = self.find_processes(&mut found, false)
+        {
+            let events = found.table().catch_up(state.threads.table());
+            self.tracking.queue.extend(events.into_iter().map(Stop::Process));
+            self.adopt(tracker, found.table(), &mut state.threads);
+        }
+    }
+
+    /// Why a part of the log was last left out.
+    pub fn loss(&self) -> Option<&str> {
+        self.player.playback.loss.as_deref()
+    }
+
+    /// Leaves out the log up to the next sound checkpoint.
+    pub fn give_up_interval(&mut self, cause: &str) -> Result<()> {
+        self.player.playback.loss = Some(cause.into());
+        self.player.break_off()
     }
 
     fn find_processes(&self, threads: &mut ThreadTable, even_in_kernel: bool) -> Option<Tracker> {
@@ -123,6 +154,9 @@ impl TrackedPlayer {
             let stop = self.player.next(limit, observer);
             let stop = stop.map_err(|error| self.name_process(error, &state.threads))?;
             self.tell_tracker(&stop);
+            if let Stop::Stitched = stop {
+                self.catch_up(state);
+            }
             if !self.is_only_hook(&stop) {
                 self.tracking.queue.push_back(stop);
             } else if !state.injected.is_empty() {
@@ -175,7 +209,7 @@ impl TrackedPlayer {
     }
 
     /// Names the process, which costs nothing until the replay has failed.
-    fn name_process(&self, error: Error, followed: &ThreadTable) -> Error {
+    pub(super) fn name_process(&self, error: Error, followed: &ThreadTable) -> Error {
         let Error::Diverged(mut divergence) = error else { return error };
         let (cpu, mut threads) = (self.cpu(), ThreadTable::default());
         let tracker = self.find_processes(&mut threads, true);

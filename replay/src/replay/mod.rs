@@ -12,13 +12,13 @@ mod threads;
 use std::ops::Range;
 use std::sync::Arc;
 
-use relog_cpu::{Cpu, Interest, Observer, Trap, Unobserved, VirtAddr};
+use relog_cpu::{Cpu, Interest, Observer, Trap, VirtAddr};
 use relog_recording::{Level, Origin, Reader};
 
 use crate::observe::{InformedObserver, Learning, Plain};
 use crate::original::TrackedPlayer;
 use crate::state::{ReplayState, RunLimit};
-use crate::{Known, Moment, Position, Result, Stop, Timestamp, excerpt};
+use crate::{Error, Known, Moment, Position, Result, Stop, Timestamp, excerpt};
 use images::Images;
 pub use seek::{check_position, opening_time};
 pub use snapshot::Snapshot;
@@ -276,6 +276,26 @@ impl Replay {
         self.reported.gap.clone()
     }
 
+    /// Why the replay last left out a part of its recording, if it has. It does so at damage that
+    /// its reader forgives, and when told to [`recover`](Self::recover).
+    pub fn loss(&self) -> Option<&str> {
+        match &self.player {
+            Player::Original(original) => original.loss(),
+            Player::Excerpt(player) => player.loss(),
+        }
+    }
+
+    /// Goes on after a run has failed with `error`, or else gives that back. After a divergence in
+    /// an original there comes a gap up to the next sound checkpoint, or the end.
+    pub fn recover(&mut self, error: Error) -> Result<()> {
+        match (&mut self.player, &error) {
+            (Player::Original(original), Error::Diverged(_)) => {
+                original.give_up_interval(&error.to_string())
+            }
+            _ => Err(error),
+        }
+    }
+
     /// The recording.
     pub fn recording(&self) -> &Reader {
         &self.recording
@@ -348,15 +368,4 @@ impl Player {
             Self::Excerpt(player) => &mut player.cpu,
         }
     }
-}
-
-/// Checks every checksum of a recording, replays it, and returns the number of instructions.
-/// `progress` is told the guest's time as it passes.
-pub fn verify(recording: &Reader, progress: &mut dyn FnMut(u64)) -> Result<u64> {
-    recording.check()?;
-    let mut replay = Replay::plain(recording)?;
-    while replay.run(u64::MAX, &mut Unobserved)? != Stop::End {
-        progress(replay.time());
-    }
-    Ok(replay.count())
 }

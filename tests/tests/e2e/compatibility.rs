@@ -9,7 +9,7 @@ use relog_recording::{Reader, Version};
 use relog_tests::{relog, scratch, skip, source};
 
 /// What a replay prints, and how many instructions it takes.
-fn outcome(recording: &Path) -> String {
+pub fn outcome(recording: &Path) -> String {
     let instructions = &relog!["verify", recording, "--json"].json()["instructions"];
     format!("{}{instructions} instructions\n", relog!["replay", recording].succeeds().text())
 }

@@ -145,6 +145,41 @@ fn replay_from_any_checkpoint_reaches_the_same_end() {
 }
 
 #[test]
+fn a_killed_flight_recorder_leaves_a_window_that_repair_saves() {
+    let mut ledger = Ledger::start(&["--keep-last", "1s"]);
+    let (folder, saved) =
+        (ledger.file.with_extension("rec.window"), scratch("saved").join("a.rec"));
+    ledger.run_for(50);
+    let logged = last_entry(&ledger.recorder.stdout());
+    relog!["repair", folder, "-o", saved].fails(1, "still runs");
+    ledger.run_for(40);
+    ledger.recorder.signal(Signal::KILL);
+    let printed = ledger.recorder.wait().text();
+
+    let repair = relog!["repair", ledger.file, "-o", saved].succeeds();
+    assert_eq!(repair.stderr.lines().count(), 1, "nothing was wrong with the window: {repair}");
+    let info = relog!["info", saved, "--json"].json();
+    assert!(info["complete"] == true && info["duration"].as_f64() >= Some(1.0), "{info}");
+    assert!(info["intervals"][0][0].as_f64() > Some(0.0), "nothing was forgotten: {info}");
+    let replayed = relog!["replay", saved].succeeds().text();
+    assert!(printed.contains(&replayed) && last_entry(&replayed) >= logged, "{replayed}");
+
+    // A host that crashes may leave zeros where it had not written the last segment back.
+    let files = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path());
+    let number = |path: &PathBuf| path.to_str()?.rsplit_once("/segment-")?.1.parse::<u64>().ok();
+    fs::write(files.max_by_key(number).unwrap(), [0; 4096]).unwrap();
+    let repair = relog!["repair", folder, "-o", saved, "--force"].succeeds();
+    assert!(repair.stderr.contains("ends early"), "{repair}");
+    assert!(last_entry(&relog!["replay", saved].succeeds().text()) > 0);
+
+    // A service that restarts does not overwrite the incident.
+    let again = relog!["record", "-o", ledger.file, "--keep-last=1s", "--memory=32M", "--kernel"];
+    let again = again.arg(compile("tiny/kernel")).arg("--initrd=/dev/null").input("\n").succeeds();
+    assert!(again.stderr.contains("holds an unsaved window"), "{again}");
+    assert!(folder.exists() && !folder.with_added_extension("2").exists());
+}
+
+#[test]
 fn a_flight_recorder_saves_windows_that_stand_alone() {
     let mut ledger = Ledger::start(&["--keep-last", "1s"]);
     let windows = ["rec.1", "rec.2", "rec"].map(|extension| ledger.file.with_extension(extension));
@@ -159,6 +194,7 @@ fn a_flight_recorder_saves_windows_that_stand_alone() {
     }
     let printed = ledger.recorder.wait().text();
     fs::remove_file(&ledger.disk).unwrap();
+    assert_eq!(fs::read_dir(ledger.file.parent().unwrap()).unwrap().count(), windows.len());
 
     for (window, entry) in windows.iter().zip(entries) {
         let info = relog!["info", window, "--json"].json();

@@ -3,7 +3,7 @@
 use std::fs;
 
 use relog_images::{Cache, Kernel};
-use relog_tests::{Output, relog, scratch};
+use relog_tests::{Output, Run, relog, relog_binary, scratch};
 
 #[track_caller]
 fn assert_one_message(output: Output) {
@@ -42,6 +42,20 @@ fn an_existing_file_or_an_input_is_not_recorded_over() {
     relog!["record", "-o", file, "--force", "--disk", file].fails(125, "also an input");
     relog!["record", "-o", file, "--force", "--kernel", "absent"].fails(125, "absent");
     assert_eq!(fs::read(file).unwrap(), b"precious");
+}
+
+#[test]
+fn an_output_that_the_guest_also_prints_to_is_refused() {
+    for (path, name) in
+        [("/proc/self/fd/1", "standard output"), ("/proc/self/fd/2", "standard error")]
+    {
+        assert_one_message(relog!["record", "-o", path, "--", "echo", "hello"].fails(125, name));
+    }
+    let folder = scratch("redirected");
+    let shell = |script| Run::new("sh").args(["-c", script]).arg(relog_binary()).within(&folder);
+    shell(r#""$0" record -o vm.rec --force -- true >vm.rec"#).fails(125, "standard output");
+    // This gets as far as the kernel.
+    shell(r#""$0" record -o /dev/null --kernel absent >/dev/null"#).fails(125, "absent");
 }
 
 #[test]

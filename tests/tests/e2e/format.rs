@@ -25,14 +25,14 @@ fn record_tiny_guest() -> Recording {
 
 pub static TINY: LazyLock<Recording> = LazyLock::new(record_tiny_guest);
 
-fn save(bytes: &[u8]) -> PathBuf {
+pub fn save(bytes: &[u8]) -> PathBuf {
     let path = scratch("altered").join("vm.rec");
     fs::write(&path, bytes).unwrap();
     path
 }
 
 /// A copy of a recording with valid checksums, in which `alter` has had its way with each payload.
-fn forge(path: &Path, mut alter: impl FnMut(Kind, &mut Vec<u8>)) -> PathBuf {
+pub fn forge(path: &Path, mut alter: impl FnMut(Kind, &mut Vec<u8>)) -> PathBuf {
     let original = Reader::open(path).unwrap();
     let mut copy = Writer::like(Vec::new(), &original, Effort::Fast).unwrap();
     for chunk in original.chunks().map(Result::unwrap) {

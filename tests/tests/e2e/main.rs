@@ -2,6 +2,7 @@
 //! links once and shares recordings. Run one topic with `cargo test --test e2e TOPIC::`.
 
 mod compatibility;
+mod damage;
 mod debug;
 mod demo;
 mod disks;
@@ -9,6 +10,7 @@ mod doctor;
 mod durability;
 mod exact;
 mod failures;
+mod flight;
 mod format;
 mod guest_text;
 mod history;

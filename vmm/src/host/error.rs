@@ -24,7 +24,10 @@ pub enum Error {
         "{0} is a qcow2 image; convert it to a raw one with: qemu-img convert -O raw {0:?} disk.raw"
     )]
     Qcow2(PathBuf),
-    #[error("cannot create a temporary file for the guest's writes (TMPDIR chooses where): {0}")]
+    #[error(
+        "cannot create a file for the guest's writes in {folder} (TMPDIR chooses where): {0}",
+        folder = super::scratch_folder().display()
+    )]
     Scratch(io::Error),
     #[error("cannot publish on {0}: the port is in use; choose another")]
     PortInUse(SocketAddr),

@@ -14,6 +14,12 @@ use super::{Disk, DiskMode, Error};
 const QCOW2_MAGIC: [u8; 4] = *b"QFI\xfb";
 const SECTOR: usize = 512;
 
+/// Where large temporary files go. Not /tmp, which is often RAM.
+pub fn scratch_folder() -> PathBuf {
+    let chosen = std::env::var_os("TMPDIR").filter(|folder| !folder.is_empty());
+    chosen.map_or_else(|| "/var/tmp".into(), PathBuf::from)
+}
+
 /// An open image. Offsets and lengths are whole sectors within it, as the board ensures.
 pub(super) struct Image {
     pub path: PathBuf,
@@ -114,7 +120,8 @@ struct Overlay {
 impl Overlay {
     fn new(size: u64) -> io::Result<Self> {
         let words = size.div_ceil(64 * SECTOR as u64);
-        Ok(Self { file: tempfile::tempfile()?, written: (0..words).map(|_| 0.into()).collect() })
+        let file = tempfile::tempfile_in(scratch_folder())?;
+        Ok(Self { file, written: (0..words).map(|_| 0.into()).collect() })
     }
 
     fn holds(&self, offset: u64) -> bool {
@@ -134,5 +141,20 @@ impl Overlay {
     fn bit(&self, offset: u64) -> (&AtomicU64, u64) {
         let sector = offset as usize / SECTOR;
         (&self.written[sector / 64], 1 << (sector % 64))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsRawFd;
+
+    use super::*;
+
+    #[test]
+    fn a_guests_writes_are_kept_in_var_tmp_unless_tmpdir_says_otherwise() {
+        let overlay = Overlay::new(1 << 20).unwrap();
+        let file = std::fs::read_link(format!("/proc/self/fd/{}", overlay.file.as_raw_fd()));
+        let folder = PathBuf::from(std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into()));
+        assert_eq!(file.unwrap().parent().unwrap(), folder.canonicalize().unwrap());
     }
 }

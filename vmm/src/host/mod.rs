@@ -30,6 +30,7 @@ use relog_devices::{Board, BoardConfig, ConsolePort, Ending, Input, NetworkConfi
 
 pub use config::{Disk, DiskMode, HostConfig, Publish, StdinTarget};
 pub use error::Error;
+pub use image::scratch_folder;
 
 use console::Console;
 use disk::DiskWorkers;

@@ -10,7 +10,10 @@ use relog_recording::{Header, Result};
 
 use super::Message;
 use super::encoder::Encoder;
-use super::spool::{Spool, Window};
+use super::folder::Folder;
+use super::room::{Fit, Lookout, fit, punch_hole};
+use super::spool::Spool;
+use super::window::Window;
 
 /// Longer than a batch, unless the recorder is stuck or has stopped.
 const BATCH_WAIT: Duration = Duration::from_secs(2);
@@ -21,7 +24,8 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 pub struct KeepLast {
     /// The least guest time that a saved file holds.
     pub window: Duration,
-    /// The folder for the working files, which have no names and vanish with the process.
+    /// An empty folder on the output's disk, for the working files. They outlive the process, for
+    /// [`recover`](super::recover). Remove it once the window [is saved](Saver::is_saved).
     pub folder: PathBuf,
 }
 
@@ -38,46 +42,82 @@ pub struct Saver(Arc<Shared>);
 
 struct Shared {
     header: Header,
+    folder: PathBuf,
     spool: Mutex<Spool>,
     written: Condvar,
     /// The time of the last batch that ended. It may still be on its way to the spool.
     ended: AtomicU64,
-    /// Whether the last save used the spool up. Held during each save, so that the spool can forget
-    /// between two of them.
-    used_up: Mutex<bool>,
+    /// Held during each save, so that the spool can forget between two of them.
+    last_window: Mutex<LastWindow>,
+    lookout: Mutex<Lookout>,
+}
+
+/// Where the end of the run is.
+#[derive(Clone, Copy, PartialEq)]
+enum LastWindow {
+    InSpool,
+    /// In the output as well.
+    Copied,
+    /// Only in the output, as far as that could be written.
+    Moved,
 }
 
 impl Saver {
     pub(super) fn new(keep: KeepLast, header: &Header, frame_limit: usize) -> Result<Self> {
         Ok(Self(Arc::new(Shared {
             header: header.clone(),
-            spool: Mutex::new(Spool::new(keep, frame_limit)?),
+            folder: keep.folder.clone(),
+            spool: Mutex::new(Spool::new(keep, header, frame_limit)?),
             written: Condvar::new(),
             ended: AtomicU64::new(0),
-            used_up: Mutex::new(false),
+            last_window: Mutex::new(LastWindow::InSpool),
+            lookout: Mutex::default(),
         })))
     }
 
     /// Writes the window that ends now into the empty `output`, as a recording that stands alone.
     /// This blocks the calling thread, and not the guest.
     pub fn save(&self, output: impl Write) -> Result<()> {
-        let used_up = lock(&self.0.used_up);
-        if *used_up {
+        let last_window = lock(&self.0.last_window);
+        if *last_window == LastWindow::Moved {
             return Err(io::Error::other("recording has ended").into());
         }
         // The present moment is in the batch that has yet to end.
         let (asked, spool) = (self.0.ended.load(Ordering::Relaxed), lock(&self.0.spool));
         let waited = self.0.written.wait_timeout_while(spool, BATCH_WAIT, |s| s.now() <= asked);
         let window = waited.unwrap_or_else(PoisonError::into_inner).0.window()?;
-        encode(&window, Encoder::new(output, &self.0.header)?)
+        let encoder = Encoder::new(output, &self.0.header)?;
+        // Trying would fill the disk, and so stop the recording.
+        if self.fit(&window)? != Fit::Beside {
+            let problem = "the disk has no room for a copy of the window, which is still kept";
+            return Err(io::Error::new(io::ErrorKind::StorageFull, problem).into());
+        }
+        window.encode(encoder, &mut |_, _| {})
     }
 
-    /// Saves the window at the end of the run. On a full disk it makes room as it goes.
-    pub(super) fn save_last(&self, encoder: Encoder<impl Write>, disk_is_full: bool) -> Result<()> {
-        *lock(&self.0.used_up) = disk_is_full;
-        let mut window = lock(&self.0.spool).window()?;
-        window.frees_pages = disk_is_full;
-        encode(&window, encoder)
+    /// Whether the run is over, and its output holds all that is left of the last window.
+    pub fn is_saved(&self) -> bool {
+        *lock(&self.0.last_window) != LastWindow::InSpool
+    }
+
+    /// Saves the window at the end of the run. The spool is given up only if that is known to make
+    /// enough room, so that after a failure the window can still be recovered.
+    pub(super) fn save_last(&self, encoder: Encoder<impl Write>) -> Result<()> {
+        let mut last_window = lock(&self.0.last_window);
+        let window = lock(&self.0.spool).last_window()?;
+        if self.fit(&window)? == Fit::InPlace {
+            Folder(self.0.folder.clone()).remove_base()?;
+            *last_window = LastWindow::Moved;
+            // A hole that is not made shows as a failed write, if it matters.
+            return window.encode(encoder, &mut |file, range| _ = punch_hole(file, range));
+        }
+        window.encode(encoder, &mut |_, _| {})?;
+        *last_window = LastWindow::Copied;
+        Ok(())
+    }
+
+    fn fit(&self, window: &Window) -> Result<Fit> {
+        fit(window, &self.0.header, &self.0.folder, self.disk_bytes())
     }
 
     pub(super) fn batch_ended(&self, now: u64) {
@@ -85,20 +125,15 @@ impl Saver {
     }
 
     pub(super) fn write(&self, message: Message) -> Result<()> {
+        lock(&self.0.lookout).look(&self.0.folder, self.disk_bytes());
         lock(&self.0.spool).write(message)?;
         self.0.written.notify_all();
         Ok(())
     }
 
-    #[cfg(test)]
-    pub(super) fn disk_bytes(&self) -> u64 {
+    fn disk_bytes(&self) -> u64 {
         lock(&self.0.spool).disk_bytes()
     }
-}
-
-fn encode(window: &Window, mut encoder: Encoder<impl Write>) -> Result<()> {
-    window.play(|message| encoder.write(message))?;
-    encoder.finish()
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

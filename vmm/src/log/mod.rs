@@ -3,7 +3,7 @@
 //! ```text
 //!  vCPU's thread            log thread
 //!  writer, schedule --queue--> encoder --> file
-//!                         `--> spool (flight recorder) --save--> encoder --> file
+//!                         `--> spool (flight recorder) --> window --> encoder --> file
 //! ```
 //!
 //! The vCPU's thread only copies. Hashing, compressing and writing happen on the log thread, behind
@@ -11,11 +11,14 @@
 
 mod encoder;
 mod flight;
+mod folder;
 mod queue;
+mod room;
 mod schedule;
 mod spool;
 #[cfg(test)]
 mod tests;
+mod window;
 mod writer;
 
 use std::time::Duration;
@@ -24,6 +27,8 @@ use relog_cpu::{Frame, Page};
 use relog_machine::event::{Batch, MachineState};
 
 pub use flight::{KeepLast, Saver};
+pub use folder::holds_window;
+pub use window::{RecoveryError, recover};
 pub use writer::{Options, Writer};
 
 /// How long the guest has run in each engine since boot, by the host's clock.

@@ -1,4 +1,4 @@
-//! The flight recorder's store: the recent past, in files without names.
+//! The flight recorder's store: the recent past, in the files of a [`Folder`].
 //!
 //! Pages lie uncompressed in the numbered slots of one file. Everything else goes into a row of
 //! segments, each of which ends with a checkpoint. The base is the machine as it was before the
@@ -7,69 +7,86 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::mem;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::{io, mem};
 
-use relog_cpu::{Frame, PAGE_SIZE, Page};
-use relog_machine::event::{Batch, Event, MachineState};
+use relog_cpu::{Frame, Page};
+use relog_machine::event::MachineState;
 use relog_machine::log::is_zero;
 use relog_recording::wire::{ToWire, v2};
-use relog_recording::{Chunk, Effort, Header, Kind, Level, Origin, Reader, Result, Writer};
-use rustix::fs::{FallocateFlags, fallocate};
+use relog_recording::{Error, Header, Kind, Reader, Result, Writer};
 
+use super::folder::{Base, Commit, Folder, Slot, ZERO_SLOT, append_slots, extent, read_slots};
+use super::room::punch_hole;
+use super::window::{StoredBatch, Window};
 use super::{EngineTime, KeepLast, Message, nanos};
 
 /// Bounds the open files when checkpoints are frequent.
 const SEGMENTS_IN_WINDOW: u64 = 16;
-const PAGES_IN_MESSAGE: usize = 256;
-
-/// The number of a page in the file of pages.
-type Slot = u32;
-/// Stands for the page of all zeros, and is never written.
-const ZERO_SLOT: Slot = 0;
-
-/// The entry flags, and events that each count their ticks from boot and hold their own data.
-type StoredBatch = (Vec<u8>, Vec<v2::Event>);
 
 /// A checkpoint that the window can start from.
-#[derive(Clone)]
 struct Boundary {
     state: Box<MachineState>,
     engines: EngineTime,
 }
 
+struct ClosedSegment {
+    file: Arc<File>,
+    bytes: u64,
+    end: Boundary,
+}
+
 pub struct Spool {
-    keep: KeepLast,
+    /// The least guest time to keep.
+    window: u64,
+    folder: Folder,
+    header: Arc<File>,
     pages: Arc<File>,
     free: Vec<Slot>,
     last_slot: Slot,
     /// The slot of each frame at `start`.
-    base: Arc<Vec<Slot>>,
+    base: Vec<Slot>,
     start: Option<Boundary>,
-    closed: VecDeque<(File, Boundary)>,
+    /// Shared with each window that is being saved.
+    in_use: Arc<()>,
+    /// The number of the first segment that is not forgotten.
+    first_segment: u64,
+    closed: VecDeque<ClosedSegment>,
     open: Writer<File>,
     /// When the open segment began, unless it is that of the snapshot.
     opened: Option<u64>,
+    commit: Option<JoinHandle<Result<Vec<Slot>>>>,
+    /// Why a commit failed, until a write reports it.
+    failure: Option<Error>,
     /// The guest time at the end of the last batch.
     now: u64,
     engines: EngineTime,
 }
 
 impl Spool {
-    pub fn new(keep: KeepLast, frame_limit: usize) -> Result<Self> {
+    pub fn new(keep: KeepLast, header: &Header, frame_limit: usize) -> Result<Self> {
+        let folder = Folder(keep.folder);
+        folder.create_reserve()?;
         Ok(Self {
-            pages: Arc::new(tempfile::tempfile_in(&keep.folder)?),
+            window: nanos(keep.window),
+            header: Arc::new(folder.create_header(header)?),
+            pages: Arc::new(folder.create_pages()?),
             free: Vec::new(),
             last_slot: ZERO_SLOT,
-            base: Arc::new(vec![ZERO_SLOT; frame_limit]),
+            base: vec![ZERO_SLOT; frame_limit],
             start: None,
+            in_use: Arc::default(),
+            first_segment: 0,
             closed: VecDeque::new(),
-            open: new_segment(&keep)?,
+            open: folder.create_segment(0)?,
             opened: None,
+            commit: None,
+            failure: None,
             now: 0,
             engines: EngineTime::default(),
-            keep,
+            folder,
         })
     }
 
@@ -77,21 +94,30 @@ impl Spool {
         self.now
     }
 
+    /// The room that the pages and the segments take.
+    pub fn disk_bytes(&self) -> u64 {
+        let closed: u64 = self.closed.iter().map(|segment| segment.bytes).sum();
+        extent(self.last_slot).end + closed + self.open.position().0
+    }
+
     pub fn write(&mut self, message: Message) -> Result<()> {
+        if self.commit.as_ref().is_some_and(JoinHandle::is_finished) {
+            self.finish_commit();
+        }
+        if let Some(error) = self.failure.take() {
+            return Err(error);
+        }
         match message {
             Message::Pages(pages) => {
-                let slots = pages.iter().map(|(frame, page)| Ok((frame.0, self.store(page)?)));
+                let slots = pages.iter().map(|(frame, page)| Ok((*frame, self.store(page)?)));
                 let slots = slots.collect::<Result<Vec<_>>>()?;
-                self.open.append_value(Kind::Map, self.now, &slots)?;
+                append_slots(&mut self.open, self.now, &slots)?;
             }
             Message::Checkpoint(state) => {
-                let (time, span) = (state.time(), nanos(self.keep.window) / SEGMENTS_IN_WINDOW);
+                let (time, span) = (state.time(), self.window / SEGMENTS_IN_WINDOW);
                 self.open.append_value::<v2::MachineState>(Kind::State, time, &state.to_wire())?;
                 if self.opened.is_none_or(|opened| time.saturating_sub(opened) >= span) {
-                    let segment = mem::replace(&mut self.open, new_segment(&self.keep)?);
-                    let end = Boundary { state, engines: self.engines };
-                    self.closed.push_back((segment.output().try_clone()?, end));
-                    self.opened = Some(time);
+                    self.close_segment(Boundary { state, engines: self.engines })?;
                 }
             }
             Message::Batch(batch, engines) => {
@@ -112,136 +138,108 @@ impl Spool {
             self.last_slot += 1;
             self.last_slot
         });
-        self.pages.write_all_at(page, offset(slot))?;
+        self.pages.write_all_at(page, extent(slot).start)?;
         Ok(slot)
+    }
+
+    fn close_segment(&mut self, end: Boundary) -> Result<()> {
+        let (file, bytes) = (Arc::new(self.open.output().try_clone()?), self.open.position().0);
+        let next = self.first_segment + self.closed.len() as u64 + 1;
+        self.open = self.folder.create_segment(next)?;
+        self.opened = Some(end.state.time());
+        self.closed.push_back(ClosedSegment { file, bytes, end });
+        Ok(())
     }
 
     /// Moves the start up to the last boundary that leaves a whole window.
     fn forget(&mut self) -> Result<()> {
-        // A window that is being saved shares the base, and needs all its slots.
-        let Some(base) = Arc::get_mut(&mut self.base) else { return Ok(()) };
-        let horizon = self.now.saturating_sub(nanos(self.keep.window));
-        while let Some((file, end)) =
-            self.closed.pop_front_if(|(_, end)| self.start.is_none() || end.state.time() <= horizon)
-        {
-            // Without a start no window is saved, should the base be left half moved.
-            self.start = None;
-            let segment = Reader::from_file(file)?;
-            for chunk in segment.chunks() {
-                let chunk = chunk?;
-                if chunk.kind == Kind::Map {
-                    let slots = read_slots(&segment, &chunk)?;
-                    let replace = |(frame, slot): (Frame, Slot)| {
-                        mem::replace(&mut base[frame.0 as usize], slot)
-                    };
-                    self.free.extend(slots.map(replace).filter(|&s| s != ZERO_SLOT));
-                }
-            }
-            self.start = Some(end);
+        // A window that is being saved needs all its slots.
+        if Arc::strong_count(&self.in_use) > 1 {
+            return Ok(());
         }
+        let horizon = self.now.saturating_sub(self.window);
+        let (old_first, mut old_slots) = (self.first_segment, Vec::new());
+        while let Some(segment) = self.closed.front()
+            && (self.start.is_none() || segment.end.state.time() <= horizon)
+        {
+            for (frame, slot) in slots_in(&segment.file)? {
+                old_slots.push(mem::replace(&mut self.base[frame.0 as usize], slot));
+            }
+            self.start = self.closed.pop_front().map(|segment| segment.end);
+            self.first_segment += 1;
+        }
+        if self.first_segment == old_first {
+            return Ok(());
+        }
+        old_slots.retain(|&slot| slot != ZERO_SLOT);
+        let mut files = self.segment_files()?;
+        files.extend([self.header.clone(), self.pages.clone()]);
+        let (folder, old_segments) = (self.folder.clone(), old_first..self.first_segment);
+        let commit = Commit { folder, base: self.base()?, files, old_segments, old_slots };
+        self.finish_commit();
+        self.commit = Some(thread::Builder::new().name("sync".into()).spawn(|| commit.run())?);
         Ok(())
+    }
+
+    fn finish_commit(&mut self) {
+        let Some(commit) = self.commit.take() else { return };
+        let died = |_| Err(io::Error::other("the thread that syncs the window died").into());
+        match commit.join().unwrap_or_else(died) {
+            Ok(slots) => self.free.extend(slots),
+            Err(error) => self.failure = Some(error),
+        }
+    }
+
+    fn base(&self) -> Result<Base> {
+        let start = self.start.as_ref().ok_or(Error::CutShort("snapshot"))?;
+        let slots = (0..).map(Frame).zip(self.base.iter().copied());
+        Ok(Base {
+            state: start.state.clone(),
+            slots: slots.filter(|&(_, slot)| slot != ZERO_SLOT).collect(),
+            first_segment: self.first_segment,
+        })
+    }
+
+    fn segment_files(&self) -> io::Result<Vec<Arc<File>>> {
+        let closed = self.closed.iter().map(|segment| segment.file.clone());
+        Ok(closed.chain([Arc::new(self.open.output().try_clone()?)]).collect())
     }
 
     /// All that is kept now. Nothing is forgotten while the window lives.
     pub fn window(&mut self) -> Result<Window> {
         self.forget()?;
-        let start = self.start.clone().ok_or(relog_recording::Error::CutShort("snapshot"))?;
-        let files = self.closed.iter().map(|(file, _)| file).chain([self.open.output()]);
-        let segments = files.map(|file| Reader::from_file(file.try_clone()?));
+        let open = |file: Arc<File>| Ok((file.clone(), Reader::from_file(file.try_clone()?)?));
+        let before = self.start.as_ref().map(|start| start.engines).unwrap_or_default();
         Ok(Window {
             pages: self.pages.clone(),
-            base: self.base.clone(),
-            engines: self.engines.since(start.engines),
-            start: start.state,
-            segments: segments.collect::<Result<_>>()?,
-            frees_pages: false,
+            base: self.base()?,
+            segments: self.segment_files()?.into_iter().map(open).collect::<Result<_>>()?,
+            engines: self.engines.since(before),
+            _in_use: self.in_use.clone(),
         })
     }
 
-    #[cfg(test)]
-    pub fn disk_bytes(&self) -> u64 {
-        let segments = self.closed.iter().map(|(file, _)| file).chain([self.open.output()]);
-        segments.chain([&*self.pages]).map(|file| file.metadata().unwrap().len()).sum()
+    /// The window at the end of the run. This gives back all room that it does not need.
+    pub fn last_window(&mut self) -> Result<Window> {
+        // Without these the save has less room, and may still fit.
+        _ = self.folder.remove_reserve();
+        let window = self.window();
+        self.finish_commit();
+        for slot in self.free.drain(..) {
+            _ = punch_hole(&self.pages, extent(slot));
+        }
+        window
     }
 }
 
-fn new_segment(keep: &KeepLast) -> Result<Writer<File>> {
-    let header = Header::new(Level::Machine, Origin::Original);
-    Writer::new(tempfile::tempfile_in(&keep.folder)?, &header, Effort::Fast)
-}
-
-fn read_slots(
-    segment: &Reader,
-    chunk: &Chunk,
-) -> Result<impl Iterator<Item = (Frame, Slot)> + use<>> {
-    let slots: Vec<(u32, Slot)> = segment.read_value(chunk)?;
-    Ok(slots.into_iter().map(|(frame, slot)| (Frame(frame), slot)))
-}
-
-fn read_batch(segment: &Reader, chunk: &Chunk) -> Result<Batch> {
-    let (entry_flags, events): StoredBatch = segment.read_value(chunk)?;
-    let events = events.into_iter().map(|event| Event::from_wire_after(0, event));
-    Ok(Batch { time: chunk.time, events: events.collect::<Result<_>>()?, entry_flags })
-}
-
-fn offset(slot: Slot) -> u64 {
-    u64::from(slot) * PAGE_SIZE as u64
-}
-
-/// A view of the spool that later writes do not disturb.
-pub struct Window {
-    pages: Arc<File>,
-    base: Arc<Vec<Slot>>,
-    start: Box<MachineState>,
-    segments: Vec<Reader>,
-    engines: EngineTime,
-    /// Gives each page's disk space back once it is read, which ruins the spool.
-    pub frees_pages: bool,
-}
-
-impl Window {
-    /// Sends `sink` the messages of a recording that starts where the window does.
-    pub fn play(&self, mut sink: impl FnMut(Message) -> Result<()>) -> Result<()> {
-        let slots = (0..).map(Frame).zip(self.base.iter().copied());
-        let mut slots = slots.filter(|&(_, slot)| slot != ZERO_SLOT).peekable();
-        while slots.peek().is_some() {
-            sink(self.load(slots.by_ref().take(PAGES_IN_MESSAGE))?)?;
+/// The slots that a segment gives to frames, oldest first.
+fn slots_in(segment: &File) -> Result<Vec<(Frame, Slot)>> {
+    let (segment, mut slots) = (Reader::from_file(segment.try_clone()?)?, Vec::new());
+    for chunk in segment.chunks() {
+        let chunk = chunk?;
+        if chunk.kind == Kind::Map {
+            slots.extend(read_slots(&segment, &chunk)?);
         }
-        sink(Message::Checkpoint(self.start.clone()))?;
-        for segment in &self.segments {
-            let last_state = segment.states().last().map(|state| state.id);
-            for chunk in segment.chunks() {
-                let chunk = chunk?;
-                sink(match chunk.kind {
-                    Kind::State => {
-                        let stored = segment.read_value(&chunk)?;
-                        let state = MachineState::from_wire(self.start.profile.model, stored)?;
-                        Message::Checkpoint(Box::new(state))
-                    }
-                    Kind::Events => Message::Batch(read_batch(segment, &chunk)?, self.engines),
-                    // These were copied ahead for a checkpoint that has not been taken.
-                    _ if Some(chunk.id) > last_state => continue,
-                    _ => self.load(read_slots(segment, &chunk)?)?,
-                })?;
-            }
-        }
-        Ok(())
     }
-
-    fn load(&self, slots: impl IntoIterator<Item = (Frame, Slot)>) -> Result<Message> {
-        let mut pages = Vec::with_capacity(PAGES_IN_MESSAGE);
-        for (frame, slot) in slots {
-            let mut page = [0; PAGE_SIZE];
-            if slot != ZERO_SLOT {
-                self.pages.read_exact_at(&mut page, offset(slot))?;
-            }
-            if self.frees_pages {
-                // Where holes are not supported the save may still fit.
-                let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-                let _ = fallocate(&self.pages, hole, offset(slot), PAGE_SIZE as u64);
-            }
-            pages.push((frame, page));
-        }
-        Ok(Message::Pages(pages))
-    }
+    Ok(slots)
 }

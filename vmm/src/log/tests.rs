@@ -278,7 +278,8 @@ fn a_stuck_disk_holds_the_recorder_back_instead_of_filling_memory() {
 #[test]
 fn a_flight_recorder_saves_its_window_in_bounded_space() {
     let (disk, window) = (Disk::with_room(usize::MAX), Duration::from_secs(1));
-    let keep_last = Some(KeepLast { window, folder: std::env::temp_dir() });
+    let folder = tempfile::tempdir().unwrap();
+    let keep_last = Some(KeepLast { window, folder: folder.path().into() });
     let mut run = Run::new(0, disk.clone(), Options { keep_last, ..options() });
     let saver = run.writer.saver().unwrap();
     (0..50).for_each(|_| run.step());
@@ -292,7 +293,8 @@ fn a_flight_recorder_saves_its_window_in_bounded_space() {
     });
     (0..400).for_each(|_| run.step());
     run.writer.finish().unwrap();
-    assert!(saver.disk_bytes() < 3 << 20, "the run wrote over 10 MB");
+    let sizes = folder.path().read_dir().unwrap().map(|it| it.unwrap().metadata().unwrap().len());
+    assert!(sizes.sum::<u64>() < 3 << 20, "the run wrote over 10 MB");
 
     let last = disk.open();
     assert_eq!(last.summary().intervals[0].end, run.now);
@@ -302,6 +304,28 @@ fn a_flight_recorder_saves_its_window_in_bounded_space() {
     run.expected.check(&last);
     assert!(saved.open().is_complete());
     run.expected.check(&saved.open());
+}
+
+#[test]
+fn a_window_whose_save_fails_is_recovered_from_its_folder() {
+    let (folder, window) = (tempfile::tempdir().unwrap(), Duration::from_secs(1));
+    let keep_last = Some(KeepLast { window, folder: folder.path().into() });
+    let mut run = Run::new(0, Disk::with_room(20_000), Options { keep_last, ..options() });
+    (0..50).for_each(|_| run.step());
+    let refusal = recover(folder.path(), io::sink()).unwrap_err();
+    assert!(refusal.to_string().contains("still runs"), "{refusal}");
+    run.writer.finish().unwrap_err();
+
+    let disk = Disk::with_room(usize::MAX);
+    recover(folder.path(), disk.clone()).unwrap();
+    let file = disk.open();
+    assert_eq!(file.summary().extent().end, run.now);
+    assert!((1000..=1300).contains(&(file.summary().duration() / MILLISECOND)));
+    run.expected.check(&file);
+    assert!(matches!(
+        recover(folder.path(), Disk::with_room(20_000)),
+        Err(RecoveryError::Output(_))
+    ));
 }
 
 #[test]

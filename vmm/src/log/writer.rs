@@ -229,7 +229,7 @@ impl<W: Write> LogThread<W> {
         }
         match self.saver {
             Some(saver) => {
-                let saved = saver.save_last(self.encoder, written.is_err());
+                let saved = saver.save_last(self.encoder);
                 written.and(saved)
             }
             None => written.and_then(|()| self.encoder.finish()),

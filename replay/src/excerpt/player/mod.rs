@@ -127,6 +127,11 @@ impl Player {
         Instant { count: self.cpu.count(), time: self.playback.time }.into()
     }
 
+    /// The damage at which the stream ended early.
+    pub fn loss(&self) -> Option<&str> {
+        self.playback.cursor.loss.as_deref()
+    }
+
     pub fn page_tables(&self, space: SpaceId) -> Option<PhysAddr> {
         self.playback.tables.root(space)
     }

@@ -59,7 +59,7 @@ fn sample_and_save(service: &WebService, length: Duration, saves: u32) {
     println!("{:<12}{:>10}{:>10}", "seconds", "memory MB", "disk MB");
     for sample in 1..=saves + 1 {
         thread::sleep(period);
-        let (memory, disk) = (recorder.resident_bytes(), recorder.nameless_bytes(folder));
+        let (memory, disk) = (recorder.resident_bytes(), recorder.open_file_bytes(folder));
         println!("{:<12}{:>10}{:>10}", (period * sample).as_secs(), mb(memory), mb(disk));
         if sample <= saves {
             recorder.signal(Signal::USR1);
