@@ -51,6 +51,11 @@ impl Kernel<'_> {
         Some(Usage { mappings, pages: self.u64(mm.0, self.at.mm_total_vm)? })
     }
 
+    /// An address in the first thread's stack.
+    pub fn stack_start(&self, mm: Mm) -> Option<u64> {
+        self.u64(mm.0, self.at.mm_start_stack)
+    }
+
     pub fn page_tables(&self, mm: Mm) -> Option<PhysAddr> {
         self.translate(VirtAddr(self.pointer(mm.0, self.at.mm_pgd)?))
     }
@@ -166,7 +171,7 @@ impl Kernel<'_> {
         let at = self.at;
         if Some(self.u64(area, at.vma_ops)?) == self.profile.variables.special_mapping_ops {
             self.short_string(self.pointer(self.pointer(area, at.vma_private)?, at.special_name)?)
-        } else if range.contains(&self.u64(mm.0, at.mm_start_stack)?) {
+        } else if range.contains(&self.stack_start(mm)?) {
             Some("[stack]".into())
         } else if range.start < self.u64(mm.0, at.mm_brk)?
             && range.end > self.u64(mm.0, at.mm_start_brk)?

@@ -1,7 +1,8 @@
 //! Keeping one process's list of mappings current, at a cost that does not grow with the list.
 //!
 //! A system call's arguments say where to look. The kernel's own totals say whether that was
-//! enough: when they disagree with the list, as after the stack grew, all of it is read again.
+//! enough. If not, the stack may have grown, or another thread may be in the middle of a call. Only
+//! when the totals still disagree with the list is all of it read again.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -13,39 +14,48 @@ use crate::kernel::{Kernel, Mm, Task, Usage};
 use crate::process::replace_mappings;
 use crate::{Change, Mapping};
 
-pub const EVERYTHING: Range<u64> = 0..u64::MAX;
+const EVERYTHING: Range<u64> = 0..u64::MAX;
+/// A process that has not run while this many ranges became suspect reads everything instead.
+const MOST_SUSPECTS: usize = 1024;
 
 /// Where a system call in progress may change mappings.
 #[derive(Clone, Debug)]
-pub enum Suspect {
-    Range(Range<u64>),
+pub struct Suspect {
+    given: Option<Range<u64>>,
     /// This many bytes from the address that the call returns.
-    AtResult(u64),
-    /// The whole address space.
-    Anywhere,
+    at_result: Option<u64>,
+}
+
+fn span(address: u64, length: u64) -> Range<u64> {
+    address..address.saturating_add(length)
 }
 
 impl Suspect {
     /// Calls that are missing here are still noticed if they change the totals.
     pub fn of_call(registers: &Registers) -> Option<Self> {
-        let [address, length, _, flags, ..] = abi::arguments(registers);
-        let given = Self::Range(address..address.saturating_add(length));
-        match abi::system_call(registers)? {
-            Sysno::mmap if flags as i32 & libc::MAP_FIXED == 0 => Some(Self::AtResult(length)),
-            Sysno::mmap | Sysno::munmap | Sysno::mprotect | Sysno::pkey_mprotect => Some(given),
-            Sysno::brk => Some(Self::Range(address..address)),
-            Sysno::mremap | Sysno::shmat | Sysno::remap_file_pages => Some(Self::Anywhere),
-            _ => None,
-        }
+        use Sysno::*;
+        const ONLY_CONTENTS: [i32; 3] = [libc::MADV_WILLNEED, libc::MADV_DONTNEED, libc::MADV_FREE];
+        let [first, second, third, fourth, ..] = abi::arguments(registers);
+        let usual = Some(span(first, second));
+        let (given, at_result) = match abi::system_call(registers)? {
+            mmap if fourth as i32 & libc::MAP_FIXED == 0 => (None, Some(second)),
+            madvise if ONLY_CONTENTS.contains(&(third as i32)) => return None,
+            mmap | munmap | mprotect | pkey_mprotect | remap_file_pages | madvise | mseal => {
+                (usual, None)
+            }
+            mlock | mlock2 | munlock | mbind | set_mempolicy_home_node => (usual, None),
+            prctl if first as i32 == libc::PR_SET_VMA => (Some(span(third, fourth)), None),
+            brk | shmdt => (Some(span(first, 0)), None),
+            mremap => (usual, Some(third)),
+            shmat => (None, Some(1)),
+            _ => return None,
+        };
+        Some(Self { given, at_result })
     }
 
-    /// The addresses, now that the call has returned `result`.
-    pub fn range(self, result: u64) -> Range<u64> {
-        match self {
-            Self::Range(range) => range,
-            Self::AtResult(length) => result..result.saturating_add(length),
-            Self::Anywhere => EVERYTHING,
-        }
+    /// The addresses, if the call returns `result`.
+    pub fn ranges(&self, result: u64) -> impl Iterator<Item = Range<u64>> + use<> {
+        self.given.clone().into_iter().chain(self.at_result.map(|length| span(result, length)))
     }
 }
 
@@ -56,33 +66,65 @@ pub struct KnownMappings {
     pages: u64,
     /// The kernel's totals at the last look. `None` makes the next look read everything.
     usage: Option<Usage>,
+    /// What the next look reads in any case.
+    suspects: Vec<Range<u64>>,
 }
 
 impl KnownMappings {
     /// Makes the next refresh read everything.
     pub fn distrust(&mut self) {
         self.usage = None;
+        self.suspects.clear();
     }
 
-    /// Looks again if something may have changed, and reports what did.
+    /// Makes the next refresh read these ranges.
+    pub fn suspect(&mut self, ranges: impl IntoIterator<Item = Range<u64>>) {
+        self.suspects.extend(ranges);
+        if self.suspects.len() > MOST_SUSPECTS {
+            self.distrust();
+        }
+    }
+
+    /// Looks again if something may have changed, and reports what did. `unfinished` is where the
+    /// calls of other threads are at work, and is only consulted if the totals need explaining.
     pub fn refresh(
         &mut self,
         kernel: &Kernel,
         (task, mm): (Task, Mm),
-        suspect: Option<Range<u64>>,
+        unfinished: impl Iterator<Item = Range<u64>>,
         mut report: impl FnMut(Change),
     ) {
-        let usage = kernel.usage(mm);
-        let mut settled = self.usage == usage;
-        if let Some(range) = suspect.filter(|_| self.usage.is_some()) {
-            let range = self.with_neighbours(range);
-            self.replace(kernel.mappings(task, mm, &range), range).map(&mut report);
-            settled = usage == Some(Usage { mappings: self.by_start.len(), pages: self.pages });
+        let (usage, suspects) = (kernel.usage(mm), std::mem::take(&mut self.suspects));
+        let before = std::mem::replace(&mut self.usage, usage);
+        if before == usage && suspects.is_empty() {
+            return;
         }
-        if !settled {
-            self.replace(kernel.mappings(task, mm, &EVERYTHING), EVERYTHING).map(&mut report);
+        let mut read = |known: &mut Self, range| {
+            let range = known.with_neighbours(range);
+            known.replace(kernel.mappings(task, mm, &range), range).map(&mut report);
+        };
+        if before.is_some() {
+            suspects.into_iter().for_each(|range| read(self, range));
+            let mut others = self.stack(kernel, mm).into_iter().chain(unfinished);
+            while !self.adds_up()
+                && let Some(range) = others.next()
+            {
+                read(self, range);
+            }
         }
-        self.usage = usage;
+        if before.is_none() || !self.adds_up() {
+            read(self, EVERYTHING);
+        }
+    }
+
+    fn adds_up(&self) -> bool {
+        self.usage == Some(Usage { mappings: self.by_start.len(), pages: self.pages })
+    }
+
+    /// Where the first thread's stack was last seen.
+    fn stack(&self, kernel: &Kernel, mm: Mm) -> Option<Range<u64>> {
+        let (_, stack) = self.by_start.range(..=kernel.stack_start(mm)?).next_back()?;
+        Some(stack.range.clone())
     }
 
     /// Widens a range to the mappings that it touches, which the kernel may split or merge.
@@ -95,6 +137,7 @@ impl KnownMappings {
 
     /// Records that `range` now holds `found`, and returns the smallest change that says so.
     fn replace(&mut self, mut found: Vec<Mapping>, range: Range<u64>) -> Option<Change> {
+        tracing::trace!("read {} mappings", found.len());
         found.retain(|mapping| range.contains(&mapping.range.start));
         for mapping in found.iter_mut().filter(|mapping| mapping.build_id.is_empty()) {
             // The file's first page may have left the page cache since.

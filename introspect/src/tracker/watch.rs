@@ -3,7 +3,7 @@
 //! The methods return `None` when they give up, because a structure could not be read or the task
 //! is none of their business.
 
-use relog_cpu::Registers;
+use relog_cpu::{Registers, gpr};
 use rustc_hash::FxHashMap;
 
 use super::space::{KnownMappings, Suspect};
@@ -20,7 +20,6 @@ struct Thread {
     name: [u8; 16],
     /// How much of its CPU time is included in its process's.
     runtime: u64,
-    suspect: Option<Suspect>,
 }
 
 #[derive(Clone, Debug)]
@@ -40,6 +39,8 @@ pub struct Watch {
     threads: FxHashMap<Task, Thread>,
     processes: FxHashMap<ProcessId, Process>,
     running: Option<Task>,
+    /// The threads that are in a system call that may change mappings.
+    calls: FxHashMap<Task, Suspect>,
 }
 
 fn reporter(process: ProcessId, events: &mut Vec<ProcessEvent>) -> impl FnMut(Change) {
@@ -108,7 +109,7 @@ impl Watch {
                 since,
             });
             let mut mappings = KnownMappings::default();
-            mappings.refresh(kernel, (task, mm), None, &mut report);
+            mappings.refresh(kernel, (task, mm), std::iter::empty(), &mut report);
             let shares_space =
                 self.in_space(space).map(|other| other.shares_space = true).count() > 0;
             let space = kernel.is_loaded(mm).then_some(space);
@@ -119,8 +120,7 @@ impl Watch {
         if own_name != name {
             report(Change::ThreadNamed(tid, Text::until_nul(&own_name)));
         }
-        self.threads
-            .insert(task, Thread { process: id, tid, name: own_name, runtime, suspect: None });
+        self.threads.insert(task, Thread { process: id, tid, name: own_name, runtime });
         Some(())
     }
 
@@ -130,7 +130,7 @@ impl Watch {
 
     pub fn system_call(&mut self, registers: &Registers) -> Option<()> {
         let suspect = Suspect::of_call(registers)?;
-        self.threads.get_mut(&self.running?)?.suspect = Some(suspect);
+        self.calls.insert(self.running?, suspect);
         Some(())
     }
 
@@ -161,17 +161,21 @@ impl Watch {
             process.mappings.distrust();
             self.running = None;
         }
-        let suspect = thread.suspect.take().map(|suspect| suspect.range(result));
-        let affects_others = process.shares_space && suspect.is_some();
-        process.mappings.refresh(kernel, (task, mm), suspect, &mut report);
+        let call = self.calls.remove(&task);
+        process.mappings.suspect(call.iter().flat_map(|call| call.ranges(result)));
+        let unfinished = self.calls.iter().filter(|&(&other, _)| kernel.mm(other) == Some(mm));
+        let unfinished = unfinished.flat_map(|(&other, call)| {
+            call.ranges(kernel.saved_registers(other).map_or(0, |saved| saved.gpr[gpr::RAX]))
+        });
+        process.mappings.refresh(kernel, (task, mm), unfinished, &mut report);
         if self.running != Some(task) {
             self.running = Some(task);
             report(Change::Running { thread: thread.tid, space });
         }
         note_names(kernel, task, thread, process, &mut report);
         charge(kernel, task, thread, process, CPU_TIME_STEP, &mut report);
-        if affects_others {
-            self.in_space(space).for_each(|process| process.mappings.distrust());
+        if let Some(call) = call.filter(|_| process.shares_space) {
+            self.in_space(space).for_each(|process| process.mappings.suspect(call.ranges(result)));
         }
         Some(())
     }
@@ -195,6 +199,7 @@ impl Watch {
     ) -> Option<()> {
         let mut thread = self.threads.remove(&task)?;
         // The next task may get the same address.
+        self.calls.remove(&task);
         self.running.take_if(|running| *running == task);
         let id = thread.process;
         let process = self.processes.get_mut(&id)?;

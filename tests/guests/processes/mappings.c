@@ -36,7 +36,7 @@ int main(void) {
         char *at = area + rand() % PAGES * PAGE;
         size_t length = (1 + rand() % 4) * PAGE;
         int rights = rand() % 8;
-        switch (rand() % 7) {
+        switch (rand() % 10) {
         case 0:
             mmap(at, length, rights, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
             break;
@@ -54,6 +54,15 @@ int main(void) {
             break;
         case 5:
             mmap(NULL, length, rights, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+            break;
+        case 6:
+            madvise(at, length, rand() % 2 ? MADV_DONTDUMP : MADV_DODUMP);
+            break;
+        case 7:
+            mlock(at, length);
+            break;
+        case 8:
+            mremap(at, PAGE, length, MREMAP_MAYMOVE | MREMAP_FIXED, area + rand() % PAGES * PAGE);
             break;
         default:
             sbrk(rand() % 3 ? 3 * PAGE : -PAGE);

@@ -10,7 +10,7 @@ use relog_replay::{Replay, Stop};
 use relog_tests::{Mode, Recording, Run, compile, relog, scratch};
 use serde_json::{Value, json};
 
-const SCRIPT: &str = "family; calls; mappings >&2; sleep 0.3; true";
+const SCRIPT: &str = "family; calls; mappings >&2; many_mappings || exit; sleep 0.3; true";
 
 static LINUX_6_1: LazyLock<Recording> = LazyLock::new(|| record(Kernel::DEFAULT_PACKAGE));
 static LINUX_6_12: LazyLock<Recording> = LazyLock::new(|| record("linux-image-6.12-cloud-amd64"));
@@ -25,7 +25,7 @@ fn record(package: &str) -> Recording {
         format!("--copy={}:/usr/local/bin/{name}", program.display())
     };
     Recording::with(Mode::Auto, |run| {
-        run.args(["family", "calls", "mappings"].map(copy))
+        run.args(["family", "calls", "mappings", "many_mappings"].map(copy))
             .args(["--memory", "256M", "--checkpoint-every", "100ms", "--kernel"])
             .arg(kernel(package).image)
             .args(["--", "sh", "-c", SCRIPT])
@@ -169,6 +169,16 @@ fn follows_linux_6_12() {
     check_ps(&LINUX_6_12);
     check_mappings(&LINUX_6_12);
     assert_trace_of_calls(&relog!["strace", LINUX_6_12.path].succeeds().text());
+}
+
+#[test]
+fn a_change_to_one_of_many_mappings_does_not_make_the_tracker_read_them_all() {
+    let ps = relog!["ps", LINUX_6_1.path].env("RUST_LOG", "relog_introspect::tracker=trace");
+    let log = ps.succeeds().stderr;
+    let count = |line: &str| line.split_once(": read ")?.1.split(' ').next()?.parse().ok();
+    let reads: Vec<usize> = log.lines().filter_map(count).collect();
+    assert!(reads.len() > 1000, "{log}");
+    assert_eq!(reads.iter().find(|&&mappings| mappings >= 2000), None);
 }
 
 #[test]
