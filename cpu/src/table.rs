@@ -220,9 +220,8 @@ fn host_may_have(instruction: &Instruction) -> bool {
         EncodingKind::D3NOW => false,
         EncodingKind::XOP => is_x86_feature_detected!("tbm"),
         EncodingKind::EVEX => is_x86_feature_detected!("avx512f"),
-        _ if matches!(instruction.mnemonic(), M::Xbegin | M::Xend | M::Xabort | M::Xtest) => {
-            is_x86_feature_detected!("rtm")
-        }
+        // Under `tsx=off` CPUID denies these, and yet they run: `xbegin` aborts at once.
+        _ if matches!(instruction.mnemonic(), M::Xbegin | M::Xend | M::Xabort | M::Xtest) => true,
         _ if masks => is_x86_feature_detected!("avx512f"),
         _ => true,
     }

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 const MODES: [Mode; 3] = [Mode::Soft, Mode::Kvm, Mode::Chaos(1)];
 /// Programs whose checks hold only on the guest's CPU, with its one core and fixed features.
-const GUEST_ONLY: &[&str] = &["revealing"];
+const GUEST_ONLY: &[&str] = &["preempted", "revealing", "straddle"];
 
 fn index(mode: Mode) -> usize {
     MODES.iter().position(|&known| known == mode).unwrap()
@@ -174,10 +174,14 @@ programs! {
     clock,
     family,
     faults,
+    id_flag,
+    lost_update,
+    preempted,
     race,
     revealing,
     rewrite,
     shared,
+    straddle,
     timer_heap,
     timer_memory,
     timer_rep,

@@ -10,7 +10,7 @@ use std::{
 };
 
 use relog_images::{Cache, Kernel};
-use relog_tests::{Run, Signal, relog, relog_binary, scratch};
+use relog_tests::{Run, Signal, compile, relog, relog_binary, scratch};
 
 #[test]
 fn streams_pass_through_apart_and_byte_for_byte_and_replay_so() {
@@ -127,4 +127,40 @@ fn a_signal_ends_the_guest_and_finishes_the_file() {
     recorder.wait().with_status(128 + 15);
     assert_eq!(relog!["info", file, "--json"].json()["complete"], true);
     assert_eq!(relog!["replay", file].succeeds().text(), "spinning\n");
+}
+
+#[test]
+fn what_the_processor_lacks_is_named_once_and_a_reboot_ends_the_run() {
+    let file = scratch("limits").join("vm.rec");
+    let copy = |name| format!("--copy={}:/bin/", compile(&format!("limits/{name}")).display());
+    let script = "for p in ia32 ia32 illegal illegal 'illegal ud2'; do $p; echo $?; done
+                  sleep 0.1; reboot -f";
+    let record = relog!["record", "-o", file].args(["ia32", "illegal"].map(copy));
+    let output = record.args(["--", "sh", "-c", script]).fails(125, "reset itself");
+    assert_eq!(output.text(), "139\n139\n132\n132\n132\n");
+    for message in ["32-bit program", "gets SIGILL", "`vpxord zmm0,zmm0,zmm0` [AVX512F]"] {
+        assert_eq!(output.stderr.matches(message).count(), 1, "{message} in {output}");
+    }
+    assert!(!output.stderr.contains("locked up"), "{output}");
+    assert_eq!(relog!["replay", file].succeeds().text(), output.text());
+}
+
+#[test]
+#[ignore = "boots many times"]
+fn every_way_in_which_linux_stops_ends_the_run() {
+    let reboots = ["bios", "acpi", "kbd", "triple", "efi", "pci"]
+        .map(|way| format!("echo {way} >/sys/kernel/reboot/type && reboot -f"));
+    let resets = reboots.iter().map(String::as_str).chain(["echo b >/proc/sysrq-trigger"]);
+    let halts = ["halt -f", "poweroff -f"].map(|script| (script, "powered off"));
+    for (script, message) in resets.map(|script| (script, "reset itself")).chain(halts) {
+        let output = relog!["run", "--", "sh", "-c", script].fails(125, message);
+        assert!(!output.stderr.contains("locked up"), "{output}");
+    }
+}
+
+#[test]
+fn a_kernel_that_spins_with_interrupts_off_ends_the_run() {
+    let kernel = compile("limits/locked_up");
+    let output = relog!["run", "--memory=32M", "--initrd=/dev/null", "--kernel", kernel].succeeds();
+    assert!(output.stderr.contains("kernel is locked up at 0x1000"), "{output}");
 }

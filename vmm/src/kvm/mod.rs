@@ -1,14 +1,15 @@
 //! The KVM engine: the guest's user code at native speed, counting nothing.
 //!
 //! It never causes an effect of its own. It maps only pages that the guest's tables allow and that
-//! `scan` clears, and at anything else it stops before the instruction, for the translator to run.
+//! `admission` clears, and at anything else it stops before the instruction, for the translator to run.
 
+mod admission;
 mod kick;
 mod monitor;
 mod sandbox;
-mod scan;
 mod shadow;
 mod tables;
+mod trial;
 
 use std::time::Instant;
 
@@ -43,17 +44,16 @@ pub(crate) struct Engine {
     unserved: Option<(usize, VirtAddr, u32)>,
     /// How often the sandbox has been entered.
     pub(crate) entries: u64,
+    /// An instant at which every run ends, whatever time it was given.
+    pub(crate) stop_by: Option<Instant>,
 }
 
 impl Engine {
-    /// The engine shares the processor's RAM.
-    pub(crate) fn new(cpu: &Cpu) -> Result<Self, Error> {
-        Ok(Self {
-            sandbox: Sandbox::new(cpu.ram())?,
-            shadow: Shadow::default(),
-            unserved: None,
-            entries: 0,
-        })
+    /// The engine shares the processor's RAM. It is only made if KVM really runs code.
+    pub(crate) fn new(cpu: &mut Cpu) -> Result<Self, Error> {
+        let mut sandbox = Sandbox::new(cpu.ram())?;
+        trial::run(&mut sandbox, cpu)?;
+        Ok(Self { sandbox, stop_by: None, shadow: Shadow::default(), unserved: None, entries: 0 })
     }
 
     pub(crate) fn kicker(&self) -> Kicker {
@@ -66,9 +66,7 @@ impl Engine {
         let system = cpu.system();
         (system.cs, system.ss, system.xcr0) == (monitor::USER_CS, monitor::USER_SS, xstate::ALL)
             && system.efer & LINUX == LINUX
-            && cpu.registers().rflags
-                & (flags::TF | flags::AC | flags::NT | flags::ID | flags::IOPL)
-                == 0
+            && cpu.registers().rflags & (flags::TF | flags::AC | flags::NT | flags::IOPL) == 0
             && cpu.is_interruptible()
     }
 
@@ -80,9 +78,7 @@ impl Engine {
         rung: &dyn Fn() -> bool,
     ) -> Result<Left, Error> {
         self.make_room(cpu.memory_mut())?;
-        let rip = VirtAddr(cpu.registers().rip);
-        let code = self.shadow.map_code(&mut self.sandbox.monitor, cpu, rip);
-        if code == Fill::Refused {
+        if self.shadow.map_code(&mut self.sandbox.monitor, cpu) == Fill::Refused {
             return Ok(Left::Stuck);
         }
         // The guest has probably mapped that page by now, and will use it again.
@@ -92,6 +88,7 @@ impl Engine {
             self.shadow.fill(&mut self.sandbox.monitor, cpu, address, error);
         }
         self.sandbox.load_vectors(cpu.registers())?;
+        let until = self.stop_by.map_or(until, |instant| instant.min(until));
         let left = self.run_and_fill(cpu, until, rung)?;
         self.sandbox.store_vectors(cpu.registers_mut())?;
         Ok(left)
@@ -107,6 +104,7 @@ impl Engine {
         loop {
             // A fill can itself bring revocations, when it finds a new page table or page of code.
             self.make_room(cpu.memory_mut())?;
+            self.shadow.follow_rip(&self.sandbox.monitor, cpu);
             let tree = &mut self.shadow.trees[space];
             let root = tree.root(&mut self.sandbox.monitor);
             self.entries += 1 + u64::from(!tree.stale.is_empty());
@@ -192,4 +190,21 @@ fn undo_trap(cpu: &mut Cpu, vector: u8) {
         _ => 0,
     };
     cpu.registers_mut().rip -= length;
+}
+
+#[cfg(test)]
+mod tests {
+    use relog_cpu::{PhysAddr, Profile, System};
+
+    use super::*;
+
+    #[test]
+    fn of_the_flags_that_stay_set_only_those_that_change_behaviour_keep_a_thread_out() {
+        let mut cpu = Cpu::new(Profile::host(), 1 << 20).unwrap();
+        cpu.set_system(System::user(PhysAddr(0)));
+        for (flag, accepted) in [(flags::ID, true), (flags::AC, false), (flags::TF, false)] {
+            cpu.registers_mut().rflags = flags::FIXED | flags::IF | flag;
+            assert_eq!(Engine::accepts(&cpu), accepted, "{flag:#x}");
+        }
+    }
 }

@@ -4,8 +4,8 @@ use relog_cpu::bits::{page_fault, pte};
 use relog_cpu::{Contents, Cpu, Frame, GuestRam, Loan, PAGE_SIZE, PhysAddr, Revocation, VirtAddr};
 use rustc_hash::FxHashMap;
 
+use super::admission::{Admission, Place};
 use super::monitor::Monitor;
-use super::scan::{self, Cleared};
 use super::tables::{READABLE, Trees};
 
 const PAGE: u64 = PAGE_SIZE as u64;
@@ -30,17 +30,12 @@ struct Writable {
     unchanged: u8,
 }
 
-struct Code {
-    /// `None` if the page is barred.
-    cleared: Option<Cleared>,
-    holders: Vec<Holder>,
-}
-
 #[derive(Default)]
 pub(super) struct Shadow {
     pub(super) trees: Trees,
     writable: FxHashMap<Frame, Writable>,
-    code: FxHashMap<Frame, Code>,
+    /// An entry is executable only while its page is admitted.
+    admission: Admission,
     /// The address spaces that have run since the last fingerprint.
     pub(super) ran: [bool; GuestRam::SPACES],
 }
@@ -51,6 +46,10 @@ fn frame_of(entry: u64) -> Frame {
 
 fn is_executable(entry: u64) -> bool {
     entry & (pte::PRESENT | pte::NO_EXECUTE) == pte::PRESENT
+}
+
+fn place_of_rip(cpu: &Cpu) -> Place {
+    Place { space: cpu.memory().space(), address: VirtAddr(cpu.registers().rip) }
 }
 
 impl Shadow {
@@ -99,43 +98,35 @@ impl Shadow {
         Fill::Granted
     }
 
-    /// Maps the code at an address, unless it is already.
-    pub(super) fn map_code(
-        &mut self,
-        monitor: &mut Monitor,
-        cpu: &mut Cpu,
-        address: VirtAddr,
-    ) -> Fill {
-        match self.code_at(monitor, cpu.memory().space(), address) {
-            Some(_) => Fill::Granted,
-            None => self.fill(monitor, cpu, address, page_fault::FETCH),
+    /// Maps the code at `rip` unless it is already, and takes account of where the translator has been.
+    pub(super) fn map_code(&mut self, monitor: &mut Monitor, cpu: &mut Cpu) -> Fill {
+        let rip = place_of_rip(cpu);
+        if !self.admission.is_admitted(rip)
+            && self.fill(monitor, cpu, rip.address, page_fault::FETCH) == Fill::Refused
+        {
+            return Fill::Refused;
         }
+        self.admission.follow_translator(cpu, rip.space);
+        self.follow_rip(monitor, cpu);
+        if self.admission.is_admitted(rip) { Fill::Granted } else { Fill::Refused }
     }
 
-    /// The frame that an address space may execute at an address.
-    fn code_at(&self, monitor: &Monitor, space: usize, address: VirtAddr) -> Option<Frame> {
-        Some(monitor.read(self.trees[space].find(monitor, address)?))
-            .filter(|&entry| is_executable(entry))
-            .map(frame_of)
+    /// Takes away the right to execute any offender that `rip` leads to.
+    pub(super) fn follow_rip(&mut self, monitor: &Monitor, cpu: &Cpu) {
+        self.admission.follow(cpu, place_of_rip(cpu));
+        self.withdraw_code(monitor);
     }
 
-    fn scan(&mut self, cpu: &mut Cpu, frame: Frame, entered: VirtAddr) {
-        if self.code.contains_key(&frame) {
+    fn scan(&mut self, cpu: &mut Cpu, frame: Frame, address: VirtAddr) {
+        if self.admission.has_scanned(frame) {
             return;
         }
         cpu.memory_mut().lend_for_executing(frame);
-        let mut entries = cpu.entry_points(frame).to_vec();
-        entries.extend((cpu.registers().rip == entered.0).then_some(entered.offset() as u16));
-        let barred =
-            |offender: &_| tracing::debug!(page = %entered.page(), %offender, "barred from KVM");
-        let cleared = cpu
-            .ram()
-            .page(frame)
-            .and_then(|page| scan::clear(cpu.profile(), page, &entries).inspect_err(barred).ok());
-        self.code.insert(frame, Code { cleared, holders: Vec::new() });
+        let before = cpu.translate(address + PAGE.wrapping_neg()).filter(|page| page.executable);
+        self.admission.scan(cpu, frame, before.and_then(|page| cpu.ram().page(page.phys.frame())));
     }
 
-    /// Gives an entry the rights that the loan allows: to execute if the page has been cleared,
+    /// Gives an entry the rights that the loan allows: to execute if the page is admitted,
     /// and to write if asked.
     fn map(
         &mut self,
@@ -157,35 +148,15 @@ impl Shadow {
             self.writable.entry(frame).or_default().holders.push((space, entry));
             value |= pte::WRITABLE;
         }
-        if loan.executable
-            && !is_executable(value)
-            && self.fits_among_code(monitor, cpu, address, frame)
-        {
-            self.code.entry(frame).and_modify(|code| code.holders.push((space, entry)));
-            value &= !pte::NO_EXECUTE;
+        if loan.executable && !is_executable(value) {
+            let page = Place { space, address };
+            self.admission.admit(cpu, page, frame);
+            if self.admission.is_admitted(page) {
+                value &= !pte::NO_EXECUTE;
+            }
         }
         monitor.write(entry, value);
-    }
-
-    /// Whether the frame is cleared, with the instructions that it shares with executable neighbours.
-    fn fits_among_code(
-        &self,
-        monitor: &Monitor,
-        cpu: &Cpu,
-        address: VirtAddr,
-        frame: Frame,
-    ) -> bool {
-        let cleared =
-            |frame: Frame| self.code.get(&frame)?.cleared.as_ref().zip(cpu.ram().page(frame));
-        let joins = |first, second| {
-            cleared(first).zip(cleared(second)).is_some_and(|((scan, page), (_, next))| {
-                scan.may_precede(cpu.profile(), page, next)
-            })
-        };
-        let neighbour = |distance| self.code_at(monitor, cpu.memory().space(), address + distance);
-        cleared(frame).is_some()
-            && neighbour(PAGE.wrapping_neg()).is_none_or(|before| joins(before, frame))
-            && neighbour(PAGE).is_none_or(|after| joins(frame, after))
+        self.withdraw_code(monitor);
     }
 
     /// Unmaps what the guest's memory has taken back.
@@ -195,35 +166,45 @@ impl Shadow {
                 Revocation::Space(space) => self.drop_space(memory, space),
                 Revocation::Pages(space, start, pages) => {
                     // The pages lie in one leaf table.
-                    let first = self.trees[space].find(monitor, start);
-                    for entry in first
-                        .into_iter()
-                        .flat_map(|first| (0..pages).map(move |page| first + 8 * page))
-                    {
-                        self.unmap(monitor, memory, (space, entry));
+                    let Some(first) = self.trees[space].find(monitor, start) else { continue };
+                    for page in 0..pages {
+                        self.unmap(monitor, memory, (space, first + 8 * page), start + page * PAGE);
                     }
                 }
                 Revocation::Writing(frame) => self.protect(monitor, memory, frame),
-                Revocation::Executing(frame) => self.forget_code(monitor, frame),
+                Revocation::Executing(frame) => {
+                    self.admission.forget(frame);
+                    self.withdraw_code(monitor);
+                }
             }
         }
     }
 
-    fn forget_code(&mut self, monitor: &Monitor, frame: Frame) {
-        for (space, entry) in self.code.remove(&frame).map(|code| code.holders).unwrap_or_default()
-        {
-            self.trees[space].narrow(monitor, entry, |value| value | pte::NO_EXECUTE);
+    /// Takes the right to execute from the pages that are no longer admitted.
+    fn withdraw_code(&mut self, monitor: &Monitor) {
+        for Place { space, address } in self.admission.take_withdrawn() {
+            let tree = &mut self.trees[space];
+            let entry = tree.find(monitor, address);
+            if let Some(entry) = entry.filter(|&entry| is_executable(monitor.read(entry))) {
+                tree.narrow(monitor, entry, |value| value | pte::NO_EXECUTE);
+            }
         }
     }
 
-    fn unmap(&mut self, monitor: &Monitor, memory: &mut GuestRam, holder: Holder) {
+    fn unmap(
+        &mut self,
+        monitor: &Monitor,
+        memory: &mut GuestRam,
+        holder: Holder,
+        address: VirtAddr,
+    ) {
         let value = monitor.read(holder.1);
         if value == 0 {
             return;
         }
         let frame = frame_of(value);
-        if let Some(code) = self.code.get_mut(&frame) {
-            code.holders.retain(|&other| other != holder);
+        if is_executable(value) {
+            self.admission.unmap(Place { space: holder.0, address });
         }
         if let Some(writable) = self.writable.get_mut(&frame) {
             writable.holders.retain(|&other| other != holder);
@@ -251,7 +232,7 @@ impl Shadow {
         if std::mem::take(&mut self.trees[space]).pages == 0 {
             return;
         }
-        self.code.values_mut().for_each(|code| code.holders.retain(|holder| holder.0 != space));
+        self.admission.unmap_space(space);
         self.writable.retain(|&frame, writable| {
             if writable.holders.iter().any(|holder| holder.0 == space) {
                 writable.holders.retain(|holder| holder.0 != space);

@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 use std::time::Duration;
 
-use relog_cpu::{LandmarkFilter, PageHashBuckets, Source, Unobserved};
+use relog_cpu::{Exit, LandmarkFilter, PageHashBuckets, Source, Unobserved, VirtAddr};
 use relog_devices::Input;
 
 use super::{BurstEnd, Machine, landmark};
@@ -26,23 +26,16 @@ const LONGEST_BURST: u64 = 1 << 30;
 impl Machine {
     /// Gives the machine what the outside world has for it, and says whether the run goes on.
     #[inline]
-    pub(super) fn serve(&mut self) -> ControlFlow<()> {
-        let now = self.now();
+    pub(super) fn serve(&mut self, now: u64) -> ControlFlow<()> {
         if self.held.is_none() {
             self.held = self.host.poll(&self.vm.board);
         }
         let ending = now >= self.end || self.alarm.is_stopped();
         let outcome = if ending { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
         let Some(nanos) = self.uncounted() else {
-            let late =
-                |deadline: u64| !self.vm.halted && deadline.saturating_add(CLOCK_STEP) <= now;
+            let late = !self.vm.halted && self.timer_due() <= now;
             let spinning = self.vm.is_user() && self.vm.burst() > LONGEST_BURST;
-            if ending
-                || spinning
-                || self.held.is_some()
-                || self.vm.board.deadline().is_some_and(late)
-                || now >= self.next_duty()
-            {
+            if ending || spinning || self.held.is_some() || late || now >= self.next_duty() {
                 self.act(Action::Clock(self.lag(now) / CLOCK_STEP));
                 self.catch_up(now, ending);
             }
@@ -50,11 +43,12 @@ impl Machine {
         };
         let forced = ending
             || now >= self.burst_deadline()
+            || self.prompt_timer_due().is_some_and(|due| now >= due)
             || self.vm.chaos.as_mut().is_some_and(|chaos| chaos.one_in(8));
         if !forced {
             return ControlFlow::Continue(());
         }
-        match landmark::approach(&mut self.vm, &self.landmark_writes) {
+        match self.approach_landmark() {
             Ok(filter) => {
                 self.audit_burst(BurstEnd::Landmark(&filter));
                 self.force_tick(now, nanos, filter);
@@ -67,6 +61,19 @@ impl Machine {
                 ControlFlow::Continue(())
             }
         }
+    }
+
+    /// Runs on to an instant that a landmark can name, and that may lie at any instruction.
+    fn approach_landmark(&mut self) -> Result<LandmarkFilter, Exit> {
+        let mut filter = landmark::approach(&mut self.vm, &self.landmark_writes)?;
+        match self.scatter() {
+            Exit::Limit => {}
+            exit => return Err(exit),
+        }
+        let cpu = &self.vm.cpu;
+        filter.rip = VirtAddr(cpu.registers().rip);
+        filter.digest = filter.digest_of(cpu.registers(), cpu.ram());
+        Ok(filter)
     }
 
     /// Corrects the clock in a burst that has been in KVM for `nanos` nanoseconds.
@@ -87,6 +94,7 @@ impl Machine {
         if let Some(kvm) = &mut self.kvm {
             // One slow landmark may be the host's doing.
             kvm.landmark_cost = (later - now).min(2 * kvm.landmark_cost + CLOCK_LAG);
+            self.prompt.pay_for_landmark(later, kvm.landmark_cost);
         }
     }
 

@@ -5,7 +5,9 @@ mod audit;
 mod door;
 mod kvm_runner;
 mod landmark;
+mod limits;
 mod pacing;
+mod preemption;
 
 use std::io::Write;
 use std::sync::Arc;
@@ -26,6 +28,8 @@ use crate::log::{self, Saver, Writer};
 use alarm::Alarm;
 use audit::{Audit, BurstEnd};
 use kvm_runner::KvmRunner;
+use limits::{Limits, Outlook};
+use preemption::Prompt;
 use relog_machine::Vm;
 use relog_machine::event::CLOCK_STEP;
 
@@ -49,6 +53,8 @@ pub enum Accel {
 pub struct Machine {
     kvm: Option<KvmRunner>,
     vm: Vm,
+    prompt: Prompt,
+    limits: Limits,
     /// Emptied before a landmark, so that the writes on the way to it are seen.
     landmark_writes: DirtySet,
     audit: Option<Audit>,
@@ -74,8 +80,8 @@ impl Machine {
     /// Tries whether this host can run the KVM engine.
     pub fn probe_kvm() -> Result<(), Error> {
         const SOME_RAM: u64 = 1 << 20;
-        let cpu = Cpu::new(Profile::host(), SOME_RAM)?;
-        Engine::new(&cpu).map(drop)
+        let mut cpu = Cpu::new(Profile::host(), SOME_RAM)?;
+        Engine::new(&mut cpu).map(drop)
     }
 
     /// Loads a kernel, ready to run.
@@ -87,8 +93,10 @@ impl Machine {
         cpu.set_state(state);
         let engine = match accel {
             Accel::Soft => None,
-            Accel::Kvm => Some(Engine::new(&cpu)?),
-            Accel::Auto => Engine::new(&cpu).inspect_err(|error| tracing::warn!("{error}")).ok(),
+            Accel::Kvm => Some(Engine::new(&mut cpu)?),
+            Accel::Auto => {
+                Engine::new(&mut cpu).inspect_err(|error| tracing::warn!("{error}")).ok()
+            }
         };
         let alarm = Arc::new(Alarm::default());
         let ringer = alarm.clone();
@@ -98,6 +106,8 @@ impl Machine {
             audit: Audit::from_environment(&mut cpu)?,
             landmark_writes: cpu.memory_mut().new_dirty_set(),
             vm: Vm::new(cpu, Board::new(&config)),
+            prompt: Prompt::default(),
+            limits: Limits::default(),
             host,
             writer: None,
             alarm,
@@ -145,30 +155,33 @@ impl Machine {
     }
 
     fn run_to_end(&mut self) -> Result<(), Error> {
-        while self.serve().is_continue() {
+        loop {
+            let now = self.now();
+            if self.serve(now).is_break() {
+                return Ok(());
+            }
             let switch_at = self
                 .kvm
                 .as_ref()
                 .filter(|_| self.vm.is_user())
                 .map_or(u64::MAX, |kvm| kvm.pacing.switch_at);
-            if self.vm.interrupt_is_due() {
+            if self.limits.turn(&self.vm.cpu) == Outlook::Resets {
+                self.pass_output(Output::Reset);
+            } else if self.vm.interrupt_is_due() {
                 let trap = self.vm.acknowledge();
                 self.enter(trap);
             } else if self.vm.halted {
                 self.wait();
             } else if self.vm.cpu.count() >= switch_at {
-                self.run_in_kvm()?;
+                self.run_preemptibly_in_kvm()?;
             } else {
-                let exit = self
-                    .vm
-                    .run_about(switch_at.min(self.vm.cpu.count() + QUANTUM), &mut Unobserved);
+                let exit = self.translate(now, switch_at);
                 self.handle(exit);
             }
             if let Some(failure) = self.audit.as_mut().and_then(|audit| audit.failure.take()) {
                 return Err(failure);
             }
         }
-        Ok(())
     }
 
     /// The host's time, in the guest's terms.
@@ -205,7 +218,12 @@ impl Machine {
         if let Some(writer) = &mut self.writer {
             writer.entry_flags(self.vm.cpu.arithmetic_flags());
         }
-        if self.vm.deliver(trap, &mut Unobserved).is_err() {
+        let outlook = match trap {
+            Trap::Exception(exception) => self.limits.exception(&self.vm.cpu, exception),
+            _ => Outlook::Runs,
+        };
+        let delivered = self.vm.deliver(trap, &mut Unobserved);
+        if delivered.is_err() || outlook == Outlook::Resets {
             self.pass_output(Output::Reset);
         }
     }

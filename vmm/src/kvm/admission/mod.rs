@@ -1,0 +1,318 @@
+//! Decides which pages of code may run in KVM.
+//!
+//! An *offender* is an instruction that runs in ring 3 without trapping and gives the host's
+//! answer. Nearly every page holds the bytes of one somewhere, since `popf` is a single byte, so
+//! what counts is where instructions start. A start is *certain* if the guest has been there, or if
+//! a certain instruction falls through to it, branches to it or returns to it from its own call.
+//!
+//! In each address space, these hold whenever KVM is entered:
+//!
+//! 1. On an admitted page, `rip` and the translator's entry points are among the *followed* starts.
+//! 2. If a followed instruction lies wholly on admitted pages, it is no offender, and those of its
+//!    successors that lie on admitted pages are followed too.
+//!
+//! KVM stops at any page that is not admitted. So it can reach an offender only through an indirect
+//! jump or call to code that is not followed. Against that there is only [`guess`].
+//!
+//! What is followed belongs to a frame ([`flow`]), and is the union over all its mappings. Which
+//! page leads to which belongs to an address space. A frame that fails is barred until it changes.
+
+mod flow;
+mod guess;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+
+use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic};
+use relog_cpu::{Cpu, Frame, GuestRam, PAGE_SIZE, Page, Profile, VirtAddr};
+use rustc_hash::FxHashMap;
+
+use flow::{Exit, Flow};
+use guess::RunUp;
+
+const PAGE: u64 = PAGE_SIZE as u64;
+const MAX_LENGTH: usize = 15;
+
+/// An address in one of the address spaces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Place {
+    pub(super) space: usize,
+    pub(super) address: VirtAddr,
+}
+
+impl Place {
+    fn page(self) -> Self {
+        Self { address: self.address.page(), ..self }
+    }
+
+    fn plus(self, distance: u64) -> Self {
+        Self { address: self.address + distance, ..self }
+    }
+}
+
+/// A frame that has been scanned.
+enum Code {
+    Barred,
+    Cleared(Box<Cleared>),
+}
+
+struct Cleared {
+    flow: Flow,
+    /// What came before the page when it was last guessed at.
+    run_up: RunUp,
+    /// The pages at which it is admitted.
+    places: Vec<Place>,
+}
+
+/// A page that KVM may execute.
+struct Admitted {
+    frame: Frame,
+    /// The number of the translator's entry points and the last of them, when they were followed.
+    entries: (usize, Option<u16>),
+    /// The pages that it has links to.
+    targets: Vec<VirtAddr>,
+}
+
+#[derive(Default)]
+struct Space {
+    pages: FxHashMap<VirtAddr, Admitted>,
+    /// Pairs of any page, and an admitted page from which control can come to it.
+    links: BTreeSet<(VirtAddr, VirtAddr)>,
+}
+
+#[derive(Default)]
+pub(super) struct Admission {
+    frames: FxHashMap<Frame, Code>,
+    spaces: [Space; GuestRam::SPACES],
+    /// Certain starts that are still to be followed. It is empty between calls.
+    pending: Vec<Place>,
+    withdrawn: Vec<Place>,
+}
+
+fn contents(cpu: &Cpu, frame: Frame) -> &Page {
+    cpu.ram().page(frame).expect("only RAM is lent")
+}
+
+/// Whether it is an offender. Asking the profile costs more than decoding, so the instructions that
+/// make up most code are answered here.
+fn is_offender(profile: Profile, instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    let plain = match instruction.mnemonic() {
+        Add | Sub | And | Or | Xor | Cmp | Test | Shl | Shr | Lea | Movzx | Movsxd | Nop | Ret => {
+            true
+        }
+        Mov | Push | Pop => {
+            !instruction.op0_register().is_segment_register()
+                && !instruction.op1_register().is_segment_register()
+        }
+        _ => {
+            instruction.is_jcc_short_or_near()
+                || instruction.is_jmp_short_or_near()
+                || instruction.is_call_near()
+        }
+    };
+    !plain && profile.differs_natively(instruction)
+}
+
+impl Admission {
+    pub(super) fn has_scanned(&self, frame: Frame) -> bool {
+        self.frames.contains_key(&frame)
+    }
+
+    /// Takes a first look at a frame, which the guest maps after the code in `before`.
+    /// [`Self::forget`] must come before the frame next changes.
+    pub(super) fn scan(&mut self, cpu: &Cpu, frame: Frame, before: Option<&Page>) {
+        let run_up = before.map_or(RunUp::NONE, RunUp::end_of);
+        let cleared = Cleared { flow: Flow::default(), run_up, places: Vec::new() };
+        self.frames.insert(frame, Code::Cleared(Box::new(cleared)));
+        if let Err(offender) = guess::search(cpu.profile(), &run_up, contents(cpu, frame)) {
+            self.bar(frame, &offender);
+        }
+    }
+
+    /// Admits a frame at a page, if it has been scanned and nothing speaks against it.
+    pub(super) fn admit(&mut self, cpu: &Cpu, page: Place, frame: Frame) {
+        let Some(cleared) = self.cleared(frame) else { return };
+        cleared.places.push(page);
+        let exits = cleared.flow.exits().to_vec();
+        let mut admitted = Admitted { frame, entries: (0, None), targets: Vec::new() };
+        admitted.queue_new_entries(cpu, page, &mut self.pending);
+        self.spaces[page.space].pages.insert(page.address, admitted);
+
+        self.guess_again(cpu, page);
+        self.guess_again(cpu, page.plus(PAGE));
+        self.leave(cpu, page, &exits);
+        self.enter(cpu, page);
+        self.follow_pending(cpu);
+    }
+
+    /// Follows `rip`, which is where KVM is about to start.
+    pub(super) fn follow(&mut self, cpu: &Cpu, rip: Place) {
+        self.pending.push(rip);
+        self.follow_pending(cpu);
+    }
+
+    /// Follows the entry points that the translator has found since the last call.
+    pub(super) fn follow_translator(&mut self, cpu: &Cpu, space: usize) {
+        for (&address, admitted) in &mut self.spaces[space].pages {
+            admitted.queue_new_entries(cpu, Place { space, address }, &mut self.pending);
+        }
+        self.follow_pending(cpu);
+    }
+
+    pub(super) fn is_admitted(&self, place: Place) -> bool {
+        self.frame_at(place).is_some()
+    }
+
+    /// The pages that have lost their admission since the last call. KVM must not execute them.
+    pub(super) fn take_withdrawn(&mut self) -> Vec<Place> {
+        std::mem::take(&mut self.withdrawn)
+    }
+
+    /// Withdraws a frame whose contents may change.
+    pub(super) fn forget(&mut self, frame: Frame) {
+        if let Some(Code::Cleared(cleared)) = self.frames.remove(&frame) {
+            cleared.places.iter().for_each(|&page| self.unmap(page));
+            self.withdrawn.extend(cleared.places);
+        }
+    }
+
+    /// Notes that KVM no longer has a page.
+    pub(super) fn unmap(&mut self, page: Place) {
+        let space = &mut self.spaces[page.space];
+        let Some(admitted) = space.pages.remove(&page.address) else { return };
+        for target in admitted.targets {
+            space.links.remove(&(target, page.address));
+        }
+        if let Some(cleared) = self.cleared(admitted.frame) {
+            cleared.places.retain(|&other| other != page);
+        }
+    }
+
+    /// The same for all pages of an address space.
+    pub(super) fn unmap_space(&mut self, space: usize) {
+        for admitted in std::mem::take(&mut self.spaces[space]).pages.into_values() {
+            if let Some(cleared) = self.cleared(admitted.frame) {
+                cleared.places.retain(|page| page.space != space);
+            }
+        }
+    }
+
+    fn cleared(&mut self, frame: Frame) -> Option<&mut Cleared> {
+        match self.frames.get_mut(&frame)? {
+            Code::Cleared(cleared) => Some(cleared),
+            Code::Barred => None,
+        }
+    }
+
+    fn frame_at(&self, place: Place) -> Option<Frame> {
+        Some(self.spaces[place.space].pages.get(&place.address.page())?.frame)
+    }
+
+    fn bar(&mut self, frame: Frame, offender: &Instruction) {
+        tracing::debug!(frame = %frame.address(), %offender, "barred from KVM");
+        self.forget(frame);
+        self.frames.insert(frame, Code::Barred);
+    }
+
+    /// Repeats the guess at a page, if the admitted page before it is not what the last one took.
+    fn guess_again(&mut self, cpu: &Cpu, page: Place) -> Option<()> {
+        let (frame, before) =
+            self.frame_at(page).zip(self.frame_at(page.plus(PAGE.wrapping_neg())))?;
+        let run_up = RunUp::end_of(contents(cpu, before));
+        let last = std::mem::replace(&mut self.cleared(frame)?.run_up, run_up);
+        if last != run_up
+            && let Err(offender) = guess::search(cpu.profile(), &run_up, contents(cpu, frame))
+        {
+            self.bar(frame, &offender);
+        }
+        Some(())
+    }
+
+    fn follow_pending(&mut self, cpu: &Cpu) {
+        while let Some(start) = self.pending.pop() {
+            let Some(frame) = self.frame_at(start) else { continue };
+            let cleared = self.cleared(frame).expect("an admitted frame is cleared");
+            match cleared.flow.follow(cpu.profile(), contents(cpu, frame), start.address.offset()) {
+                Ok(exits) if exits.is_empty() => {}
+                Ok(exits) => {
+                    for page in cleared.places.clone() {
+                        self.leave(cpu, page, &exits);
+                    }
+                }
+                Err(offender) => self.bar(frame, &offender),
+            }
+        }
+    }
+
+    /// Takes the exits that lead to a newly admitted page.
+    fn enter(&mut self, cpu: &Cpu, page: Place) {
+        let links = (page.address, VirtAddr(0))..=(page.address, VirtAddr(u64::MAX));
+        let links: Vec<_> = self.spaces[page.space].links.range(links).copied().collect();
+        for (_, address) in links {
+            let source = Place { address, ..page };
+            let leads_here = |exit: &Exit| match *exit {
+                Exit::To(distance) => source.plus(distance).page() == page,
+                Exit::Straddler(_) => true,
+            };
+            if let Some(cleared) = self.frame_at(source).and_then(|frame| self.cleared(frame)) {
+                let exits: Vec<_> =
+                    cleared.flow.exits().iter().copied().filter(leads_here).collect();
+                self.leave(cpu, source, &exits);
+            }
+        }
+    }
+
+    /// Takes exits of a page: links it to their pages, and queues their starts.
+    fn leave(&mut self, cpu: &Cpu, page: Place, exits: &[Exit]) {
+        for &exit in exits {
+            match exit {
+                Exit::To(distance) => self.go(page, page.plus(distance)),
+                Exit::Straddler(offset) => self.straddle(cpu, page, offset),
+            }
+        }
+    }
+
+    /// Judges an instruction that goes on in the next page, or leaves it until that is admitted.
+    fn straddle(&mut self, cpu: &Cpu, page: Place, offset: usize) {
+        let next = page.plus(PAGE);
+        self.link(page, next);
+        let Some((first, second)) = self.frame_at(page).zip(self.frame_at(next)) else { return };
+        let bytes =
+            [&contents(cpu, first)[offset..], &contents(cpu, second)[..MAX_LENGTH]].concat();
+        let instruction =
+            Decoder::with_ip(64, &bytes, offset as u64, DecoderOptions::NONE).decode();
+        if is_offender(cpu.profile(), &instruction) {
+            return self.bar(second, &instruction);
+        }
+        for distance in flow::successors(&instruction) {
+            self.go(page, page.plus(distance));
+        }
+    }
+
+    fn go(&mut self, page: Place, start: Place) {
+        self.link(page, start.page());
+        self.pending.push(start);
+    }
+
+    fn link(&mut self, page: Place, target: Place) {
+        let space = &mut self.spaces[page.space];
+        if let Some(admitted) = space.pages.get_mut(&page.address)
+            && space.links.insert((target.address, page.address))
+        {
+            admitted.targets.push(target.address);
+        }
+    }
+}
+
+impl Admitted {
+    fn queue_new_entries(&mut self, cpu: &Cpu, page: Place, pending: &mut Vec<Place>) {
+        let entries = cpu.entry_points(self.frame);
+        let now = (entries.len(), entries.last().copied());
+        if self.entries != now {
+            self.entries = now;
+            pending.extend(entries.iter().map(|&offset| page.plus(offset.into())));
+        }
+    }
+}
