@@ -33,12 +33,15 @@ const MOST_BYTES: usize = relog_recording::limits::CHUNK_BYTES - (2 << 20);
 const FAST_LEVEL: i32 = 1;
 
 /// Examines an uncompressed kernel, stripped or not. This cannot fail, because any kernel can be
-/// recorded; what is wrong with it is stored for whoever asks for processes later.
+/// recorded; what is wrong with it gets a warning, and is stored for whoever asks for processes.
 pub fn describe(vmlinux: &[u8]) -> Description {
     let elf = ElfFile64::<LittleEndian>::parse(vmlinux).ok();
     let symbols = elf.as_ref().and_then(symbols);
     let btf = elf.as_ref().and_then(|elf| section(elf, ".BTF"));
     let profile = elf.ok_or(ProfileError::NotLinux).and_then(|elf| profile(&elf, symbols.as_ref()));
+    if let Err(reason) = &profile {
+        tracing::warn!("this recording will replay, but will show no processes: {reason}");
+    }
     let symbols = symbols.unwrap_or_default().encode();
     let btf = btf.and_then(|btf| zstd::bulk::compress(btf, FAST_LEVEL).ok());
     let mut btf = btf.unwrap_or_default();
@@ -53,7 +56,8 @@ pub fn describe(vmlinux: &[u8]) -> Description {
 
 fn symbols(elf: &ElfFile64<LittleEndian>) -> Option<Symbols> {
     let build_id = elf.build_id().ok().flatten().unwrap_or_default();
-    Some(Symbols::new(&Kallsyms::find(section(elf, ".rodata")?)?, build_id))
+    let rodata = elf.section_by_name(".rodata")?;
+    Some(Symbols::new(&Kallsyms::find(rodata.data().ok()?, rodata.address())?, build_id))
 }
 
 fn profile(

@@ -6,6 +6,9 @@ use super::btf::Btf;
 use super::symbols::Symbols;
 use crate::Text;
 
+/// A kernel built with CONFIG_X86_FRED leaves this much free at the top of each stack, on any CPU.
+const FRED_STACK_PADDING: u64 = 16;
+
 /// Why processes cannot be followed in a recording. The messages read well after a file's name.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ProfileError {
@@ -31,7 +34,7 @@ pub enum ProfileError {
     )]
     NoSymbol(Text),
     /// A struct or field is missing.
-    #[error("its kernel has no {0}; Linux 6.1 and 6.12 are known to work")]
+    #[error("its kernel has no {0}; Linux 6.1, 6.12 and 7.2 are known to work")]
     NoField(Text),
     /// The stored profile cannot be decoded.
     #[error("its kernel profile is damaged")]
@@ -156,7 +159,8 @@ pub struct Hooks {
     pub exit: u64,
     /// `signal_setup_done(failed, ksignal, stepping)`: a handler's frame is on the stack.
     pub signal_handled: Option<u64>,
-    /// `do_coredump(siginfo)`, which is called whatever the limit on core files.
+    /// `vfs_coredump(siginfo)`, which is called whatever the limit on core files. Older kernels call
+    /// it `do_coredump`, a name that newer ones give to a helper with other arguments.
     pub core_dump: Option<u64>,
 }
 
@@ -170,7 +174,7 @@ pub struct Profile {
     pub(crate) image_base: u64,
     /// `sizeof(struct page)`.
     pub(crate) page_struct_size: u32,
-    /// The size of a thread's kernel stack.
+    /// The size of a thread's kernel stack, up to the end of its saved user registers.
     pub(crate) stack_size: Option<u64>,
 }
 
@@ -183,6 +187,7 @@ impl Profile {
         // From Linux 6.2 to 6.14 the current task is a field of `pcpu_hot`.
         let hot = || optional("pcpu_hot")?.checked_add(btf.offset("pcpu_hot.current_task")?.into());
         let stack_end = optional("__end_init_stack").or(optional("__end_init_task"));
+        let padding = optional("asm_fred_entrypoint_user").map_or(0, |_| FRED_STACK_PADDING);
         Ok(Self {
             offsets: Offsets::new(|path| btf.offset(path))?,
             variables: Variables {
@@ -199,12 +204,12 @@ impl Profile {
                 new_task: required("wake_up_new_task")?,
                 exit: required("exit_files")?,
                 signal_handled: optional("signal_setup_done"),
-                core_dump: optional("do_coredump").or(optional("vfs_coredump")),
+                core_dump: optional("vfs_coredump").or(optional("do_coredump")),
             },
             image_base,
             stack_size: stack_end
                 .zip(optional("init_stack"))
-                .map(|(end, start)| end.wrapping_sub(start)),
+                .map(|(end, start)| end.wrapping_sub(start).wrapping_sub(padding)),
             page_struct_size: btf
                 .size("page")
                 .ok_or(ProfileError::NoField("struct page".into()))?,
