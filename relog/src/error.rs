@@ -47,11 +47,17 @@ impl<E: std::error::Error> From<E> for Error {
 pub trait About<T> {
     /// Makes the message `FILE: error`.
     fn about(self, file: &Path) -> Result<T>;
+    /// The same, for an option that does not suit the file.
+    fn usage_about(self, file: &Path) -> Result<T>;
 }
 
 impl<T, E: Display> About<T> for std::result::Result<T, E> {
     fn about(self, file: &Path) -> Result<T> {
         self.map_err(|error| Error::failure(format_args!("{}: {error}", file.display())))
+    }
+
+    fn usage_about(self, file: &Path) -> Result<T> {
+        self.about(file).map_err(|error| Error { status: USAGE, ..error })
     }
 }
 

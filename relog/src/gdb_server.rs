@@ -85,7 +85,7 @@ pub fn serve(file: &Path, endpoint: Endpoint, args: ServerArgs) -> Result {
             Connection::new(stream.try_clone()?, stream)
         }
     };
-    relog_debugger::serve(session, files, units::time, client).about(file)
+    relog_debugger::serve(session, files, units::time_within, client).about(file)
 }
 
 fn listen(address: SocketAddr) -> io::Result<(TcpListener, SocketAddr)> {

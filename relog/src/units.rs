@@ -5,7 +5,10 @@ use std::{
     ops::Range,
 };
 
+use relog_recording::Reader;
 use relog_replay::{BadPosition, Moment};
+
+use crate::clock::{Clock, ClockTime};
 
 const SECOND: u64 = 1_000_000_000;
 
@@ -28,7 +31,7 @@ pub fn duration(text: &str) -> Result<u64, String> {
     Some(time(text)?).filter(|&time| time > 0).ok_or_else(|| "it must be longer than 0".into())
 }
 
-/// A TIME that names an instant, and so may be a position.
+/// A TIME that names an instant, and so may be a position, where there is no recording for a clock.
 pub fn moment(text: &str) -> Result<Moment, String> {
     if text.starts_with('@') {
         text.parse().map(Moment::Position).map_err(|error: BadPosition| error.to_string())
@@ -37,19 +40,83 @@ pub fn moment(text: &str) -> Result<Moment, String> {
     }
 }
 
+/// A TIME that names an instant, and may be a clock time. Only a recording can place that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum When {
+    Moment(Moment),
+    Clock(ClockTime),
+}
+
+impl When {
+    /// The instant, which if it is a clock time must lie between the recording's ends.
+    pub fn within(self, recording: &Reader) -> Result<Moment, String> {
+        self.place(recording, |time, extent| (extent.start..=extent.end).contains(&time))
+    }
+
+    /// `fits` judges a clock time, as a guest time, against the recording's extent.
+    fn place(
+        self,
+        recording: &Reader,
+        fits: fn(i128, Range<i128>) -> bool,
+    ) -> Result<Moment, String> {
+        let time = match self {
+            Self::Moment(moment) => return Ok(moment),
+            Self::Clock(time) => time,
+        };
+        let clock = Clock::of(recording)?;
+        let (time, extent) = (clock.guest_time(time)?, clock.extent());
+        if !fits(time, extent.start.into()..extent.end.into()) {
+            return Err(format!("that clock time is not within {} (UTC)", clock.span()));
+        }
+        Ok(Moment::Time(time.clamp(0, u64::MAX.into()) as u64))
+    }
+}
+
+/// A TIME of any kind.
+pub fn when(text: &str) -> Result<When, String> {
+    if !text.contains(':') {
+        return moment(text).map(When::Moment);
+    }
+    let hint = "a clock time looks like 16:37:13.476, 16:37:13+01:00 or 2026-12-25T16:37:13Z";
+    Ok(When::Clock(ClockTime::parse(text).ok_or(hint)?))
+}
+
+/// A TIME in `recording` that is no position, in guest nanoseconds.
+pub fn time_within(text: &str, recording: &Reader) -> Result<u64, String> {
+    match when(text)?.within(recording)? {
+        Moment::Time(time) => Ok(time),
+        Moment::Position(_) => time(text),
+    }
+}
+
 /// A RANGE. An end that is left out is [`Moment::START`] or [`Moment::END`].
-pub fn range(text: &str) -> Result<Range<Moment>, String> {
-    let hint = "a range looks like 1..2.5, 90s.., ..1m or @81234..@90000";
+pub fn range(text: &str) -> Result<Range<When>, String> {
+    let hint = "a range looks like 1..2.5, 90s.., ..1m, 16:37:13..16:37:15 or @81234..@90000";
     let (start, end) = text.split_once("..").ok_or(hint)?;
-    let side = |text: &str, open| if text.is_empty() { Ok(open) } else { moment(text) };
+    let side = |text: &str, open| if text.is_empty() { Ok(When::Moment(open)) } else { when(text) };
     let range = side(start, Moment::START)?..side(end, Moment::END)?;
+    if let (When::Moment(start), When::Moment(end)) = (range.start, range.end) {
+        check_order(&(start..end))?;
+    }
+    Ok(range)
+}
+
+/// Places a RANGE in a recording. It may reach past either end.
+pub fn range_within(range: &Range<When>, recording: &Reader) -> Result<Range<Moment>, String> {
+    let start = range.start.place(recording, |time, extent| time <= extent.end)?;
+    let end = range.end.place(recording, |time, extent| time > extent.start)?;
+    check_order(&(start..end))?;
+    Ok(start..end)
+}
+
+fn check_order(range: &Range<Moment>) -> Result<(), String> {
     let is_empty = match (range.start, range.end) {
         (Moment::Time(start), Moment::Time(end)) => start >= end,
         (Moment::Position(start), Moment::Position(end)) => start >= end,
         // Only a replay can tell.
         _ => false,
     };
-    if is_empty { Err("a range must end after it starts".into()) } else { Ok(range) }
+    if is_empty { Err("a range must end after it starts".into()) } else { Ok(()) }
 }
 
 /// A SIZE, in bytes. All units are powers of 1024.
@@ -94,12 +161,13 @@ mod tests {
             assert!(time(bad).is_err(), "{bad}");
         }
         assert!(duration("0s").is_err());
-        let times = |range| Ok(relog_replay::time::moments(&range));
+        let moments = |range: Range<Moment>| Ok(When::Moment(range.start)..When::Moment(range.end));
+        let times = |range| moments(relog_replay::time::moments(&range));
         assert_eq!(range("250ms..1h"), times(SECOND / 4..3600 * SECOND));
         assert_eq!(range("..2"), times(0..2 * SECOND));
         assert_eq!(range("1.5.."), times(3 * SECOND / 2..u64::MAX));
-        assert_eq!(range("@7..2"), Ok(moment("@7").unwrap()..Moment::Time(2 * SECOND)));
-        for bad in ["2..1", "2", "@2..@2", "@..@2", "@1.5.."] {
+        assert_eq!(range("@7..2"), moments(moment("@7").unwrap()..Moment::Time(2 * SECOND)));
+        for bad in ["2..1", "2", "@2..@2", "@..@2", "@1.5..", "16:37.."] {
             assert!(range(bad).is_err(), "{bad}");
         }
     }

@@ -30,8 +30,8 @@ use target::Target;
 /// Commands that prepare gdb for this server, to be run before it connects.
 pub const GDB_COMMANDS: &str = include_str!("commands.gdb");
 
-/// Reads a time that the user typed, as guest nanoseconds, or says how it should look.
-pub type ParseTime = fn(&str) -> Result<u64, String>;
+/// Reads a time that the user typed, as guest nanoseconds in a recording, or says why it cannot.
+pub type ParseTime = fn(&str, &relog_recording::Reader) -> Result<u64, String>;
 
 type Stub = Machine<'static, Target, Connection>;
 

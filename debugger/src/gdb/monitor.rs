@@ -64,7 +64,9 @@ impl Target {
             },
             _ => {
                 let check = |time| kept_time(time, kept).map_err(|error| error.to_string());
-                match (self.parse_time)(destination).and_then(check) {
+                match (self.parse_time)(destination, self.session.replay().recording())
+                    .and_then(check)
+                {
                     Ok(time) => self.session.seek(Moment::Time(time))?,
                     Err(refusal) => return Ok(refusal),
                 }

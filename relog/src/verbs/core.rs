@@ -29,9 +29,9 @@ pub struct Args {
     /// A pid or a name [default: the only process, or the only one that crashed]
     #[arg(long, value_name = "P")]
     process: Option<Selector>,
-    /// A time since the start of the original recording, or a position such as @81234 [default: the process's end]
-    #[arg(long, value_name = "TIME", value_parser = units::moment)]
-    at: Option<Moment>,
+    /// A time since the start of the original recording, a clock time such as 16:37:13.4, or a position such as @81234 [default: the process's end]
+    #[arg(long, value_name = "TIME", value_parser = units::when)]
+    at: Option<units::When>,
     /// A folder with the guest's programs and libraries, if this host has other builds
     #[arg(long, value_name = "DIR")]
     sysroot: Option<PathBuf>,
@@ -41,15 +41,16 @@ pub fn run(args: Args) -> Result {
     let (file, mut files) = (&args.file, Files::new(args.sysroot));
     sandbox::enter()?;
     let recording = input::open(file)?;
+    let at = args.at.map(|when| when.within(&recording)).transpose().usage_about(file)?;
     let draft = args.output.create(&[file])?;
     let progress = Progress::over("replaying", &recording);
-    let core = match args.at {
+    let core = match at {
         Some(moment) => Core::at(&recording, args.process.as_ref(), moment),
         None => Core::at_end(&recording, args.process.as_ref(), &mut |time| progress.set(time)),
     };
     let core = match core {
         Err(CoreError::Select(error)) => {
-            let when = match args.at {
+            let when = match at {
                 Some(Moment::Time(time)) => format!(" at {} s", seconds(time)),
                 Some(Moment::Position(position)) => format!(" at {position}"),
                 None => String::new(),

@@ -6,7 +6,8 @@ use relog_introspect::{ExitStatus, Process, ProcessId, Text, signal_name};
 use serde_json::{Value, json};
 
 use crate::{
-    error::Result,
+    clock::Clock,
+    error::{About, Result},
     input,
     processes::{self, Scan},
     text::{print_json, seconds},
@@ -26,21 +27,27 @@ pub struct Args {
     /// Start each row with the positions of the start and the end
     #[arg(long)]
     positions: bool,
+    /// Print the start and the end as clock times, in UTC
+    #[arg(long)]
+    clock: bool,
     /// Print an array of objects
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(args: Args) -> Result {
-    let scan = processes::scan(&args.file, &input::open(&args.file)?)?;
+    let recording = input::open(&args.file)?;
+    let clock = args.clock.then(|| Clock::of(&recording)).transpose().usage_about(&args.file)?;
+    let scan = processes::scan(&args.file, &recording)?;
     let mut processes: Vec<&Process> = scan.table.processes().iter().collect();
     processes.sort_by_key(|process| (process.id.birth, process.id.pid));
     if args.json {
-        print_json(&processes.into_iter().map(|process| to_json(&scan, process)).collect())?;
+        let objects = processes.into_iter().map(|process| to_json(&scan, process, clock.as_ref()));
+        print_json(&objects.collect())?;
         return scan.course.result();
     }
     let tree = tree(&processes);
-    let mut lines = table_lines(&scan, &tree);
+    let mut lines = table_lines(&scan, &tree, clock.as_ref());
     if args.positions {
         prefix_positions(&mut lines, &scan, &tree);
     }
@@ -48,12 +55,12 @@ pub fn run(args: Args) -> Result {
     scan.course.result()
 }
 
-fn to_json(scan: &Scan, process: &Process) -> Value {
+fn to_json(scan: &Scan, process: &Process, clock: Option<&Clock>) -> Value {
     let signal = match process.status {
         Some(ExitStatus::Killed(signal)) => Some(signal_name(signal.into())),
         _ => None,
     };
-    json!({
+    let mut object = json!({
         "pid": process.id.pid,
         "ppid": process.parent.map_or(0, |parent| parent.pid),
         "name": process.name.lossy(),
@@ -66,7 +73,12 @@ fn to_json(scan: &Scan, process: &Process) -> Value {
         "cpu": seconds(process.cpu_time),
         "status": process.status.map(ExitStatus::shell_code),
         "signal": signal,
-    })
+    });
+    if let Some(clock) = clock {
+        object["clock"] = clock.dated(process.start).into();
+        object["end_clock"] = process.end.map(|end| clock.dated(end)).into();
+    }
+    object
 }
 
 /// Puts each process under its parent, and draws the branches that lead to it.
@@ -95,8 +107,13 @@ fn tree<'a>(oldest_first: &[&'a Process]) -> Vec<(String, &'a Process)> {
 }
 
 /// The heading, and a line for each process.
-fn table_lines(Scan { table, .. }: &Scan, tree: &[(String, &Process)]) -> Vec<String> {
-    let time = |time: u64| format!("{:.3}", seconds(time));
+fn table_lines(
+    Scan { table, .. }: &Scan,
+    tree: &[(String, &Process)],
+    clock: Option<&Clock>,
+) -> Vec<String> {
+    let length = |time: u64| format!("{:.3}", seconds(time));
+    let time = |time| clock.map_or_else(|| length(time), |clock| clock.time_of_day(time, 3));
     let unknown = || "-".to_owned();
     let mut uses: HashMap<u32, usize> = HashMap::new();
     tree.iter().for_each(|(_, process)| *uses.entry(process.id.pid).or_default() += 1);
@@ -109,7 +126,7 @@ fn table_lines(Scan { table, .. }: &Scan, tree: &[(String, &Process)]) -> Vec<St
             if uses[&pid] > 1 { table.selector_for(process).to_string() } else { pid.to_string() },
             time(process.start),
             process.end.map_or_else(unknown, time),
-            time(process.cpu_time),
+            length(process.cpu_time),
             process.status.map_or_else(unknown, |status| status.to_string()),
             format!("{branches}{}", process.name),
             command_line(&process.program.argv),

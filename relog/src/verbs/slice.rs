@@ -43,9 +43,9 @@ pub struct Args {
     /// Keep the descendants of those processes too
     #[arg(long, requires = "processes")]
     children: bool,
-    /// Keep this range of time, such as 1.5..2s or @81234..@90000; may be repeated
+    /// Keep this range of time, such as 1.5..2s, 16:37:13..16:37:15 or @81234..@90000; may be repeated
     #[arg(long = "time", value_name = "RANGE", value_parser = units::range, group = "what")]
-    ranges: Vec<Range<relog_replay::Moment>>,
+    ranges: Vec<Range<units::When>>,
     /// Keep this much before the end of the processes, or else of the recording
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     #[arg(conflicts_with = "ranges", group = "what")]
@@ -60,13 +60,15 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result {
     let Args { file, output, processes, children, ranges, last, each, whole_pages } = args;
+    let recording = input::open(&file)?;
+    let place = |range| units::range_within(range, &recording).usage_about(&file);
+    let ranges = ranges.iter().map(place).collect::<Result<Vec<_>>>()?;
     let span = match last {
         Some(length) => TimeSelection::Last(length),
         None if ranges.is_empty() => TimeSelection::All,
         None => TimeSelection::Ranges(ranges),
     };
     let selection = Selection { processes, children, span, whole_pages };
-    let recording = input::open(&file)?;
     if each {
         return slice_each(&file, &recording, &selection, &output);
     }

@@ -12,6 +12,7 @@ use relog_replay::{Moment, Replay, Stop, Timestamp, check_position, opening_time
 use serde_json::{Value, json};
 
 use crate::{
+    clock::Clock,
     error::{About, Result},
     input, processes, stage,
     text::{Results, seconds},
@@ -29,15 +30,18 @@ pub struct Args {
     /// Only this process: a pid, or a name for all that have it
     #[arg(long, value_name = "P")]
     process: Vec<Selector>,
-    /// Only what began in this range, such as 1.5..2, 90s.. or @81234..@90000
+    /// Only what began in this range, such as 1.5..2, 90s.., 16:37:13..16:37:15 or @81234..@90000
     #[arg(long, value_name = "RANGE", value_parser = units::range)]
-    time: Option<Range<Moment>>,
+    time: Option<Range<units::When>>,
     /// How many bytes of each buffer to show
     #[arg(short = 's', long, value_name = "BYTES", default_value_t = 32)]
     buffer_limit: u16,
     /// Start each line with its position
     #[arg(long)]
     positions: bool,
+    /// Print clock times, in UTC, in place of seconds
+    #[arg(long)]
+    clock: bool,
     /// Print an array of objects
     #[arg(long)]
     json: bool,
@@ -46,10 +50,13 @@ pub struct Args {
 pub fn run(args: Args) -> Result {
     let file = &args.file;
     let recording = input::open(file)?;
-    if let Some(range) = &args.time {
+    let clock = args.clock.then(|| Clock::of(&recording)).transpose().usage_about(file)?;
+    let range = args.time.as_ref().map(|range| units::range_within(range, &recording));
+    let range = range.transpose().usage_about(file)?;
+    if let Some(range) = &range {
         check_range(&recording, range).map_err(|error| stage::explain(error.into(), file, file))?;
     }
-    let range = args.time.clone().unwrap_or(Moment::START..Moment::END);
+    let range = range.unwrap_or(Moment::START..Moment::END);
     let selected = match &args.process[..] {
         [] => None,
         // A process goes by its last name, which is known only at the end.
@@ -73,7 +80,8 @@ pub fn run(args: Args) -> Result {
         }
         for line in tracer.lines() {
             if line.began.has_reached(range.start) && !line.began.has_reached(range.end) {
-                results.print(|| to_text(&line, args.positions), || to_json(&line));
+                let clock = clock.as_ref();
+                results.print(|| to_text(&line, args.positions, clock), || to_json(&line, clock));
             }
         }
         if ended {
@@ -135,13 +143,17 @@ fn trace(
     }
 }
 
-fn to_text(line: &Line<Timestamp>, with_position: bool) -> String {
+fn to_text(line: &Line<Timestamp>, with_position: bool, clock: Option<&Clock>) -> String {
     let Timestamp { position, time } = line.began;
-    let text = format!("{:10.6} {:>5} {}", seconds(time), line.thread, line.what);
+    let time = match clock {
+        Some(clock) => clock.time_of_day(time, 6),
+        None => format!("{:10.6}", seconds(time)),
+    };
+    let text = format!("{time} {:>5} {}", line.thread, line.what);
     if with_position { format!("{position} {text}") } else { text }
 }
 
-fn to_json(line: &Line<Timestamp>) -> Value {
+fn to_json(line: &Line<Timestamp>, clock: Option<&Clock>) -> Value {
     let mut object = match &line.what {
         What::Call(call) => {
             let (result, error) = match &call.outcome {
@@ -158,6 +170,9 @@ fn to_json(line: &Line<Timestamp>) -> Value {
         What::Exit(status) => json!({ "type": "exit", "status": status.shell_code() }),
     };
     object["time"] = seconds(line.began.time).into();
+    if let Some(clock) = clock {
+        object["clock"] = clock.dated(line.began.time).into();
+    }
     object["position"] = line.began.position.to_string().into();
     object["pid"] = line.process.pid.into();
     object["tid"] = line.thread.0.into();
