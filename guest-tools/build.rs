@@ -7,7 +7,7 @@ use std::{env, path::PathBuf, process::Command};
 
 fn main() {
     println!("cargo::rerun-if-changed=init");
-    println!("cargo::rerun-if-changed=src/job.rs");
+    println!("cargo::rerun-if-changed=src");
     let output = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join("init");
     let status = Command::new(env::var_os("RUSTC").expect("cargo sets RUSTC"))
         .args(["--edition=2024", "--crate-name=init", "--target=x86_64-unknown-linux-gnu"])

@@ -1,19 +1,25 @@
-//! Runs the command or the shell, and reaps orphans meanwhile.
+//! Starts the command or the shell, as the job describes it.
 
 use std::{
     env,
-    ffi::{OsStr, OsString},
-    fs::File,
+    ffi::OsStr,
+    fs::{self, File},
     io::{self, ErrorKind},
-    os::unix::process::{CommandExt, ExitStatusExt},
+    os::{
+        fd::OwnedFd,
+        unix::{ffi::OsStrExt, fs::fchown, process::CommandExt},
+    },
     path::Path,
     process::Command,
 };
 
 use crate::{
     Context, Failure,
+    account::{Account, GROUPS_PATH, USERS_PATH},
+    job::Job,
     ports::Port,
     relay::{Pump, relay},
+    supervisor::Supervisor,
     sys,
 };
 
@@ -24,7 +30,7 @@ const NOT_FOUND: u8 = 127;
 /// Runs a command on pipes that lead to the host's standard streams, and returns its status.
 ///
 /// The ports themselves would not do: each can be open only once, so `>/dev/stderr` would fail.
-pub fn run(words: &[OsString]) -> Result<u8, Failure> {
+pub fn run(job: &Job, control: &File) -> Result<u8, Failure> {
     let (child_stdin, to_stdin) = io::pipe()?;
     let (from_stdout, child_stdout) = io::pipe()?;
     let (from_stderr, child_stderr) = io::pipe()?;
@@ -36,53 +42,85 @@ pub fn run(words: &[OsString]) -> Result<u8, Failure> {
     let children = sys::child_signals()?;
     sys::run_first();
 
-    let pid = command(&words[0], false)
-        .args(&words[1..])
-        .stdin(child_stdin)
-        .stdout(child_stdout)
-        .stderr(child_stderr)
-        .spawn()
-        .map_err(|error| explain(&words[0], &error))?
-        .id();
-    Ok(relay(pumps, children, || reap_until(pid, false))?)
+    let streams = [child_stdin.into(), child_stdout.into(), child_stderr.into()];
+    let mut command = prepare(job, &job.command[0], streams)?;
+    command.args(&job.command[1..]);
+    let pid = command.spawn().map_err(|error| explain(&command, &error))?.id();
+    // It holds the child's ends of the pipes.
+    drop(command);
+    relay(pumps.map(Some), Supervisor::new(job, pid, children, control))
 }
 
 /// Runs a shell on the terminal and returns its status.
-pub fn run_shell(window: [u16; 2]) -> io::Result<u8> {
+pub fn run_shell(job: &Job, control: &File) -> Result<u8, Failure> {
     let path = Path::new("/dev/hvc0");
     crate::wait_for_device(path)?;
     let terminal = File::options().read(true).write(true).open(path).context("opening hvc0")?;
-    sys::set_window_size(&terminal, window)?;
+    sys::set_window_size(&terminal, job.window)?;
+    let children = sys::child_signals()?;
+
     let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
-    let pid = command(shell.as_ref(), true)
-        .env("TERM", "xterm")
-        .stdin(terminal.try_clone()?)
-        .stdout(terminal.try_clone()?)
-        .stderr(terminal)
-        .spawn()
-        .context(format_args!("starting {shell}"))?
-        .id();
-    reap_until(pid, true).ok_or_else(io::Error::last_os_error)
+    let streams = [terminal.try_clone()?, terminal.try_clone()?, terminal].map(OwnedFd::from);
+    let started = prepare(job, shell.as_ref(), streams)?.spawn();
+    let pid = started.context(format_args!("starting {shell}"))?.id();
+    relay([None, None, None], Supervisor::new(job, pid, children, control))
 }
 
-/// A command with a clean environment, in a session of its own.
-fn command(program: &OsStr, on_terminal: bool) -> Command {
+/// A command with the job's user, folder and environment, in a session of its own.
+fn prepare(job: &Job, program: &OsStr, streams: [OwnedFd; 3]) -> io::Result<Command> {
+    let on_terminal = job.command.is_empty();
+    let account = job.user.as_deref().map(find_account).transpose()?;
     let mut command = Command::new(program);
-    command.env_clear().env("PATH", PATH).env("HOME", "/root");
+    command.env_clear().env("PATH", PATH);
+    command.env("HOME", account.as_ref().map_or("/root", |account| &account.home));
+    command.envs(on_terminal.then_some(("TERM", "xterm")));
+    for variable in &job.environment {
+        let mut parts = variable.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
+        let name = parts.next().unwrap_or_default();
+        match parts.next() {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
+    if let Some(folder) = &job.directory {
+        let entered = fs::create_dir_all(folder).and_then(|()| env::set_current_dir(folder));
+        entered.context(format_args!("making the working directory {}", folder.display()))?;
+    }
+    if let Some(account) = &account {
+        admit(account, &streams)?;
+    }
+    let [stdin, stdout, stderr] = streams;
+    command.stdin(stdin).stdout(stdout).stderr(stderr);
+    let enter = move || {
+        sys::start_session(on_terminal)?;
+        account.as_ref().map_or(Ok(()), sys::become_user)
+    };
     // SAFETY: the closure makes only system calls, and init has one thread.
-    unsafe { command.pre_exec(move || sys::start_session(on_terminal)) };
-    command
+    unsafe { command.pre_exec(enter) };
+    Ok(command)
 }
 
-/// Reaps children until it gets the status of `pid`, or there is none left to reap.
-fn reap_until(pid: u32, wait: bool) -> Option<u8> {
-    let (_, status) = std::iter::from_fn(|| sys::reap(wait)).find(|&(ended, _)| ended == pid)?;
-    status.code().or(status.signal().map(|signal| 128 + signal)).map(|status| status as u8)
+fn find_account(user: &str) -> io::Result<Account> {
+    let [users, groups] = [USERS_PATH, GROUPS_PATH].map(|path| fs::read(path).unwrap_or_default());
+    Account::find(user, &String::from_utf8_lossy(&users), &String::from_utf8_lossy(&groups))
+        .map_err(io::Error::other)
+}
+
+/// Lets a user do what a container's may: open /dev/stdout by name, and listen on any port.
+fn admit(account: &Account, streams: &[OwnedFd]) -> io::Result<()> {
+    streams.iter().try_for_each(|stream| fchown(stream, Some(account.uid), None))?;
+    fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0").context("opening low ports")
 }
 
 /// Why a command did not start, with the status that a shell would give.
-fn explain(program: &OsStr, error: &io::Error) -> Failure {
-    let exists = env::split_paths(PATH).chain(["/".into()]).any(|dir| dir.join(program).is_file());
+fn explain(command: &Command, error: &io::Error) -> Failure {
+    let program = command.get_program();
+    let path = command.get_envs().find_map(|(name, value)| value.filter(|_| name == "PATH"));
+    let mut folders = env::split_paths(path.unwrap_or_default());
+    let exists = match program.as_bytes().contains(&b'/') {
+        true => Path::new(program).is_file(),
+        false => folders.any(|folder| folder.join(program).is_file()),
+    };
     let (status, reason) = if error.kind() == ErrorKind::NotFound {
         let what = if exists { "its interpreter was" } else { "command" };
         (NOT_FOUND, format!("{what} not found in the guest; bring it in with --copy"))

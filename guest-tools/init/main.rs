@@ -3,6 +3,8 @@
 //! Every kernel instruction runs in a translator, so init does all of this itself and starts no
 //! program but the command.
 
+#[path = "../src/account.rs"]
+mod account;
 mod command;
 #[allow(dead_code, reason = "the host's half is unused here")]
 #[path = "../src/job.rs"]
@@ -11,6 +13,7 @@ mod network;
 mod ports;
 mod relay;
 mod root;
+mod supervisor;
 mod sys;
 
 use std::{
@@ -67,7 +70,7 @@ fn boot(control: &mut Option<File>) -> Result<u8, Failure> {
         let loaded = File::open(module).and_then(sys::load_module);
         loaded.context(format_args!("loading the module {}", module.display()))?;
     }
-    *control = Some(ports::connect()?);
+    let control = control.insert(ports::connect()?);
 
     root::mount_kernel_views()?;
     network::configure().context("configuring the network")?;
@@ -81,9 +84,9 @@ fn boot(control: &mut Option<File>) -> Result<u8, Failure> {
     }
     root::mount_conveniences()?;
     if job.command.is_empty() {
-        Ok(command::run_shell(job.window)?)
+        command::run_shell(&job, control)
     } else {
-        command::run(&job.command)
+        command::run(&job, control)
     }
 }
 

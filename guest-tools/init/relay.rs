@@ -7,7 +7,11 @@ use std::{
     os::fd::OwnedFd,
 };
 
-use crate::sys::{self, Interest, Readiness};
+use crate::{
+    Failure,
+    supervisor::Supervisor,
+    sys::{self, Interest, Readiness},
+};
 
 /// The most that the console driver takes in one write.
 const CHUNK: usize = 32 * 1024;
@@ -59,22 +63,18 @@ impl Pump {
     }
 }
 
-/// Pumps standard input, output and error until `ended` gives a status and the output so far is
-/// out. `ended` is asked whenever `signals` has been readable.
-pub fn relay(
-    pumps: [Pump; 3],
-    mut signals: File,
-    mut ended: impl FnMut() -> Option<u8>,
-) -> io::Result<u8> {
-    let mut pumps = pumps.map(Some);
-    let status = loop {
-        if step(&mut pumps, Interest::read(&signals))? {
-            signals.read_exact(&mut [0; sys::SIGNAL_RECORD_SIZE])?;
-            if let Some(status) = ended() {
-                break status;
-            }
+/// Pumps standard input, output and error until the job is over and the output so far is out.
+pub fn relay(mut pumps: [Option<Pump>; 3], mut supervisor: Supervisor) -> Result<u8, Failure> {
+    let outcome = loop {
+        supervisor.step(step(&mut pumps, supervisor.interests())?)?;
+        if let Some(outcome) = supervisor.outcome() {
+            break outcome;
         }
     };
+    // The host will not wait for ever, and the output may have no reader.
+    if supervisor.is_stopping() {
+        sys::sync();
+    }
     // A daemon may hold the pipes open and write for ever, so take only what is there now.
     pumps[0] = None;
     for pump in &mut pumps {
@@ -84,18 +84,19 @@ pub fn relay(
         });
     }
     while pumps.iter().any(Option::is_some) {
-        step(&mut pumps, Interest::NONE)?;
+        step(&mut pumps, [Interest::NONE; 2])?;
     }
-    Ok(status)
+    outcome
 }
 
-/// Waits for a pump or for `other`, steps the pumps, and tells whether `other` is ready.
-fn step(pumps: &mut [Option<Pump>; 3], other: Interest) -> io::Result<bool> {
+/// Waits for a pump or for one of the `others`, steps the pumps, and tells how the others are.
+fn step(pumps: &mut [Option<Pump>; 3], others: [Interest; 2]) -> io::Result<[Readiness; 2]> {
     let [a, b, c] =
         pumps.each_ref().map(|pump| pump.as_ref().map_or(Interest::NONE, Pump::interest));
-    let [states @ .., other] = sys::poll([a, b, c, other])?;
+    let [d, e] = others;
+    let [states @ .., d, e] = sys::poll([a, b, c, d, e])?;
     for (pump, readiness) in pumps.iter_mut().zip(states) {
         pump.take_if(|pump| !pump.step(readiness));
     }
-    Ok(other != Readiness::Waiting)
+    Ok([d, e])
 }

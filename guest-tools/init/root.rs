@@ -90,6 +90,13 @@ impl System {
 /// Mounts a disk in place of the initramfs, taking along the mounts and the copied files.
 fn enter(device: &Path, file_system: &str, options: &str) -> io::Result<()> {
     crate::wait_for_device(device)?;
+    if !fs::read_to_string("/proc/filesystems")?.split_whitespace().any(|name| name == file_system)
+    {
+        return Err(io::Error::other(format!(
+            "the kernel has no driver for the root's file system, {file_system}; \
+             name its modules with --modules DIR"
+        )));
+    }
     mount(&device.to_string_lossy(), NEW_ROOT, file_system, options)?;
     for path in ["/dev", "/proc", "/sys"] {
         let target = format!("{NEW_ROOT}{path}");

@@ -12,13 +12,19 @@ use std::{
     process::ExitStatus,
 };
 
+use crate::account::Account;
+
 const POLL: c_long = 7;
 const RT_SIGPROCMASK: c_long = 14;
 const IOCTL: c_long = 16;
 const SOCKET: c_long = 41;
 const WAIT4: c_long = 61;
+const KILL: c_long = 62;
 const FCHDIR: c_long = 81;
+const SETUID: c_long = 105;
+const SETGID: c_long = 106;
 const SETSID: c_long = 112;
+const SETGROUPS: c_long = 116;
 const SCHED_SETSCHEDULER: c_long = 144;
 const SYNC: c_long = 162;
 const MOUNT: c_long = 165;
@@ -120,6 +126,22 @@ pub fn start_session(on_terminal: bool) -> io::Result<()> {
     if on_terminal { call(IOCTL, [0, TIOCSCTTY, 1]).map(drop) } else { Ok(()) }
 }
 
+/// Gives up root, for good.
+pub fn become_user(account: &Account) -> io::Result<()> {
+    call(SETGROUPS, [account.groups.len(), at(&account.groups[..])])?;
+    call(SETGID, [account.gid as usize])?;
+    call(SETUID, [account.uid as usize]).map(drop)
+}
+
+/// Signals whatever is left of a process group.
+pub fn signal_group(leader: u32, signal: u8) {
+    _ = call(KILL, [(leader as usize).wrapping_neg(), signal.into()]);
+}
+
+pub fn group_exists(leader: u32) -> bool {
+    call(KILL, [(leader as usize).wrapping_neg(), 0]).is_ok()
+}
+
 /// Lets init, but not its children, preempt everything else. It then forwards each write as soon as
 /// it is made, which keeps standard output and error in order and loses nothing in a panic.
 pub fn run_first() {
@@ -143,11 +165,11 @@ pub fn child_signals() -> io::Result<File> {
 }
 
 /// The pid and status of a child that has ended.
-pub fn reap(wait: bool) -> Option<(u32, ExitStatus)> {
+pub fn reap() -> Option<(u32, ExitStatus)> {
     const ANY_CHILD: usize = usize::MAX;
     const WNOHANG: usize = 1;
     let mut status: c_int = 0;
-    let pid = call(WAIT4, [ANY_CHILD, at_mut(&mut status), if wait { 0 } else { WNOHANG }]).ok()?;
+    let pid = call(WAIT4, [ANY_CHILD, at_mut(&mut status), WNOHANG]).ok()?;
     (pid != 0).then(|| (pid as u32, ExitStatus::from_raw(status)))
 }
 

@@ -24,18 +24,32 @@ pub struct Job {
     pub root: Option<PathBuf>,
     /// The command and its arguments; if empty, a shell runs on the console.
     pub command: Vec<OsString>,
+    /// Changes to the command's environment, in order: `NAME=VALUE` sets, and `NAME` unsets.
+    pub environment: Vec<OsString>,
+    /// The command's working directory, which is made if it is missing.
+    pub directory: Option<PathBuf>,
+    /// `USER[:GROUP]`, whom the command runs as.
+    pub user: Option<String>,
+    /// The signal that the command gets in place of SIGTERM.
+    pub stop_signal: Option<u8>,
     /// The rows and columns of the console, or zeros if they are unknown.
     pub window: [u16; 2],
 }
 
 impl Job {
-    /// Encodes the job as the window, then records of a tag byte, a value and a NUL.
+    /// Encodes the job as the window and the stop signal, then records of a tag byte, a value and
+    /// a NUL.
     pub fn encode(&self) -> Vec<u8> {
         let modules = self.modules.iter().map(|path| (b'm', path.as_os_str()));
         let root = self.root.iter().map(|path| (b'r', path.as_os_str()));
         let command = self.command.iter().map(|word| (b'c', word.as_os_str()));
+        let environment = self.environment.iter().map(|variable| (b'e', variable.as_os_str()));
+        let directory = self.directory.iter().map(|path| (b'd', path.as_os_str()));
+        let user = self.user.iter().map(|user| (b'u', OsStr::new(user)));
+        let process = command.chain(environment).chain(directory).chain(user);
         let mut bytes = self.window.map(u16::to_le_bytes).concat();
-        for (tag, value) in modules.chain(root).chain(command) {
+        bytes.push(self.stop_signal.unwrap_or(0));
+        for (tag, value) in modules.chain(root).chain(process) {
             bytes.push(tag);
             bytes.extend(value.as_bytes());
             bytes.push(0);
@@ -46,8 +60,9 @@ impl Job {
 
     /// The reverse of [`Job::encode`]; `None` if the bytes are cut short or are no job.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let (&[a, b, c, d], bytes) = bytes.split_first_chunk()?;
+        let (&[a, b, c, d, signal], bytes) = bytes.split_first_chunk()?;
         let mut job = Self { window: [[a, b], [c, d]].map(u16::from_le_bytes), ..Self::default() };
+        job.stop_signal = (signal != 0).then_some(signal);
         for record in bytes.strip_suffix(b".")?.split_inclusive(|&byte| byte == 0) {
             let (tag, value) = record.strip_suffix(b"\0")?.split_first()?;
             let value = OsStr::from_bytes(value);
@@ -55,6 +70,9 @@ impl Job {
                 b'm' => job.modules.push(value.into()),
                 b'r' => job.root = Some(value.into()),
                 b'c' => job.command.push(value.into()),
+                b'e' => job.environment.push(value.into()),
+                b'd' => job.directory = Some(value.into()),
+                b'u' => job.user = Some(value.to_str()?.into()),
                 _ => return None,
             }
         }
@@ -73,6 +91,10 @@ mod tests {
             modules: vec!["/a.ko".into()],
             root: Some("/dev/vdb".into()),
             command: command.into(),
+            environment: vec!["A=b=c".into(), "HOME".into()],
+            directory: Some("/srv".into()),
+            user: Some("web:4".into()),
+            stop_signal: Some(3),
             window: [50, 300],
         };
         let bytes = job.encode();

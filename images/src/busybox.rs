@@ -5,6 +5,8 @@ use std::{
     process::Command,
 };
 
+use relog_guest_tools::{GROUPS_PATH, USERS_PATH};
+
 use crate::{
     Cache, FileCopy, apt,
     error::{At, Error, Result},
@@ -13,6 +15,10 @@ use crate::{
 };
 
 const GUEST_PATH: &str = "/bin/busybox";
+pub(crate) const USERS: &str = "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n";
+pub(crate) const GROUPS: &str = "root:x:0:\nnogroup:x:65534:\n";
+pub(crate) const HOSTS_PATH: &str = "/etc/hosts";
+pub(crate) const HOSTS: &str = "127.0.0.1 localhost guest\n";
 
 /// Adds busybox, a link for each of its programs, and the few files that they expect.
 pub(crate) fn install(cache: &Cache, initramfs: &mut Initramfs) -> Result<()> {
@@ -30,11 +36,7 @@ pub(crate) fn install(cache: &Cache, initramfs: &mut Initramfs) -> Result<()> {
     {
         initramfs.add_folder(Path::new(folder), mode);
     }
-    for (file, text) in [
-        ("/etc/passwd", "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n"),
-        ("/etc/group", "root:x:0:\nnogroup:x:65534:\n"),
-        ("/etc/hosts", "127.0.0.1 localhost guest\n"),
-    ] {
+    for (file, text) in [(USERS_PATH, USERS), (GROUPS_PATH, GROUPS), (HOSTS_PATH, HOSTS)] {
         initramfs.add_file(Path::new(file), 0o644, text.into());
     }
     Ok(())
@@ -42,9 +44,12 @@ pub(crate) fn install(cache: &Cache, initramfs: &mut Initramfs) -> Result<()> {
 
 /// Debian's static busybox, or else the host's.
 fn find(cache: &Cache) -> Result<PathBuf> {
-    match apt::unpacked(cache, "busybox-static") {
-        Ok(tree) if tree.join("usr/bin/busybox").exists() => Ok(tree.join("usr/bin/busybox")),
-        Ok(tree) => Ok(tree.join("bin/busybox")),
-        Err(error) => find_program("busybox").ok_or(Error::NoBusybox(error.into())),
-    }
+    let program = |tree: &Path| {
+        ["usr/bin/busybox", "bin/busybox"]
+            .map(|path| tree.join(path))
+            .into_iter()
+            .find(|path| path.exists())
+    };
+    apt::fetch(cache, "busybox-static", "busybox", program)
+        .or_else(|error| find_program("busybox").ok_or(Error::NoBusybox(error.into())))
 }

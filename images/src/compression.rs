@@ -1,6 +1,6 @@
-//! The compression formats of kernels and their modules.
+//! The compression formats of kernels, their modules and container images.
 
-use std::io::{self, Read};
+use std::io::{self, BufRead, Read};
 
 /// More than any kernel or module unpacks to.
 const LIMIT: usize = 512 << 20;
@@ -26,6 +26,25 @@ pub(crate) fn decompress(packed: &[u8]) -> io::Result<Vec<u8>> {
     } else {
         Err(io::Error::other("its compression is not gzip, LZ4, xz or zstd"))
     }
+}
+
+/// Whether a file that starts like this is one that [`stream`] unpacks.
+pub(crate) fn is_stream(start: &[u8]) -> bool {
+    [GZIP, XZ, ZSTD].iter().any(|magic| start.starts_with(magic))
+}
+
+/// Unpacks a whole file of any size as it is read. One that is not packed passes through.
+pub(crate) fn stream<'a>(mut file: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a>> {
+    let start = file.fill_buf()?;
+    Ok(if start.starts_with(GZIP) {
+        Box::new(flate2::bufread::MultiGzDecoder::new(file))
+    } else if start.starts_with(ZSTD) {
+        Box::new(zstd::Decoder::with_buffer(file)?)
+    } else if start.starts_with(XZ) {
+        Box::new(lzma_rust2::XzReader::new(file, true))
+    } else {
+        Box::new(file)
+    })
 }
 
 fn read_bounded(reader: impl Read) -> io::Result<Vec<u8>> {

@@ -31,6 +31,11 @@ pub struct FileCopy {
 }
 
 impl FileCopy {
+    /// Whether the guest's `path` is this copy, or lies in it.
+    pub(crate) fn covers(&self, path: &Path) -> bool {
+        path.starts_with(under(Path::new("/"), &self.guest))
+    }
+
     /// Adds the files under `files` in the initramfs, and their libraries under `libraries`.
     pub(crate) fn add_to(&self, to: &mut Initramfs, files: &Path, libraries: &Path) -> Result<()> {
         let top = under(files, &self.guest);

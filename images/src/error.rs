@@ -21,6 +21,8 @@ pub enum Error {
     Tool { program: &'static str, message: String },
     #[error("apt knows no package {0}")]
     NoPackage(String),
+    #[error("the package {package} holds no {wanted}")]
+    EmptyPackage { package: String, wanted: &'static str },
     #[error(
         "cannot fetch Debian's kernel ({0}), and the host's own is not readable; \
          pass --kernel FILE, and --modules DIR if its virtio drivers are modules"
@@ -41,6 +43,12 @@ pub enum Error {
     Copy { path: PathBuf, reason: String },
     #[error("{} is not a folder; --rootfs takes an unpacked tree, and --disk an image", .0.display())]
     NotAFolder(PathBuf),
+    #[error("cannot use the image {}: {reason}", path.display())]
+    Image { path: PathBuf, reason: String },
+    #[error("{0}")]
+    NoAccount(String),
+    #[error("--env, --workdir and --user need a command, since this guest runs an init of its own")]
+    NoCommand,
     #[error("this guest needs at least {}M of memory but has {}M; raise --memory", needed >> 20, given >> 20)]
     TooLittleMemory { needed: u64, given: u64 },
 }

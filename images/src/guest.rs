@@ -6,10 +6,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use relog_guest_tools::{COPIES_DIR, INIT, INIT_PATH, JOB_PATH, Job, LIBRARIES_DIR};
+use relog_guest_tools::{
+    Account, COPIES_DIR, GROUPS_PATH, INIT, INIT_PATH, JOB_PATH, Job, LIBRARIES_DIR, USERS_PATH,
+};
 
 use crate::{
-    Cache, FileCopy, Kernel, busybox,
+    Cache, FileCopy, ImageName, Kernel, busybox,
+    container::Image,
     error::{At, Error, Result},
     initramfs::Initramfs,
     modules, rootfs,
@@ -47,13 +50,21 @@ pub struct Guest {
     pub copies: Vec<FileCopy>,
     /// A folder that becomes the root.
     pub rootfs: Option<PathBuf>,
+    /// A container image that becomes the root, and gives defaults for the command.
+    pub image: Option<ImageName>,
     /// How many disks the machine has, not counting [`Boot::root_image`].
     pub disks: usize,
     /// Whether the machine has a network card.
     pub network: bool,
     /// The command to run; if empty, a shell runs on the console.
     pub command: Vec<OsString>,
-    /// The rows and columns of that console, or zeros if they are unknown.
+    /// Changes to the command's environment, in order: `NAME=VALUE` sets, and `NAME` unsets.
+    pub environment: Vec<OsString>,
+    /// The command's working directory.
+    pub directory: Option<PathBuf>,
+    /// `USER[:GROUP]`, whom the command runs as.
+    pub user: Option<String>,
+    /// The rows and columns of the console, or zeros if they are unknown.
     pub window: [u16; 2],
 }
 
@@ -67,8 +78,28 @@ pub struct Boot {
     pub cmdline: String,
     /// The root's image, to attach after the other disks. The guest's writes must not reach it.
     pub root_image: Option<PathBuf>,
-    /// Whether relog's init runs, and not that of [`Guest::initrd`].
-    pub own_init: bool,
+    /// What the guest runs.
+    pub start: Start,
+}
+
+/// What a guest runs once its kernel has booted.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Start {
+    /// These words, under relog's init.
+    Command(Vec<OsString>),
+    /// A shell on the console, under relog's init.
+    Shell,
+    /// The init of an installed system, which replaces relog's.
+    System,
+    /// The init of [`Guest::initrd`].
+    Initrd,
+}
+
+impl Start {
+    /// Whether relog's init stays, and passes signals on.
+    pub fn is_supervised(&self) -> bool {
+        matches!(self, Self::Command(_) | Self::Shell)
+    }
 }
 
 impl Guest {
@@ -82,35 +113,115 @@ impl Guest {
             Some(path) => fs::read(path).at("read the initrd", path)?,
             None => Vec::new(),
         };
-        let own_init = self.initrd.is_none() || self.rootfs.is_some() || !self.command.is_empty();
+        let image = self.image.as_ref().map(|name| Image::open(cache, name)).transpose()?;
+        let root_image = match &self.rootfs {
+            Some(folder) => Some(rootfs::image(cache, folder)?),
+            None => image.as_ref().map(Image::disk),
+        };
+        let job = self.job(image.as_ref())?;
+        let start = self.start(&job)?;
+        let own_init = start != Start::Initrd;
         if own_init || !self.copies.is_empty() {
             self.files(cache)?.append_to(&mut initrd);
         }
         if own_init {
-            self.append_job(&kernel, &mut initrd)?;
+            self.append_job(job, &kernel, &mut initrd)?;
         }
         Ok(Boot {
             vmlinux: fs::read(&kernel.vmlinux).at("read the kernel", &kernel.vmlinux)?,
             initrd,
             cmdline: self.kernel_command_line(own_init),
-            root_image: self.rootfs.as_ref().map(|root| rootfs::image(cache, root)).transpose()?,
-            own_init,
+            root_image,
+            start,
         })
+    }
+
+    /// The job, as yet without its modules.
+    fn job(&self, image: Option<&Image>) -> Result<Job> {
+        let mut job = Job {
+            root: self.has_root_image().then(|| disk_device(self.disks)),
+            command: self.command.clone(),
+            environment: self.environment.clone(),
+            directory: self.directory.clone(),
+            user: self.user.clone(),
+            window: self.window,
+            ..Job::default()
+        };
+        if let Some(image) = image {
+            image.configure(&mut job)?;
+        }
+        if let Some(user) = &job.user
+            && let Some([users, groups]) = self.account_files(image)
+        {
+            Account::find(user, &users, &groups).map_err(Error::NoAccount)?;
+        }
+        Ok(job)
+    }
+
+    /// The guest's lists of users and groups, if they are plain to see before it boots.
+    fn account_files(&self, image: Option<&Image>) -> Option<[String; 2]> {
+        let paths = [USERS_PATH, GROUPS_PATH];
+        let is_replaced = |path: &str| self.copies.iter().any(|copy| copy.covers(path.as_ref()));
+        if paths.into_iter().any(is_replaced) {
+            return None;
+        }
+        let Some(root) = self.rootfs.as_ref().or(image.map(|image| &image.folder)) else {
+            let is_busybox = self.initrd.is_none() && !self.names_root_disk();
+            return is_busybox.then(|| [busybox::USERS, busybox::GROUPS].map(Into::into));
+        };
+        let root = root.canonicalize().ok()?;
+        let [users, groups] = paths.map(|path| {
+            // A link may mean another file in the guest than it does here.
+            let file = root.join(&path[1..]);
+            let is_plain = file.is_file() && file.canonicalize().ok()? == file;
+            is_plain.then(|| fs::read_to_string(&file).ok())?
+        });
+        Some([users?, groups?])
+    }
+
+    fn start(&self, job: &Job) -> Result<Start> {
+        let start = if !job.command.is_empty() {
+            Start::Command(job.command.clone())
+        } else if self.has_root_image() {
+            Start::Shell
+        } else if self.initrd.is_some() {
+            Start::Initrd
+        } else if self.names_root_disk() {
+            Start::System
+        } else {
+            Start::Shell
+        };
+        let has_settings =
+            !job.environment.is_empty() || job.directory.is_some() || job.user.is_some();
+        if has_settings && !start.is_supervised() { Err(Error::NoCommand) } else { Ok(start) }
+    }
+
+    fn has_root_image(&self) -> bool {
+        self.rootfs.is_some() || self.image.is_some()
     }
 
     /// Whether the kernel's command line names an installed system to boot.
     fn names_root_disk(&self) -> bool {
-        self.cmdline.iter().flat_map(|line| line.split(' ')).any(|word| word.starts_with("root="))
+        self.kernel_option("root=").is_some()
+    }
+
+    fn kernel_option(&self, key: &str) -> Option<&str> {
+        self.cmdline.as_ref()?.split_whitespace().rev().find_map(|word| word.strip_prefix(key))
     }
 
     /// Init, busybox and the copies.
     fn files(&self, cache: &Cache) -> Result<Initramfs> {
         let mut initramfs = Initramfs::default();
         initramfs.add_file(INIT_PATH.as_ref(), 0o755, INIT.into());
-        if self.initrd.is_none() && self.rootfs.is_none() {
+        if self.initrd.is_none() && !self.has_root_image() {
             busybox::install(cache, &mut initramfs)?;
         }
-        let on_disk = self.rootfs.is_some() || self.initrd.is_none() && self.names_root_disk();
+        if self.image.is_some() {
+            // Images leave this file to whatever runs them.
+            let hosts = format!("{COPIES_DIR}{}", busybox::HOSTS_PATH);
+            initramfs.add_file(hosts.as_ref(), 0o644, busybox::HOSTS.into());
+        }
+        let on_disk = self.has_root_image() || self.initrd.is_none() && self.names_root_disk();
         let (files, libraries) = if on_disk { (COPIES_DIR, LIBRARIES_DIR) } else { ("/", "/") };
         for copy in &self.copies {
             copy.add_to(&mut initramfs, files.as_ref(), libraries.as_ref())?;
@@ -119,17 +230,11 @@ impl Guest {
     }
 
     /// Appends the drivers, and the job last of all: if init finds it, everything was unpacked.
-    fn append_job(&self, kernel: &Kernel, initrd: &mut Vec<u8>) -> Result<()> {
-        let mut job = Job {
-            modules: Vec::new(),
-            root: self.rootfs.as_ref().map(|_| disk_device(self.disks)),
-            command: self.command.clone(),
-            window: self.window,
-        };
+    fn append_job(&self, mut job: Job, kernel: &Kernel, initrd: &mut Vec<u8>) -> Result<()> {
         let mut initramfs = Initramfs::default();
         // A kernel without modules may well have the drivers built in.
         if let Some(folder) = self.modules.as_ref().or(kernel.modules.as_ref()) {
-            for module in modules::resolve(folder, &self.drivers())? {
+            for module in modules::resolve(folder, &self.drivers(), &self.optional_drivers())? {
                 let path = Path::new(JOB_PATH).with_file_name("drivers").join(module.name);
                 initramfs.add_file(&path, 0o644, module.bytes);
                 job.modules.push(path);
@@ -141,10 +246,22 @@ impl Guest {
     }
 
     fn drivers(&self) -> Vec<&'static str> {
-        let mut drivers = vec!["virtio_mmio", "virtio_console", "virtio_rng"];
-        drivers.extend((self.disks > 0 || self.rootfs.is_some()).then_some("virtio_blk"));
+        let mut drivers = vec!["virtio_mmio", "virtio_console"];
+        drivers.extend((self.disks > 0 || self.has_root_image()).then_some("virtio_blk"));
         drivers.extend(self.network.then_some("virtio_net"));
         drivers
+    }
+
+    /// Linux also has `rdrand` for entropy. A file system may be built in under another name, so it
+    /// is init that notices its lack.
+    fn optional_drivers(&self) -> Vec<&str> {
+        let file_system = match self.kernel_option("rootfstype=") {
+            _ if self.has_root_image() => Some("ext4"),
+            _ if !self.names_root_disk() => None,
+            None | Some("ext2" | "ext3") => Some("ext4"),
+            other => other,
+        };
+        ["virtio_rng"].into_iter().chain(file_system).collect()
     }
 
     fn kernel_command_line(&self, own_init: bool) -> String {
@@ -162,7 +279,7 @@ impl Boot {
     pub fn check_memory(&self, given: u64) -> Result<()> {
         // The archive and its files are in memory together, and the files may fill only half of it.
         let needed = (KERNEL_MEMORY + self.initrd.len() as u64 * 9 / 4).next_multiple_of(16 << 20);
-        if self.own_init && given < needed {
+        if self.start != Start::Initrd && given < needed {
             return Err(Error::TooLittleMemory { needed, given });
         }
         Ok(())

@@ -44,10 +44,7 @@ impl Kernel {
 
     /// The kernel that a Debian package such as `linux-image-6.12-cloud-amd64` stands for.
     pub fn from_package(cache: &Cache, package: &str) -> Result<Self> {
-        let boot = apt::unpacked(cache, package)?.join("boot");
-        let mut files = fs::read_dir(&boot).at("read", &boot)?.flatten();
-        let image = files.find(|file| file.file_name().as_encoded_bytes().starts_with(b"vmlinuz"));
-        Self::open(cache, &image.ok_or_else(|| Error::NoPackage(package.into()))?.path())
+        Self::open(cache, &apt::fetch(cache, package, "kernel", packaged_image)?)
     }
 
     /// The kernel in a bzImage or an ELF file.
@@ -98,6 +95,15 @@ fn version(vmlinux: &[u8]) -> Option<&[u8]> {
         let word = vmlinux[start + BANNER.len()..].split(|byte| !byte.is_ascii_graphic()).next()?;
         (word.first()?.is_ascii_digit() && !word.contains(&b'/')).then_some(word)
     })
+}
+
+/// The image in an unpacked package: `boot/vmlinuz-VERSION`, or else the one among its modules.
+fn packaged_image(tree: &Path) -> Option<PathBuf> {
+    let list = |folder| fs::read_dir(tree.join(folder)).into_iter().flatten().flatten();
+    let in_boot =
+        list("boot").filter(|file| file.file_name().as_encoded_bytes().starts_with(b"vmlinuz"));
+    let among_modules = list("usr/lib/modules").map(|version| version.path().join("vmlinuz"));
+    in_boot.map(|file| file.path()).chain(among_modules).find(|image| image.is_file())
 }
 
 /// The running kernel's image, if this user may read it.

@@ -2,8 +2,8 @@
 //!
 //! [`Guest::prepare`] is the way in. It takes a [`Kernel`] (`kernel`, unpacked by `bzimage`), picks
 //! the drivers it needs (`modules`), and packs them with init, busybox and the copied files (`copy`)
-//! into an `initramfs`. `rootfs` turns a folder into a disk image. What is slow to make, including
-//! the packages that `apt` fetches, is kept in the [`Cache`].
+//! into an `initramfs`. `rootfs` turns a folder into a disk image, and `container` a container
+//! image. What is slow to make, including the packages that `apt` fetches, is kept in the [`Cache`].
 
 #![forbid(unsafe_code)]
 
@@ -12,6 +12,7 @@ mod busybox;
 mod bzimage;
 mod cache;
 mod compression;
+mod container;
 mod copy;
 mod error;
 mod guest;
@@ -22,8 +23,9 @@ mod rootfs;
 mod tool;
 
 pub use cache::Cache;
+pub use container::ImageName;
 pub use copy::FileCopy;
 pub use error::Error;
-pub use guest::{Boot, Guest};
+pub use guest::{Boot, Guest, Start};
 pub use kernel::Kernel;
 pub use tool::find_program;

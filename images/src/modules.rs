@@ -20,8 +20,9 @@ pub(crate) struct Module {
     pub bytes: Vec<u8>,
 }
 
-/// The named modules and their dependencies in loading order, less those built into the kernel.
-pub(crate) fn resolve(folder: &Path, names: &[&str]) -> Result<Vec<Module>> {
+/// The named modules and their dependencies in loading order, less those built into the kernel and
+/// the optional ones that the folder lacks.
+pub(crate) fn resolve(folder: &Path, required: &[&str], optional: &[&str]) -> Result<Vec<Module>> {
     fs::read_dir(folder).at("read the modules in", folder)?;
     let files = walkdir::WalkDir::new(folder).into_iter().flatten().map(|file| file.into_path());
     let built_in = fs::read_to_string(folder.join("modules.builtin")).unwrap_or_default();
@@ -31,7 +32,8 @@ pub(crate) fn resolve(folder: &Path, names: &[&str]) -> Result<Vec<Module>> {
         seen: built_in.lines().filter_map(|line| module_name(line.as_ref())).collect(),
         order: Vec::new(),
     };
-    names.iter().try_for_each(|name| resolver.add(name))?;
+    required.iter().try_for_each(|name| resolver.add(name))?;
+    optional.iter().try_for_each(|name| resolver.add_if_present(name))?;
     Ok(resolver.order)
 }
 
@@ -43,6 +45,10 @@ struct Resolver<'a> {
 }
 
 impl Resolver<'_> {
+    fn add_if_present(&mut self, name: &str) -> Result<()> {
+        if self.files.contains_key(&name.replace('-', "_")) { self.add(name) } else { Ok(()) }
+    }
+
     fn add(&mut self, name: &str) -> Result<()> {
         let name = name.replace('-', "_");
         if !self.seen.insert(name.clone()) {
@@ -56,8 +62,15 @@ impl Resolver<'_> {
         if !bytes.starts_with(&object::elf::ELFMAG) {
             bytes = decompress(&bytes).map_err(|error| bad(error.to_string()))?;
         }
-        let needed = dependencies(&bytes).ok_or_else(|| bad("it has no .modinfo".into()))?;
-        needed.split_terminator(',').try_for_each(|dependency| self.add(dependency))?;
+        let info = module_info(&bytes).ok_or_else(|| bad("it has no .modinfo".into()))?;
+        // A file system asks for its checksum by an alias, such as crc32c or crypto-crc32c.
+        for wish in values(info, "softdep=pre:").flat_map(str::split_whitespace) {
+            self.add_if_present(wish)?;
+            self.add_if_present(&format!("{}_generic", wish.trim_start_matches("crypto-")))?;
+        }
+        for dependency in values(info, "depends=").flat_map(|list| list.split_terminator(',')) {
+            self.add(dependency)?;
+        }
         self.order.push(Module { name, bytes });
         Ok(())
     }
@@ -68,8 +81,12 @@ fn module_name(file: &Path) -> Option<String> {
     Some(file.file_name()?.to_str()?.split_once(".ko")?.0.replace('-', "_"))
 }
 
-fn dependencies(module: &[u8]) -> Option<&str> {
-    let info = object::File::parse(module).ok()?.section_by_name(".modinfo")?.data().ok()?;
-    let list = info.split(|&byte| byte == 0).find_map(|entry| entry.strip_prefix(b"depends="));
-    str::from_utf8(list.unwrap_or_default()).ok()
+fn module_info(module: &[u8]) -> Option<&[u8]> {
+    object::File::parse(module).ok()?.section_by_name(".modinfo")?.data().ok()
+}
+
+/// What follows `key` in each entry of a `.modinfo` that starts with it.
+fn values<'a>(info: &'a [u8], key: &str) -> impl Iterator<Item = &'a str> {
+    info.split(|&byte| byte == 0)
+        .filter_map(move |entry| str::from_utf8(entry).ok()?.strip_prefix(key))
 }

@@ -17,7 +17,7 @@ use crate::{
 
 const MKE2FS: Tool = Tool { program: "mke2fs", package: "e2fsprogs" };
 const UNSHARE: Tool = Tool { program: "unshare", package: "util-linux" };
-const BLOCK_SIZE: u64 = 4096;
+pub(crate) const BLOCK_SIZE: u64 = 4096;
 /// Room for what the guest writes. The image is sparse, so this takes no space.
 const FREE_SPACE: u64 = 16 << 30;
 const FREE_INODES: u64 = 1 << 20;
@@ -40,9 +40,21 @@ pub(crate) fn image(cache: &Cache, folder: &Path) -> Result<PathBuf> {
                 _ = fs::remove_dir_all(older.path());
             }
         }
-        make(&real, &survey, &draft.join(IMAGE))
+        make(&real, &survey, &draft.join(IMAGE), Owners::UserIsRoot)
     })?;
     Ok(entry.join(IMAGE))
+}
+
+/// Makes `image` from a folder, as it is.
+pub(crate) fn make_plain(folder: &Path, image: &Path) -> Result<()> {
+    make(folder, &Survey::of(folder)?, image, Owners::Kept)
+}
+
+#[derive(PartialEq, Eq)]
+enum Owners {
+    Kept,
+    /// In a tree that an ordinary user unpacked, that user stands for root.
+    UserIsRoot,
 }
 
 struct Survey {
@@ -71,7 +83,7 @@ impl Survey {
     }
 }
 
-fn make(folder: &Path, survey: &Survey, image: &Path) -> Result<()> {
+fn make(folder: &Path, survey: &Survey, image: &Path, owners: Owners) -> Result<()> {
     let size = survey.bytes + FREE_SPACE;
     let file = File::create(image).at("create", image)?;
     file.set_len(size).at("create", image)?;
@@ -81,16 +93,17 @@ fn make(folder: &Path, survey: &Survey, image: &Path) -> Result<()> {
     let layout = ["-b", "4096", "-N", &inodes, "-E", "lazy_itable_init=1,nodiscard", "-d"];
     let arguments = || options.iter().chain(&layout).map(Path::new).chain([folder, image]);
 
-    // In a tree that an ordinary user unpacked, that user stands for root.
     let user = file.metadata().at("read", image)?.uid();
     let mke2fs = MKE2FS.path()?;
-    if user != 0 && fs::metadata(folder).at("read", folder)?.uid() == user {
+    let is_users = user != 0 && fs::metadata(folder).at("read", folder)?.uid() == user;
+    if owners == Owners::UserIsRoot && is_users {
         match UNSHARE.run(|unshare| unshare.arg("--map-root-user").arg(mke2fs).args(arguments())) {
             Ok(_) => return Ok(()),
             Err(error) => tracing::debug!("the files keep their owner: {error}"),
         }
     }
-    MKE2FS.run(|mke2fs| mke2fs.args(arguments())).map(drop)
+    // That variable would cap the times of the files.
+    MKE2FS.run(|mke2fs| mke2fs.env_remove("SOURCE_DATE_EPOCH").args(arguments())).map(drop)
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@
 mod client;
 mod debian;
 mod files;
+mod kernels;
 mod process;
 mod recording;
 mod run;
@@ -18,6 +19,7 @@ pub mod workloads;
 pub use client::{connect, free_address, http_get};
 pub use debian::{chroot, debian_root, debian_root_with};
 pub use files::{compile, relog_binary, scratch, source, target_folder};
+pub use kernels::{newer_kernel, release};
 pub use process::status_bytes;
 pub use recording::{Mode, Recording, kvm_opens, skip, skip_without_kvm};
 pub use run::{Output, Run, Running};

@@ -1,12 +1,14 @@
 //! What `run` and `record` share: from the options to a running guest, and to its exit status.
 
 mod ending;
+mod environment;
 mod options;
+mod shutdown;
 mod terminal;
 
-use std::{fs::File, io, os::fd::AsFd, sync::OnceLock, thread};
+use std::{fs::File, io, os::fd::AsFd, sync::mpsc, thread, time::Duration};
 
-use relog_images::{Boot, Cache};
+use relog_images::{Boot, Cache, Start};
 use relog_vmm::{
     Machine,
     boot::BootImage,
@@ -18,6 +20,7 @@ use signal_hook::{
 };
 
 pub use options::GuestArgs;
+use shutdown::{Presses, Shutdown};
 
 use crate::{
     error::{Error, GUEST_VERB_FAILURE, Result, signal_status},
@@ -29,6 +32,7 @@ pub struct Session {
     pub machine: Machine,
     signals: Signals,
     stdin_target: StdinTarget,
+    shutdown: Shutdown,
 }
 
 impl Session {
@@ -36,7 +40,7 @@ impl Session {
     pub fn open(args: &GuestArgs, inspect: impl FnOnce(&Boot)) -> Result<Self> {
         // A file that grows past its limit must fail the write, and not end the guest.
         let signals = Signals::new([SIGUSR1, SIGXFSZ])?;
-        let boot = args.describe().prepare(&Cache::from_environment()?)?;
+        let boot = args.describe()?.prepare(&Cache::from_environment()?)?;
         boot.check_memory(args.memory)?;
         inspect(&boot);
 
@@ -44,41 +48,59 @@ impl Session {
         let stdin_target = config.stdin_target;
         let image =
             BootImage { kernel: &boot.vmlinux, initrd: &boot.initrd, cmdline: &boot.cmdline };
-        let machine = Machine::boot(&image, Host::open(config)?, args.accel.into())?;
+        let mut host = Host::open(config)?;
+        let init = boot.start.is_supervised().then(|| host.control_port());
+        let machine = Machine::boot(&image, host, args.accel.into())?;
+        let timeout = Duration::from_nanos(args.stop_timeout);
+        let shutdown = Shutdown { init, stopper: machine.stopper(), timeout };
         signals::ending().into_iter().try_for_each(|signal| signals.add_signal(signal))?;
-        Ok(Self { machine, signals, stdin_target })
+        Ok(Self { machine, signals, stdin_target, shutdown })
     }
 
     /// Runs the guest to its end or to a signal, and returns its status or why it has none.
     /// Meanwhile another thread calls `on_request` for each SIGUSR1.
     pub fn run(self, mut on_request: impl FnMut() + Send) -> Result<u8> {
-        let Self { machine, mut signals, stdin_target } = self;
+        let Self { machine, mut signals, stdin_target, shutdown } = self;
         let has_command = stdin_target == StdinTarget::Command;
         let terminal = if has_command { None } else { terminal::Raw::enter() };
-        let (stopper, closer, received) = (machine.stopper(), signals.handle(), OnceLock::new());
+        let (closer, (requests, requested)) = (signals.handle(), mpsc::channel());
         let watch = || {
+            // Owned here, so that the shutdown's thread ends with this one.
+            let requests = requests;
+            let mut presses = Presses::default();
             for signal in signals.forever() {
                 match signal {
                     SIGXFSZ => {}
                     SIGUSR1 => on_request(),
-                    _ if received.set(signal).is_ok() => stopper.stop(),
-                    // The end may be stuck behind output that nobody reads.
-                    _ => {
-                        terminal.iter().for_each(terminal::Raw::restore);
-                        _ = signal_hook::low_level::emulate_default_handler(signal);
-                    }
+                    _ => match presses.count() {
+                        None => {}
+                        Some(..=2) => _ = requests.send(signal),
+                        // The end may be stuck behind output that nobody reads.
+                        Some(_) => {
+                            terminal.iter().for_each(terminal::Raw::restore);
+                            _ = signal_hook::low_level::emulate_default_handler(signal);
+                        }
+                    },
                 }
             }
         };
-        let report = thread::scope(|scope| {
+        let is_supervised = shutdown.init.is_some();
+        let (report, received) = thread::scope(|scope| {
             scope.spawn(watch);
-            let _closer = Closer(closer);
-            machine.run()
-        })?;
-        match (&report.ending, received.get()) {
-            (None, Some(&signal)) => Ok(signal_status(signal)),
-            _ => ending::status(report, has_command),
+            let stopping = scope.spawn(move || shutdown.run(&requested));
+            let closer = Closer(closer);
+            let report = machine.run();
+            drop(closer);
+            (report, stopping.join().unwrap_or_default())
+        });
+        let report = report?;
+        let (None, Some(signal)) = (&report.ending, received) else {
+            return ending::status(report, has_command);
+        };
+        if is_supervised {
+            tracing::warn!("the guest was stopped before it had shut down and synced its disks");
         }
+        Ok(signal_status(signal))
     }
 }
 
@@ -110,10 +132,10 @@ fn host_config(args: &GuestArgs, boot: &Boot) -> Result<HostConfig> {
         publish: args.publish.clone(),
         tap: args.tap.clone(),
         stdin: stdin.transpose()?,
-        stdin_target: match (boot.own_init, args.command.is_empty()) {
-            (true, false) => StdinTarget::Command,
-            (true, true) => StdinTarget::Console,
-            (false, _) => StdinTarget::Serial,
+        stdin_target: match boot.start {
+            Start::Command(_) => StdinTarget::Command,
+            Start::Shell | Start::System => StdinTarget::Console,
+            Start::Initrd => StdinTarget::Serial,
         },
         stdout: Box::new(File::from(io::stdout().as_fd().try_clone_to_owned()?)),
         stderr: Box::new(File::from(io::stderr().as_fd().try_clone_to_owned()?)),

@@ -7,10 +7,11 @@ use std::{
 };
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use relog_images::{FileCopy, Guest};
+use relog_images::{FileCopy, Guest, ImageName};
 use relog_vmm::host::{Disk, DiskMode, Publish};
 
-use crate::units;
+use super::environment;
+use crate::{error, units};
 
 const MIB: u64 = 1 << 20;
 
@@ -38,6 +39,24 @@ pub struct GuestArgs {
     /// Use a folder as the root; the folder is not changed
     #[arg(long, value_name = "DIR")]
     rootfs: Option<PathBuf>,
+    /// Run a container image: an OCI layout, as a folder or an archive, or a `docker save` archive
+    #[arg(long, value_name = "PATH[:TAG]", conflicts_with = "rootfs", value_parser = OsStringValueParser::new().map(image))]
+    image: Option<ImageName>,
+    /// Set a variable for the command; a bare NAME passes on the host's value
+    #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(environment::variable))]
+    env: Vec<OsString>,
+    /// Read such variables from a file, one on each line
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
+    /// The command's working directory, which is made if the guest lacks it
+    #[arg(long, value_name = "DIR", value_parser = OsStringValueParser::new().try_map(workdir))]
+    workdir: Option<PathBuf>,
+    /// Run the command as this user of the guest; each part is a name or a number
+    #[arg(long, value_name = "USER[:GROUP]", value_parser = user)]
+    user: Option<String>,
+    /// How long the command has to end after a signal, before it is killed
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::time)]
+    pub(super) stop_timeout: u64,
     /// Attach a raw image, as /dev/vda, /dev/vdb and so on
     #[arg(long, value_name = "FILE[:ro]", value_parser = OsStringValueParser::new().map(disk))]
     pub(super) disk: Vec<Disk>,
@@ -82,17 +101,23 @@ impl From<Accel> for relog_vmm::Accel {
 impl GuestArgs {
     /// The host's files that the guest is made from.
     pub fn inputs(&self) -> Vec<&Path> {
-        let images = self.kernel.iter().chain(&self.initrd);
+        let images = self.kernel.iter().chain(&self.initrd).chain(&self.env_file);
         let disks = self.disk.iter().map(|disk| &disk.path);
         images
+            .chain(self.image.iter().map(|image| &image.path))
             .chain(disks)
             .chain(self.copy.iter().map(|copy| &copy.host))
             .map(AsRef::as_ref)
             .collect()
     }
 
-    pub(super) fn describe(&self) -> Guest {
-        Guest {
+    pub(super) fn describe(&self) -> error::Result<Guest> {
+        let mut variables = Vec::new();
+        for file in &self.env_file {
+            variables.extend(environment::read(file)?);
+        }
+        variables.extend_from_slice(&self.env);
+        Ok(Guest {
             kernel: self.kernel.clone(),
             modules: self.modules.clone(),
             initrd: self.initrd.clone(),
@@ -100,11 +125,15 @@ impl GuestArgs {
             verbose: self.console,
             copies: self.copy.clone(),
             rootfs: self.rootfs.clone(),
+            image: self.image.clone(),
             disks: self.disk.len(),
             network: !self.publish.is_empty() || self.tap.is_some(),
             command: self.command.clone(),
+            environment: variables,
+            directory: self.workdir.clone(),
+            user: self.user.clone(),
             window: super::terminal::window(),
-        }
+        })
     }
 }
 
@@ -130,6 +159,29 @@ fn copy(text: OsString) -> std::io::Result<FileCopy> {
         guest.extend(host.file_name());
     }
     Ok(FileCopy { host, guest })
+}
+
+/// A path may hold colons and so may a tag, so the path is the longest start that exists.
+fn image(text: OsString) -> ImageName {
+    let bytes = text.as_bytes();
+    let path = |end: usize| Path::new(OsStr::from_bytes(&bytes[..end]));
+    let mut colons = (0..bytes.len()).rev().filter(|&at| bytes[at] == b':');
+    match colons.find(|&at| path(at).exists()).filter(|_| !Path::new(&text).exists()) {
+        Some(colon) => {
+            let tag = String::from_utf8_lossy(&bytes[colon + 1..]);
+            ImageName { path: path(colon).into(), tag: Some(tag.into()) }
+        }
+        None => ImageName { path: text.into(), tag: None },
+    }
+}
+
+fn workdir(text: OsString) -> Result<PathBuf, &'static str> {
+    Some(text.into()).filter(|path: &PathBuf| path.is_absolute()).ok_or("it must start with /")
+}
+
+fn user(text: &str) -> Result<String, &'static str> {
+    let is_valid = text.split(':').count() <= 2 && !text.split(':').any(str::is_empty);
+    is_valid.then(|| text.into()).ok_or("it looks like www-data, 1000 or 1000:staff")
 }
 
 fn disk(text: OsString) -> Disk {

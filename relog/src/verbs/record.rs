@@ -49,8 +49,10 @@ fn record(args: &Args) -> Result<u8> {
         output.check(&inputs)?;
     }
     let mut header = Header::new(Level::Machine, Origin::Original);
-    header.command = args.guest.command.iter().map(|word| word.as_encoded_bytes().into()).collect();
     let mut session = Session::open(&args.guest, |boot| {
+        if let relog_images::Start::Command(words) = &boot.start {
+            header.command = words.iter().map(|word| word.as_encoded_bytes().into()).collect();
+        }
         let kernel = relog_introspect::describe(&boot.vmlinux);
         (header.kernel_profile, header.kernel_symbols) = (kernel.profile, kernel.symbols);
         header.kernel_btf = kernel.btf;

@@ -7,29 +7,37 @@ use relog_images::{Cache, Kernel};
 use relog_introspect::{Mapping, Process};
 use relog_recording::Reader;
 use relog_replay::{Replay, Stop};
-use relog_tests::{Mode, Recording, Run, compile, relog, scratch};
+use relog_tests::{Mode, Recording, Run, compile, newer_kernel, relog, scratch};
 use serde_json::{Value, json};
 
 const SCRIPT: &str = "family; calls; mappings >&2; many_mappings || exit; sleep 0.3; true";
 
-static LINUX_6_1: LazyLock<Recording> = LazyLock::new(|| record(Kernel::DEFAULT_PACKAGE));
-static LINUX_6_12: LazyLock<Recording> = LazyLock::new(|| record("linux-image-6.12-cloud-amd64"));
+static LINUX_6_1: LazyLock<Recording> = LazyLock::new(|| record(&default_kernel()));
+static LINUX_6_12: LazyLock<Recording> = LazyLock::new(|| record(&newer_kernel()));
 
-fn kernel(package: &str) -> Kernel {
-    Kernel::from_package(&Cache::from_environment().unwrap(), package).unwrap()
+fn default_kernel() -> Kernel {
+    Kernel::from_package(&Cache::from_environment().unwrap(), Kernel::DEFAULT_PACKAGE).unwrap()
 }
 
-fn record(package: &str) -> Recording {
+fn record(kernel: &Kernel) -> Recording {
+    Recording::with(Mode::Auto, |run| workload(run.arg("--kernel").arg(&kernel.image)))
+}
+
+/// Adds the guest that [`check_all`] expects.
+pub fn workload(record: Run) -> Run {
     let copy = |name| {
         let program = compile(&format!("processes/{name}"));
         format!("--copy={}:/usr/local/bin/{name}", program.display())
     };
-    Recording::with(Mode::Auto, |run| {
-        run.args(["family", "calls", "mappings", "many_mappings"].map(copy))
-            .args(["--memory", "256M", "--checkpoint-every", "100ms", "--kernel"])
-            .arg(kernel(package).image)
-            .args(["--", "sh", "-c", SCRIPT])
-    })
+    let copies = ["family", "calls", "mappings", "many_mappings"].map(copy);
+    let options = ["--memory", "256M", "--checkpoint-every", "100ms"];
+    record.args(copies).args(options).args(["--", "sh", "-c", SCRIPT])
+}
+
+pub fn check_all(recording: &Recording) {
+    check_ps(recording);
+    check_mappings(recording);
+    assert_trace_of_calls(&relog!["strace", recording.path].succeeds().text());
 }
 
 fn ps(file: &Path) -> Vec<Value> {
@@ -166,9 +174,7 @@ fn follows_linux_6_1() {
 
 #[test]
 fn follows_linux_6_12() {
-    check_ps(&LINUX_6_12);
-    check_mappings(&LINUX_6_12);
-    assert_trace_of_calls(&relog!["strace", LINUX_6_12.path].succeeds().text());
+    check_all(&LINUX_6_12);
 }
 
 #[test]
@@ -277,7 +283,7 @@ fn a_process_slice_has_the_same_trace_as_its_machine() {
 
 #[test]
 fn a_kernel_without_btf_records_and_replays_and_ps_says_why_it_cannot_work() {
-    let stock = kernel(Kernel::DEFAULT_PACKAGE);
+    let stock = default_kernel();
     let mut image = std::fs::read(stock.vmlinux).unwrap();
     let name = image.windows(6).rposition(|name| name == b"\0.BTF\0").unwrap();
     image[name + 2] = b'X';
@@ -291,6 +297,7 @@ fn a_kernel_without_btf_records_and_replays_and_ps_says_why_it_cannot_work() {
             .arg(stock.modules.unwrap())
             .args(["--", "echo", "hello"])
     });
+    assert!(recording.output.stderr.contains("will show no processes"), "{}", recording.output);
     recording.assert_replays();
     relog!["ps", recording.path].fails(1, "CONFIG_DEBUG_INFO_BTF");
 }

@@ -9,8 +9,7 @@ use std::{
     time::SystemTime,
 };
 
-use relog_images::{Cache, Kernel};
-use relog_tests::{Run, Signal, compile, relog, relog_binary, scratch};
+use relog_tests::{Run, Signal, compile, newer_kernel, release, relog, relog_binary, scratch};
 
 #[test]
 fn streams_pass_through_apart_and_byte_for_byte_and_replay_so() {
@@ -55,10 +54,7 @@ fn assert_interrupted_stage_leaves_nothing(file: &Path) {
 
 #[test]
 fn the_newer_kernel_boots_with_copied_files_and_the_hosts_time() {
-    let cache = Cache::from_environment().unwrap();
-    let kernel = Kernel::from_package(&cache, "linux-image-6.12-cloud-amd64")
-        // From Debian 13 on, it is the default.
-        .or_else(|_| Kernel::from_package(&cache, Kernel::DEFAULT_PACKAGE));
+    let kernel = newer_kernel();
     let folder = scratch("côpy with spaces");
     fs::write(folder.join("file"), "content\n").unwrap();
     symlink("file", folder.join("link")).unwrap();
@@ -66,7 +62,7 @@ fn the_newer_kernel_boots_with_copied_files_and_the_hosts_time() {
     let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
     let script = r#"uname -r; cat "$0/link" /other/file; sleep 1; date +%s; exit 7"#;
     let started = now();
-    let output = relog!["run", "--kernel", kernel.unwrap().image, "--memory", "256m", "--console"]
+    let output = relog!["run", "--kernel", kernel.image, "--memory", "256m", "--console"]
         .args(["--copy".as_ref(), folder.as_os_str()])
         .args(["--copy", &format!("{}:/other", folder.display()), "--", "sh", "-c", script])
         .arg(&folder)
@@ -76,9 +72,9 @@ fn the_newer_kernel_boots_with_copied_files_and_the_hosts_time() {
     let [version, "content", "content", time] = text.lines().collect::<Vec<_>>()[..] else {
         panic!("{output}")
     };
-    assert!(version.starts_with("6.12."), "{output}");
+    assert_eq!(version, release(&kernel));
     assert!((started..=now() + 1).contains(&time.parse().unwrap()), "{output}");
-    assert!(output.stderr.contains("Linux version 6.12."), "{output}");
+    assert!(output.stderr.contains(&format!("Linux version {version}")), "{output}");
 }
 
 #[test]

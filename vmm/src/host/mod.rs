@@ -11,6 +11,7 @@
 
 mod config;
 mod console;
+mod control;
 mod disk;
 mod error;
 mod image;
@@ -29,6 +30,7 @@ use std::time::SystemTime;
 use relog_devices::{Board, BoardConfig, ConsolePort, Ending, Input, NetworkConfig, Output};
 
 pub use config::{Disk, DiskMode, HostConfig, Publish, StdinTarget};
+pub use control::ControlPort;
 pub use error::Error;
 pub use image::scratch_folder;
 
@@ -120,6 +122,11 @@ impl Host {
     /// The board that this host serves.
     pub fn board_config(&self) -> BoardConfig {
         self.board.clone()
+    }
+
+    /// A way for another thread to reach the guest's init.
+    pub fn control_port(&mut self) -> ControlPort {
+        ControlPort(self.inbox.lane())
     }
 
     /// Sets what other threads call when [`poll`](Self::poll) has something new, having returned

@@ -1,0 +1,102 @@
+//! Waits for the command, reaps orphans meanwhile, and passes on the host's signals.
+//!
+//! A signal goes to the command's process group, as a terminal's would. After one, the job is over
+//! only when that whole group is: a shell dies at once, and the server that it started still has to
+//! save its state. The host keeps the time, and sends SIGKILL when that is up.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    os::unix::process::ExitStatusExt,
+};
+
+use crate::{
+    Failure,
+    job::Job,
+    sys::{self, Interest, Readiness},
+};
+
+const SIGHUP: u8 = 1;
+const SIGINT: u8 = 2;
+const SIGKILL: u8 = 9;
+const SIGTERM: u8 = 15;
+
+pub struct Supervisor<'a> {
+    job: &'a Job,
+    /// The command, which leads its process group.
+    pid: u32,
+    /// Readable when a child has changed state.
+    children: File,
+    control: &'a File,
+    /// The command's own status, once it has ended.
+    status: Option<u8>,
+    /// The first signal from the host.
+    stopped_by: Option<u8>,
+    killed: bool,
+}
+
+impl<'a> Supervisor<'a> {
+    pub fn new(job: &'a Job, pid: u32, children: File, control: &'a File) -> Self {
+        Self { job, pid, children, control, status: None, stopped_by: None, killed: false }
+    }
+
+    pub fn interests(&self) -> [Interest; 2] {
+        [Interest::read(&self.children), Interest::read(self.control)]
+    }
+
+    /// Acts on whichever of its [`interests`](Self::interests) are ready.
+    pub fn step(&mut self, [children, control]: [Readiness; 2]) -> io::Result<()> {
+        if control == Readiness::Ready {
+            let mut signal = [0];
+            self.control.read_exact(&mut signal)?;
+            self.pass_on(signal[0]);
+        }
+        if children == Readiness::Ready {
+            self.children.read_exact(&mut [0; sys::SIGNAL_RECORD_SIZE])?;
+            self.reap();
+        }
+        Ok(())
+    }
+
+    fn pass_on(&mut self, signal: u8) {
+        self.stopped_by.get_or_insert(signal);
+        self.killed |= signal == SIGKILL;
+        let sent = match signal {
+            SIGKILL => SIGKILL,
+            // An interactive shell ignores the others.
+            _ if self.job.command.is_empty() => SIGHUP,
+            SIGTERM => self.job.stop_signal.unwrap_or(SIGTERM),
+            _ => signal,
+        };
+        sys::signal_group(self.pid, sent);
+    }
+
+    fn reap(&mut self) {
+        while let Some((pid, status)) = sys::reap() {
+            if pid != self.pid {
+                continue;
+            }
+            let code = status.code().or(status.signal().map(|signal| 128 + signal));
+            self.status = code.map(|code| code as u8);
+            // A script's background jobs ignore SIGINT.
+            if self.stopped_by == Some(SIGINT) {
+                sys::signal_group(self.pid, SIGTERM);
+            }
+        }
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopped_by.is_some()
+    }
+
+    /// What to report, once the job is over. After a signal, the status is that signal's.
+    pub fn outcome(&self) -> Option<Result<u8, Failure>> {
+        let Some(signal) = self.stopped_by else { return self.status.map(Ok) };
+        let status = 128 | signal;
+        if self.killed {
+            let message = "the command did not end within --stop-timeout, and was killed".into();
+            return Some(Err(Failure { status, message }));
+        }
+        (!sys::group_exists(self.pid)).then_some(Ok(status))
+    }
+}
