@@ -91,16 +91,20 @@ impl Folder {
         Ok(file)
     }
 
-    /// The header, unless the recorder is alive and so may be changing the other files.
-    pub fn read_header(&self) -> Result<Header> {
-        let file = self.open(HEADER)?;
-        match file.try_lock_shared() {
-            Ok(()) => Ok(Reader::from_file(file)?.header().clone()),
+    /// Fails if the recorder is alive, and so may be changing the files.
+    pub fn require_no_recorder(&self) -> Result<()> {
+        let Ok(header) = self.open(HEADER) else { return Ok(()) };
+        match header.try_lock_shared() {
+            Ok(()) => Ok(()),
             Err(TryLockError::WouldBlock) => {
                 Err(io::Error::other("its recorder still runs; SIGUSR1 saves the window").into())
             }
             Err(TryLockError::Error(error)) => Err(error.into()),
         }
+    }
+
+    pub fn read_header(&self) -> Result<Header> {
+        Ok(Reader::from_file(self.open(HEADER)?)?.header().clone())
     }
 
     pub fn create_pages(&self) -> io::Result<File> {

@@ -114,11 +114,13 @@ pub enum RecoveryError {
 /// recording that was cut short. After a host's crash its later checkpoints may have stale pages,
 /// so only a replay can say that it is sound.
 pub fn recover(folder: &Path, output: impl Write) -> std::result::Result<(), RecoveryError> {
+    let files = Folder(folder.into());
+    // A recorder that has only just started holds its lock, and has no window yet.
+    files.require_no_recorder()?;
     if !holds_window(folder) {
         let problem = io::Error::other("it is neither a recording nor a flight recorder's window");
         return Err(Error::from(problem).into());
     }
-    let files = Folder(folder.into());
     let header = files.read_header()?;
     let (base, pages) = (files.read_base(&header)?, Arc::new(files.open_pages()?));
     let ends_early = |error| tracing::warn!("{}: the window ends early: {error}", folder.display());
