@@ -35,7 +35,9 @@ impl Coverage {
     pub(crate) fn take_write_log(&mut self, end: u64, ram: &Ram) {
         let (base, steps) = (ram.host_address(PhysAddr(0)), end - self.write_log_start());
         for &[host, size] in &self.write_log[..steps as usize / size_of::<WriteRecord>()] {
-            mark(&mut self.written, PhysAddr(host.wrapping_sub(base)), size as usize);
+            for (at, part) in PhysAddr(host.wrapping_sub(base)).pieces(size as usize) {
+                mark(&mut self.written, at, part.len());
+            }
         }
     }
 

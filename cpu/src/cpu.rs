@@ -6,7 +6,7 @@ use crate::interpret::Interpreter;
 use crate::translate::{MAX_BLOCK, MAX_LENGTH, decode_at};
 use crate::{
     CodeCache, Error, Frame, GuestRam, LandmarkFilter, Observer, Profile, Ram, RegisterSet,
-    Registers, Shutdown, State, System, Translation, Trap, Vcpu, VirtAddr,
+    Registers, Shutdown, State, System, Tiering, Translation, Trap, Vcpu, VirtAddr,
 };
 use iced_x86::Instruction;
 
@@ -208,7 +208,7 @@ impl Cpu {
     }
 
     /// The offsets at which user-mode execution is known to have entered the frame.
-    pub fn entry_points(&self, frame: Frame) -> &[u16] {
+    pub fn entry_points(&self, frame: Frame) -> Vec<u16> {
         self.code.entry_points(frame, &self.memory)
     }
 
@@ -221,6 +221,11 @@ impl Cpu {
     pub fn check_invariants(&mut self) {
         self.memory.check_invariants();
         self.code.translator.check_new_code();
+    }
+
+    /// Says when code is translated again as regions, from now on.
+    pub fn set_tiering(&mut self, tiering: Tiering) {
+        self.code.sampler.tiering = tiering;
     }
 
     /// Makes new translations check the TLB as they do on another vendor's host, or as on this one's

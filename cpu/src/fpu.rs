@@ -73,6 +73,13 @@ impl XsaveArea {
         Self { legacy: Legacy::new(registers), present: xstate::ALL, reserved: [0; 7], upper }
     }
 
+    /// The same, but upper halves that are all zero count as unused, which is faster for SSE code.
+    pub fn for_hardware(registers: &Registers) -> Self {
+        let area = Self::new(registers);
+        let unused = if area.upper == [[0; 16]; 16] { xstate::AVX } else { 0 };
+        Self { present: area.present & !unused, ..area }
+    }
+
     /// Loads the given components, and `mxcsr` with either vector component.
     pub fn restore(&self, components: u64, registers: &mut Registers) {
         let stored = |component| self.present & component != 0;

@@ -45,7 +45,7 @@ mod translate;
 mod vcpu;
 
 pub use address::{Frame, PAGE_SIZE, Page, PhysAddr, VirtAddr};
-pub use code::CodeCache;
+pub use code::{CodeCache, Tiering};
 pub use coverage::PageBits;
 pub use cpu::Cpu;
 pub use dma::{DeviceRam, DmaMemory, DmaRegion};

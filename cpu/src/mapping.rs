@@ -15,6 +15,7 @@ pub(crate) struct Reservation {
     outer: NonNull<libc::c_void>,
     start: NonNull<u8>,
     bytes: usize,
+    is_shared: bool,
 }
 
 // SAFETY: it only owns addresses, and reads or writes nothing there.
@@ -43,7 +44,12 @@ impl Reservation {
         let skipped =
             (outer.addr().get() + PAGE_SIZE).next_multiple_of(HUGE_PAGE) - outer.addr().get();
         // SAFETY: the margins leave room for this.
-        let reserved = Self { outer, start: unsafe { outer.byte_add(skipped) }.cast(), bytes };
+        let reserved = Self {
+            outer,
+            start: unsafe { outer.byte_add(skipped) }.cast(),
+            bytes,
+            is_shared: sharing == libc::MAP_SHARED,
+        };
 
         let protection = libc::PROT_READ | libc::PROT_WRITE;
         let flags = ANONYMOUS | sharing | libc::MAP_FIXED;
@@ -72,6 +78,13 @@ impl Reservation {
 
     pub(crate) fn contains(&self, host: u64) -> bool {
         host.wrapping_sub(self.start() as u64) < self.bytes as u64
+    }
+
+    /// Stops counting shared memory against this view, until it is touched again.
+    pub(crate) fn unmap_shared_pages(&self) {
+        assert!(self.is_shared);
+        // SAFETY: shared memory keeps its contents under this advice.
+        unsafe { libc::madvise(self.start().cast(), self.bytes, libc::MADV_DONTNEED) };
     }
 
     /// Turns the huge page at `offset` into one at once, where the host can.

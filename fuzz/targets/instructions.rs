@@ -1,10 +1,10 @@
-//! Any bytes as code, in either mode. Running them in blocks and one by one must end the same way.
+//! Any bytes as code, in either mode. Running them in blocks, in regions and one by one must end the same way.
 
 #![no_main]
 
 use libfuzzer_sys::fuzz_target;
 use relog_cpu::bits::pte;
-use relog_cpu::{Cpu, Exit, PhysAddr, Profile, State, System, Unobserved};
+use relog_cpu::{Cpu, Exit, PhysAddr, Profile, State, System, Tiering, Unobserved};
 
 const RAM_SIZE: u64 = 256 << 10;
 const TABLES: u64 = 0x1000;
@@ -56,5 +56,7 @@ fuzz_target!(|input: &[u8]| {
     let Some((mode, code)) = input[..input.len().min(128)].split_first() else { return };
     let start = || processor(mode % 2 == 1, code);
     let in_blocks = outcome(start(), |cpu| cpu.run(INSTRUCTIONS, &mut Unobserved));
-    assert_eq!(in_blocks, outcome(start(), |cpu| cpu.step(&mut Unobserved)));
+    let mut bound = start(); bound.set_tiering(Tiering::AtOnce);
+ assert_eq!(in_blocks, outcome(bound, |cpu| cpu.run(INSTRUCTIONS, &mut Unobserved)));
+ assert_eq!(in_blocks, outcome(start(), |cpu| cpu.step(&mut Unobserved)));
 });

@@ -1,8 +1,8 @@
-//! `RELOG_CHAOS=SEED` stops, flushes caches and switches engines at random, none of which the guest
+//! `RELOG_CHAOS=SEED` stops, flushes caches and switches engines and tiers at random, none of which the guest
 //! may be able to tell.
 
 use fastrand::Rng;
-use relog_cpu::{Cpu, DirtySet};
+use relog_cpu::{Cpu, DirtySet, Tiering};
 
 /// The seeded source of those disturbances.
 pub struct Chaos {
@@ -43,6 +43,9 @@ impl Chaos {
                 cpu.flush_code();
                 cpu.swap_check_form();
             }
+            420..440 => cpu.set_tiering(Tiering::AtOnce),
+            440..460 => cpu.set_tiering(Tiering::BlocksOnly),
+            460..560 => cpu.set_tiering(Tiering::WhenHot),
             1..60 => cpu.memory_mut().flush_tlb(),
             60..400 => {
                 let dirty = self.dirty.get_or_insert_with(|| cpu.memory_mut().new_dirty_set());

@@ -39,6 +39,8 @@ impl CodeBuffer {
             // Large programs overflow the host's TLB for code, and shared memory gets no huge pages unasked.
             self.used[page] = true;
             self.executable.collapse(page * HUGE_PAGE);
+            // The host would count each page twice, once for each view.
+            self.writable.reservation().unmap_shared_pages();
         }
     }
 

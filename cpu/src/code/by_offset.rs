@@ -34,8 +34,18 @@ impl<T: Copy> ByOffset<T> {
     /// The entry at exactly this offset.
     #[inline]
     pub(crate) fn get(&self, offset: u32) -> Option<T> {
+        Some(self.entries[self.index_of(offset)?].1)
+    }
+
+    pub(crate) fn get_mut(&mut self, offset: u32) -> Option<&mut T> {
+        let index = self.index_of(offset)?;
+        Some(&mut self.entries[index].1)
+    }
+
+    #[inline]
+    fn index_of(&self, offset: u32) -> Option<usize> {
         let first = *self.directory.get((offset / STRETCH) as usize)? as usize;
-        let &(at, value) = self.entries[first..].iter().find(|&&(at, _)| at >= offset)?;
-        (at == offset).then_some(value)
+        let index = first + self.entries[first..].iter().position(|&(at, _)| at >= offset)?;
+        (self.entries[index].0 == offset).then_some(index)
     }
 }

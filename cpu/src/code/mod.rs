@@ -8,21 +8,29 @@ mod buffer;
 mod by_offset;
 mod pages;
 mod probes;
+mod tiers;
 
 pub(crate) use buffer::CodeBuffer;
 pub(crate) use by_offset::ByOffset;
 pub(crate) use pages::{Blocks, CodeId};
 pub(crate) use probes::Probes;
 
-use crate::translate::Translator;
+pub use tiers::Tiering;
+
+use crate::translate::{LinkId, Translator};
 use crate::{Error, Frame, GuestRam, LandmarkFilter, Profile, Ram, VirtAddr};
 use pages::CodePages;
+use rustc_hash::FxHashMap;
+use tiers::Sampler;
 
 /// The translations of a guest's code. The guest cannot tell what it holds.
 pub struct CodeCache {
     pub(crate) translator: Translator,
     pub(crate) pages: CodePages,
     pub(crate) probes: Probes,
+    pub(crate) sampler: Sampler,
+    /// The branches of regions that look their target up, until its virtual page is bound.
+    pub(crate) waiting: FxHashMap<VirtAddr, Vec<LinkId>>,
 }
 
 impl CodeCache {
@@ -31,13 +39,9 @@ impl CodeCache {
             translator: Translator::new(profile)?,
             pages: CodePages::new(ram.frame_limit())?,
             probes: Probes::default(),
+            sampler: Sampler::default(),
+            waiting: FxHashMap::default(),
         })
-    }
-
-    /// The translations that the TLB leads to for an address.
-    #[inline]
-    pub(crate) fn cached(&self, at: VirtAddr, user: bool, memory: &GuestRam) -> Option<CodeId> {
-        self.pages.id(memory.cached_fetch(at, user)?, user)
     }
 
     /// Makes the TLB lead from an address to the translations of the frame that it was fetched from.
@@ -49,7 +53,16 @@ impl CodeCache {
         memory: &mut GuestRam,
     ) {
         self.pages.forget_written(memory);
-        let id = self.pages.id(frame, user).unwrap_or_else(|| self.pages.add(frame, user, memory));
+        let shared = self.pages.shared(frame, user);
+        let shared = shared.unwrap_or_else(|| self.pages.add_shared(frame, user, memory));
+        let uses = &self.pages[shared].uses;
+        let id = match uses.iter().find(|it| it.address == at.page()).and_then(|it| it.bound) {
+            Some(bound) => bound,
+            None if self.sampler.tiering == Tiering::AtOnce && self.can_bind() => {
+                self.bind(shared, at.page(), memory)
+            }
+            None => shared,
+        };
         let known = &self.pages[id].probes;
         let wanted = self.probes.addresses().filter(|probe| probe.page() == at.page());
         let missing: Vec<VirtAddr> = wanted.filter(|probe| !known.contains(probe)).collect();
@@ -57,17 +70,24 @@ impl CodeCache {
             self.pages.drop_blocks(id, memory);
             self.pages[id].probes.extend(missing);
         }
-        memory.cache_fetch(at, frame, user, self.pages.blocks(id).as_ptr() as u64);
+        self.pages.dangling.drain(..).for_each(|link| self.translator.unlink(link));
+        memory.cache_fetch(at, frame, user, self.pages.blocks(id).as_ptr() as u64, id.0);
     }
 
     pub(crate) fn flush(&mut self, memory: &mut GuestRam) {
         self.pages.forget_all(memory);
+        self.pages.dangling.clear();
+        self.waiting.clear();
         self.translator.reset();
     }
 
-    pub(crate) fn entry_points(&self, frame: Frame, memory: &GuestRam) -> &[u16] {
-        let id = self.pages.id(frame, true).filter(|_| memory.holds_code(frame));
-        id.map_or(&[], |id| self.pages[id].starts())
+    pub(crate) fn entry_points(&self, frame: Frame, memory: &GuestRam) -> Vec<u16> {
+        let Some(shared) = self.pages.shared(frame, true).filter(|_| memory.holds_code(frame))
+        else {
+            return Vec::new();
+        };
+        let pages = self.pages[shared].bound().chain([shared]);
+        pages.flat_map(|id| self.pages[id].starts()).copied().collect()
     }
 
     pub(crate) fn set_breakpoints(

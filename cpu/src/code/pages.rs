@@ -1,21 +1,33 @@
 //! Which frames hold translated code, and where their blocks are.
 //!
-//! Blocks belong to a frame, not to a virtual address, so processes share them wherever they map
-//! the frame. Blocks jump straight only to blocks of the same frame, so a write drops one table.
+//! Each frame has a *shared* page of blocks, which runs wherever a process maps the frame. Where it
+//! is hot it also gets a *bound* page of regions, which runs only at one virtual address. Only bound
+//! pages are reached by direct branches from other pages, so those branches are kept track of.
 
 use crate::mapping::Mapping;
-use crate::translate::HostCall;
+use crate::memory::MARKS;
+use crate::translate::{HostCall, LinkId};
+
 use crate::{Error, Frame, GuestRam, PAGE_SIZE, VirtAddr};
 
 /// The number of pages that can have blocks at once.
-const CAPACITY: usize = 6144;
+const CAPACITY: usize = 10_240;
+const _: () = assert!(CAPACITY < MARKS);
 
 /// For each offset in a page, where its block starts in the code buffer, or zero.
 pub(crate) type Blocks = [u32; PAGE_SIZE];
 
-/// Names a frame's translations for one privilege mode.
+/// Names a page of translations. Its number is never zero, and is the page's mark in the TLB.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct CodeId(u16);
+pub(crate) struct CodeId(pub(crate) u16);
+
+/// A virtual address at which a shared page has run.
+#[derive(Clone, Copy)]
+pub(super) struct Use {
+    pub(super) address: VirtAddr,
+    pub(super) samples: u8,
+    pub(super) bound: Option<CodeId>,
+}
 
 #[derive(Default)]
 pub(crate) struct CodePage {
@@ -23,9 +35,15 @@ pub(crate) struct CodePage {
     starts: Vec<u16>,
     /// The host calls in these blocks. They are forgotten with them, as the guest may rewrite a call.
     pub(crate) calls: Vec<HostCall>,
+    /// Of a bound page: its address, and its shared page.
+    pub(crate) binding: Option<(VirtAddr, CodeId)>,
+    /// Of a bound page: the branches from other pages that lead to its regions.
+    pub(crate) incoming: Vec<LinkId>,
+    /// Of a shared page: where it was last seen to run.
+    pub(super) uses: Vec<Use>,
     /// The addresses at which these blocks hand over to the dispatcher.
     pub(crate) probes: Vec<VirtAddr>,
-    /// The stretches of code, one bit each, in which each access gets a TLB check of its own.
+    /// Of a shared page: the stretches of code, one bit each, in which each access gets a TLB check of its own.
     pub(crate) unmerged: u64,
     /// Where and how often merged checks have failed since the instruction count `failures_since`.
     pub(crate) failing: u64,
@@ -38,14 +56,22 @@ impl CodePage {
     pub(super) fn starts(&self) -> &[u16] {
         &self.starts
     }
+
+    /// A shared page's bound pages.
+    pub(super) fn bound(&self) -> impl Iterator<Item = CodeId> {
+        self.uses.iter().filter_map(|it| it.bound)
+    }
 }
 
 pub(crate) struct CodePages {
     blocks: Mapping<Blocks>,
+    /// The first is not used.
     pages: Vec<CodePage>,
     free: Vec<CodeId>,
-    /// Each frame's [`CodeId`] plus one, for kernel and user mode.
+    /// Each frame's shared page for kernel and user mode, or zero.
     ids: Mapping<[u16; 2]>,
+    /// Branches to regions that have been dropped. They must be unlinked before the TLB is filled.
+    pub(super) dangling: Vec<LinkId>,
 }
 
 impl std::ops::Index<CodeId> for CodePages {
@@ -63,13 +89,16 @@ impl std::ops::IndexMut<CodeId> for CodePages {
 
 impl CodePages {
     pub(super) fn new(frames: usize) -> Result<Self, Error> {
-        let (blocks, ids) = (Mapping::new(CAPACITY)?, Mapping::new(frames)?);
-        Ok(Self { blocks, pages: Vec::new(), free: Vec::new(), ids })
+        let (blocks, ids) = (Mapping::<Blocks>::new(CAPACITY)?, Mapping::new(frames)?);
+        blocks.prefer_huge_pages();
+        let pages = vec![CodePage::default()];
+        Ok(Self { blocks, pages, free: Vec::new(), ids, dangling: Vec::new() })
     }
 
+    /// A frame's shared page.
     #[inline]
-    pub(super) fn id(&self, frame: Frame, user: bool) -> Option<CodeId> {
-        self.ids[frame.0 as usize][usize::from(user)].checked_sub(1).map(CodeId)
+    pub(super) fn shared(&self, frame: Frame, user: bool) -> Option<CodeId> {
+        Some(CodeId(self.ids[frame.0 as usize][usize::from(user)])).filter(|id| id.0 != 0)
     }
 
     #[inline]
@@ -77,22 +106,37 @@ impl CodePages {
         &self.blocks[usize::from(id.0)]
     }
 
-    pub(crate) fn add_block(&mut self, id: CodeId, offset: usize, start: u32) {
-        self.blocks[usize::from(id.0)][offset] = start;
-        self[id].starts.push(offset as u16);
+    pub(crate) fn add_block(&mut self, id: CodeId, offset: u16, start: u32) {
+        self.blocks[usize::from(id.0)][usize::from(offset)] = start;
+        self[id].starts.push(offset);
     }
 
-    /// Gives a frame an empty table.
-    pub(super) fn add(&mut self, frame: Frame, user: bool, memory: &mut GuestRam) -> CodeId {
-        if self.free.is_empty() && self.pages.len() == CAPACITY {
+    pub(super) fn is_full(&self) -> bool {
+        self.free.is_empty() && self.pages.len() == CAPACITY
+    }
+
+    /// Gives a frame an empty shared page.
+    pub(super) fn add_shared(&mut self, frame: Frame, user: bool, memory: &mut GuestRam) -> CodeId {
+        if self.is_full() {
             self.forget_all(memory);
         }
+        let id = self.add(CodePage { frame, ..CodePage::default() });
+        self.ids[frame.0 as usize][usize::from(user)] = id.0;
+        id
+    }
+
+    /// Makes an empty bound page. There must be room for it.
+    pub(super) fn add_bound(&mut self, shared: CodeId, address: VirtAddr) -> CodeId {
+        let (frame, binding) = (self[shared].frame, Some((address, shared)));
+        self.add(CodePage { frame, binding, ..CodePage::default() })
+    }
+
+    fn add(&mut self, page: CodePage) -> CodeId {
         let id = self.free.pop().unwrap_or_else(|| {
             self.pages.push(CodePage::default());
             CodeId(self.pages.len() as u16 - 1)
         });
-        self[id] = CodePage { frame, ..CodePage::default() };
-        self.ids[frame.0 as usize][usize::from(user)] = id.0 + 1;
+        self[id] = page;
         id
     }
 
@@ -102,17 +146,26 @@ impl CodePages {
         for start in page.starts.drain(..) {
             self.blocks[usize::from(id.0)][usize::from(start)] = 0;
         }
+        self.dangling.append(&mut page.incoming);
         page.calls.clear();
         memory.uncache_fetches(page.frame);
+    }
+
+    /// Forgets a page, and its bound pages.
+    pub(super) fn remove(&mut self, id: CodeId, memory: &mut GuestRam) {
+        for bound in std::mem::take(&mut self[id].uses).into_iter().filter_map(|it| it.bound) {
+            self.remove(bound, memory);
+        }
+        self.drop_blocks(id, memory);
+        self[id].probes.clear();
+        self.free.push(id);
     }
 
     /// Forgets the frames that have been written since they were translated.
     pub(super) fn forget_written(&mut self, memory: &mut GuestRam) {
         while let Some(frame) = memory.take_stale_code() {
-            for id in [false, true].map(|user| self.id(frame, user)).into_iter().flatten() {
-                self.drop_blocks(id, memory);
-                self[id].probes.clear();
-                self.free.push(id);
+            for id in [false, true].map(|user| self.shared(frame, user)).into_iter().flatten() {
+                self.remove(id, memory);
             }
             self.ids[frame.0 as usize] = [0; 2];
         }

@@ -1,17 +1,27 @@
 //! Fetches guest code, and finds, makes and links its blocks.
 
 use super::Next;
-use crate::code::CodeId;
+use crate::code::{CodeId, Tiering};
 use crate::memory::Caching;
-use crate::translate::{MAX_LENGTH, Request, Translated, decode_at};
+use crate::translate::{Binding, LinkId, LinkKind, MAX_LENGTH, Request, Translated, decode_at};
 use crate::{Cpu, Exception, Exit, Observer, PAGE_SIZE, VirtAddr};
 use iced_x86::Instruction;
+
+/// What is special about a translation.
+#[derive(Clone, Copy, PartialEq)]
+enum Shape<'a> {
+    Plain,
+    /// Its first instruction has these bytes, and ends in the next page.
+    Straddler(&'a [u8; MAX_LENGTH]),
+    /// Each access has a check of its own, and only a check that has failed leads to its start.
+    Careful,
+}
 
 impl Cpu {
     /// The translations that the TLB leads to for an address.
     #[inline]
     pub(super) fn cached_code(&self, at: VirtAddr) -> Option<CodeId> {
-        self.code.cached(at, self.system().is_user(), &self.memory)
+        self.memory.cached_mark(at, self.system().is_user()).map(CodeId)
     }
 
     /// Fetches from one page, which must be RAM.
@@ -88,59 +98,108 @@ impl Cpu {
             }
             straddler = (offset + instruction.len() > PAGE_SIZE).then_some(bytes);
         }
-        let first = self.add_block(rip, id, straddler.as_ref());
+        let (mut at, mut block) = (
+            rip,
+            self.add_block(rip, id, straddler.as_ref().map_or(Shape::Plain, Shape::Straddler)),
+        );
         // The block after a call must lie right behind it for the host to predict the return.
-        let (mut at, mut block) = (rip, first);
         while block.is_call
+            && self.code.pages[id].binding.is_none()
             && at.offset() + block.length + MAX_LENGTH <= PAGE_SIZE
             && !self.code.translator.is_full()
         {
             at = at + block.length as u64;
-            block = self.add_block(at, id, None);
+            block = self.add_block(at, id, Shape::Plain);
         }
-        Ok(Some(first.start))
+        Ok(Some(self.code.pages.blocks(id)[offset]))
     }
 
-    fn add_block(
-        &mut self,
-        at: VirtAddr,
-        id: CodeId,
-        straddler: Option<&[u8; MAX_LENGTH]>,
-    ) -> Translated {
+    fn add_block(&mut self, at: VirtAddr, id: CodeId, shape: Shape) -> Translated {
         let (ram, page) = (self.memory.ram(), &self.code.pages[id]);
         let in_page = ram.page(page.frame).map_or(&[][..], |page| &page[at.offset()..]);
+        let has_history = self.code.sampler.tiering != Tiering::AtOnce;
+        let binding = page.binding.map(|(address, shared)| Binding {
+            address,
+            number: id.0,
+            history: has_history.then(|| self.code.pages.blocks(shared)),
+        });
         let block = self.code.translator.translate(&Request {
-            bytes: straddler.map_or(in_page, |bytes| bytes),
+            bytes: if let Shape::Straddler(bytes) = shape { bytes } else { in_page },
             offset: at.offset(),
             user: self.vcpu.state.system.is_user(),
             blocks: Some(self.code.pages.blocks(id)),
+            binding,
             calls: &page.calls,
             probes: &page.probes,
             breakpoints: &self.code.probes.breakpoints,
             filter: self.code.probes.filter.as_ref(),
-            unmerged: page.unmerged,
+            unmerged: if shape == Shape::Careful { !0 } else { page.unmerged },
             ram,
         });
-        self.code.pages.add_block(id, at.offset(), block.start);
+        let private = usize::from(shape == Shape::Careful);
+        for &(offset, entry) in &self.code.translator.entries[private..] {
+            self.code.pages.add_block(id, offset, entry);
+        }
         self.code.pages[id].calls.extend(&self.code.translator.calls);
+        self.memory.add_code(self.code.pages[id].frame, block.stretches);
         self.cover(at, block.length);
         block
     }
 
-    /// Links a jump to the block at `rip` if that can be made without a fetch that could be seen.
-    pub(super) fn link(&mut self, number: u64) -> Result<Next, Exit> {
+    /// Gives the check of a region that ends at the host address `code` a careful copy of the code at
+    /// `rip` to go to. Most runs of a function can then share checks, although some cannot.
+    #[cold]
+    pub(super) fn add_careful_copy(&mut self, code: u64) {
         let rip = VirtAddr(self.vcpu.state.registers.rip);
-        let Some(id) = self.cached_code(rip) else {
+        let has_room = rip.offset() + MAX_LENGTH <= PAGE_SIZE && !self.code.translator.is_full();
+        if let Some(id) = self.cached_code(rip).filter(|_| has_room) {
+            self.code.translator.divert(code);
+            self.add_block(rip, id, Shape::Careful);
+        }
+    }
+
+    /// Links a jump to the block at `rip` if that can be made without a fetch that could be seen.
+    pub(super) fn link(&mut self, link: LinkId) -> Result<Next, Exit> {
+        let kind = self.code.translator.link_kind(link);
+        if let LinkKind::Far { target, .. } = kind {
+            self.vcpu.state.registers.rip = target.0;
+        }
+        let rip = VirtAddr(self.vcpu.state.registers.rip);
+        let Some(id) = self.cached_code(rip).filter(|_| !self.code.translator.is_full()) else {
             return Ok(Next::Blocks);
         };
-        let mut code = Some(self.code.pages.blocks(id)[rip.offset()]).filter(|&code| code != 0);
-        if code.is_none() && rip.offset() + MAX_LENGTH <= PAGE_SIZE {
-            let adjoins = self.code.translator.fall_through(number);
-            code = self.translate_block(rip, id, &mut crate::Unobserved)?.filter(|_| !adjoins);
+        let is_bound = self.code.pages[id].binding.is_some();
+        let is_far = matches!(kind, LinkKind::Far { .. });
+        if is_far && !is_bound {
+            self.code.translator.link_by_look_up(link);
+            self.code.waiting.entry(rip.page()).or_default().push(link);
+            return Ok(Next::Blocks);
         }
-        if let Some(code) = code {
-            self.code.translator.link(number, code);
+
+        let mut entry = Some(self.code.pages.blocks(id)[rip.offset()]).filter(|&entry| entry != 0);
+        if entry.is_none() && rip.offset() + MAX_LENGTH <= PAGE_SIZE {
+            let adjoins = self.code.translator.fall_through(link);
+            entry = self.translate_block(rip, id, &mut crate::Unobserved)?.filter(|_| !adjoins);
         }
+        let Some(entry) = entry else { return Ok(Next::Blocks) };
+        let code = if is_bound { self.code.translator.head_of(entry, id.0, rip) } else { entry };
+        self.code.translator.link(link, entry, code);
+        self.code.pages[id].incoming.extend(is_far.then_some(link));
         Ok(Next::Blocks)
+    }
+
+    /// Notes which page the guest is in, to find the hot ones.
+    #[cold]
+    pub(super) fn sample(&mut self, rip: VirtAddr) {
+        self.code.sampler.remaining = 1;
+        if let Some(id) = self.cached_code(rip) {
+            self.code.sample(id, rip, self.system().is_user(), &mut self.memory);
+        }
+    }
+
+    /// The address that offsets count from, for the page number in an exit or a site.
+    #[inline]
+    pub(super) fn page_base(&self, number: u16, of_context: u64) -> u64 {
+        self.code.pages[CodeId(number)].binding.map_or(of_context, |(address, _)| address.0)
     }
 }

@@ -10,7 +10,7 @@ use iced_x86::{Instruction, Register};
 /// Code gets separate TLB checks once this many merged ones fail in its page within `MERGE_WINDOW`
 /// instructions.
 const MERGE_FAILURES: u32 = 24;
-const MERGE_WINDOW: u64 = 500_000;
+const MERGE_WINDOW: u64 = 2_000_000;
 
 /// Stands in for an operand that is not in one piece of RAM.
 #[repr(align(64))]
@@ -39,16 +39,20 @@ impl Cpu {
     ) -> Result<Option<u64>, Exit> {
         let (user, need, size) =
             (self.vcpu.state.system.is_user(), check.need, usize::from(check.size));
-        if checked.offset() + usize::from(check.span) >= PAGE_SIZE {
+        if checked.offset() + usize::from(check.span.unwrap_or(0)) >= PAGE_SIZE {
             return Ok(self.merge_failed(running, check));
         }
         let address = checked + check.distance.into();
+        let losses = self.memory.tlb_losses(user);
         let reach = self.memory.reach(address, size, need, user, observer)?;
         // The access may be about to change the running block, or its page's mapping.
         if running.is_some_and(|page| self.cached_code(page).is_none()) {
             return Ok(None);
         }
-        if check.span != 0 && self.memory.cached(address, need.writes(), user).is_none() {
+        if check.follows_others && self.memory.tlb_losses(user) != losses {
+            return Ok(None);
+        }
+        if check.span.is_some() && self.memory.cached(address, check.writes, user).is_none() {
             return Ok(self.merge_failed(running, check));
         }
         let in_ram = |at: PhysAddr| self.memory.ram().contains(at.frame());
@@ -83,7 +87,8 @@ impl Cpu {
     /// it if that is common.
     #[cold]
     fn merge_failed(&mut self, running: Option<VirtAddr>, check: Check) -> Option<u64> {
-        let id = self.cached_code(running?)?;
+        // A region gets a careful copy instead.
+        let id = self.cached_code(running?).filter(|_| check.site.page == 0)?;
         let page = &mut self.code.pages[id];
         if self.vcpu.count.wrapping_sub(page.failures_since) > MERGE_WINDOW {
             (page.failures, page.failing, page.failures_since) = (0, 0, self.vcpu.count);

@@ -10,12 +10,12 @@ use crate::gpr::RSP;
 use crate::interpret::{Interpreter, Outcome};
 use crate::jit::{self, Budget, Reason, unit};
 use crate::table::Treatment;
-use crate::translate::{GuestSite, MAX_BLOCK, routines};
+use crate::translate::{GuestSite, LinkId, MAX_BLOCK, routines};
 use crate::{Cpu, Exception, Exit, Observer, VirtAddr};
 use iced_x86::{FlowControl, Instruction};
 
-/// Translated code runs for at most this many instructions before the dispatcher looks again.
-const MAX_BUDGET: u64 = 1 << 40;
+/// A shared check in a region gets a careful copy once it has failed this often.
+const FAILURES_BEFORE_COPY: u8 = 6;
 
 /// What the run loop does next.
 #[derive(Clone, Copy, PartialEq)]
@@ -129,16 +129,12 @@ impl Cpu {
     #[inline(always)]
     fn run_blocks(&mut self, limit: u64, observer: &mut dyn Observer) -> Result<Next, Exit> {
         let rip = VirtAddr(self.vcpu.state.registers.rip);
-        match self.find_block(rip, observer)? {
-            Some(code) => self.enter(
-                code,
-                rip.page().0,
-                (limit - self.vcpu.count).min(MAX_BUDGET),
-                None,
-                observer,
-            ),
-            None => Ok(Next::Single),
+        if self.code.sampler.remaining == 0 {
+            self.sample(rip);
         }
+        let Some(code) = self.find_block(rip, observer)? else { return Ok(Next::Single) };
+        let budget = (limit - self.vcpu.count).min(self.code.sampler.remaining);
+        self.enter(code, rip.page().0, budget, None, observer)
     }
 
     /// Runs translated code: blocks that may start while `budget` lasts, or the `single` instruction.
@@ -156,11 +152,7 @@ impl Cpu {
         let budget = write_log.map_or(budget, |_| budget.min(Coverage::BUDGET));
         let (bounds, start) = (self.code.translator.bounds(), Budget::of(budget));
         let context = self.memory.context(user);
-        jit::load(
-            context,
-            &self.vcpu.state.registers,
-            self.vcpu.units | if user { unit::VECTOR } else { 0 },
-        );
+        jit::load(context, &self.vcpu.state, self.vcpu.units | if user { unit::VECTOR } else { 0 });
         context.undisturbed = u64::from(!self.vcpu.interrupt_waiting);
         (context.page, context.budget, context.guarded) = (page, start, self.guarded.0);
         context.enter = bounds.start as u64 + u64::from(routines::ENTER);
@@ -169,7 +161,7 @@ impl Cpu {
         context.write_log = write_log.unwrap_or(0);
 
         let mut abandoned = None;
-        let (reason, detail, extra) = loop {
+        let (reason, detail, number) = loop {
             let context = self.memory.context(user);
             // SAFETY: `code` starts a block, and a miss is resumed only with what `resolve` gave.
             unsafe { jit::enter(context, &mut self.vcpu.state.registers, bounds.clone()) };
@@ -179,23 +171,25 @@ impl Cpu {
             }
             let (check, address, page) =
                 (self.code.translator.check_before(context.code), context.address, context.page);
-            let running = single.is_none().then_some(VirtAddr(page));
+            let running = single.is_none().then(|| VirtAddr(self.page_base(check.site.page, page)));
             match self.resolve(check, VirtAddr(address), running, observer) {
                 Ok(Some(host)) => self.memory.context(user).addend = host.wrapping_sub(address),
                 other => {
-                    abandoned = Some((check.site, other.err()));
+                    abandoned = Some((check, other.err()));
                     break left;
                 }
             }
         };
 
         let context = self.memory.context(user);
-        jit::unload(context, &mut self.vcpu.state.registers);
+        jit::unload(context, &mut self.vcpu.state);
         let (page, address, host_code, ran) =
             (context.page, context.address, context.code, context.budget.spent_since(start));
-        let write_log = context.write_log;
+        let (write_log, link) = (context.write_log, LinkId(context.addend as u32));
+        let page = self.page_base(number, page);
+        self.code.sampler.remaining = self.code.sampler.remaining.saturating_sub(ran.max(0) as u64);
         self.memory.take_write_log(write_log);
-        self.vcpu.add_to_count(ran, user);
+        self.vcpu.add_to_count(ran as u64, user);
         self.vcpu.state.registers.rip = page.wrapping_add(detail);
         if let Some((reach, range)) =
             self.bounce.write_back.take().filter(|_| reason == Reason::Jump)
@@ -208,10 +202,11 @@ impl Cpu {
             Reason::Interpret => {
                 self.interpret(rebased(self.code.translator.interpreted(address), page), observer)
             }
-            Reason::Link => self.link(address),
+            Reason::Link => self.link(link),
             Reason::Jump => self.jump(VirtAddr(address)),
-            Reason::Units => {
-                self.vcpu.units |= extra;
+            Reason::NeedsVectors | Reason::NeedsX87 => {
+                self.vcpu.units |=
+                    unit::VECTOR | if reason == Reason::NeedsX87 { unit::X87 } else { 0 };
                 Ok(Next::Blocks)
             }
             Reason::Fault => {
@@ -219,15 +214,23 @@ impl Cpu {
                 Err(Exception::new(detail as u8, 0).into())
             }
             Reason::Miss => {
-                let Some((site, exit)) = abandoned else { return Ok(Next::Single) };
-                self.stop_at(page, site);
+                let Some((check, exit)) = abandoned else { return Ok(Next::Single) };
+                self.stop_at(page, check.site);
+                let is_shared_in_region = check.span.is_some() && check.site.page != 0;
+                if is_shared_in_region
+                    && exit.is_none()
+                    && self.code.translator.count_failure(host_code) == FAILURES_BEFORE_COPY
+                {
+                    self.add_careful_copy(host_code);
+                }
                 self.abandon(exit, single, observer)
             }
         }
     }
 
     fn stop_at(&mut self, page: u64, site: GuestSite) {
-        self.vcpu.state.registers.rip = page.wrapping_add(site.offset.into());
+        self.vcpu.state.registers.rip =
+            self.page_base(site.page, page).wrapping_add(site.offset.into());
         self.vcpu.add_to_count(site.uncounted.into(), self.vcpu.state.system.is_user());
     }
 

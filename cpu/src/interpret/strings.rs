@@ -177,6 +177,30 @@ impl Interpreter<'_> {
         Ok(())
     }
 
+    /// The element that ends the repetition, or else their number, if no observer wants to see them.
+    fn search_cached(
+        &self,
+        chunk: Chunk,
+        operation: Operation,
+        until_equal: bool,
+    ) -> Option<usize> {
+        let bytes = |first: VirtAddr| {
+            let lowest = chunk.lowest(first);
+            let frame = self.memory.cached(lowest, false, self.state.system.is_user())?;
+            self.memory.ram().page(frame)?[lowest.offset()..].get(..chunk.length())
+        };
+        let source =
+            if operation == Operation::Compare { Some(bytes(chunk.source)?) } else { None };
+        let search = match chunk.size {
+            1 => search::<1>,
+            2 => search::<2>,
+            4 => search::<4>,
+            _ => search::<8>,
+        };
+        let value = self.state.registers.gpr[RAX].to_le_bytes();
+        Some(search(bytes(chunk.destination)?, source, value, until_equal, chunk.backwards))
+    }
+
     /// Shortens the chunk to the element that ends the repetition, and says whether one did.
     fn compare_chunk(
         &mut self,
@@ -186,20 +210,49 @@ impl Interpreter<'_> {
     ) -> Result<bool> {
         let (mut left, mut right, mut ended) =
             (self.state.registers.gpr[RAX] & mask(chunk.size), 0, false);
-        for element in 0..chunk.elements {
+        let mut element = 0;
+        while element < chunk.elements && !ended {
             right = self.read(chunk.destination + chunk.distance(element), chunk.size)?;
             if operation == Operation::Compare {
                 left = self.read(chunk.source + chunk.distance(element), chunk.size)?;
             }
-            if (left == right) == until_equal {
-                (chunk.elements, ended) = (element + 1, true);
-                break;
+            ended = (left == right) == until_equal;
+            element += 1;
+            if element == 1 && !ended {
+                // The last element of the chunk sets the flags, so it is never skipped.
+                let found = self.search_cached(*chunk, operation, until_equal);
+                element = found.map_or(1, |found| found.min(chunk.elements - 1).max(1));
             }
         }
+        chunk.elements = element;
         let rflags = &mut self.state.registers.rflags;
         *rflags = *rflags & !flags::ARITHMETIC | comparison_flags(left, right, chunk.size);
         Ok(ended)
     }
+}
+
+/// How many elements of `right` go by before one is (or is not) equal to its partner in `left`, or
+/// without that to `value`.
+fn search<const SIZE: usize>(
+    right: &[u8],
+    left: Option<&[u8]>,
+    value: [u8; 8],
+    until_equal: bool,
+    backwards: bool,
+) -> usize {
+    let right = right.as_chunks::<SIZE>().0;
+    let found = match left.map(|left| left.as_chunks::<SIZE>().0) {
+        Some(left) => first(
+            right.iter().zip(left).map(|(one, other)| (one == other) == until_equal),
+            backwards,
+        ),
+        None => first(right.iter().map(|one| (*one == value[..SIZE]) == until_equal), backwards),
+    };
+    found.unwrap_or(right.len())
+}
+
+fn first(mut ends: impl DoubleEndedIterator<Item = bool>, backwards: bool) -> Option<usize> {
+    if backwards { ends.rev().position(|ends| ends) } else { ends.position(|ends| ends) }
 }
 
 fn comparison_flags(left: u64, right: u64, size: usize) -> u64 {

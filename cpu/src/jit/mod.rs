@@ -10,7 +10,7 @@ pub(crate) mod registers;
 pub(crate) use registers::Budget;
 
 use crate::bits::{MXCSR_DEFAULT, flags};
-use crate::{Registers, fpu};
+use crate::{Registers, State, fpu};
 use bytemuck::{Pod, Zeroable};
 use std::mem::offset_of;
 use std::ops::Range;
@@ -31,12 +31,19 @@ pub(crate) struct JitContext {
     pub(crate) spilled: [u64; 5],
     /// The address that the running block's offsets count from.
     pub(crate) page: u64,
+    /// The number 1, for an instruction that takes no constant.
+    pub(crate) one: u32,
+    /// The interrupt flag, in place.
+    pub(crate) interrupt_flag: u32,
+    /// For each of the guest's registers, the addend of a check of what it points at. What lies up
+    /// to the middle of this has a short encoding.
+    pub(crate) addends: [u64; 16],
     /// The routine that stores the guest's general registers and leaves.
     pub(crate) leave: u64,
     pub(crate) fs_base: u64,
     pub(crate) gs_base: u64,
-    /// The interrupt flag, in place.
-    pub(crate) interrupt_flag: u64,
+    pub(crate) kernel_gs_base: u64,
+
     /// The flags that are neither arithmetic nor the interrupt flag.
     pub(crate) other_flags: u64,
     /// Zero if an interrupt is waiting.
@@ -67,10 +74,18 @@ pub(crate) struct JitContext {
     /// The routine that loads the guest's general registers, and where the one that stores them ends.
     pub(crate) enter: u64,
     pub(crate) back: u64,
+    padding: [u64; 7],
     legacy: fpu::Legacy,
 }
 
-/// Why translated code left. The detail, from bit 8 up, is an offset from `page` unless noted.
+/// Why translated code left. It says so in `ecx`:
+///
+/// ```text
+/// 31          16 15      4 3      0
+/// | page number | offset  | reason |
+/// ```
+///
+/// The offset counts from the bound page with that number, or for zero from the context's `page`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Reason {
     /// Go on at the offset.
@@ -79,38 +94,44 @@ pub(crate) enum Reason {
     Step,
     /// Interpret the instruction at the offset, whose number is in `address`.
     Interpret,
-    /// Go on at the offset, and point the link whose number is in `address` there.
+    /// Go on at the offset, and point the link whose number is in `addend` there.
     Link,
     /// The instruction at the offset has jumped to `address`.
     Jump,
-    /// The instruction at the offset needs the [`unit`]s given from bit 24.
-    Units,
-    /// The TLB missed `address`; `code` is where to resume. No detail.
+    /// The instruction at the offset needs the vector [`unit`].
+    NeedsVectors,
+    /// It needs the x87 unit as well.
+    NeedsX87,
+    /// The TLB missed `address`; `code` is where to resume.
     Miss,
-    /// The host faulted at `code`. The detail is the vector.
+    /// The host faulted at `code`. The offset is the vector.
     Fault,
 }
 
 impl Reason {
-    pub(crate) fn with(self, offset: u64, extra: u8) -> u32 {
-        self as u32 | u32::from(offset as u16) << 8 | u32::from(extra) << 24
+    pub(crate) fn with(self, offset: u64, page: u16) -> u32 {
+        self as u32 | (offset as u32 & 0xfff) << 4 | u32::from(page) << 16
     }
 
-    pub(crate) fn split(code: u64) -> (Self, u64, u8) {
+    /// The reason, the offset and the page's number.
+    pub(crate) fn split(code: u64) -> (Self, u64, u16) {
         use Reason::*;
-        let reason = [At, Step, Interpret, Link, Jump, Units, Miss, Fault][code as usize % 8];
-        (reason, code >> 8 & 0xffff, (code >> 24) as u8)
+        let all = [At, Step, Interpret, Link, Jump, NeedsVectors, NeedsX87, Miss, Fault];
+        (all[code as usize % 16], code >> 4 & 0xfff, (code >> 16) as u16)
     }
 }
 
 /// Moves the registers that are not loaded by [`enter`] into the context.
 #[inline]
-pub(crate) fn load(context: &mut JitContext, registers: &Registers, units: u8) {
+pub(crate) fn load(context: &mut JitContext, state: &State, units: u8) {
+    let registers = &state.registers;
+    context.kernel_gs_base = state.system.kernel_gs_base;
     let rflags = registers.rflags;
     context.arithmetic = (rflags & 0xff) << 8 | u64::from(rflags & flags::OF != 0);
     context.reason = 0;
     context.backwards = rflags & flags::DF;
-    context.interrupt_flag = rflags & flags::IF;
+    context.interrupt_flag = (rflags & flags::IF) as u32;
+    context.one = 1;
     context.other_flags = rflags & !(flags::ARITHMETIC | flags::IF);
     (context.fs_base, context.gs_base) = (registers.fs_base, registers.gs_base);
     context.vector_loaded = u32::from(units != 0);
@@ -123,10 +144,12 @@ pub(crate) fn load(context: &mut JitContext, registers: &Registers, units: u8) {
 
 /// The reverse of [`load`].
 #[inline]
-pub(crate) fn unload(context: &JitContext, registers: &mut Registers) {
+pub(crate) fn unload(context: &JitContext, state: &mut State) {
+    let registers = &mut state.registers;
+    (registers.gs_base, state.system.kernel_gs_base) = (context.gs_base, context.kernel_gs_base);
     let arithmetic =
         context.arithmetic >> 8 & flags::ARITHMETIC & 0xff | ((context.arithmetic & 1) * flags::OF);
-    registers.rflags = arithmetic | context.interrupt_flag | context.other_flags;
+    registers.rflags = arithmetic | u64::from(context.interrupt_flag) | context.other_flags;
     if context.x87_loaded != 0 {
         registers.x87 = context.legacy.x87();
     }
@@ -165,6 +188,19 @@ pub(crate) unsafe fn enter(
             "je 5f",
             "fxrstor64 [rsp + {legacy}]",
             "5: ldmxcsr [rcx + {mxcsr}]",
+            // Once an upper half has been loaded, Intel's processors slow all SSE code down.
+            "vpxor xmm0, xmm0, xmm0",
+            ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
+            "vpor xmm0, xmm0, [rcx + {ymm} + 32 * \\n + 16]",
+            ".endr",
+            "vptest xmm0, xmm0",
+            "jnz 7f",
+            "vzeroupper",
+            ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
+            "vmovdqa xmm\\n, [rcx + {ymm} + 32 * \\n]",
+            ".endr",
+            "jmp [rsp + {enter}]",
+            "7:",
             ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
             "vmovdqa ymm\\n, [rcx + {ymm} + 32 * \\n]",
             ".endr",

@@ -88,7 +88,8 @@ impl Budget {
         instructions << Self::SHIFT
     }
 
-    pub(crate) fn spent_since(self, earlier: Self) -> u64 {
-        self.0.wrapping_sub(earlier.0) >> Self::SHIFT
+    /// The instructions counted since. Where paths meet, code may have taken some back.
+    pub(crate) fn spent_since(self, earlier: Self) -> i64 {
+        self.0.wrapping_sub(earlier.0) as i64 >> Self::SHIFT
     }
 }

@@ -2,7 +2,18 @@
 
 use super::tlb::{Group, Lane};
 use super::{GuestRam, watch};
-use crate::{Frame, VirtAddr};
+use crate::{Frame, PAGE_SIZE, PhysAddr, VirtAddr};
+use std::ops::Range;
+
+/// Each write beside code misses the TLB, so a frame that gets this many is given up as data.
+const MOST_WRITES_BESIDE_CODE: u32 = 2048;
+
+/// One bit for each *stretch*, or 64th part of a page, that some of the offsets lie in.
+pub(crate) fn stretches_of(offsets: Range<usize>) -> u64 {
+    const STRETCH: usize = PAGE_SIZE / u64::BITS as usize;
+    let last = offsets.end.clamp(1, PAGE_SIZE) - 1;
+    u64::MAX << (offsets.start / STRETCH) & u64::MAX >> (63 - last / STRETCH)
+}
 
 impl GuestRam {
     /// The frame that the TLB holds for a fetch.
@@ -11,11 +22,30 @@ impl GuestRam {
         self.tlb.fetch(self.group(user, address), address)
     }
 
+    /// The mark that a fetch was cached with.
+    #[inline]
+    pub(crate) fn cached_mark(&self, address: VirtAddr, user: bool) -> Option<u16> {
+        self.tlb.fetch_mark(self.group(user, address), address)
+    }
+
+    /// A number that rises whenever a check that has passed in this mode could now fail.
+    #[inline]
+    pub(crate) fn tlb_losses(&self, user: bool) -> u64 {
+        self.tlb.losses(self.group(user, VirtAddr(0)))
+    }
+
     /// Caches a fetch that may be, and watches its frame. `blocks` is the host's address of the
-    /// frame's table of blocks.
-    pub(crate) fn cache_fetch(&mut self, address: VirtAddr, frame: Frame, user: bool, blocks: u64) {
+    /// frame's table of blocks, and `mark` names that table.
+    pub(crate) fn cache_fetch(
+        &mut self,
+        address: VirtAddr,
+        frame: Frame,
+        user: bool,
+        blocks: u64,
+        mark: u16,
+    ) {
         self.watch(frame, watch::CODE);
-        self.tlb.fill_fetch(self.group(user, address), address, frame, blocks);
+        self.tlb.fill_fetch(self.group(user, address), address, frame, blocks, mark);
     }
 
     /// Makes the next access to a virtual page miss, in every address space.
@@ -28,15 +58,32 @@ impl GuestRam {
         self.tlb.drop_frame(frame, Lane::Fetch);
     }
 
-    /// Whether the frame has been fetched from, and not written since.
+    /// Whether the frame has been fetched from, and its code not written since.
     pub(crate) fn holds_code(&self, frame: Frame) -> bool {
         self.frames[frame.0 as usize].watch & watch::CODE != 0
+    }
+
+    /// Notes the stretches of a frame that a translation depends on.
+    pub(crate) fn add_code(&mut self, frame: Frame, stretches: u64) {
+        self.frames[frame.0 as usize].code |= stretches;
+    }
+
+    /// Releases a frame's code if a write changes it. A JIT often writes beside code that runs.
+    pub(super) fn before_code_write(&mut self, at: PhysAddr, length: usize) {
+        let info = &mut self.frames[at.frame().0 as usize];
+        info.writes_beside_code += 1;
+        let changes_code = info.code & stretches_of(at.offset()..at.offset() + length) != 0;
+        if changes_code || info.writes_beside_code == MOST_WRITES_BESIDE_CODE {
+            self.release_code(at.frame());
+        }
     }
 
     /// Makes the frame's translations unreachable, and queues it for [`Self::take_stale_code`].
     pub(crate) fn release_code(&mut self, frame: Frame) {
         if self.holds_code(frame) {
-            self.frames[frame.0 as usize].watch &= !watch::CODE;
+            let info = &mut self.frames[frame.0 as usize];
+            info.watch &= !watch::CODE;
+            (info.code, info.writes_beside_code) = (0, 0);
             self.uncache_fetches(frame);
             self.stale_code.push(frame);
         }

@@ -19,8 +19,9 @@ pub(crate) use access::{Caching, Need, Reach};
 
 pub use buckets::{Bucket, PageHashBuckets};
 pub use dirty::{Contents, DirtySet, page_fingerprint};
+pub(crate) use fetch::stretches_of;
 pub use mirror::{Loan, Revocation};
-pub(crate) use set::{HOLED, column};
+pub(crate) use set::{HOLED, MARKS, column};
 pub use walk::Translation;
 
 use crate::coverage::Coverage;
@@ -47,13 +48,16 @@ mod watch {
 struct FrameInfo {
     /// Its share of the fingerprint.
     hash: u64,
+    /// The [stretches](stretches_of) that have been translated.
+    code: u64,
 
     watch: u8,
     /// One bit for each dirty set that holds it.
     dirty: u8,
     /// How many of the fingerprints that read it in a row found it changed.
     streak: u16,
-    padding: u32,
+    /// The writes beside those stretches.
+    writes_beside_code: u32,
 }
 
 /// The guest's RAM, with everything that is cached about it.
@@ -190,7 +194,9 @@ impl GuestRam {
     fn before_watched_write(&mut self, at: PhysAddr, length: usize) {
         let frame = at.frame();
         let reasons = self.frames[frame.0 as usize].watch;
-        self.release_code(frame);
+        if reasons & watch::CODE != 0 {
+            self.before_code_write(at, length);
+        }
         if reasons & watch::LENT_FOR_EXECUTING != 0 {
             self.frames[frame.0 as usize].watch &= !watch::LENT_FOR_EXECUTING;
             self.mirror.revoke(Revocation::Executing(frame));

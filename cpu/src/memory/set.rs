@@ -11,9 +11,13 @@ use std::mem::offset_of;
 /// A 32-bit shift of an address gives its index, so 4 GiB of data can be cached at once.
 pub(super) const DATA_ENTRIES: usize = 1 << (32 - PAGE_SHIFT);
 pub(super) const FETCH_ENTRIES: usize = 1 << 16;
+/// A fetch entry can have a *mark*, by which code tests for it without a look-up. Zero is none.
+pub(crate) const MARKS: usize = 16_384;
 /// The tag of a page that is cached around a hole is this many pages off, so that its checks miss
 /// in a way that translated code can tell.
 pub(crate) const HOLED: u16 = 2;
+/// Up to this entry, a tag of zero could pass for a hit or a hole.
+const LAST_EDGE: u16 = HOLED + 1;
 /// The pages that can have a hole at once. The low 16 bits of an address index their room.
 const HOLES: usize = (1 << 16) / PAGE_SIZE;
 
@@ -42,18 +46,25 @@ pub(super) struct Data {
 /// The entries of kernel mode, or of one address space's user mode.
 ///
 /// While translated code runs, the host's stack pointer points at `context`, so switching sets is
-/// free. A tag is the negated address of its page: adding an address gives the offset on a hit.
+/// free. A tag is 4096 less the address of its page: on a hit, adding an address and
+/// shifting gives 1.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Set {
     /// Room for the host's signal handlers.
     stack: [u8; 128 << 10],
     pub(super) context: JitContext,
+    /// For each [mark](MARKS), 63 while a fetch entry has it, and otherwise zero.
+    pub(super) marks: [u8; MARKS],
+    /// Rises whenever a data entry loses a right.
+    pub(super) losses: u64,
+    padding: [u64; 7],
     pub(super) data: Data,
     pub(super) fetch: Column<FETCH_ENTRIES>,
     /// The address of the page's table of blocks, less four times the page's address.
     pub(super) blocks: Column<FETCH_ENTRIES>,
     pub(super) fetch_frames: [u32; FETCH_ENTRIES],
+    pub(super) fetch_marks: [u16; FETCH_ENTRIES],
     /// Each hole's entry, its first offset and the one after its last.
     holes: [[u32; 3]; HOLES],
     /// For each offset of a page with a hole, how many bytes from there are covered, up to 255.
@@ -70,13 +81,14 @@ pub(crate) mod column {
     pub(crate) const FETCH: i32 = (offset_of!(Set, fetch) - CONTEXT) as i32;
     pub(crate) const BLOCKS: i32 = (offset_of!(Set, blocks) - CONTEXT) as i32;
     pub(crate) const FETCH_FRAME: i32 = (offset_of!(Set, fetch_frames) - CONTEXT) as i32;
+    pub(crate) const MARKS: i32 = (offset_of!(Set, marks) - CONTEXT) as i32;
     pub(crate) const ROOM: i32 = (offset_of!(Set, room) - CONTEXT) as i32;
 }
 
 impl Set {
     /// Gives tags to the empty entries for which zero would pass for a hit or a hole.
     pub(super) fn mark_edges(&mut self) {
-        for index in 0..=HOLED.into() {
+        for index in 0..=LAST_EDGE.into() {
             self.clear_data(index);
             self.clear_fetch(index);
         }
@@ -85,12 +97,15 @@ impl Set {
     }
 
     pub(super) fn clear_data(&mut self, index: usize) {
+        self.losses += 1;
         self.data.frames[index] = 0;
         self.data.read.0[index] = empty_tag(index);
         self.data.write.0[index] = empty_tag(index);
     }
 
     pub(super) fn clear_fetch(&mut self, index: usize) {
+        self.marks[usize::from(self.fetch_marks[index])] = 0;
+        self.fetch_marks[index] = 0;
         self.fetch_frames[index] = 0;
         self.fetch.0[index] = empty_tag(index);
     }
@@ -111,7 +126,7 @@ impl Set {
 }
 
 pub(super) fn tag(address: VirtAddr) -> u64 {
-    address.page().0.wrapping_neg()
+    (PAGE_SIZE as u64).wrapping_sub(address.page().0)
 }
 
 pub(super) fn holed_tag(address: VirtAddr) -> u64 {
@@ -120,5 +135,5 @@ pub(super) fn holed_tag(address: VirtAddr) -> u64 {
 
 /// A tag that no address hits.
 pub(super) fn empty_tag(index: usize) -> u64 {
-    if matches!(index as u16, 0..=HOLED | u16::MAX) { 1 << 27 } else { 0 }
+    if matches!(index as u16, 0..=LAST_EDGE | u16::MAX) { 1 << 27 } else { 0 }
 }

@@ -90,7 +90,7 @@ pub(super) struct Cached {
 }
 
 /// The entries that may point at a frame. A frame with more aliases loses some from the TLB.
-type Aliases = [Entry; 4];
+type Aliases = [Entry; 8];
 
 pub(crate) struct Tlb {
     sets: Mapping<Set>,
@@ -134,6 +134,20 @@ impl Tlb {
         let set = &self.sets[entry.set()];
         (set.fetch.0[entry.index()] == tag(address))
             .then(|| Frame(set.fetch_frames[entry.index()] - 1))
+    }
+
+    /// The mark of a fetch entry, if there is one.
+    #[inline]
+    pub(crate) fn fetch_mark(&self, group: Group, address: VirtAddr) -> Option<u16> {
+        let entry = Entry::new(group, Lane::Fetch, address);
+        let set = &self.sets[entry.set()];
+        (set.fetch.0[entry.index()] == tag(address)).then(|| set.fetch_marks[entry.index()])
+    }
+
+    /// A number that rises whenever an entry of the group's set loses a right to data.
+    #[inline]
+    pub(crate) fn losses(&self, group: Group) -> u64 {
+        self.sets[group.set()].losses
     }
 
     /// Caches a page for reading, and perhaps writing; `host` is where the host has the frame.
@@ -187,10 +201,14 @@ impl Tlb {
         address: VirtAddr,
         frame: Frame,
         blocks: u64,
+        mark: u16,
     ) {
         let entry = Entry::new(group, Lane::Fetch, address);
         self.claim(group, entry, frame);
         let set = &mut self.sets[entry.set()];
+        set.clear_fetch(entry.index());
+        set.fetch_marks[entry.index()] = mark;
+        set.marks[usize::from(mark)] = 63;
         set.fetch_frames[entry.index()] = frame.0 + 1;
         set.fetch.0[entry.index()] = tag(address);
         set.blocks.0[entry.index()] = blocks.wrapping_sub(address.page().0.wrapping_mul(4));
@@ -267,7 +285,9 @@ impl Tlb {
     pub(crate) fn protect(&mut self, frame: Frame) {
         for entry in self.aliases[frame.0 as usize] {
             if entry.lane() == Lane::Data && self.points_at(entry, frame) {
-                self.sets[entry.set()].data.write.0[entry.index()] = empty_tag(entry.index());
+                let set = &mut self.sets[entry.set()];
+                set.data.write.0[entry.index()] = empty_tag(entry.index());
+                set.losses += 1;
             }
         }
     }
@@ -294,7 +314,8 @@ impl Tlb {
             AccessKind::Write => (set.data.write.0[index], set.data.frames[index]),
             AccessKind::Fetch => (set.fetch.0[index], set.fetch_frames[index]),
         };
-        let (address, frame) = (VirtAddr(tag.wrapping_neg()), Frame(frame.checked_sub(1)?));
+        let (address, frame) =
+            (VirtAddr((PAGE_SIZE as u64).wrapping_sub(tag)), Frame(frame.checked_sub(1)?));
         let host = set.data.addend.0[index].wrapping_add(address.0);
         (Entry::new(group, entry.lane(), address) == entry).then_some(Cached {
             address,

@@ -152,6 +152,15 @@ impl Assembler {
         self.raw(&value.to_le_bytes());
     }
 
+    pub(super) fn store_constant32(&mut self, mem: Mem, value: i32) {
+        self.with_memory(false, &[0xc7], Reg(0), mem);
+        self.raw(&value.to_le_bytes());
+    }
+
+    pub(super) fn not(&mut self, register: Reg) {
+        self.with_register(true, &[0xf7], Reg(2), register);
+    }
+
     /// `vmovdqu [rsp + offset], ymm`
     pub(super) fn store_vector(&mut self, offset: usize, ymm: u8) {
         self.raw(&[0xc5, (!ymm >> 3 & 1) << 7 | 0x7e, 0x7f, 0x84 | (ymm & 7) << 3, 0x24]);
@@ -165,6 +174,10 @@ impl Assembler {
     }
 
     pub(super) fn constant(&mut self, to: Reg, value: u64) {
+        if let Ok(negative @ ..0) = i32::try_from(value as i64) {
+            self.with_register(true, &[0xc7], Reg(0), to);
+            return self.raw(&negative.to_le_bytes());
+        }
         let wide = value > u32::MAX.into();
         self.rex(wide, Reg(0), 0, to.0);
         self.bytes.push(0xb8 | to.0 & 7);
@@ -208,6 +221,12 @@ impl Assembler {
         self.vex(true, 2, 2, 0xf5, [to, from, mask]);
     }
 
+    /// `shrx ecx, [one], ecx`
+    fn shift_one_by_scratch(&mut self, depth: i32) {
+        let one = Mem::at(CONTEXT, std::mem::offset_of!(JitContext, one) as i32 + depth);
+        self.with_memory(false, &[0xc4, 0xe2, 0x73, 0xf7], SCRATCH, one);
+    }
+
     pub(super) fn rorx(&mut self, to: Reg, from: Reg, count: u8) {
         self.vex(true, 3, 3, 0xf0, [to, Reg(0), from]);
         self.bytes.push(count);
@@ -218,6 +237,12 @@ impl Assembler {
     pub(super) fn relative(&mut self, opcode: &[u8], target: u32) {
         self.raw(opcode);
         self.raw(&target.wrapping_sub(self.here() + 4).to_le_bytes());
+    }
+
+    /// Points the instruction that ends at `end`, and in such a distance, at `target`.
+    pub(super) fn point(&mut self, end: u32, target: u32) {
+        let distance = target.wrapping_sub(end).to_le_bytes();
+        self.bytes[(end - self.origin) as usize - 4..][..4].copy_from_slice(&distance);
     }
 
     pub(super) fn jump(&mut self, target: u32) {
@@ -267,15 +292,24 @@ impl Assembler {
         self.fast_loop.into()
     }
 
-    /// Jumps or calls to `target` unless `rcx` has the expected value. This is the common test, and
-    /// taken branches are what slows translated code, so it has none where `loop` is fast.
+    /// Jumps or calls to `target` unless `rcx` has the expected value. It changes `rcx`.
     #[inline]
     pub(super) fn unless_expected(&mut self, opcode: u8, target: u32) {
+        self.unless_expected_at(0, opcode, target);
+    }
+
+    /// The same with `depth` bytes on the host's stack. This is the common test, and taken branches
+    /// are what slows translated code, so its usual path has none.
+    #[inline]
+    pub(super) fn unless_expected_at(&mut self, depth: i32, opcode: u8, target: u32) {
         if self.fast_loop {
-            self.rarely(LOOP, opcode, target)
-        } else {
-            self.relative(&[JRCXZ, 5, opcode], target)
+            return self.rarely(LOOP, opcode, target);
         }
+        // `jrcxz` wants the opposite test. Zero stays zero and all else turns odd, and then 1 is
+        // shifted right by that.
+        self.pext(SCRATCH, SCRATCH, SCRATCH);
+        self.shift_one_by_scratch(depth);
+        self.rarely(JRCXZ, opcode, target);
     }
 
     /// A short branch to a jump or call that hides in the operand of a long `nop`. The usual path
@@ -285,6 +319,8 @@ impl Assembler {
     }
 }
 
+/// `prefetcht0`, relative to `rip`. It cannot fault.
+pub(super) const PREFETCH: &[u8] = &[0x0f, 0x18, 0x0d];
 pub(super) const LOOP: u8 = 0xe2;
 pub(super) const JRCXZ: u8 = 0xe3;
 pub(super) const CALL: u8 = 0xe8;

@@ -1,9 +1,10 @@
-//! Writes out one block: its entry tests, its instructions and its ways out.
+//! Writes out one block or region: its entry tests, its instructions and its ways out.
 
 use super::asm::{ADDEND, ADDRESS, BUDGET, JUMP, Mem, Reg, SCRATCH};
 use super::decode::Decoded;
+use super::flow::{Flow, Label};
 use super::operand::LookUp;
-use super::{GuestSite, Request, Translator, leave};
+use super::{GuestSite, MAX_BLOCK, Request, Translator, leave};
 use crate::jit::registers::{HOMES, Home};
 use crate::jit::{JitContext, Reason, unit};
 use crate::memory::column;
@@ -19,12 +20,13 @@ pub(super) struct Block<'a> {
     pub(super) index: usize,
     pub(super) offset: u64,
     pub(super) start: u32,
-    pub(super) uncounted: u16,
-    /// `ADDEND` serves the accesses of instructions before this one.
-    pub(super) checked_until: usize,
+    /// What is known before that instruction.
+    pub(super) flow: Flow,
+    /// The jumps to later instructions, by the index of their target.
+    pub(super) labels: Vec<(usize, Label)>,
+
     /// Whether the last thing written is a host call.
     pub(super) ends_in_call: bool,
-    units: u8,
 }
 
 impl<'a> Block<'a> {
@@ -33,40 +35,47 @@ impl<'a> Block<'a> {
         request: &'a Request<'a>,
         instructions: &'a [Decoded],
     ) -> Self {
-        let start = out.hot.here();
-        let units = if request.user { unit::VECTOR } else { 0 };
         Self {
+            start: out.hot.here(),
             out,
             request,
             instructions,
             index: 0,
             offset: request.offset as u64,
-            start,
+            flow: Flow::at_entry(request.user),
+            labels: Vec::new(),
+
             ends_in_call: false,
-            uncounted: 0,
-            checked_until: 0,
-            units,
         }
     }
 
-    /// Says whether the block ends in a host call.
+    /// Writes it all, and says whether it ends in a host call.
     pub(super) fn write(mut self) -> bool {
-        if self.request.blocks.is_some() {
+        if self.request.blocks.is_some() && self.request.binding.is_none() {
+            self.out.entries.push((self.offset as u16, self.start));
             self.check_budget();
             self.check_guards();
-            self.check_straddler();
         }
+        let mut is_reached = true;
         for (index, decoded) in self.instructions.iter().enumerate() {
             (self.index, self.offset) = (index, decoded.instruction.ip());
-            if !self.probe() || !self.instruction(decoded) {
-                return self.ends_in_call;
+            if self.arrive(decoded, is_reached).is_break() {
+                continue;
+            }
+            if self.flow.since_test == MAX_BLOCK {
+                self.check_budget();
+            }
+            self.flow.since_test += 1;
+            self.ends_in_call = false;
+            self.check_straddler(decoded);
+            is_reached = self.probe() && self.instruction(decoded);
+            if is_reached && decoded.successors[0] != Some(index + 1) {
+                self.jump_to(decoded.instruction.next_ip());
+                is_reached = false;
             }
         }
-        self.count();
-        self.jump_to(
-            self.instructions.last().map_or(self.offset, |last| last.instruction.next_ip()),
-        );
-        false
+        debug_assert!(self.labels.is_empty() && !is_reached, "every path ends in a branch");
+        self.ends_in_call
     }
 
     /// Writes one instruction, and says whether execution can fall out of it.
@@ -86,7 +95,8 @@ impl<'a> Block<'a> {
             Treatment::Interpreted | Treatment::Undefined => false,
         };
         if handled {
-            self.uncounted += 1;
+            self.flow.uncounted += 1;
+            self.flow.checked.pass(decoded);
         } else {
             let exit = self.interpreter_exit(decoded);
             self.out.hot.jump(exit);
@@ -100,26 +110,36 @@ impl<'a> Block<'a> {
         self.out.cold.constant(ADDRESS, self.out.interpreted.len() as u64);
         let defined = matches!(decoded.treatment, Treatment::Interpreted | Treatment::Expanded);
         self.out.interpreted.push(if defined { decoded.instruction } else { Default::default() });
-        self.side_exit(Reason::Interpret, 0);
+        self.side_exit(Reason::Interpret);
         start
     }
 
     pub(super) fn site(&self) -> GuestSite {
-        GuestSite { offset: self.offset as u16, uncounted: self.uncounted }
+        GuestSite {
+            offset: self.offset as u16,
+            uncounted: self.flow.uncounted,
+            page: self.page_number(),
+        }
+    }
+
+    /// Tells the dispatcher what offsets count from: a bound page, or else the context's `page`.
+    pub(super) fn page_number(&self) -> u16 {
+        self.request.binding.map_or(0, |binding| binding.number)
     }
 
     /// Adds the instructions that have run to the budget register.
     pub(super) fn count(&mut self) {
-        self.out.hot.count(self.uncounted.into());
-        self.uncounted = 0;
+        self.out.hot.count(self.flow.uncounted.into());
+        self.flow.uncounted = 0;
     }
 
     /// Writes a way out before the current instruction, off the usual path, and returns where it starts.
-    pub(super) fn side_exit(&mut self, reason: Reason, extra: u8) -> u32 {
+    pub(super) fn side_exit(&mut self, reason: Reason) -> u32 {
+        let code = reason.with(self.offset, self.page_number());
         let cold = &mut self.out.cold;
         let start = cold.here();
-        cold.count(self.uncounted.into());
-        leave(cold, reason.with(self.offset, extra));
+        cold.count(self.flow.uncounted.into());
+        leave(cold, code);
         start
     }
 
@@ -143,9 +163,11 @@ impl<'a> Block<'a> {
     }
 
     /// Leaves once the budget register is no longer negative. It is then below one page's worth,
-    /// because no block has 64 instructions.
+    /// because fewer than 64 instructions lie between two tests.
     fn check_budget(&mut self) {
-        let exit = self.side_exit(Reason::At, 0);
+        self.count();
+        self.flow.since_test = 0;
+        let exit = self.side_exit(Reason::At);
         self.out.hot.shrx(SCRATCH, BUDGET, BUDGET);
         self.out.hot.jump_if_zero(exit);
     }
@@ -156,7 +178,7 @@ impl<'a> Block<'a> {
                 .instructions
                 .iter()
                 .fold(RegisterSet::EMPTY, |all, decoded| all | decoded.used);
-            let exit = self.side_exit(Reason::Step, 0);
+            let exit = self.side_exit(Reason::Step);
             let hot = &mut self.out.hot;
             hot.load(SCRATCH, Mem::slot(offset_of!(JitContext, guarded)));
             hot.constant(ADDRESS, used.0);
@@ -166,15 +188,15 @@ impl<'a> Block<'a> {
     }
 
     /// If the instruction ends in the next page, checks that the same bytes still follow there.
-    fn check_straddler(&mut self) {
-        let end = self.instructions.first().map_or(0, |first| first.instruction.next_ip() as usize);
+    fn check_straddler(&mut self, decoded: &Decoded) {
+        let end = decoded.instruction.next_ip() as usize;
         if end <= PAGE_SIZE {
             return;
         }
-        let exit = self.side_exit(Reason::Step, 0);
+        let exit = self.side_exit(Reason::Step);
         self.page_address(ADDRESS, PAGE_SIZE as u64);
         let hot = &mut self.out.hot;
-        LookUp::CODE.write(hot, JUMP, exit);
+        LookUp::CODE.write(hot, JUMP, exit, 0);
         hot.shrx(SCRATCH, ADDRESS, BUDGET);
         hot.keep_low_word_of_scratch();
         hot.load32(SCRATCH, Mem::indexed(super::asm::CONTEXT, SCRATCH, 2, column::FETCH_FRAME));
@@ -198,7 +220,7 @@ impl<'a> Block<'a> {
             return true;
         }
         if request.breakpoints.iter().any(here) {
-            let exit = self.side_exit(Reason::Step, 0);
+            let exit = self.side_exit(Reason::Step);
             self.out.hot.jump(exit);
             return false;
         }
@@ -228,7 +250,7 @@ impl<'a> Block<'a> {
             self.out.hot.load(ADDRESS, Mem::at(ADDRESS, 0));
             add(self, ADDRESS);
         }
-        let exit = self.side_exit(Reason::Step, 0);
+        let exit = self.side_exit(Reason::Step);
         let hot = &mut self.out.hot;
         hot.constant(ADDRESS, filter.digest.wrapping_neg());
         hot.lea(SCRATCH, Mem::indexed(SCRATCH, ADDRESS, 0, 0));
@@ -237,18 +259,18 @@ impl<'a> Block<'a> {
 
     /// Leaves unless the host's vector or x87 registers hold the guest's, where they are needed.
     fn require_units(&mut self, used: RegisterSet) {
-        let (units, slot) = match () {
+        let (units, slot, reason) = match () {
             () if used.intersects(RegisterSet::X87) => {
-                (unit::X87 | unit::VECTOR, offset_of!(JitContext, x87_loaded))
+                (unit::X87 | unit::VECTOR, offset_of!(JitContext, x87_loaded), Reason::NeedsX87)
             }
             () if used.intersects(RegisterSet::MXCSR) => {
-                (unit::VECTOR, offset_of!(JitContext, vector_loaded))
+                (unit::VECTOR, offset_of!(JitContext, vector_loaded), Reason::NeedsVectors)
             }
             () => return,
         };
-        if units & !self.units != 0 {
-            self.units |= units;
-            let exit = self.side_exit(Reason::Units, units);
+        if units & !self.flow.units != 0 {
+            self.flow.units |= units;
+            let exit = self.side_exit(reason);
             self.out.hot.load32(SCRATCH, Mem::slot(slot));
             self.out.hot.jump_if_zero(exit);
         }

@@ -1,41 +1,37 @@
-//! Jumps, calls and returns. Within a page they are linked; otherwise they go through the TLB.
+//! Jumps, calls and returns.
+//!
+//! | Target | From a block | From a region |
+//! | --- | --- | --- |
+//! | In the page | a direct jump | a direct jump |
+//! | In another page | a look-up, then a direct jump if it is the usual block | a direct jump to a head |
+//! | In a register or on the stack | a look-up | a look-up |
 
-use super::asm::{
-    ADDEND, ADDRESS, Assembler, BUDGET, CALL, JRCXZ, JUMP, LOOP, Mem, RETURN, SCRATCH,
-};
+use super::asm::{ADDEND, ADDRESS, CALL, JRCXZ, JUMP, LOOP, Mem, PREFETCH, SCRATCH};
 use super::block::Block;
-use super::decode::{Decoded, Simple};
+use super::decode::{Decoded, Simple, index_of};
 use super::expand::KEPT;
-use super::operand::LookUp;
-use super::routines::NO_BLOCK;
-use super::{HostCall, Link, leave};
+use super::flow::write_look_up_of;
+use super::links::{Link, LinkKind};
+use super::routines::{self, NO_BLOCK};
+use super::{Binding, HostCall, leave};
 use crate::PAGE_SIZE;
 use crate::gpr::{RCX, RSP};
-use crate::jit::{JitContext, Reason};
-use iced_x86::{Code, ConditionCode, Instruction};
-use std::mem::offset_of;
+use crate::jit::Reason;
+use iced_x86::{Code, ConditionCode, FlowControl, Instruction};
 
-const PUSH_SCRATCH: u8 = 0x51;
-const LEA_ADDEND_FROM_RIP: &[u8] = &[0x4c, 0x8d, 0x25];
-/// Calls after `lea rsp, [rsp + 8]`, so that the stack pointer ends where it was.
-const CALL_AT_CONTEXT: &[u8] = &[0x48, 0x8d, 0x64, 0x24, 8, CALL];
-const CALL_SCRATCH_AT_CONTEXT: &[u8] = &[0x48, 0x8d, 0x64, 0x24, 8, 0xff, 0xd1];
+/// Calls after `pop rcx` or `pop r12`, so that the stack pointer ends where it was.
+const CALL_AT_CONTEXT: &[u8] = &[0x59, CALL];
+const CALL_SCRATCH_AT_CONTEXT: &[u8] = &[0x41, 0x5c, 0xff, 0xd1];
 
 impl Block<'_> {
     /// Writes the branch, and says whether execution can fall out of it.
     pub(super) fn branch(&mut self, decoded: &Decoded) -> bool {
         let instruction = &decoded.instruction;
-        let push_return_address = |block: &mut Self| {
-            block.push(|block| {
-                block.page_address(SCRATCH, instruction.next_ip());
-                SCRATCH
-            });
-        };
         match instruction.code() {
-            Code::Call_rel32_64 => push_return_address(self),
+            Code::Call_rel32_64 => self.push_return_address(instruction),
             Code::Call_rm64 => {
                 self.keep_operand(decoded);
-                push_return_address(self);
+                self.push_return_address(instruction);
                 self.out.hot.load(ADDRESS, Mem::slot(KEPT));
             }
             Code::Jmp_rm64 => {
@@ -49,22 +45,29 @@ impl Block<'_> {
             }
             _ => {}
         }
-        self.uncounted += 1;
-        self.count();
+        self.flow.uncounted += 1;
+        self.flow.checked.pass(decoded);
         let target = instruction.near_branch64();
         match instruction.code() {
             Code::Call_rm64 | Code::Call_rel32_64 => self.call(instruction),
-            Code::Jmp_rm64 => self.jump_to_address(|code| code.jump_to_register(SCRATCH)),
-            Code::Retnq | Code::Retnq_imm16 => {
-                self.jump_to_address(|code| code.raw(&[PUSH_SCRATCH, RETURN]))
-            }
+            Code::Jmp_rm64 | Code::Retnq | Code::Retnq_imm16 => self.jump_to_address(instruction),
             Code::Jmp_rel8_64 | Code::Jmp_rel32_64 => self.jump_to(target),
             code if code.is_jcc_short_or_near() => {
                 self.jump_if(&[0x0f, 0x80 | (instruction.condition_code() as u8 - 1)], target)
             }
             _ => self.jump_on_counter(instruction),
         }
-        instruction.flow_control() == iced_x86::FlowControl::ConditionalBranch
+        instruction.flow_control() == FlowControl::ConditionalBranch
+    }
+
+    fn push_return_address(&mut self, instruction: &Instruction) {
+        match self.request.binding {
+            Some(binding) => self.push_constant((binding.address + instruction.next_ip()).0),
+            None => self.push(|block| {
+                block.page_address(SCRATCH, instruction.next_ip());
+                SCRATCH
+            }),
+        }
     }
 
     /// `jrcxz` and the `loop` family.
@@ -76,6 +79,7 @@ impl Block<'_> {
             _ if instruction.is_loop() => LOOP,
             _ => JRCXZ,
         };
+        self.count();
         let counter = self.read(RCX, SCRATCH);
         self.out.hot.mov(SCRATCH, counter);
         if matches!(
@@ -85,24 +89,38 @@ impl Block<'_> {
             self.out.hot.raw(&[0x67]);
         }
         const SHORT_JUMP: u8 = 0xeb;
-        // Taken, it lands on a three-byte move and a five-byte jump, which are skipped otherwise.
-        self.out.hot.raw(&[opcode, 2, SHORT_JUMP, 8]);
+        let (taken, flow) = (self.out.hot.short_branch(opcode), self.flow);
+        let not_taken = self.out.hot.short_branch(SHORT_JUMP);
+        self.out.hot.land(taken);
         self.set(RCX, SCRATCH);
         self.jump_if(&[JUMP], instruction.near_branch64());
+        self.flow = flow;
+        self.out.hot.land(not_taken);
         self.set(RCX, SCRATCH);
     }
 
     /// Makes a host call of the guest's, which keeps nothing on the host's stack but lets the host
     /// predict the return. All translations of one call share the host's.
     fn call(&mut self, instruction: &Instruction) {
+        self.count();
+        let target = instruction.near_branch64();
+        if self.request.blocks.is_none() {
+            return match instruction.is_call_near() {
+                true => self.jump_to(target),
+                false => self.jump_to_address(instruction),
+            };
+        }
         if let Some(start) = self.request.host_call(instruction) {
             return self.out.hot.jump(start);
         }
         let start = self.out.hot.here();
+        self.prefetch_return(instruction);
         if instruction.is_call_near() {
-            self.transfer(CALL_AT_CONTEXT, instruction.near_branch64());
+            self.transfer(CALL_AT_CONTEXT, target);
         } else {
-            self.jump_to_address(|code| code.raw(CALL_SCRATCH_AT_CONTEXT));
+            self.name_branch();
+            self.out.hot.call(routines::LOOK_UP);
+            self.out.hot.raw(CALL_SCRATCH_AT_CONTEXT);
         }
         self.out.calls.push(HostCall {
             offset: self.offset as u16,
@@ -110,6 +128,38 @@ impl Block<'_> {
             end: self.out.hot.here(),
         });
         self.ends_in_call = true;
+    }
+
+    /// Asks early for the entry in the table of blocks that the return from a call will look up.
+    fn prefetch_return(&mut self, call: &Instruction) {
+        let entry = self.request.blocks.and_then(|blocks| blocks.get(call.next_ip() as usize));
+        let Some(entry) = entry.filter(|_| self.request.binding.is_some()) else { return };
+        let distance = std::ptr::from_ref(entry).addr().wrapping_sub(self.out.bounds().start);
+        // The tables are mapped next to the code, and a miss of them would do no harm.
+        self.out.hot.relative(PREFETCH, distance as u32);
+    }
+
+    /// Sets `SCRATCH` to the way out of this branch, for a routine to take if its look-up fails.
+    fn name_branch(&mut self) {
+        let exit = Reason::Jump.with(self.offset, self.page_number());
+        self.out.hot.constant(SCRATCH, exit.into());
+    }
+
+    /// Goes to the guest address in `ADDRESS`.
+    fn jump_to_address(&mut self, instruction: &Instruction) {
+        self.count();
+        if self.request.blocks.is_none() {
+            let exit = self.side_exit(Reason::Jump);
+            self.out.hot.jump(exit);
+        } else if instruction.flow_control() == FlowControl::Return {
+            self.name_branch();
+            self.out.hot.jump(routines::RETURN_TO);
+        } else {
+            // Each gets a host jump of its own, which the host predicts by itself.
+            let exit = self.side_exit(Reason::Jump);
+            routines::write_look_up(&mut self.out.hot, exit, 0);
+            self.out.hot.jump_to_register(SCRATCH);
+        }
     }
 
     /// Jumps to an offset from the page.
@@ -120,89 +170,123 @@ impl Block<'_> {
     /// The block for an offset, or [`NO_BLOCK`]; `None` if the offset is not in the page.
     fn block_at(&self, target: u64) -> Option<u32> {
         let block = *self.request.blocks?.get(target as usize)?;
-        Some(if target == self.request.offset as u64 { self.start } else { block })
+        let written = self.out.entries.iter().find(|&&(offset, _)| u64::from(offset) == target);
+        Some(written.map_or(block, |&(_, entry)| entry))
     }
 
     /// Writes an unconditional jump or call to an offset from the page.
     fn transfer(&mut self, opcode: &[u8], target: u64) {
-        if self.block_at(target).is_some() {
+        if self.request.binding.is_some() || self.block_at(target).is_some() {
             return self.jump_if(opcode, target);
         }
+        self.count();
         let exits = self.far_exits(target);
         self.transfer_far(opcode, target, exits);
     }
 
     /// Writes a branch with the given opcode to an offset from the page.
     fn jump_if(&mut self, opcode: &[u8], target: u64) {
-        let destination = match self.block_at(target) {
-            Some(NO_BLOCK) => self.link_exit(target),
-            Some(block) => block,
+        if let Some(binding) = self.request.binding {
+            return self.branch_from_region(binding, opcode, target);
+        }
+        self.count();
+        match self.block_at(target) {
+            Some(NO_BLOCK) => {
+                let exit = self.link_exit(target);
+                self.link(opcode, exit, LinkKind::Near);
+            }
+            Some(block) => self.out.hot.relative(opcode, block),
             None => {
                 let exits = self.far_exits(target);
-                let start = self.out.cold.here();
-                std::mem::swap(&mut self.out.hot, &mut self.out.cold);
-                self.transfer_far(&[JUMP], target, exits);
-                std::mem::swap(&mut self.out.hot, &mut self.out.cold);
-                start
+                self.out_of_line(opcode, |block| block.transfer_far(&[JUMP], target, exits));
+            }
+        }
+    }
+
+    fn branch_from_region(&mut self, binding: Binding, opcode: &[u8], target: u64) {
+        let later = index_of(self.instructions, target).filter(|&index| index > self.index);
+        if let Some(index) = later.filter(|_| opcode != CALL_AT_CONTEXT) {
+            return self.jump_ahead(opcode, index);
+        }
+        let entry = self.block_at(target);
+        if let Some(head) = entry.and_then(|entry| self.out.heads.get(entry)) {
+            self.count();
+
+            return self.out.hot.relative(opcode, head);
+        }
+
+        let address = binding.address + target;
+        let (exit, kind) = match entry {
+            Some(_) => (self.link_exit(target), LinkKind::Near),
+            None if address.is_canonical() => {
+                let look_up = write_look_up_of(&mut self.out.cold, address);
+                let exit = self.link_exit(target);
+                (exit, LinkKind::Far { target: address, exit, look_up })
+            }
+            None => {
+                self.count();
+                let exit = self.out.cold.here();
+                self.out.cold.constant(ADDRESS, address.0);
+                self.side_exit(Reason::Jump);
+                return self.out.hot.relative(opcode, exit);
             }
         };
-        self.out.hot.relative(opcode, destination);
-        if self.block_at(target) == Some(NO_BLOCK) {
-            self.out.links.push(Link { end: self.out.hot.here(), guess: None });
+        let is_conditional = opcode[0] == 0x0f;
+        if is_conditional && !binding.has_run(target) {
+            // The usual path need not count for a branch that is hardly ever taken.
+            return self.out_of_line(opcode, |block| {
+                block.count();
+                block.link(&[JUMP], exit, kind);
+            });
         }
+        self.count();
+        self.link(opcode, exit, kind);
+    }
+
+    /// Writes a branch to code off the usual path, which `write` writes.
+    fn out_of_line(&mut self, opcode: &[u8], write: impl FnOnce(&mut Self)) {
+        let (start, flow) = (self.out.cold.here(), self.flow);
+        std::mem::swap(&mut self.out.hot, &mut self.out.cold);
+        write(self);
+        std::mem::swap(&mut self.out.hot, &mut self.out.cold);
+        self.flow = flow;
+        self.out.hot.relative(opcode, start);
+    }
+
+    /// Writes a branch to the last [`Self::link_exit`], which the dispatcher will point elsewhere.
+    fn link(&mut self, opcode: &[u8], exit: u32, kind: LinkKind) {
+        self.out.hot.relative(opcode, exit);
+        self.out.links.push(Link { end: self.out.hot.here(), kind });
     }
 
     /// Writes the way out that asks for the next entry of `links` to be pointed at an offset.
     fn link_exit(&mut self, target: u64) -> u32 {
         let start = self.out.cold.here();
-        self.out.cold.constant(ADDRESS, self.out.links.len() as u64);
-        leave(&mut self.out.cold, Reason::Link.with(target % PAGE_SIZE as u64, 0));
+        let code = Reason::Link.with(target % PAGE_SIZE as u64, self.page_number());
+        self.out.cold.constant(ADDEND, self.out.links.len() as u64);
+        leave(&mut self.out.cold, code);
         start
     }
 
     /// The ways out of a branch to another page: if the page is not cached, and if the block is new.
     fn far_exits(&mut self, target: u64) -> [u32; 2] {
-        [self.side_exit(Reason::Jump, 0), self.link_exit(target)]
+        [self.side_exit(Reason::Jump), self.link_exit(target)]
     }
 
     /// Looks the target up, and branches straight to it if it is the block that it was last time.
     /// The host recovers sooner from a direct branch that it has forgotten than from an indirect one.
     fn transfer_far(&mut self, opcode: &[u8], target: u64, [miss, link]: [u32; 2]) {
         self.page_address(ADDRESS, target);
-        if self.enter_page(miss) {
-            let hot = &mut self.out.hot;
-            hot.lea32(SCRATCH, Mem::at(SCRATCH, i32::MAX));
-            let guess = Some((hot.here(), hot.expected()));
-            hot.unless_expected(JUMP, link);
-            hot.relative(opcode, link);
-            self.out.links.push(Link { end: hot.here(), guess });
-        }
-    }
-
-    /// Goes to the guest address in `ADDRESS`, with code that goes to the host address in `SCRATCH`.
-    fn jump_to_address(&mut self, go: impl FnOnce(&mut Assembler)) {
-        let miss = self.side_exit(Reason::Jump, 0);
-        if self.enter_page(miss) {
-            let hot = &mut self.out.hot;
-            hot.relative(LEA_ADDEND_FROM_RIP, 0);
-            hot.lea(SCRATCH, Mem::indexed(SCRATCH, ADDEND, 0, 0));
-            go(hot);
-        }
-    }
-
-    /// Makes the page of `ADDRESS` current and sets `SCRATCH` to the block for it, or goes to `miss`.
-    /// A single instruction always does that, and then this gives false.
-    fn enter_page(&mut self, miss: u32) -> bool {
         let hot = &mut self.out.hot;
         if self.request.blocks.is_none() {
-            hot.jump(miss);
-            return false;
+            return hot.jump(miss);
         }
-        LookUp::CODE.write(hot, JUMP, miss);
-        hot.shrx(SCRATCH, ADDRESS, BUDGET);
-        hot.shlx(SCRATCH, SCRATCH, BUDGET);
-        hot.store(Mem::slot(offset_of!(JitContext, page)), SCRATCH);
-        hot.load32(SCRATCH, Mem::indexed(ADDEND, ADDRESS, 2, 0));
-        true
+        super::operand::LookUp::CODE.write(hot, JUMP, miss, 0);
+        routines::write_entry_to_page(hot, 0);
+        hot.lea32(SCRATCH, Mem::at(SCRATCH, i32::MAX));
+        let (constant, expected) = (hot.here(), hot.expected());
+        hot.unless_expected(JUMP, link);
+        let wrong = hot.here();
+        self.link(opcode, link, LinkKind::Guess { constant, expected, wrong, guesses: 0 });
     }
 }

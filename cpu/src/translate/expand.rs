@@ -1,4 +1,5 @@
-//! Instructions that become a few others: the stack, `lea`, strings, bit strings and the interrupt flag.
+//! Instructions that become a few others: the stack, `lea`, strings, bit strings, and the
+//! kernel's commonest system instructions.
 
 use super::asm::{ADDEND, ADDRESS, Mem, Reg, SCRATCH};
 use super::block::Block;
@@ -28,13 +29,10 @@ impl Block<'_> {
                 });
             }
             Code::Push_r64 | Code::Push_rm64 => self.push(|block| block.read(register, SCRATCH)),
-            Code::Pushq_imm8 | Code::Pushq_imm32 => self.push(|block| {
-                block.out.hot.constant(SCRATCH, instruction.immediate(0));
-                SCRATCH
-            }),
+            Code::Pushq_imm8 | Code::Pushq_imm32 => self.push_constant(instruction.immediate(0)),
             Code::Pushfq => self.push(|block| {
                 let hot = &mut block.out.hot;
-                hot.load(SCRATCH, Mem::slot(INTERRUPT_FLAG));
+                hot.load32(SCRATCH, Mem::slot(INTERRUPT_FLAG));
                 hot.load(ADDRESS, Mem::slot(offset_of!(JitContext, other_flags)));
                 hot.lea(SCRATCH, Mem::indexed(SCRATCH, ADDRESS, 0, 0));
                 SCRATCH
@@ -49,13 +47,23 @@ impl Block<'_> {
                     .hot
                     .call(super::routines::string(copies, instruction.memory_size().size()));
                 self.out.hot.jump_unless_zero(exit);
+                self.flow.checked.loaded = None;
             }
-            Code::Cli => self.out.hot.store_constant(Mem::slot(INTERRUPT_FLAG), 0),
+            Code::Swapgs => {
+                let bases =
+                    [offset_of!(JitContext, gs_base), offset_of!(JitContext, kernel_gs_base)];
+                let ([one, other], hot) = (bases.map(Mem::slot), &mut self.out.hot);
+                hot.load(SCRATCH, one);
+                hot.load(ADDRESS, other);
+                hot.store(one, ADDRESS);
+                hot.store(other, SCRATCH);
+            }
+            Code::Cli => self.out.hot.store_constant32(Mem::slot(INTERRUPT_FLAG), 0),
             Code::Sti => {
-                let exit = self.side_exit(Reason::Step, 0);
+                let exit = self.side_exit(Reason::Step);
                 self.out.hot.load(SCRATCH, Mem::slot(offset_of!(JitContext, undisturbed)));
                 self.out.hot.jump_if_zero(exit);
-                self.out.hot.store_constant(Mem::slot(INTERRUPT_FLAG), flags::IF as i32);
+                self.out.hot.store_constant32(Mem::slot(INTERRUPT_FLAG), flags::IF as i32);
             }
             Code::Lea_r16_m | Code::Lea_r32_m | Code::Lea_r64_m => {
                 return self.lea(instruction, register);
@@ -85,6 +93,18 @@ impl Block<'_> {
         let top = self.simple_access(Simple::PUSH);
         let value = value(self);
         self.out.hot.store(top, value);
+        self.move_stack(RSP, -8);
+    }
+
+    pub(super) fn push_constant(&mut self, value: u64) {
+        let Ok(short) = i32::try_from(value as i64) else {
+            return self.push(|block| {
+                block.out.hot.constant(SCRATCH, value);
+                SCRATCH
+            });
+        };
+        let top = self.simple_access(Simple::PUSH);
+        self.out.hot.store_constant(top, short);
         self.move_stack(RSP, -8);
     }
 

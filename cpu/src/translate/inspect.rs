@@ -59,7 +59,7 @@ impl Translator {
 fn has_checked_operand(instruction: &Instruction) -> bool {
     use Register::{R12, RBP, RCX, RSP};
     let accesses = crate::table::has_memory_operand(instruction)
-        && !matches!(instruction.mnemonic(), Mnemonic::Lea | Mnemonic::Nop);
+        && !matches!(instruction.mnemonic(), Mnemonic::Lea | Mnemonic::Nop | Mnemonic::Prefetcht0);
     let operand = (instruction.memory_base(), instruction.memory_index());
     let is_ours = matches!(operand, (RSP | R12, _) | (_, R12) | (RBP | RCX, Register::None));
     !accesses || is_ours && !instruction.has_segment_prefix()

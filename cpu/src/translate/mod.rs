@@ -8,6 +8,10 @@
 //! A *block* is a run of instructions within one page, which goes on past conditional branches. It
 //! knows its offset in the page but not the page's address, so processes share it.
 //!
+//! A page that turns out to be hot is *bound* to its address, and translated again as *regions*: whole
+//! functions, as far as they have run. A region branches straight to other pages, and what it has
+//! checked stays known along its branches.
+//!
 //! # Invariants
 //!
 //! 1. **No byte of the guest's is copied.** Each instruction is decoded, looked up in `table`, and
@@ -18,7 +22,8 @@
 //!    [`leave`]. Indirect ones take their target from a table of blocks, which the guest cannot reach.
 //! 4. **The state is exact before each instruction.** An instruction changes nothing until its
 //!    checks have passed, and no generated sequence changes a flag, so the guest's flags are the host's.
-//! 5. **It ends.** Each block starts with a test of the budget.
+//! 5. **It ends.** The budget is tested wherever code is entered, and after at most [`MAX_BLOCK`]
+//!    instructions.
 //!
 //! `inspect` tests the second and third on generated code, and `memory::invariants` tests the TLB.
 //!
@@ -30,49 +35,55 @@
 //! lea  rbp, [rbx + 8]                ADDRESS
 //! shrx ecx, ebp, r15d                bits 12 to 31 choose the entry
 //! mov  r12, [rsp + rcx*8 + addend]   ADDEND: the host's address less the guest's
-//! mov  rcx, [rsp + rcx*8 + write]    the tag: the page's address, negated
-//! lea  rcx, [rcx + rbp + 3]          the last byte's offset, if it is in that page
-//! shrx rcx, rcx, r15                 zero on a hit
-//! call miss unless rcx is zero       the dispatcher sets ADDEND and resumes, or abandons the block
+//! mov  rcx, [rsp + rcx*8 + write]    the tag: 4096 less the page's address
+//! lea  rcx, [rcx + rbp + 3]          4096 plus the last byte's offset, if it is in that page
+//! shrx rcx, rcx, r15                 1 on a hit
+//! call miss unless rcx is 1          the dispatcher sets ADDEND and resumes, or abandons the block
 //! add  [rbx + r12 + 8], eax
 //! ```
 //!
 //! The entry is chosen by the first byte and tested with the last, so an access that crosses a page
-//! always misses. Neighbouring accesses from one register share a check of their whole range.
+//! always misses. Accesses from one register share a check of their whole range (`checked`).
 //!
 //! A block starts with `shrx rcx, r15, r15` and leaves if that is zero, as it is once the budget is
 //! spent. A branch within the page is a direct jump. Any other looks its target up in the same way
 //! as data, in entries that lead to the page's table of blocks.
 //!
-//! `decode` finds a block's instructions, and `block` writes them out with the help of `operand`
-//! (checks), `rename` (instructions that run as themselves), `expand` (the stack) and `branch`.
+//! `decode` finds the instructions, and `block` writes them out with the help of `operand` (checks),
+//! `rename` (instructions that run as themselves), `expand` (the stack), `branch` and `flow` (paths
+//! within a region). `links` points branches at their targets later.
 
 mod asm;
 mod block;
 mod branch;
+mod checked;
 mod decode;
 mod expand;
+mod flow;
 mod inspect;
+mod links;
 mod operand;
 mod rename;
 pub(crate) mod routines;
 
 pub(crate) use decode::{MAX_BLOCK, MAX_LENGTH, decode_at, reads_flags_only};
+pub(crate) use links::{LinkId, LinkKind};
 
 use crate::code::{Blocks, ByOffset, CodeBuffer};
 use crate::jit::JitContext;
-use crate::memory::Need;
+use crate::memory::{Need, stretches_of};
 use crate::{Error, LandmarkFilter, PAGE_SIZE, Profile, Ram, RegisterSet, VirtAddr};
 use asm::{Assembler, Mem, SCRATCH};
 
 use iced_x86::{Encoder, Instruction, InstructionInfoFactory};
+use links::Link;
 use rustc_hash::FxHashMap;
 use std::mem::offset_of;
 
-const HOT_SIZE: usize = 56 << 20;
-const COLD_SIZE: usize = 16 << 20;
-/// More than any block needs in either part.
-const BLOCK_ROOM: u32 = 32 << 10;
+const HOT_SIZE: usize = 72 << 20;
+const COLD_SIZE: usize = 24 << 20;
+/// More than any block or region needs in either part.
+const BLOCK_ROOM: u32 = 512 << 10;
 
 /// What the dispatcher needs to know about a TLB check that missed.
 #[derive(Clone, Copy)]
@@ -82,9 +93,15 @@ pub(crate) struct Check {
     pub(crate) size: u8,
     /// The distance from the checked address to that access.
     pub(crate) distance: u8,
-    /// If the check covers later accesses too, the distance to the last byte; otherwise zero.
-    pub(crate) span: u8,
+    /// If the check covers later accesses too, the distance to the last byte.
+    pub(crate) span: Option<u8>,
     pub(crate) need: Need,
+    /// Whether it is for writing, as it is if any access that it covers writes.
+    pub(crate) writes: bool,
+    /// Whether the code after it relies on earlier checks.
+    pub(crate) follows_others: bool,
+    /// How often the dispatcher could not meet it.
+    failures: u8,
 }
 
 /// A guest instruction within a block.
@@ -93,6 +110,26 @@ pub(crate) struct GuestSite {
     pub(crate) offset: u16,
     /// The instructions before it that have run and are not yet in the budget register.
     pub(crate) uncounted: u16,
+    /// The [number](Binding::number) of its page, or zero for the context's `page`.
+    pub(crate) page: u16,
+}
+
+/// What a region knows about its page, and a block does not.
+#[derive(Clone, Copy)]
+pub(crate) struct Binding<'a> {
+    pub(crate) address: VirtAddr,
+    /// Names the page's mark in the TLB. It is never zero.
+    pub(crate) number: u16,
+    /// The blocks that ran before the page was hot. With `None`, any branch may be taken.
+    pub(crate) history: Option<&'a Blocks>,
+}
+
+impl Binding<'_> {
+    /// Whether a branch has been seen to go to an offset.
+    fn has_run(&self, offset: u64) -> bool {
+        let seen = |blocks: &Blocks| blocks[offset as usize] != routines::NO_BLOCK;
+        offset < PAGE_SIZE as u64 && self.history.is_none_or(seen)
+    }
 }
 
 /// A call of the host's that stands for one of the guest's.
@@ -112,6 +149,8 @@ pub(crate) struct Request<'a> {
     pub(crate) user: bool,
     /// The page's other blocks; `None` for a single instruction that always leaves.
     pub(crate) blocks: Option<&'a Blocks>,
+    /// Asks for a region.
+    pub(crate) binding: Option<Binding<'a>>,
     /// The host calls in those blocks.
     pub(crate) calls: &'a [HostCall],
     pub(crate) probes: &'a [VirtAddr],
@@ -131,22 +170,15 @@ impl Request<'_> {
     }
 }
 
-/// A branch to a block that may not exist yet.
-#[derive(Clone, Copy)]
-struct Link {
-    /// Where the branch ends.
-    end: u32,
-    /// For another page, where the constant ends that is added to the block that was looked up, and
-    /// the sum that the test after it expects.
-    guess: Option<(u32, i32)>,
-}
-
 /// A block that has been translated.
 #[derive(Clone, Copy)]
 pub(crate) struct Translated {
+    /// Where a single instruction's code starts.
     pub(crate) start: u32,
     /// The number of the guest's bytes that it covers.
     pub(crate) length: usize,
+    /// The stretches of the page that it depends on.
+    pub(crate) stretches: u64,
     /// Whether it ends in a host call. The host then predicts the return if the block for the
     /// guest's next instruction is translated next.
     pub(crate) is_call: bool,
@@ -162,6 +194,10 @@ pub(crate) struct Translator {
     /// The TLB checks, by where they end.
     checks: ByOffset<Check>,
     links: Vec<Link>,
+    /// For the entries of regions, the heads that direct branches come to.
+    heads: ByOffset<u32>,
+    /// The offsets at which the last translation can be entered, and the code for each.
+    pub(crate) entries: Vec<(u16, u32)>,
     /// The host calls of the last translation.
     pub(crate) calls: Vec<HostCall>,
     /// The guest instructions that run as themselves, by where they start.
@@ -187,6 +223,8 @@ impl Translator {
             cold: Assembler::default(),
             checks: ByOffset::default(),
             links: Vec::new(),
+            heads: ByOffset::default(),
+            entries: Vec::new(),
             calls: Vec::new(),
             fault_sites: Vec::new(),
             interpreted: Vec::new(),
@@ -198,7 +236,9 @@ impl Translator {
             info: InstructionInfoFactory::new(),
         };
 
-        if crate::host_vendor() == "AuthenticAMD" {
+        // The variable lets a benchmark on one vendor's host measure the other's form.
+        let wants_intel_form = std::env::var_os("RELOG_INTEL_FORM").is_some();
+        if crate::host_vendor() == "AuthenticAMD" && !wants_intel_form {
             translator.swap_check_form();
         }
         translator.reset();
@@ -212,6 +252,7 @@ impl Translator {
         self.singles.clear();
         self.checks.clear();
         self.links.clear();
+        self.heads.clear();
 
         (self.hot.origin, self.cold.origin) = (0, HOT_SIZE as u32);
         routines::write(&mut self.hot);
@@ -235,6 +276,7 @@ impl Translator {
     pub(crate) fn translate(&mut self, request: &Request) -> Translated {
         let instructions = self.decode(request);
         let start = self.hot.here();
+        self.entries.clear();
         self.calls.clear();
         let is_call = block::Block::new(self, request, &instructions).write();
         self.dump(&instructions);
@@ -242,6 +284,7 @@ impl Translator {
         Translated {
             start,
             length: instructions.iter().map(|decoded| decoded.instruction.len()).sum(),
+            stretches: instructions.iter().fold(0, |all, decoded| all | decoded.stretches()),
             is_call,
         }
     }
@@ -258,6 +301,7 @@ impl Translator {
             offset: 0,
             user: false,
             blocks: None,
+            binding: None,
             calls: &[],
             probes: &[],
             breakpoints: &[],
@@ -278,30 +322,6 @@ impl Translator {
         }
     }
 
-    /// Points a branch at a block.
-    pub(crate) fn link(&mut self, number: u64, block: u32) {
-        let Link { end, guess } = self.links[number as usize];
-        let mut patch = |end: u32, value: u32| self.buffer.write(end - 4, &value.to_le_bytes());
-        patch(end, block.wrapping_sub(end));
-        if let Some((end, expected)) = guess {
-            patch(end, (expected as u32).wrapping_sub(block));
-        }
-    }
-
-    /// Removes a jump if it is the last thing written, so that the next block takes its place.
-    pub(crate) fn fall_through(&mut self, number: u64) -> bool {
-        let Link { end, guess } = self.links[number as usize];
-        let last = guess.is_none()
-            && end == self.hot.origin
-            && self.buffer.bytes()[end as usize - 5] == asm::JUMP
-            && !self.is_full();
-        if last {
-            self.hot.origin -= 5;
-            self.unchecked = self.unchecked.min(self.hot.origin);
-        }
-        last
-    }
-
     /// The host addresses of the code buffer.
     pub(crate) fn bounds(&self) -> std::ops::Range<usize> {
         self.buffer.bounds()
@@ -310,6 +330,22 @@ impl Translator {
     /// The TLB check that ends at a host address.
     pub(crate) fn check_before(&self, code: u64) -> Check {
         self.checks.get(self.offset_of(code)).expect("only checks miss")
+    }
+
+    /// Counts a failure of the check that ends at a host address, and returns how many it has had.
+    pub(crate) fn count_failure(&mut self, code: u64) -> u8 {
+        let check = self.checks.get_mut(self.offset_of(code)).expect("only checks miss");
+        check.failures = check.failures.saturating_add(1);
+        check.failures
+    }
+
+    /// Makes the check that ends at a host address jump to the next translation when it misses.
+    pub(crate) fn divert(&mut self, code: u64) {
+        let (end, start) = (self.offset_of(code), self.hot.here());
+        self.hot.count(self.check_before(code).site.uncounted.into());
+        self.commit();
+        self.buffer.write(end - 5, &[asm::JUMP]);
+        self.point(end, start);
     }
 
     /// The guest instruction that faulted at a host address.
@@ -332,9 +368,9 @@ impl Translator {
     }
 }
 
-/// The bit for the 64th part of a page that holds an offset.
+/// The bit for the stretch that holds an offset.
 pub(crate) fn stretch_of(offset: u64) -> u64 {
-    1 << (offset / (PAGE_SIZE as u64 / 64) % 64)
+    stretches_of(offset as usize..offset as usize + 1)
 }
 
 fn leave(code: &mut Assembler, reason: u32) {

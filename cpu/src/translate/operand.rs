@@ -2,25 +2,26 @@
 
 use super::asm::{ADDEND, ADDRESS, Assembler, BUDGET, CALL, CONTEXT, Mem, Reg, SCRATCH};
 use super::block::Block;
-use super::decode::{Decoded, Simple, Touch};
+use super::checked::{self, Addend};
+use super::decode::{Decoded, Simple};
 use super::expand::KEPT;
 use super::{Check, stretch_of};
 use crate::PAGE_SIZE;
 use crate::coverage::WriteRecord;
-use crate::gpr::RSP;
+
 use crate::jit::JitContext;
 use crate::jit::registers::{HOMES, Home};
 use crate::memory::{Need, column};
-use iced_x86::{Code, Instruction, Register};
+use iced_x86::{Instruction, Register};
 use std::mem::offset_of;
-
-/// The widest range of bytes that one check covers.
-const MAX_SPAN: i32 = 256;
 
 impl Block<'_> {
     /// Sets a register to the address of an offset from the block's page.
     pub(super) fn page_address(&mut self, to: Reg, offset: u64) {
-        page_address(&mut self.out.hot, to, offset);
+        match self.request.binding {
+            Some(binding) => self.out.hot.constant(to, (binding.address + offset).0),
+            None => page_address(&mut self.out.hot, to, offset),
+        }
     }
 
     /// Sets `to` to the memory operand's address, without a segment's base, and cut to 32 bits if
@@ -73,29 +74,53 @@ impl Block<'_> {
 
     /// Checks an access at `ADDRESS`, and returns where the host has it.
     pub(super) fn check_address(&mut self, size: u8, need: Need) -> Mem {
-        self.check(size, need, 0, 0);
+        self.check(Check { size, ..self.plain_check(need) });
         self.noted(Mem::indexed(ADDRESS, ADDEND, 0, 0), size, need)
     }
 
     /// Checks an access, along with those that follow from the same register, unless an earlier
     /// check has covered it. Returns where the host has it.
     pub(super) fn simple_access(&mut self, access: Simple) -> Mem {
-        let covered = self.index < self.checked_until;
-        if !covered {
-            let (low, high, until) = self.span_from(access);
-            let base = self.read(access.base, ADDRESS);
-            self.out.hot.lea(ADDRESS, Mem::at(base, low));
-            let span = if high - low > access.size.into() { high - low - 1 } else { 0 };
-            self.check(access.size, access.need, (access.displacement - low) as u8, span as u8);
-            // A check of just this access may be answered for this access alone.
-            self.checked_until = if span != 0 { until } else { 0 };
-            if let Home::Slot(_) = HOMES[access.base] {
-                let mem = Mem::indexed(ADDRESS, ADDEND, 0, access.displacement - low);
-                return self.noted(mem, access.size, access.need);
+        let Simple { base, displacement, size, need } = access;
+        let saved = Mem::slot(offset_of!(JitContext, addends) + 8 * base);
+        match self.flow.checked.addend(access) {
+            Addend::Loaded => {}
+            Addend::Saved => {
+                self.out.hot.load(ADDEND, saved);
+                self.flow.checked.loaded = Some(base);
+            }
+            Addend::Unknown => {
+                let merges = self.request.unmerged & stretch_of(self.offset) == 0;
+                let plan =
+                    merges.then(|| checked::plan(self.instructions, self.index, access)).flatten();
+                let low = plan.map_or(displacement, |plan| plan.low);
+                let register = self.read(base, ADDRESS);
+                self.out.hot.lea(ADDRESS, Mem::at(register, low));
+                self.check(Check {
+                    size,
+                    distance: (displacement - low) as u8,
+                    span: plan.map(|plan| (plan.high - low - 1) as u8),
+                    writes: plan.map_or(need.writes(), |plan| plan.writable),
+                    ..self.plain_check(need)
+                });
+                // A check of just this access may be answered for this access alone.
+                if let Some(plan) = plan {
+                    self.flow.checked.add(base, plan);
+                    if plan.saved {
+                        self.out.hot.store(saved, ADDEND);
+                    }
+                }
+                if let Home::Slot(_) = HOMES[base] {
+                    return self.noted(
+                        Mem::indexed(ADDRESS, ADDEND, 0, displacement - low),
+                        size,
+                        need,
+                    );
+                }
             }
         }
-        let mem = Mem::indexed(self.read(access.base, ADDRESS), ADDEND, 0, access.displacement);
-        self.noted(mem, access.size, access.need)
+        let mem = Mem::indexed(self.read(base, ADDRESS), ADDEND, 0, displacement);
+        self.noted(mem, size, need)
     }
 
     /// Adds a checked access to the write log, if it writes and there is one. Like a check, this uses
@@ -117,51 +142,27 @@ impl Block<'_> {
         mem
     }
 
-    /// The range that one check can cover, from the base register's present value, and the index
-    /// after the last instruction that it serves.
-    fn span_from(&self, first: Simple) -> (i32, i32, usize) {
-        let (mut low, mut high, mut until) =
-            (first.displacement, first.displacement + i32::from(first.size), 0);
-        let mut moved = 0;
-        let rest = self.instructions.iter().enumerate().skip(self.index);
-        let merges = self.request.unmerged & stretch_of(self.offset) == 0;
-        for (index, decoded) in rest.take_while(|_| merges) {
-            match decoded.memory {
-                Touch::Nothing => {}
-                Touch::Simple(next)
-                    if next.base == first.base && (first.need.writes() || !next.need.writes()) =>
-                {
-                    let start = next.displacement + moved;
-                    let (new_low, new_high) =
-                        (low.min(start), high.max(start + i32::from(next.size)));
-                    if new_high.abs_diff(new_low) > MAX_SPAN as u32 {
-                        break;
-                    }
-                    (low, high, until) = (new_low, new_high, index + 1);
-                }
-                _ => break,
-            }
-            if decoded.written & 1 << first.base != 0 {
-                match stack_movement(&decoded.instruction).filter(|_| first.base == RSP) {
-                    Some(bytes) => moved += bytes,
-                    None => break,
-                }
-            }
+    /// The check of one byte for the current instruction alone.
+    fn plain_check(&self, need: Need) -> Check {
+        let (site, follows_others) = (self.site(), self.flow.checked.has_saved());
+        Check {
+            site,
+            size: 1,
+            distance: 0,
+            span: None,
+            need,
+            writes: need.writes(),
+            follows_others,
+            failures: 0,
         }
-        (low, high, until)
     }
 
-    fn check(&mut self, size: u8, need: Need, distance: u8, span: u8) {
-        let last = span.max(size - 1);
-        LookUp::data(need.writes(), last).write(
-            &mut self.out.hot,
-            CALL,
-            super::routines::miss(last),
-        );
-        self.checked_until = 0;
-        self.out
-            .checks
-            .push(self.out.hot.here(), Check { site: self.site(), size, distance, span, need });
+    fn check(&mut self, check: Check) {
+        let last = check.span.unwrap_or(check.size - 1);
+        let miss = super::routines::miss(check.writes, last);
+        LookUp::data(check.writes, last).write(&mut self.out.hot, CALL, miss, 0);
+        self.flow.checked.loaded = None;
+        self.out.checks.push(self.out.hot.here(), check);
     }
 }
 
@@ -185,14 +186,14 @@ impl LookUp {
         }
     }
 
-    /// Looks `ADDRESS` up, with a jump or call to `miss`.
+    /// Looks `ADDRESS` up, with a jump or call to `miss`, and `depth` bytes on the host's stack.
     #[inline(always)]
-    pub(super) fn write(&self, code: &mut Assembler, opcode: u8, miss: u32) {
-        self.load(code, ADDRESS, 0);
-        let hit = code.expected() * PAGE_SIZE as i32;
+    pub(super) fn write(&self, code: &mut Assembler, opcode: u8, miss: u32, depth: i32) {
+        self.load(code, ADDRESS, depth);
+        let hit = (code.expected() - 1) * PAGE_SIZE as i32;
         code.lea(SCRATCH, Mem::indexed(SCRATCH, ADDRESS, 0, hit + i32::from(self.last)));
         code.shrx(SCRATCH, SCRATCH, BUDGET);
-        code.unless_expected(opcode, miss);
+        code.unless_expected_at(depth, opcode, miss);
     }
 
     /// Loads an address's entry into `ADDEND` and `SCRATCH`, with `depth` bytes on the host's stack.
@@ -213,17 +214,5 @@ fn page_address(code: &mut Assembler, to: Reg, offset: u64) {
     let first = (offset as i64).min(i32::MAX.into());
     for part in [first, offset as i64 - first].into_iter().filter(|&part| part != 0) {
         code.lea(to, Mem::at(to, part as i32));
-    }
-}
-
-/// What an instruction adds to the stack pointer, if that is a small constant.
-fn stack_movement(instruction: &Instruction) -> Option<i32> {
-    let on_stack_pointer = instruction.op0_register() == Register::RSP;
-    match instruction.code() {
-        Code::Push_r64 | Code::Pushq_imm8 | Code::Pushq_imm32 | Code::Pushfq => Some(-8),
-        Code::Pop_r64 if !on_stack_pointer => Some(8),
-        Code::Add_rm64_imm8 if on_stack_pointer => Some(instruction.immediate8to64() as i32),
-        Code::Sub_rm64_imm8 if on_stack_pointer => Some(-(instruction.immediate8to64() as i32)),
-        _ => None,
     }
 }

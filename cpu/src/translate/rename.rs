@@ -119,7 +119,7 @@ impl Block<'_> {
             !borrowed.contains(&Some(host)) && memory.is_none_or(|mem| mem.base != Some(host))
         };
         [SCRATCH, ADDRESS].into_iter().find(|&host| free(host)).unwrap_or_else(|| {
-            self.checked_until = 0;
+            self.flow.checked.loaded = None;
             *memory = memory.map(|mem| self.fold(mem));
             ADDEND
         })

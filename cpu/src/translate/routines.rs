@@ -1,13 +1,15 @@
 //! The code at the start of the buffer that all blocks share.
 
-use super::asm::{ADDEND, ADDRESS, Assembler, BUDGET, CONTEXT, JRCXZ, Mem, RETURN, Reg, SCRATCH};
+use super::asm::{
+    self, ADDEND, ADDRESS, Assembler, BUDGET, CONTEXT, JRCXZ, Mem, RETURN, Reg, SCRATCH,
+};
 use super::leave;
 use super::operand::LookUp;
-use crate::Registers;
 use crate::gpr::{RCX, RDI, RSI};
 use crate::jit::registers::{HOMES, Home, host_register};
 use crate::jit::{JitContext, Reason};
 use crate::memory::{HOLED, column};
+use crate::{PAGE_SIZE, Registers};
 use std::mem::offset_of;
 
 /// Leaves for the guest address in `ADDRESS`. An empty entry in a table of blocks leads here.
@@ -17,12 +19,27 @@ const MISS: u32 = 32;
 const STRINGS: u32 = 64;
 const STRING_SIZE: u32 = 256;
 const MISSES: u32 = STRINGS + 8 * STRING_SIZE;
-const MISS_SIZE: u32 = 48;
+const MISS_SIZE: u32 = 12;
+/// Where the misses of reads and of writes get a second chance.
+const RETRIES: u32 = MISSES + 512 * MISS_SIZE;
+const ROUTINE_SIZE: u32 = 256;
 /// Loads the guest's general registers and flags, and goes to the context's `code`.
-pub(crate) const ENTER: u32 = MISSES + 256 * MISS_SIZE;
+pub(crate) const ENTER: u32 = RETRIES + 2 * ROUTINE_SIZE;
 /// Stores them, with the [`Reason`] in `SCRATCH`, and goes back to the host.
-pub(crate) const LEAVE: u32 = ENTER + 256;
-const END: u32 = LEAVE + 256;
+pub(crate) const LEAVE: u32 = ENTER + ROUTINE_SIZE;
+/// Goes to the canonical guest address in `ADDRESS`.
+pub(super) const JUMP: u32 = LEAVE + ROUTINE_SIZE;
+/// Returns to the guest address in `ADDRESS`, or else leaves with the reason in `SCRATCH`.
+pub(super) const RETURN_TO: u32 = JUMP + ROUTINE_SIZE;
+/// Called to set `SCRATCH` to the code for `ADDRESS`, or else it leaves with the reason there.
+pub(super) const LOOK_UP: u32 = RETURN_TO + ROUTINE_SIZE;
+/// The ways out of those two.
+const FAILED_CALL: u32 = LOOK_UP + ROUTINE_SIZE;
+const FAILED: u32 = FAILED_CALL + 1;
+const END: u32 = FAILED_CALL + 64;
+
+const POP_SCRATCH: u8 = 0x59;
+const PUSH_SCRATCH: u8 = 0x51;
 
 /// Inside a routine, the stack pointer is below the context by the return address.
 const DEPTH: i32 = 8;
@@ -34,8 +51,8 @@ pub(super) fn string(copies: bool, size: usize) -> u32 {
 }
 
 /// Called when the check of `ADDRESS` and the `last` bytes after it has missed.
-pub(super) fn miss(last: u8) -> u32 {
-    MISSES + u32::from(last) * MISS_SIZE
+pub(super) fn miss(write: bool, last: u8) -> u32 {
+    MISSES + (u32::from(write) << 8 | u32::from(last)) * MISS_SIZE
 }
 
 fn slot(offset: usize) -> Mem {
@@ -51,7 +68,6 @@ pub(super) fn write(code: &mut Assembler) {
     leave(code, Reason::Jump.with(0, 0));
 
     start(code, MISS);
-    const POP_SCRATCH: u8 = 0x59;
     code.raw(&[POP_SCRATCH]);
     code.store(Mem::slot(offset_of!(JitContext, code)), SCRATCH);
     leave(code, Reason::Miss.with(0, 0));
@@ -62,15 +78,60 @@ pub(super) fn write(code: &mut Assembler) {
         start(code, string(copies, size));
         write_string(code, copies, size);
     }
-    for last in 0..=u8::MAX {
-        start(code, miss(last));
-        write_miss(code, last);
+    let retry = |write: bool| RETRIES + u32::from(write) * ROUTINE_SIZE;
+    for write in [false, true] {
+        for last in 0..=u8::MAX {
+            start(code, miss(write, last));
+            code.constant(SCRATCH, !u64::from(last));
+            code.jump(retry(write));
+        }
+    }
+    for write in [false, true] {
+        start(code, retry(write));
+        write_retry(code, write);
     }
     start(code, ENTER);
     write_enter(code);
     start(code, LEAVE);
     write_leave(code);
+
+    let reason = offset_of!(JitContext, reason);
+    start(code, JUMP);
+    write_look_up(code, NO_BLOCK, 0);
+    code.jump_to_register(SCRATCH);
+    start(code, RETURN_TO);
+    code.store(Mem::slot(reason), SCRATCH);
+    write_look_up(code, FAILED, 0);
+    code.raw(&[PUSH_SCRATCH, RETURN]);
+    start(code, LOOK_UP);
+    code.store(slot(reason), SCRATCH);
+    write_look_up(code, FAILED_CALL, DEPTH);
+    code.raw(&[RETURN]);
+    start(code, FAILED_CALL);
+    code.raw(&[POP_SCRATCH]);
+    code.load(SCRATCH, Mem::slot(reason));
+    code.jump_through(Mem::slot(offset_of!(JitContext, leave)));
     start(code, END);
+}
+
+/// Sets `SCRATCH` to the host address of the code for `ADDRESS`, with `depth` bytes on the host's
+/// stack. It goes to `failed` if the page is not in the TLB or the budget is spent.
+pub(super) fn write_look_up(code: &mut Assembler, failed: u32, depth: i32) {
+    const LEA_ADDEND_FROM_RIP: &[u8] = &[0x4c, 0x8d, 0x25];
+    LookUp::CODE.write(code, asm::JUMP, failed, depth);
+    code.shrx(SCRATCH, BUDGET, BUDGET);
+    code.jump_if_zero(failed);
+    write_entry_to_page(code, depth);
+    code.relative(LEA_ADDEND_FROM_RIP, 0);
+    code.lea(SCRATCH, Mem::indexed(SCRATCH, ADDEND, 0, 0));
+}
+
+/// After a look-up of `ADDRESS`, makes its page current and sets `SCRATCH` to its block.
+pub(super) fn write_entry_to_page(code: &mut Assembler, depth: i32) {
+    code.shrx(SCRATCH, ADDRESS, BUDGET);
+    code.shlx(SCRATCH, SCRATCH, BUDGET);
+    code.store(Mem::at(CONTEXT, offset_of!(JitContext, page) as i32 + depth), SCRATCH);
+    code.load32(SCRATCH, Mem::indexed(ADDEND, ADDRESS, 2, 0));
 }
 
 /// Where the guest's register is stored while `SCRATCH` points at its [`Registers`].
@@ -108,6 +169,7 @@ fn write_leave(code: &mut Assembler) {
     const LAHF_THEN_SETO_AL: &[u8] = &[0x9f, 0x0f, 0x90, 0xc0];
     code.store(Mem::slot(offset_of!(JitContext, reason)), SCRATCH);
     code.store(Mem::slot(offset_of!(JitContext, address)), ADDRESS);
+    code.store(Mem::slot(offset_of!(JitContext, addend)), ADDEND);
     code.store(Mem::slot(offset_of!(JitContext, budget)), BUDGET);
     code.load(SCRATCH, Mem::slot(offset_of!(JitContext, registers)));
     for (guest, home) in HOMES.into_iter().enumerate() {
@@ -124,15 +186,41 @@ fn write_leave(code: &mut Assembler) {
     code.jump_through(Mem::slot(offset_of!(JitContext, back)));
 }
 
-/// Returns at once if the page is cached around a hole that the bytes keep clear of.
-fn write_miss(code: &mut Assembler, last: u8) {
+/// Returns at once if the bytes keep clear of the hole in their page, or if they cross into a page
+/// that follows it in RAM too. `SCRATCH` holds their number, negated.
+fn write_retry(code: &mut Assembler, write: bool) {
+    // The first two words may hold a value of the instruction's.
+    let kept = slot(offset_of!(JitContext, scratch) + 16);
+    // Leaves `SCRATCH` zero if the page of an address is cached.
+    let look_up = |code: &mut Assembler| {
+        LookUp::data(write, 0).load(code, ADDRESS, DEPTH);
+        code.lea(SCRATCH, Mem::indexed(SCRATCH, ADDRESS, 0, -(PAGE_SIZE as i32)));
+        code.shrx(SCRATCH, SCRATCH, BUDGET);
+    };
+    code.store(kept, SCRATCH);
+    look_up(code);
+    let crossing = code.short_branch(JRCXZ);
     code.lea(SCRATCH, Mem::at(SCRATCH, -i32::from(HOLED)));
     code.jump_unless_zero(MISS);
     code.mov(SCRATCH, ADDRESS);
     code.keep_low_word_of_scratch();
     code.load8(SCRATCH, Mem::indexed(CONTEXT, SCRATCH, 0, column::ROOM + DEPTH));
-    code.lea(SCRATCH, Mem::at(SCRATCH, -1 - i32::from(last)));
+    code.load(ADDEND, kept);
+    code.lea(SCRATCH, Mem::indexed(SCRATCH, ADDEND, 0, 0));
     code.shrx(SCRATCH, SCRATCH, BUDGET);
+    code.jump_unless_zero(MISS);
+    LookUp::data(write, 0).load(code, ADDRESS, DEPTH);
+    code.raw(&[RETURN]);
+
+    code.land(crossing);
+    code.not(ADDEND);
+    code.store(kept, ADDEND);
+    code.lea(ADDRESS, Mem::at(ADDRESS, PAGE_SIZE as i32));
+    look_up(code);
+    code.lea(ADDRESS, Mem::at(ADDRESS, -(PAGE_SIZE as i32)));
+    code.jump_unless_zero(MISS);
+    code.load(SCRATCH, kept);
+    code.lea(SCRATCH, Mem::indexed(SCRATCH, ADDEND, 0, 1));
     code.jump_unless_zero(MISS);
     code.raw(&[RETURN]);
 }
@@ -153,7 +241,7 @@ fn write_string(code: &mut Assembler, copies: bool, size: usize) {
     let kept = |index: usize| slot(offset_of!(JitContext, scratch) + 8 * index);
     for (index, &(register, write)) in operands.clone() {
         LookUp::data(write, 0).load(code, register, DEPTH);
-        code.lea(SCRATCH, Mem::indexed(SCRATCH, register, 0, 0));
+        code.lea(SCRATCH, Mem::indexed(SCRATCH, register, 0, -(PAGE_SIZE as i32)));
         code.lea(SCRATCH, Mem::indexed(SCRATCH, ADDRESS, 0, 0));
         code.shrx(SCRATCH, SCRATCH, BUDGET);
         give_up_unless_zero(code);

@@ -9,7 +9,7 @@ use iced_x86::{Code, Encoder, FlowControl, Instruction, Mnemonic as M, OpKind, R
 use relog_cpu::bits::{flags, vector};
 use relog_cpu::gpr::{RAX, RCX, RDI, RDX, RSI};
 use relog_cpu::{
-    Exit, Frame, PAGE_SIZE, Profile, Registers, Trap, Treatment, Unobserved, VirtAddr,
+    Exit, Frame, PAGE_SIZE, Profile, Registers, Tiering, Trap, Treatment, Unobserved, VirtAddr,
 };
 
 const INT3: u8 = 0xcc;
@@ -53,10 +53,16 @@ impl Pair {
 
         let mut expected = start.clone();
         let ending = self.host.run(&mut expected);
-        // Cold blocks, warm blocks, and one instruction at a time.
-        for way in ["cold", "warm", "stepped"] {
+        // Blocks and regions, before and after the TLB is filled, and one instruction at a time.
+        for way in ["cold", "warm", "cold region", "warm region", "stepped"] {
             self.guest.write(DATA, &before);
-            if way == "cold" {
+            if way.starts_with("cold") {
+                let regions = way.ends_with("region");
+                self.guest.cpu.set_tiering(if regions {
+                    Tiering::AtOnce
+                } else {
+                    Tiering::BlocksOnly
+                });
                 self.guest.cpu.memory_mut().flush_tlb();
             }
             *self.guest.cpu.registers_mut() = start.clone();

@@ -4,10 +4,11 @@ use crate::generate;
 use crate::guest::{CODE, DATA, EXECUTABLE, Guest, ROOT, WRITABLE};
 use fastrand::Rng;
 use relog_cpu::bits::pte;
-use relog_cpu::{Exit, Frame, PAGE_SIZE, State, System, Unobserved};
+use relog_cpu::{Exit, Frame, PAGE_SIZE, State, System, Tiering, Unobserved};
 
 /// Runs random code, skipping a byte after each trap, and returns the state that it leaves.
-fn outcome(seed: u64, stepped: bool) -> (State, u64) {
+/// Without a tiering, it steps.
+fn outcome(seed: u64, tiering: Option<Tiering>) -> (State, u64) {
     let (mut rng, mut guest) = (Rng::with_seed(seed), Guest::new());
     let mut page = [0; PAGE_SIZE];
     for (address, frame, rights) in [
@@ -22,7 +23,8 @@ fn outcome(seed: u64, stepped: bool) -> (State, u64) {
     // The code can rewrite itself and its page tables, and reach past the end of RAM.
     let table = guest.map(DATA + 0x1000, Frame(40), WRITABLE).frame();
     guest.map(DATA + 0x2000, if rng.bool() { table } else { Frame(1 << 20) }, WRITABLE);
-    let cpu = &mut guest.cpu;
+    let (cpu, stepped) = (&mut guest.cpu, tiering.is_none());
+    cpu.set_tiering(tiering.unwrap_or_default());
     for _ in 0..300 {
         cpu.set_system(System {
             cs: if seed.is_multiple_of(2) { 0x33 } else { 0x10 },
@@ -48,8 +50,11 @@ fn outcome(seed: u64, stepped: bool) -> (State, u64) {
 }
 
 #[test]
-fn random_bytes_run_alike_in_blocks_and_steps() {
+fn random_bytes_run_alike_in_blocks_regions_and_steps() {
     for seed in 0..300 {
-        assert!(outcome(seed, false) == outcome(seed, true), "seed {seed}");
+        let stepped = outcome(seed, None);
+        for tiering in [Tiering::BlocksOnly, Tiering::AtOnce] {
+            assert!(outcome(seed, Some(tiering)) == stepped, "seed {seed}, {tiering:?}");
+        }
     }
 }

@@ -7,3 +7,4 @@ mod guest;
 mod host;
 mod hostile;
 mod opcodes;
+mod regions;

@@ -192,7 +192,7 @@ impl Sandbox {
 
     /// Gives the vCPU the vector and x87 registers.
     pub(super) fn load_vectors(&mut self, registers: &Registers) -> Result<(), Error> {
-        let area = XsaveArea::new(registers);
+        let area = XsaveArea::for_hardware(registers);
         if self.loaded.is_none_or(|loaded| bytemuck::bytes_of(&loaded) != bytemuck::bytes_of(&area))
         {
             let mut xsave = kvm_xsave::default();
@@ -210,7 +210,7 @@ impl Sandbox {
         let bytes: &[u8] = bytemuck::cast_slice(&xsave.region);
         bytemuck::pod_read_unaligned::<XsaveArea>(&bytes[..size_of::<XsaveArea>()])
             .restore(xstate::ALL, registers);
-        self.loaded = Some(XsaveArea::new(registers));
+        self.loaded = Some(XsaveArea::for_hardware(registers));
         Ok(())
     }
 
