@@ -97,6 +97,19 @@ fn a_kvm_recording_replays() {
 }
 
 #[test]
+fn the_audit_of_kvm_finds_nothing_in_a_computation() {
+    if skip_without_kvm() {
+        return;
+    }
+    let script = "seq 60000 | gzip -9 | md5sum; awk 'BEGIN { while (i < 400000) i++; print i }'";
+    let audited = Recording::with(Mode::Auto, |record| {
+        record.env("RELOG_AUDIT", "1").args(["--memory=128M", "--", "sh", "-c", script])
+    });
+    assert!(audited.output.text().ends_with("400000\n"));
+    assert!(audited.info()["kvm_entries"].as_u64() > Some(0));
+}
+
+#[test]
 fn kvm_is_used_without_being_asked_for() {
     if skip_without_kvm() {
         return;

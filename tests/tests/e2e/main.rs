@@ -27,6 +27,7 @@ mod redact;
 mod release;
 mod rootfs;
 mod running;
+mod services;
 mod settings;
 mod stages;
 mod stock_kvm;

@@ -4,7 +4,7 @@ use relog_tests::{Mode, Run, compile, relog, scratch};
 
 use crate::measure::{measure, median};
 
-/// Random writes over 1 GiB and a loop that reads the clock, with and without KVM
+/// Random writes over 1 GiB, a loop that reads the clock, and long string comparisons, with and without KVM
 #[derive(clap::Args)]
 pub struct Args {
     /// How many runs each median is taken from
@@ -18,7 +18,7 @@ pub fn run(args: Args) {
         "{:<14}{:>10}{:>10}{:>10}{:>10}",
         "program", "native s", "soft s", "kvm s", "kvm/soft"
     );
-    for name in ["random_writes", "clock_reads"] {
+    for name in ["random_writes", "clock_reads", "long_strings"] {
         let program = compile(&format!("bench/{name}"));
         let native = measure(Run::new(&program));
         let record = |mode: Mode| {
