@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use relog_cpu::VirtAddr;
+
 use super::CellSpan;
 
 /// How written bytes depend on bytes that were read.
@@ -44,6 +46,26 @@ pub struct Source {
     pub link: Link,
 }
 
+/// A read of memory at an address that registers chose.
+#[derive(Clone, Copy, Debug)]
+pub struct Load {
+    /// The address.
+    pub at: VirtAddr,
+    /// How many bytes were read.
+    pub width: usize,
+}
+
+/// A write to memory that does not read it first.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Store {
+    /// The base register of the address.
+    pub pointer: CellSpan,
+    /// Whether the instruction adds no displacement to it.
+    pub is_at_pointer: bool,
+    pub at: VirtAddr,
+    pub width: usize,
+}
+
 #[derive(Clone, Debug)]
 struct Assignment {
     to: CellSpan,
@@ -60,13 +82,19 @@ pub struct Effect {
     pending: usize,
     /// The general registers that were given the address of some data, one bit each.
     pub addresses: u16,
+    /// Those that were given what could be any address in a program, be it of a constant.
+    pub(crate) user_pointers: u16,
+    /// The load that the [`Link::Lookup`] sources are about; the last, if there are several.
+    pub load: Option<Load>,
+    pub(crate) store: Option<Store>,
 }
 
 impl Effect {
     pub(crate) fn reset(&mut self) {
         self.assignments.clear();
         self.sources.clear();
-        (self.pending, self.addresses) = (0, 0);
+        (self.pending, self.addresses, self.user_pointers) = (0, 0, 0);
+        (self.load, self.store) = (None, None);
     }
 
     /// Adds a source to the next assignment.

@@ -16,7 +16,8 @@
 //!                           from which, how)   carry taint)
 //! ```
 //!
-//! An [`Effect`] is plain data, so it also serves to follow a byte backwards.
+//! An [`Effect`] is plain data, so it also serves to follow a byte backwards. `choice` says how far
+//! a pointer carries taint.
 //!
 //! # Invariants
 //!
@@ -29,6 +30,7 @@
 #![forbid(unsafe_code)]
 
 mod cell;
+mod choice;
 mod effect;
 mod label;
 mod policy;
@@ -40,7 +42,7 @@ mod tests;
 mod tracker;
 
 pub use cell::{Cell, CellSpan, layout, register_bytes};
-pub use effect::{Effect, Link, Source};
+pub use effect::{Effect, Link, Load, Source};
 pub use label::{Grade, Label, Origin};
 pub use policy::{Linkage, Policy};
 pub use shadow::{RegisterLabels, Shadow};

@@ -3,8 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
+use super::choice::{Choices, Content, Program};
 use super::effect::{Effect, Link, Source};
-use super::{Grade, Label, Shadow};
+use super::{CellSpan, Grade, Label, Shadow};
 
 /// Which dependencies carry taint. Each includes those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,7 +48,8 @@ pub struct Policy {
     /// Whether lengths and addresses that depend on tainted bytes stay tainted.
     ///
     /// If they do, one `malloc` of a secret's length taints the heap's pointers, and through them
-    /// all that the program goes on to do. If not, they lose their taint soon.
+    /// all that the program goes on to do. If not, only a pointer that a tainted byte chose
+    /// keeps its taint for long.
     pub follow_addresses: bool,
 }
 
@@ -73,16 +75,32 @@ impl Policy {
         };
         grade.map_or(Label::CLEAN, |grade| label.with_grade(grade))
     }
+}
 
-    /// Moves labels as the effect moved bytes. Returns whether it made a new position.
-    pub(crate) fn apply(self, effect: &Effect, shadow: &mut Shadow, new: &mut Vec<Label>) -> bool {
+/// Moves labels as one effect moved bytes.
+pub(crate) struct Propagation<'a> {
+    pub policy: Policy,
+    pub effect: &'a Effect,
+    pub program: Program<'a>,
+    pub choices: &'a mut Choices,
+}
+
+impl Propagation<'_> {
+    /// Returns whether it made a new position. `new` is a buffer.
+    pub fn apply(self, shadow: &mut Shadow, new: &mut Vec<Label>) -> bool {
         new.clear();
         let mut positions = false;
+        let mut carry = |label: Label, link| {
+            let carried = self.carry(label, link);
+            positions |=
+                carried.grade() == Some(Grade::Position) && label.grade() > carried.grade();
+            carried
+        };
         let (mut shared, mut all): (&[Source], _) = (&[], Label::CLEAN);
-        for (to, sources) in effect.assignments() {
+        for (to, sources) in self.effect.assignments() {
             if !std::ptr::eq(shared, sources) {
                 let whole = sources.iter().filter(|source| !source.link.is_bytewise());
-                let carried = whole.map(|source| self.carry(shadow.join(source.from), source.link));
+                let carried = whole.map(|source| carry(shadow.join(source.from), source.link));
                 (shared, all) = (sources, carried.fold(Label::CLEAN, Label::join));
             }
             let start = new.len();
@@ -90,30 +108,65 @@ impl Policy {
             for source in sources.iter().filter(|source| source.link.is_bytewise()) {
                 for (labels, offset) in shadow.pieces(source.from) {
                     for (new, &label) in new[start..].iter_mut().skip(offset).zip(labels) {
-                        positions |= source.link == Link::Search && label.spreads();
-                        *new = new.join(self.carry(label, source.link));
+                        *new = new.join(carry(label, source.link));
                     }
                 }
             }
         }
 
         let mut rest = &mut new[..];
-        for (to, _) in effect.assignments() {
+        for (to, sources) in self.effect.assignments() {
             let labels;
             (labels, rest) = rest.split_at_mut(to.length());
-            let address = to.whole_gpr().is_some_and(|index| effect.addresses >> index & 1 != 0);
-            for label in &mut *labels {
-                match label.grade() {
-                    Some(Grade::Derived) if address && !self.follow_addresses => {
-                        *label = label.with_grade(Grade::Position);
-                        positions = true;
-                    }
-                    Some(Grade::Position) if !to.is_register() => *label = Label::CLEAN,
-                    _ => {}
-                }
+            for label in labels.iter_mut().filter(|label| label.is_tainted()) {
+                let settled = self.settle(*label, to, sources);
+                positions |= settled != *label && settled.grade() == Some(Grade::Position);
+                *label = settled;
             }
             shadow.write(to, labels);
         }
+        let next = self.choices.next().number;
+        if new.iter().filter_map(|label| label.choice()).any(|choice| choice.number == next) {
+            self.choices.advance(shadow);
+        }
         positions
+    }
+
+    fn carry(&self, label: Label, link: Link) -> Label {
+        let Some(choice) = label.choice() else { return self.policy.carry(label, link) };
+        let position = label.with_grade(Grade::Position);
+        match (link, self.effect.load) {
+            (Link::Lookup { .. }, Some(load)) => match self.program.content(load) {
+                Content::Data => label.with_grade(Grade::Derived),
+                Content::Pointer => {
+                    self.choices.next_through(choice).map_or(position, |it| label.with_choice(it))
+                }
+                Content::Count => position,
+                Content::Shared => Label::CLEAN,
+            },
+            (Link::Search, _) => position,
+            _ => label,
+        }
+    }
+
+    /// What becomes of a label in the place that it is written to.
+    fn settle(&self, label: Label, to: CellSpan, sources: &[Source]) -> Label {
+        let is_in =
+            |registers: u16| to.whole_gpr().is_some_and(|index| registers >> index & 1 != 0);
+        let is_pointer = is_in(self.effect.user_pointers);
+        let is_moved = || sources.iter().any(|it| matches!(it.link, Link::Copy | Link::Shuffle));
+        let position =
+            if to.is_register() { label.with_grade(Grade::Position) } else { Label::CLEAN };
+        match label.grade() {
+            Some(Grade::Derived)
+                if is_in(self.effect.addresses) && !self.policy.follow_addresses =>
+            {
+                let chooses = is_pointer && self.policy.linkage == Linkage::Index;
+                if chooses { label.with_choice(self.choices.next()) } else { position }
+            }
+            Some(Grade::Chosen) if !is_pointer && !is_moved() => position,
+            Some(Grade::Position) => position,
+            _ => label,
+        }
     }
 }

@@ -79,6 +79,16 @@ impl Shadow {
         self.fill(CellSpan::new(Cell::memory(at), length), Label::CLEAN);
     }
 
+    /// Replaces every label. Clean bytes must stay clean.
+    pub(crate) fn relabel(&mut self, change: impl Fn(Label) -> Label) {
+        self.registers = self.registers.map(&change);
+        self.pages.retain(|_, page| {
+            page.labels.iter_mut().for_each(|label| *label = change(*label));
+            page.tainted = count_tainted(&page.labels);
+            page.tainted > 0
+        });
+    }
+
     pub(crate) fn write(&mut self, span: CellSpan, new: &[Label]) {
         self.update(span, count_tainted(new) > 0, |labels, range| {
             labels.copy_from_slice(&new[range]);

@@ -99,6 +99,9 @@ fn each_linkage_follows_its_dependencies() {
         ("xlat", "8a06 d7 8807", ["", "", "d"]),
         ("table at -O0", "0fb606 4801d8 50 58 8a00 8807", ["", "", "d"]),
         ("table on the stack", "0fb606 4801e8 8a00 8807", ["", "", "d"]),
+        ("pointer in a list", "0fb606 4801e8 48894510 31c0 488b4d10 8a4130 8807", ["", "", "d"]),
+        ("counted reference", "0fb606 4801e8 48c70002000000 50 59 8a4130 8807", ["", "", "d"]),
+        ("entry of a dictionary", "48896d30 0fb606 4801e8 488b00 50 59 8a01 8807", ["", "", "d"]),
         ("branch", "803e00 7403 c60701", [""; 3]),
     ] {
         let policy = |linkage| Policy { linkage, follow_addresses: false };
@@ -111,7 +114,9 @@ fn each_linkage_follows_its_dependencies() {
 #[test]
 fn lengths_and_addresses_are_followed_only_on_request() {
     for (name, code, followed) in [
-        ("pointer plus length", "0fb606 4801e8 488907", "dddddddd"),
+        ("pointer plus length", "c5f97406 c5f9d7c0 f30fbcc0 4801e8 488907", "dddddddd"),
+        ("cursor", "0fb606 4801e8 50 c60001 58 488907", "dddddddd"),
+        ("new block", "0fb606 4801e8 50 48896808 58 8a4010 8807", "d"),
         ("strlen", "c5f97406 c5f9d7c0 f30fbcc0 8907", "dddd"),
         ("tail of memcpy", "0fb606 0f10440500 0f1107", "dddddddddddddddd"),
     ] {
@@ -121,6 +126,27 @@ fn lengths_and_addresses_are_followed_only_on_request() {
             followed,
             "{name}"
         );
+    }
+}
+
+#[test]
+fn what_all_objects_share_is_not_chosen() {
+    // Fills some words with a pointer, and loads the one at 0x30 through a choice.
+    let code = |words| {
+        format!("57 4889ef 4889e8 b9{words:02x}000000 f348ab 5f 0fb606 4801e8 488b00 488907")
+    };
+    assert_eq!(run(Policy::default(), &code(7)), "dddddddd");
+    assert_eq!(run(Policy::default(), &code(32)), "");
+}
+
+#[test]
+fn a_choice_outlives_the_numbers() {
+    let (mut choices, mut shadow) = (super::choice::Choices::default(), Shadow::default());
+    let cell = Cell::memory(PhysAddr(DATA));
+    shadow.add(cell, secret().with_choice(choices.next()));
+    for _ in 0..40_000 {
+        choices.advance(&mut shadow);
+        assert_ne!(shadow.label(cell).choice().unwrap().number, choices.next().number);
     }
 }
 

@@ -3,6 +3,8 @@
 use relog_cpu::{Access, Accessor, Cpu, Observer, Ram, RegisterSet, Trap, Verdict, gpr};
 use relog_introspect::Process;
 
+use super::choice::{Choices, Program};
+use super::policy::Propagation;
 use super::stepper::Stepper;
 use super::{Cell, CellSpan, Grade, Label, NextStep, Policy, Shadow};
 
@@ -26,6 +28,7 @@ pub struct TaintTracker {
     /// The labels. Plant taint here.
     pub shadow: Shadow,
     policy: Policy,
+    choices: Choices,
     stepper: Stepper,
     stepping: bool,
     scratch: Vec<Label>,
@@ -42,6 +45,7 @@ impl TaintTracker {
         Self {
             shadow: Shadow::default(),
             policy,
+            choices: Choices::default(),
             stepper: Stepper::default(),
             stepping: false,
             scratch: Vec::new(),
@@ -77,8 +81,12 @@ impl TaintTracker {
         self.stepping = false;
         let Some(effect) = self.stepper.end(cpu, process) else { return Stepped::Nothing };
         let touched = effect.spans().any(|span| self.shadow.any(span));
+        let (program, choices) = (Program { cpu, process }, &mut self.choices);
+        choices.note_store(effect, &mut self.shadow, program);
         if touched {
-            let made_position = self.policy.apply(effect, &mut self.shadow, &mut self.scratch);
+            choices.forget_retired(effect, &mut self.shadow);
+            let propagation = Propagation { policy: self.policy, effect, program, choices };
+            let made_position = propagation.apply(&mut self.shadow, &mut self.scratch);
             if made_position {
                 self.positions_end = Some(cpu.count().saturating_add(Self::POSITION_LIFETIME));
             }

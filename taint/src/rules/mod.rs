@@ -20,6 +20,11 @@ use super::CellSpan;
 use super::effect::{Effect, Link};
 use operands::Step;
 
+/// Where Linux loads programs that are not position-independent.
+const LOWEST: u64 = 1 << 22;
+/// Where it puts all other programs, with their heaps, libraries and stacks.
+const USER: Range<u64> = 0x5000_0000_0000..0x8000_0000_0000;
+
 /// The rules, with the buffers that they reuse.
 pub(crate) struct Rules {
     info: InstructionInfoFactory,
@@ -49,10 +54,14 @@ impl Rules {
         {
             general::rule(step, self.info.info(instruction));
         }
-        let written = step.effect.assignments().filter_map(|(to, _)| to.whole_gpr());
-        step.effect.addresses = written
-            .filter(|&index| is_data_address(step, cpu.registers().gpr[index]))
-            .fold(0, |all, index| all | 1 << index);
+        let (mut addresses, mut user_pointers) = (0, 0);
+        for index in step.effect.assignments().filter_map(|(to, _)| to.whole_gpr()) {
+            let value = cpu.registers().gpr[index];
+            addresses |= u16::from(is_data_address(step, value)) << index;
+            user_pointers |= u16::from((LOWEST..USER.end).contains(&value)) << index;
+        }
+        (step.effect.addresses, step.effect.user_pointers) = (addresses, user_pointers);
+        step.effect.store = step.store();
     }
 
     /// Adds what delivering `trap` did to the registers and the stack.
@@ -75,10 +84,6 @@ impl Rules {
 /// constant table. Small and unmapped values also need a register that pointed nearby.
 fn is_data_address(step: &Step, value: u64) -> bool {
     const NEAR: u64 = 1 << 21;
-    /// Where Linux loads programs that are not position-independent.
-    const LOWEST: u64 = 1 << 22;
-    /// Where it puts all other programs, with their heaps, libraries and stacks.
-    const USER: Range<u64> = 0x5000_0000_0000..0x8000_0000_0000;
     /// The kernel's half, without what looks like a small negative number.
     const KERNEL: Range<u64> = 0xffff_8000_0000_0000..0xffff_ffff_ff00_0000;
     let high = USER.contains(&value) || KERNEL.contains(&value);

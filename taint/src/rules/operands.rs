@@ -5,7 +5,7 @@ use relog_cpu::{Cpu, Registers, VirtAddr};
 use relog_introspect::Process;
 
 use crate::CellSpan;
-use crate::effect::{Effect, Link};
+use crate::effect::{Effect, Link, Load, Store};
 
 /// An instruction that has just run, and its effect so far.
 pub(super) struct Step<'a> {
@@ -112,7 +112,21 @@ impl Step<'_> {
                 read_only: self.is_writable(at) == Some(false),
             });
             self.effect.read(span, *link);
+            self.effect.load = Some(Load { at, width });
         }
+    }
+
+    /// The store that the effect consists of, if it is one through a register.
+    pub(super) fn store(&self) -> Option<Store> {
+        let writes_memory = || self.effect.assignments().any(|(to, _)| !to.is_register());
+        let is_store = self.is_memory(0) && self.effect.load.is_none() && writes_memory();
+        let pointer = self.register(self.instruction.memory_base()).filter(|_| is_store)?;
+        Some(Store {
+            pointer,
+            is_at_pointer: self.instruction.memory_displacement64() == 0,
+            at: self.address(0, 0),
+            width: self.instruction.memory_size().size(),
+        })
     }
 
     /// The bytes that writing `register` replaces: 32-bit and VEX forms zero the rest of it.
