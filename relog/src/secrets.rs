@@ -66,7 +66,7 @@ impl SecretArgs {
 #[command(next_help_heading = "Search")]
 pub struct SearchArgs {
     /// What else is secret: copy (copies), data (also what is computed from it) or index (also
-    /// what is looked up by it, such as its hex and base64)
+    /// what is looked up by it, such as its hex, base64 and escaped forms)
     #[arg(long, default_value_t)]
     linkage: Linkage,
     /// Search before every write to memory, for secrets that are wiped at once (slow)
@@ -79,6 +79,17 @@ impl SearchArgs {
         let mut options = Options { every_write: self.every_write, ..Options::default() };
         options.policy.linkage = self.linkage;
         options
+    }
+}
+
+/// The forms in which secrets are recognised, to end a sentence.
+pub fn searched_forms(linkage: Linkage) -> &'static str {
+    match linkage {
+        Linkage::Copy | Linkage::Data => "as they are",
+        Linkage::Index => {
+            "as they are, in hex or base64, escaped, in UTF-16 or UTF-32, in another case, \
+             reversed or spread out"
+        }
     }
 }
 

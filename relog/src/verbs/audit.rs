@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::{
     error::{About, Error, FAILURE, Result},
     input,
-    secrets::{SearchArgs, SecretArgs, describe},
+    secrets::{SearchArgs, SecretArgs, describe, searched_forms},
     stage::Bars,
     text,
 };
@@ -40,6 +40,11 @@ pub fn run(args: Args) -> Result {
         text::print_json(&json!({ "clean": findings.is_empty(), "findings": findings }))?;
     } else if findings.is_empty() {
         println!("{}: clean, nothing found", args.file.display());
+        println!(
+            "Checked: the file and its replay, for the secrets {}.\n\
+             Not checked: anything else that was made from them, such as a hash or an archive.",
+            searched_forms(options.policy.linkage)
+        );
     } else {
         findings.iter().for_each(print);
     }

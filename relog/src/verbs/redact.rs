@@ -3,14 +3,17 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use relog_recording::Level;
-use relog_slicers::internal::redact::{self, Culprit, Presence, RedactError, Report};
+use relog_slicers::internal::redact::{
+    self, Culprit, Limit, Linkage, Presence, RedactError, Report,
+};
 use serde_json::json;
 
+use super::slice::SelectionArgs;
 use crate::{
     error::{Error, Result},
     input,
     output::OutputArgs,
-    secrets::{SearchArgs, SecretArgs, describe},
+    secrets::{SearchArgs, SecretArgs, describe, searched_forms},
     stage::{self, Bars},
     text,
 };
@@ -20,14 +23,17 @@ const LISTED: usize = 20;
 
 /// Cut secrets, and all that is made from them, out of a recording
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  \
-    relog redact vm.rec -o clean.rec --string-file secrets.txt --preset shadow,pem\n\n\
+#[command(after_help = "Examples:\n  \
+    relog redact vm.rec -o clean.rec --string-file secrets.txt --preset shadow,pem\n  \
+    relog redact vm.rec -o nginx.rec --string-file secrets.txt --process nginx --last 5s\n\n\
     The output is kept only if it replays and `relog audit` finds nothing in it.")]
 pub struct Args {
     /// The recording
     file: PathBuf,
     #[command(flatten)]
     output: OutputArgs,
+    #[command(flatten)]
+    selection: SelectionArgs,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
@@ -56,14 +62,16 @@ fn fraction(text: &str) -> std::result::Result<f64, &'static str> {
 pub fn run(args: Args) -> Result {
     let secrets = args.secrets.read()?;
     let recording = input::open_whole(&args.file)?;
+    let selection = args.selection.selection(&args.file, &recording)?;
     let inputs = args.secrets.files().iter().chain([&args.file]).map(PathBuf::as_path);
     let draft = args.output.create(&inputs.collect::<Vec<_>>())?;
     let mut options = args.search.options();
     (options.allow_missing, options.min_kept) = (args.allow_missing, args.min_kept);
     options.policy.follow_addresses = args.follow_addresses;
 
+    let output = draft.file()?;
     let result =
-        redact::redact(&recording, &draft.file()?, &secrets, options, &mut Bars::default());
+        redact::redact(&recording, &output, &selection, &secrets, options, &mut Bars::default());
     let report = result.map_err(|error| match error {
         RedactError::Replay(error) => stage::explain(error, &args.file, &args.output.path),
         _ => Error::failure(format_args!("{}: {error}{}", args.file.display(), advice(&error))),
@@ -76,16 +84,31 @@ pub fn run(args: Args) -> Result {
     if report.kept() < 0.5 {
         eprintln!("relog: the secrets reach most of the recording, so little of it remains");
     }
+    for name in &report.in_snapshot {
+        eprintln!(
+            "relog: {} was already in memory when the recording began; what had been made of it \
+             by then cannot be followed, and stays unless it is recognised",
+            text::escape(name)
+        );
+    }
+    for name in report.only_plain.iter().filter(|_| options.policy.linkage == Linkage::Index) {
+        eprintln!(
+            "relog: {} has too few different letters and digits to be recognised when it is \
+             escaped, reversed, in another case or spread out",
+            text::escape(name)
+        );
+    }
     if recording.header().level == Level::Process {
         eprintln!(
             "relog: a slice does not show what passes through the kernel, so short or encoded pieces \
-             can be missed; redacting the whole machine and then slicing is safer"
+             can be missed; redacting the whole machine with --process is safer"
         );
     }
     if args.json {
         return text::print_json(&to_json(&report));
     }
     print(&args, &report);
+    print_assurance(options.policy.linkage);
     Ok(())
 }
 
@@ -98,9 +121,13 @@ fn advice(error: &RedactError) -> &'static str {
             "; nothing was written. Name a more specific secret, try --linkage data, or accept it \
              with --min-kept 0"
         }
-        RedactError::TooMany | RedactError::TooManyPasses => {
+        RedactError::Limit(Limit::Data | Limit::Passes) => {
             "; nothing was written. Use a more specific pattern, or mark less"
         }
+        RedactError::Limit(Limit::Rounds) => {
+            "; nothing was written. Name what it was made from too"
+        }
+        RedactError::Limit(Limit::Streams) => "; nothing was written. Slice a shorter time first",
         RedactError::Leak(_) => "; --every-write may find where it comes from",
         _ => "",
     }
@@ -121,9 +148,7 @@ fn print(args: &Args, report: &Report) {
     // Rounded down, so that no cut at all is the only way to 100%.
     let percent = (report.kept() * 1e6).floor() / 1e4;
     let (output, all) = (args.output.path.display(), report.instructions);
-    println!(
-        "{output}: kept {percent:.4}% of {all} instructions; it replays and its audit is clean"
-    );
+    println!("{output}: kept {percent:.4}% of {all} instructions");
     if report.cuts.is_empty() {
         return;
     }
@@ -149,6 +174,25 @@ fn print(args: &Args, report: &Report) {
     }
 }
 
+fn print_assurance(linkage: Linkage) {
+    let (followed, unfollowed) = match linkage {
+        Linkage::Copy => ("their copies", "what was computed from them"),
+        Linkage::Data => ("what was copied or computed from them", "what was looked up by them"),
+        Linkage::Index => (
+            "what was copied, computed or looked up from them",
+            "what a program rebuilt by branching on them",
+        ),
+    };
+    println!(
+        "\nRemoved: the secrets, and {followed}.\n\
+         Checked: the file replays, and neither it nor its replay holds the secrets {}.\n\
+         Not checked: {unfollowed}; other forms that came from outside, such as a hash or an \
+         archive; their lengths and timing; secrets that you did not name.\n\
+         Change the secrets anyway if you can.",
+        searched_forms(linkage)
+    );
+}
+
 fn to_json(report: &Report) -> serde_json::Value {
     let share = |process: Option<&Culprit>, instructions: u64| {
         let (pid, name) = process.map(|process| (process.pid, process.name.lossy())).unzip();
@@ -169,6 +213,7 @@ fn to_json(report: &Report) -> serde_json::Value {
         "instructions": report.instructions,
         "instructions_cut": report.instructions_cut(),
         "secrets": secrets.collect::<Vec<_>>(),
+        "in_snapshot": report.in_snapshot,
         "processes": processes.collect::<Vec<_>>(),
         "intervals": intervals.collect::<Vec<_>>(),
     })

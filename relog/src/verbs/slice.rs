@@ -31,44 +31,57 @@ const EXAMPLES: &str = "Examples:
 /// Keep some of a recording's processes or times
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-#[command(group = clap::ArgGroup::new("what").required(true).multiple(true))]
+#[command(group = clap::ArgGroup::new("what").required(true).multiple(true).args(["processes", "ranges", "last", "each"]))]
 pub struct Args {
     /// The recording
     file: PathBuf,
     #[command(flatten)]
     output: OutputArgs,
+    #[command(flatten)]
+    selection: SelectionArgs,
+    /// Write a slice for each process into the folder OUT; without --process, for all
+    #[arg(long)]
+    each: bool,
+    /// After a gap or a fork, store whole pages: much faster, but data of the gap or the parent may come along
+    #[arg(long)]
+    whole_pages: bool,
+}
+
+/// The options that say what to keep, which `redact` has too.
+#[derive(clap::Args)]
+pub struct SelectionArgs {
     /// Keep this process, by pid or by its last name; may be repeated
-    #[arg(long = "process", value_name = "P", group = "what")]
+    #[arg(long = "process", value_name = "P")]
     processes: Vec<Selector>,
     /// Keep the descendants of those processes too
     #[arg(long, requires = "processes")]
     children: bool,
     /// Keep this range of time, such as 1.5..2s, 16:37:13..16:37:15 or @81234..@90000; may be repeated
-    #[arg(long = "time", value_name = "RANGE", value_parser = units::range, group = "what")]
+    #[arg(long = "time", value_name = "RANGE", value_parser = units::range)]
     ranges: Vec<Range<units::When>>,
     /// Keep this much before the end of the processes, or else of the recording
-    #[arg(long, value_name = "TIME", value_parser = units::duration)]
-    #[arg(conflicts_with = "ranges", group = "what")]
+    #[arg(long, value_name = "TIME", value_parser = units::duration, conflicts_with = "ranges")]
     last: Option<u64>,
-    /// Write a slice for each process into the folder OUT; without --process, for all
-    #[arg(long, group = "what")]
-    each: bool,
-    /// After a gap, store whole pages: much faster, but data from the gap may come along
-    #[arg(long)]
-    whole_pages: bool,
+}
+
+impl SelectionArgs {
+    pub fn selection(&self, file: &Path, recording: &Reader) -> Result<Selection> {
+        let place = |range| units::range_within(range, recording).usage_about(file);
+        let ranges = self.ranges.iter().map(place).collect::<Result<Vec<_>>>()?;
+        let span = match self.last {
+            Some(length) => TimeSelection::Last(length),
+            None if ranges.is_empty() => TimeSelection::All,
+            None => TimeSelection::Ranges(ranges),
+        };
+        let (processes, children) = (self.processes.clone(), self.children);
+        Ok(Selection { processes, children, span, whole_pages: false })
+    }
 }
 
 pub fn run(args: Args) -> Result {
-    let Args { file, output, processes, children, ranges, last, each, whole_pages } = args;
+    let Args { file, output, selection, each, whole_pages } = args;
     let recording = input::open(&file)?;
-    let place = |range| units::range_within(range, &recording).usage_about(&file);
-    let ranges = ranges.iter().map(place).collect::<Result<Vec<_>>>()?;
-    let span = match last {
-        Some(length) => TimeSelection::Last(length),
-        None if ranges.is_empty() => TimeSelection::All,
-        None => TimeSelection::Ranges(ranges),
-    };
-    let selection = Selection { processes, children, span, whole_pages };
+    let selection = Selection { whole_pages, ..selection.selection(&file, &recording)? };
     if each {
         return slice_each(&file, &recording, &selection, &output);
     }

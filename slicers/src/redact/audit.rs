@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::find::{Finder, Matcher, SecretLocation};
 use super::report::{Culprit, masked};
-use super::{Options, Secrets};
+use super::{Limit, Options, RedactError, Secrets};
 use crate::error::Error;
 use crate::stages::{ProgressSink, Task};
 
@@ -38,7 +38,7 @@ pub fn audit(
     secrets: &Secrets,
     options: &Options,
     progress: &mut dyn ProgressSink,
-) -> Result<Vec<Finding>, Error> {
+) -> Result<Vec<Finding>, RedactError> {
     let mut matcher = Matcher::new(secrets, options.policy.linkage == Linkage::Index);
     audit_with(recording, secrets, &mut matcher, options.every_write, progress)
 }
@@ -50,9 +50,9 @@ pub(super) fn audit_with(
     matcher: &mut Matcher,
     every_write: bool,
     progress: &mut dyn ProgressSink,
-) -> Result<Vec<Finding>, Error> {
+) -> Result<Vec<Finding>, RedactError> {
     progress.begin(Task::Auditing, recording.summary().extent());
-    recording.check()?;
+    recording.check().map_err(Error::from)?;
     let mut findings = Findings { secrets, list: Vec::new(), index: FxHashMap::default() };
     let mut replay = Replay::open(recording, 0)?;
     let mut observer = Watching(Finder::new(&mut replay, matcher, secrets.marked(), every_write));
@@ -64,6 +64,7 @@ pub(super) fn audit_with(
             findings.add(sighting.secret, sighting.place, sighting.spots.len(), Some(&replay));
         }
         observer.0.released.clear();
+        observer.0.check_limits()?;
         progress.advance(replay.time());
         stop = match stop {
             Stop::End => break,
@@ -77,10 +78,13 @@ pub(super) fn audit_with(
 
     // Last, so that what patterns matched in the replay is found here in fragments too.
     for payload in recording.payloads() {
-        let payload = payload?;
+        let payload = payload.map_err(Error::from)?;
         for hit in matcher.find(&payload, 0..payload.len()) {
             findings.add(hit.secret, SecretLocation::File, hit.range.len(), None);
         }
+    }
+    if matcher.is_full() {
+        return Err(Limit::Data.into());
     }
     for process in findings.list.iter_mut().filter_map(|finding| finding.process.as_mut()) {
         process.name = masked(matcher, &process.name);

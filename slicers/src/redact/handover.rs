@@ -11,6 +11,7 @@ use relog_taint_engine::{
 };
 use rustc_hash::FxHashMap;
 
+use super::Limit;
 use super::find::{FRAGMENT, is_distinctive};
 
 const MOST_VALUES: usize = 1 << 21;
@@ -80,10 +81,15 @@ impl Handover {
         self.threads.extend(new.iter().map(|&thread| (Some(thread), heritage.clone())));
     }
 
+    /// Fails if more values have gone out of sight than there is room for.
+    pub(super) fn check_limit(&self) -> Result<(), Limit> {
+        if self.values.len() > MOST_VALUES { Err(Limit::Data) } else { Ok(()) }
+    }
+
     fn remember(&mut self, bytes: &[u8], labels: &[Label]) {
         for (value, labels) in bytes.array_windows().zip(labels.array_windows::<FRAGMENT>()) {
             let tainted = labels.iter().all(|label| label.spreads());
-            if tainted && is_distinctive(value) && self.values.len() < MOST_VALUES {
+            if tainted && is_distinctive(value) {
                 self.values.insert(*value, labels[0].with_grade(Grade::Derived));
             }
         }

@@ -14,21 +14,23 @@ mod origins;
 mod pass;
 mod preset;
 mod report;
+mod scope;
 mod secrets;
 
 use std::fs::File;
 
 use relog_recording::Reader;
 
-use crate::stages::{ProgressSink, Task, read_back, start_over};
+use crate::stages::{ProgressSink, Selection, Survey, Task, read_back, start_over};
 pub use audit::{Finding, audit};
 use find::Matcher;
 pub use find::{Presence, SecretLocation};
 use origins::Origins;
-use pass::{Outcome, Pass};
+use pass::{Job, Outcome, Pass};
 pub use preset::Preset;
 pub use relog_taint_engine::{Linkage, Policy};
 pub use report::{Culprit, Cut, Report};
+use secrets::Form;
 pub use secrets::{SecretError, Secrets};
 
 /// Each pass finds all that the last one missed, so more than a few are a sign of trouble.
@@ -37,7 +39,8 @@ const MOST_PASSES: usize = 8;
 /// How to search and to cut.
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
-    /// How far taint spreads. With index linkage, secrets are also looked for in hex and base64.
+    /// How far taint spreads. With index linkage, secrets are also looked for in hex, in base64
+    /// and in disguise.
     pub policy: Policy,
     /// Whether to look for secrets before every write to memory. Otherwise that is done at every
     /// kernel entry and return and every 100,000 instructions, unless it leaves a secret unfound.
@@ -54,7 +57,27 @@ impl Default for Options {
     }
 }
 
-/// Why there is no redacted recording.
+/// A bound on the work of a search. To go on past one could miss a secret, so each is an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Limit {
+    /// A pattern or a mark covers a large part of the recording.
+    #[error("the secrets reach nearly everything: they cover megabytes of different data")]
+    Data,
+    /// Each pass found new places.
+    #[error("the secrets were still turning up in new places after {MOST_PASSES} passes")]
+    Passes,
+    /// Tracing back has not come to an end.
+    #[error(
+        "a secret was copied more than {} times before it could be recognised, and its origin was not found",
+        origins::MOST_ROUNDS
+    )]
+    Rounds,
+    /// There are too many connections and descriptors to remember the end of each.
+    #[error("it has too many connections to search for secrets that arrive in pieces")]
+    Streams,
+}
+
+/// Why there is no redacted recording, or no audit.
 #[derive(Debug, thiserror::Error)]
 pub enum RedactError {
     /// The input cannot be replayed, or the output cannot be written.
@@ -69,12 +92,9 @@ pub enum RedactError {
         /// The fraction that would remain, or that did when the redaction gave up.
         kept: f64,
     },
-    /// A pattern or a mark covers a large part of the recording.
-    #[error("the secrets reach nearly everything: they cover megabytes of different data")]
-    TooMany,
-    /// Each pass found new places.
-    #[error("the secrets were still turning up in new places after {MOST_PASSES} passes")]
-    TooManyPasses,
+    /// The search could not be finished.
+    #[error(transparent)]
+    Limit(#[from] Limit),
     /// The output does not replay.
     #[error("the redacted recording does not verify, so it was not kept: {0}")]
     Broken(crate::error::Error),
@@ -97,22 +117,26 @@ fn missing(secrets: &[(String, Presence)]) -> String {
     secrets.iter().map(describe).collect::<Vec<_>>().join(", ")
 }
 
-/// Writes `input` without its secrets to `output`, which must be open for reading too.
+/// Writes the `selection` of `input` without its secrets to `output`, which must be open for
+/// reading too. Secrets are followed through all of the input.
 ///
 /// The output has been verified and audited if this succeeds. If it fails, the output may hold
 /// secrets and must be deleted.
 pub fn redact(
     input: &Reader,
     output: &File,
+    selection: &Selection,
     secrets: &Secrets,
     mut options: Options,
     progress: &mut dyn ProgressSink,
 ) -> Result<Report, RedactError> {
     let mut matcher = Matcher::new(secrets, options.policy.linkage == Linkage::Index);
     let mut origins = Origins::default();
+    let plan = Survey { input, selection, progress }.plan(false)?;
     for _ in 0..MOST_PASSES {
         let knew = matcher.knowledge();
-        let pass = Pass::new(input, secrets, &options, &mut matcher, origins.clone())?;
+        let job = Job { secrets, options, selection, plan: &plan };
+        let pass = Pass::new(input, job, &mut matcher, origins.clone())?;
         progress.begin(Task::Redacting, input.summary().extent());
         let mut report = match pass.run(start_over(output)?, progress)? {
             Outcome::Done(report) => report,
@@ -125,6 +149,9 @@ pub fn redact(
         let named = secrets.list.iter().enumerate();
         report.secrets =
             named.map(|(n, secret)| (secret.name.clone(), matcher.presence(n))).collect();
+        let texts = secrets.list.iter().enumerate().filter(|it| matches!(it.1.form, Form::Text(_)));
+        let plain = texts.filter(|(number, _)| !matcher.knows_disguises(*number));
+        report.only_plain = plain.map(|(_, secret)| secret.name.clone()).collect();
         let missing = unexpectedly_missing(secrets, &matcher, &report);
         if !missing.is_empty() && !options.every_write {
             options.every_write = true;
@@ -141,14 +168,18 @@ pub fn redact(
         let written = read_back(output)?;
         let findings =
             audit::audit_with(&written, secrets, &mut matcher, options.every_write, progress);
-        return match findings.map_err(RedactError::Broken)?.into_iter().next() {
+        let findings = findings.map_err(|error| match error {
+            RedactError::Replay(error) => RedactError::Broken(error),
+            other => other,
+        })?;
+        return match findings.into_iter().next() {
             // A pattern or a mark may have shown a secret only after a fragment of it went by.
             Some(_) if learnt => continue,
             Some(finding) => Err(RedactError::Leak(Box::new(finding))),
             None => Ok(report),
         };
     }
-    Err(RedactError::TooManyPasses)
+    Err(Limit::Passes.into())
 }
 
 /// The secrets whose absence is a sign of a mistake: all, if nothing at all was found.

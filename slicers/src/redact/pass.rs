@@ -10,11 +10,12 @@ use relog_taint_engine::{CellSpan, Grade, Label, NextStep, Origin, Stepped, Tain
 
 use super::filter::RedactionFilter;
 use super::find::{Finder, Matcher, SecretLocation, Sighting};
-use super::origins::{Origins, Suspect};
+use super::origins::{MOST_WANTED, Origins, Suspect};
 use super::report::{Culprit, Cut, Report};
-use super::{Options, RedactError, Secrets};
+use super::scope::Selected;
+use super::{Limit, Options, RedactError, Secrets};
 use crate::relogger::Relogger;
-use crate::stages::ProgressSink;
+use crate::stages::{Plan, ProgressSink, Selection};
 
 /// How far a cut reaches past the last tainted instruction. A loop over a secret then makes one
 /// cut, which hides its branches, and costs one stitch.
@@ -23,7 +24,6 @@ const CUT_MARGIN: u64 = 500;
 const REPORT_DISTANCE: u64 = 100_000;
 /// After this many cut instructions, a pass that keeps too little gives up.
 const GIVE_UP_AFTER: u64 = 100_000_000;
-const MOST_SUSPECTS: usize = 1 << 20;
 
 /// How a pass ended.
 pub(super) enum Outcome {
@@ -33,21 +33,31 @@ pub(super) enum Outcome {
     Again(Vec<Suspect>),
 }
 
+/// What a pass is to do.
+#[derive(Clone, Copy)]
+pub(super) struct Job<'a> {
+    pub secrets: &'a Secrets,
+    pub options: Options,
+    pub selection: &'a Selection,
+    /// What the selection means.
+    pub plan: &'a Plan,
+}
+
 pub(super) struct Pass<'a> {
     replay: Replay,
     filter: RedactionFilter<'a>,
     /// Dropped as soon as the pass is known to be in vain.
     relogger: Option<Relogger>,
-    secrets: &'a Secrets,
-    options: &'a Options,
+    job: Job<'a>,
+    selected: Selected<'a>,
     /// Those that are still to come.
     origins: Origins,
     suspects: Vec<Suspect>,
     next: NextStep,
     /// The count up to which instructions are cut.
     cut_end: u64,
-    /// Whether a process slice is in a system call that is kept although it lies in a cut. The call
-    /// runs no instruction, and it is all that shows what the process read and printed.
+    /// Whether a process slice is between a system call of its threads and a return to one. Both
+    /// are kept even in a cut: they run no instruction, and show what the process read and printed.
     sparing: bool,
     report: Report,
     instructions_cut: u64,
@@ -57,12 +67,13 @@ pub(super) struct Pass<'a> {
 impl<'a> Pass<'a> {
     pub(super) fn new(
         input: &Reader,
-        secrets: &'a Secrets,
-        options: &'a Options,
+        job: Job<'a>,
         matcher: &'a mut Matcher,
         origins: Origins,
     ) -> Result<Self, RedactError> {
         let mut replay = Replay::open(input, 0)?;
+        let Job { secrets, options, plan, .. } = job;
+        let selected = Selected::new(plan, &mut replay);
         let finder = Finder::new(&mut replay, matcher, secrets.marked(), options.every_write);
         let partial = input.header().origin == relog_recording::Origin::Excerpt;
         let filter = RedactionFilter::new(TaintTracker::new(options.policy), finder, partial);
@@ -70,8 +81,8 @@ impl<'a> Pass<'a> {
             replay,
             filter,
             relogger: None,
-            secrets,
-            options,
+            job,
+            selected,
             origins,
             suspects: Vec::new(),
             next: NextStep::Instruction,
@@ -82,7 +93,11 @@ impl<'a> Pass<'a> {
             last_cut: 0,
         };
         pass.plant();
-        for sighting in std::mem::take(&mut pass.filter.finder.sightings) {
+        let sightings = std::mem::take(&mut pass.filter.finder.sightings);
+        let seen = |number: &usize| sightings.iter().any(|sighting| sighting.secret == *number);
+        let names = (0..secrets.list.len()).filter(seen).map(|it| secrets.list[it].name.clone());
+        pass.report.in_snapshot = names.collect();
+        for sighting in sightings {
             let label = Label::new(Origin::new(sighting.secret), Grade::Copy);
             sighting.spots.iter().for_each(|spot| pass.filter.tracker.shadow.add(spot.cell, label));
         }
@@ -99,10 +114,13 @@ impl<'a> Pass<'a> {
     ) -> Result<Outcome, RedactError> {
         let scrubbed =
             |stage: &String| self.filter.scrubbed(&Text(stage.clone().into())).lossy().into_owned();
-        let stages = self.replay.recording().header().stages.iter().map(scrubbed).collect();
+        let sliced = (!self.job.selection.is_everything()).then(|| self.job.selection.to_string());
+        let stages = self.replay.recording().header().stages.iter().chain(&sliced);
+        let stages = stages.map(scrubbed).collect();
         let symbols = &self.replay.recording().header().kernel_symbols;
-        let stage = format!("redact --linkage {}", self.options.policy.linkage);
+        let stage = format!("redact --linkage {}", self.job.options.policy.linkage);
         let options = crate::relogger::Options {
+            scope: self.selected.scope(),
             earlier_stages: Some(stages),
             without_symbols: !self.filter.finder.matcher.peek(symbols).is_empty(),
             ..crate::relogger::Options::like(&self.replay, stage)
@@ -114,14 +132,17 @@ impl<'a> Pass<'a> {
             let time = self.replay.time();
             let (stop, touched) = self.advance(step)?;
             self.observe(&stop)?;
+            self.selected.note(&mut self.replay, &stop);
             if self.replay.time() != time {
                 progress.advance(self.replay.time());
             }
             let stopped = self.filter.stopped && stop == Stop::Stopped;
             self.filter.stopped = false;
             let blocked = stopped || stop == Stop::Guarded;
-            if blocked || matches!(self.next, NextStep::Delivery(trap) if self.is_touched_by(trap))
-            {
+            let is_tainted = blocked
+                || matches!(self.next, NextStep::Delivery(trap) if self.is_touched_by(trap));
+            // What a process slice leaves out anyway needs no cut, whose margin would reach into it.
+            if is_tainted && !self.sparing {
                 let (count, rip) = (self.replay.count(), self.replay.cpu().registers().rip);
                 if count >= self.cut_end {
                     tracing::trace!("a cut starts after {count} instructions, at {rip:#x}");
@@ -130,10 +151,9 @@ impl<'a> Pass<'a> {
             }
             // Tainted instructions come in runs, and trying to run on would only stop again.
             step = blocked || touched || self.next != NextStep::Instruction;
-            if stop == Stop::Entering(Trap::Syscall) && self.next == NextStep::Absence {
-                self.sparing = self.replay.count() < self.cut_end;
-            } else if stop == Stop::Limit {
-                self.sparing &= self.replay.running().is_none();
+            if self.selected.level() == Level::Process {
+                let calls = stop == Stop::Entering(Trap::Syscall);
+                self.sparing |= calls || !self.selected.has_thread(&self.replay);
             }
             if stop == Stop::End {
                 return self.finish();
@@ -151,7 +171,11 @@ impl<'a> Pass<'a> {
 
     /// Goes to the next stop. Also returns whether a step touched anything tainted.
     fn advance(&mut self, step: bool) -> Result<(Stop, bool), RedactError> {
-        let Self { replay, filter, .. } = self;
+        let Self { replay, filter, selected, .. } = self;
+        // A return is stored only by running on, if for no instruction at all.
+        let returns =
+            self.sparing && self.next == NextStep::Instruction && selected.has_thread(replay);
+        let (step, counts) = (step && !returns, selected.has_instruction(replay));
         let start = replay.count();
         filter.tracker.shadow.fresh().for_each(|frame| filter.finder.note_tainted(frame));
         let cutting = start < self.cut_end && !self.sparing;
@@ -165,12 +189,12 @@ impl<'a> Pass<'a> {
             limit = limit.min(filter.tracker.prepare(replay.cpu_mut(), filter.finder.guard()));
             if cutting {
                 limit = limit.min(self.cut_end);
-            } else if self.sparing && replay.running().is_some() {
-                // The call's return is stored only by running on, if for no instruction at all.
+            } else if returns {
                 limit = start;
             }
         }
         match &mut self.relogger {
+            Some(relogger) if !selected.is_inside() => relogger.cut(replay, filter)?,
             Some(relogger) if cutting => relogger.skip(replay, filter)?,
             Some(relogger) => relogger.keep(),
             None => {}
@@ -187,12 +211,17 @@ impl<'a> Pass<'a> {
         };
         let count = replay.count();
         // A kept delivery may write its frame over tainted bytes, which needs no cut.
-        let touched = stepped == Stepped::Tainted && cutting;
-        if touched {
+        let touched = stepped == Stepped::Tainted && (cutting || self.sparing);
+        if touched && cutting {
             self.cut_through(count);
         }
         self.next = self.next.after(&self.replay, &stop, count != start);
-        self.account(start, cutting)?;
+        if returns && stop == Stop::Limit {
+            self.sparing = false;
+        }
+        if counts {
+            self.account(start, cutting)?;
+        }
         Ok((stop, touched))
     }
 
@@ -217,7 +246,7 @@ impl<'a> Pass<'a> {
         self.last_cut = self.replay.count();
         self.instructions_cut += instructions;
         let kept = 1.0 - self.instructions_cut as f64 / self.report.instructions as f64;
-        if self.instructions_cut > GIVE_UP_AFTER && kept < self.options.min_kept {
+        if self.instructions_cut > GIVE_UP_AFTER && kept < self.job.options.min_kept {
             return Err(RedactError::TooMuch { kept });
         }
         Ok(())
@@ -256,8 +285,12 @@ impl<'a> Pass<'a> {
             handover.suspend(self.replay.cpu(), shadow, thread, stop);
         }
 
-        if self.filter.finder.matcher.is_full() || self.suspects.len() > MOST_SUSPECTS {
-            return Err(RedactError::TooMany);
+        self.filter.finder.check_limits()?;
+        if let Some((handover, _)) = self.filter.handover() {
+            handover.check_limit()?;
+        }
+        if self.suspects.len() > MOST_WANTED {
+            return Err(Limit::Data.into());
         }
         if !self.suspects.is_empty() {
             self.relogger = None;
@@ -308,7 +341,7 @@ impl<'a> Pass<'a> {
 
     /// Untaints bytes for the guest. That is not its call for a copy of a secret that the user named.
     fn release(&mut self, span: CellSpan) {
-        let (shadow, marked) = (&mut self.filter.tracker.shadow, self.secrets.marked());
+        let (shadow, marked) = (&mut self.filter.tracker.shadow, self.job.secrets.marked());
         for cell in span.cells() {
             let label = shadow.label(cell);
             if label.grade() != Some(Grade::Copy) || label.origin() == marked.map(Origin::new) {
@@ -321,6 +354,12 @@ impl<'a> Pass<'a> {
         let (cut, late) = (self.instructions_cut, self.suspects.len());
         tracing::debug!("a pass cut {cut} instructions, and found {late} secret bytes late");
         let Some(relogger) = self.relogger else { return Ok(Outcome::Again(self.suspects)) };
+        let Job { selection, plan, .. } = self.job;
+        selection.check_ran(
+            self.replay.processes(),
+            &relogger.processes_that_ran(),
+            &plan.ranges,
+        )?;
         relogger.finish(&mut self.replay, &mut self.filter)?;
         for process in self.report.cuts.iter_mut().filter_map(|cut| cut.process.as_mut()) {
             process.name = self.filter.scrubbed(&process.name);

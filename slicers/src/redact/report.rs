@@ -40,7 +40,11 @@ pub struct Cut {
 pub struct Report {
     /// The name of each secret, and how much of it the input had.
     pub secrets: Vec<(String, Presence)>,
-    /// How many instructions the input had.
+    /// The secrets that were there when the input began, and so have a past that it does not show.
+    pub in_snapshot: Vec<String>,
+    /// The secrets with too few letters and digits to be recognised in disguise.
+    pub only_plain: Vec<String>,
+    /// How many instructions the input had, of the processes and times that were selected.
     pub instructions: u64,
     /// The cuts, in order.
     pub cuts: Vec<Cut>,

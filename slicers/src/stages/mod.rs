@@ -19,6 +19,8 @@ use crate::relogger::{Options, Relogger};
 pub use each::{Outputs, slice_each};
 pub use selection::{Selection, TimeSelection};
 pub use slice::slice;
+pub(crate) use survey::{Plan, Survey};
+pub(crate) use window::Window;
 
 /// A pass over a recording.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -34,12 +34,17 @@ pub struct Selection {
     pub children: bool,
     /// The time.
     pub span: TimeSelection,
-    /// Whether a stitch stores all of each page that is used, and not just the bytes that are read.
-    /// That is faster, and lets data from the gap into the file.
+    /// Whether all of each page that is used is stored after a gap or a fork, and not just the bytes
+    /// that are read. That is faster, and lets data of the gap or the parent into the file.
     pub whole_pages: bool,
 }
 
 impl Selection {
+    /// Whether it leaves nothing out.
+    pub fn is_everything(&self) -> bool {
+        self.processes.is_empty() && self.span == TimeSelection::All
+    }
+
     /// The processes of `table` that are meant.
     pub(super) fn choose(&self, table: &ProcessTable) -> Result<BTreeSet<ProcessId>> {
         let named = table.select(&self.processes)?;
@@ -47,7 +52,7 @@ impl Selection {
     }
 
     /// Fails unless each selector led to a process that `ran` in `ranges`.
-    pub(super) fn check_ran(
+    pub(crate) fn check_ran(
         &self,
         table: &ProcessTable,
         ran: &BTreeSet<ProcessId>,
@@ -89,7 +94,7 @@ impl fmt::Display for Selection {
     }
 }
 
-/// Says how much to store of the frames that were written in a gap.
+/// Says how much to store of the frames that were written in a gap, or inherited at a fork.
 struct GapFilter(Granularity);
 
 impl Observer for GapFilter {

@@ -17,7 +17,7 @@ use super::{ProgressSink, Selection, Task, TimeSelection};
 use crate::error::Result;
 
 /// What to keep.
-pub(super) struct Plan {
+pub(crate) struct Plan {
     /// In order, and not empty. The last may be open.
     pub ranges: Vec<Range<Edge>>,
     /// The time at which to open the recording.
@@ -46,7 +46,7 @@ impl Plan {
     }
 }
 
-pub(super) struct Survey<'a> {
+pub(crate) struct Survey<'a> {
     pub input: &'a Reader,
     pub selection: &'a Selection,
     pub progress: &'a mut dyn ProgressSink,

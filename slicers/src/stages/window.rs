@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 /// An end of a range. Unlike moments, edges have an order: a position falls after the cut for the
 /// time that the replay shows there, and before the cut for the next nanosecond.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Edge {
+pub(crate) struct Edge {
     pub time: u64,
     position: Option<Position>,
 }
@@ -89,7 +89,7 @@ fn merge(
 }
 
 /// Has a replay stop at each edge of some ranges.
-pub(super) struct Window<'a> {
+pub(crate) struct Window<'a> {
     /// The range that the replay is in or before, and the later ones.
     ranges: &'a [Range<Edge>],
     inside: bool,

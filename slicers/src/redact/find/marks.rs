@@ -7,6 +7,8 @@ use relog_cpu::{Access, Accessor, Cpu, PhysAddr, VirtAddr, gpr};
 use relog_taint_engine::{Cell, CellSpan};
 use rustc_hash::FxHashMap;
 
+use crate::redact::Limit;
+
 /// The displacements of the two no-ops in guest-tools/include/relog_taint.h.
 const UNTAINT: u32 = 0x474c_5200;
 const TAINT: u32 = 0x474c_5201;
@@ -24,6 +26,8 @@ pub(crate) struct Mark {
 pub(super) struct Marks {
     waiting: FxHashMap<(PhysAddr, VirtAddr), Range<usize>>,
     pub due: Vec<Mark>,
+    /// Whether a mark was longer than all of RAM.
+    has_overflowed: bool,
 }
 
 /// Whether the next instruction is a mark, and if so whether it taints.
@@ -34,14 +38,20 @@ pub(crate) fn next_mark(cpu: &Cpu) -> Option<bool> {
 }
 
 impl Marks {
+    pub(super) fn check_limit(&self) -> Result<(), Limit> {
+        let is_too_much = self.has_overflowed || self.waiting.len() > MOST_WAITING;
+        if is_too_much { Err(Limit::Data) } else { Ok(()) }
+    }
+
     /// Takes the mark that the processor is about to run.
     pub(super) fn read(&mut self, cpu: &Cpu, taints: bool) {
         let [start, length] = [gpr::RDI, gpr::RSI].map(|index| cpu.registers().gpr[index]);
+        self.has_overflowed |= taints && length > cpu.ram().size();
         for (at, part) in VirtAddr(start).pieces(length.min(cpu.ram().size()) as usize) {
             let page = (cpu.system().page_tables(), at.page());
             if cpu.translate(at).is_some() {
                 self.due.push(Mark { taints, span: CellSpan::memory(cpu, at, part.len()) });
-            } else if taints && self.waiting.len() < MOST_WAITING {
+            } else if taints {
                 let new = at.offset()..at.offset() + part.len();
                 let range = self.waiting.entry(page).or_insert(new.clone());
                 *range = range.start.min(new.start)..range.end.max(new.end);

@@ -1,4 +1,4 @@
-//! Finds secrets, their fragments and their encodings in a run of bytes.
+//! Finds secrets, their fragments, encodings and disguises in a run of bytes.
 
 use std::ops::Range;
 
@@ -8,6 +8,7 @@ use regex::bytes::Regex;
 use relog_cpu::PAGE_SIZE;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::disguises::{self, Disguises};
 use crate::redact::Secrets;
 use crate::redact::secrets::Form;
 
@@ -36,6 +37,27 @@ pub enum Presence {
 pub(crate) struct Hit {
     pub secret: usize,
     pub range: Range<usize>,
+    /// The bytes in the range that only separate the secret's, in order.
+    pub separators: Vec<usize>,
+}
+
+impl Hit {
+    pub fn new(secret: usize, range: Range<usize>) -> Self {
+        Self { secret, range, separators: Vec::new() }
+    }
+
+    /// A hit of these bytes, if there are any.
+    pub fn scattered(secret: usize, mut bytes: Vec<usize>) -> Option<Self> {
+        bytes.sort_unstable();
+        let range = *bytes.first()?..bytes.last()? + 1;
+        let separators = bytes.array_windows().flat_map(|&[one, next]| one + 1..next).collect();
+        Some(Self { secret, range, separators })
+    }
+
+    /// The bytes that are the secret's.
+    pub fn bytes(&self) -> impl Iterator<Item = usize> {
+        self.range.clone().filter(|at| self.separators.binary_search(at).is_err())
+    }
 }
 
 /// One spelling of a secret that the user gave, and which of its bytes have been seen.
@@ -59,6 +81,9 @@ pub(crate) struct Matcher {
     /// The texts that their fragments do not cover, and the secret of each.
     wholes: Option<(AhoCorasick, Vec<usize>)>,
     patterns: Vec<(usize, Regex, usize)>,
+    disguises: Disguises,
+    /// The texts that are found in disguise, by their secrets.
+    disguisable: FxHashMap<usize, Vec<u8>>,
     /// Fragments that the guest has declared harmless.
     released: FxHashSet<[u8; FRAGMENT]>,
     /// Whether the guest has declared anything harmless.
@@ -99,7 +124,7 @@ fn encodings(text: &[u8]) -> impl Iterator<Item = Vec<u8>> {
 }
 
 impl Matcher {
-    /// With `encodings`, it also finds the secrets in hex and base64.
+    /// With `encodings`, it also finds the secrets in hex, in base64 and in disguise.
     pub(crate) fn new(secrets: &Secrets, encodings: bool) -> Self {
         let mut matcher = Self {
             sieve: vec![0; (1 << SIEVE_BITS) / 64],
@@ -107,11 +132,13 @@ impl Matcher {
             spellings: Vec::new(),
             wholes: None,
             patterns: Vec::new(),
+            disguises: Disguises::default(),
+            disguisable: FxHashMap::default(),
             released: FxHashSet::default(),
             has_released: false,
             presence: vec![Presence::Absent; secrets.list.len()],
             encodings,
-            reach: FRAGMENT,
+            reach: if encodings { disguises::REACH } else { FRAGMENT },
         };
         let mut wholes = (Vec::new(), Vec::new());
         for (secret, each) in secrets.list.iter().enumerate() {
@@ -145,6 +172,9 @@ impl Matcher {
     }
 
     fn add_text(&mut self, secret: usize, text: &[u8]) {
+        if self.encodings && self.disguises.add(secret, text) {
+            self.disguisable.insert(secret, text.to_vec());
+        }
         for spelt in self.spell(text) {
             let spelling = self.spellings.len();
             self.spellings.push(Spelling { secret, seen: vec![false; spelt.len()] });
@@ -178,6 +208,9 @@ impl Matcher {
         }
         // Encoding would disguise the parts that tell nothing, such as a buffer's unused zeros.
         let all_tell = bytes.array_windows().all(|fragment| tells(&fragment));
+        if self.encodings && all_tell && self.is_pattern(secret) && !self.is_full() {
+            self.disguises.add(secret, bytes);
+        }
         for spelt in if all_tell { self.spell(bytes) } else { vec![bytes.to_vec()] } {
             for fragment in spelt.array_windows().filter(tells) {
                 if !self.is_full() && is_new(self, fragment) {
@@ -185,6 +218,15 @@ impl Matcher {
                 }
             }
         }
+    }
+
+    fn is_pattern(&self, secret: usize) -> bool {
+        self.patterns.iter().any(|(pattern, ..)| *pattern == secret)
+    }
+
+    /// Whether a secret that was given as text is found in disguise too.
+    pub(crate) fn knows_disguises(&self, secret: usize) -> bool {
+        self.disguisable.contains_key(&secret)
     }
 
     /// Forgets what was learnt for `secret` from bytes that the guest has declared harmless.
@@ -226,7 +268,7 @@ impl Matcher {
         self.find_wholes(bytes, &focus, &mut hits);
         for hit in &hits {
             self.presence[hit.secret] = Presence::Whole;
-            if self.patterns.iter().any(|(secret, ..)| *secret == hit.secret) {
+            if self.is_pattern(hit.secret) {
                 self.learn(hit.secret, &bytes[hit.range.clone()]);
             }
         }
@@ -242,7 +284,24 @@ impl Matcher {
                 *presence = Presence::Fragments.max(*presence);
             }
         }
-        merged(hits)
+        let mut hits = merged(hits);
+        for hit in self.disguises.find(bytes, &focus) {
+            let is_plain = |plain: &Hit| {
+                let is_outside = |at| !plain.range.contains(&at) && focus.contains(&at);
+                let overlaps =
+                    plain.range.start < hit.range.end && hit.range.start < plain.range.end;
+                plain.secret == hit.secret && overlaps && !hit.bytes().any(is_outside)
+            };
+            if hits.iter().any(is_plain) {
+                continue;
+            }
+            let text = self.disguisable.get(&hit.secret);
+            let is_whole = text.is_some_and(|it| disguises::spells(&bytes[hit.range.clone()], it));
+            let seen = if is_whole { Presence::Whole } else { Presence::Fragments };
+            self.presence[hit.secret] = self.presence[hit.secret].max(seen);
+            hits.push(hit);
+        }
+        hits
     }
 
     /// The hits in all of `bytes`, without noting or learning anything.
@@ -252,6 +311,13 @@ impl Matcher {
 
     /// The hits that overlap `focus`, without noting or learning anything.
     pub(crate) fn peek_at(&self, bytes: &[u8], focus: Range<usize>) -> Vec<Hit> {
+        let mut hits = self.disguises.find(bytes, &focus);
+        hits.extend(self.peek_undisguised(bytes, focus));
+        hits
+    }
+
+    /// The same without disguises, which is quick enough for every write.
+    pub(crate) fn peek_undisguised(&self, bytes: &[u8], focus: Range<usize>) -> Vec<Hit> {
         let mut hits = Vec::new();
         self.find_wholes(bytes, &focus, &mut hits);
         self.find_fragments(bytes, &focus, &mut hits);
@@ -264,7 +330,7 @@ impl Matcher {
         if let Some((texts, secrets)) = &self.wholes {
             let input = aho_corasick::Input::new(bytes).span(around(texts.max_pattern_len()));
             let found = texts.find_overlapping_iter(input).filter(|m| touches(&m.range()));
-            hits.extend(found.map(|m| Hit { secret: secrets[m.pattern()], range: m.range() }));
+            hits.extend(found.map(|m| Hit::new(secrets[m.pattern()], m.range())));
         }
         for (secret, regex, reach) in &self.patterns {
             // One byte more lets a word boundary see what follows.
@@ -274,7 +340,7 @@ impl Matcher {
                 if touches(&whole.range()) {
                     let groups = regex.captures_at(bytes, whole.start());
                     let part = groups.and_then(|groups| groups.name("secret")).unwrap_or(whole);
-                    hits.push(Hit { secret: *secret, range: part.range() });
+                    hits.push(Hit::new(*secret, part.range()));
                 }
                 from = whole.end();
             }
@@ -294,7 +360,7 @@ impl Matcher {
                 for start in at + 1 - STRIDE..=at {
                     let known = window[start..].first_chunk().and_then(|f| self.fragments.get(f));
                     let Some(&Fragment { secret, .. }) = known else { continue };
-                    hits.push(Hit { secret, range: first + start..first + start + FRAGMENT });
+                    hits.push(Hit::new(secret, first + start..first + start + FRAGMENT));
                 }
             }
             at += STRIDE;

@@ -74,7 +74,7 @@ impl MemorySearch {
             let row = row_around(ram, frame, Some(virt), &focus, matcher.reach());
             let (bytes, start) = view(ram, row, &focus, matcher.reach(), &mut self.buffer);
             let changed = |(frame, dirty): (&Frame, &Dirty)| ram.page(*frame) != Some(&*dirty.old);
-            if !matcher.peek_at(bytes, start..start + focus.len()).is_empty()
+            if !matcher.peek_undisguised(bytes, start..start + focus.len()).is_empty()
                 && self.dirty.iter().any(changed)
             {
                 return Verdict::Stop;
@@ -175,7 +175,7 @@ impl MemorySearch {
     ) {
         let (bytes, start) = view(ram, row, &focus, matcher.reach(), &mut self.buffer);
         for hit in matcher.find(bytes, start..start + focus.len()) {
-            let mut cells = hit.range.filter_map(|index| {
+            let mut cells = hit.bytes().filter_map(|index| {
                 let at = PAGE_SIZE + focus.start + index - start;
                 Some(Cell::memory(row[at / PAGE_SIZE]?.address() + (at % PAGE_SIZE) as u64))
             });

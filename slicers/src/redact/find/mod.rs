@@ -1,10 +1,13 @@
 //! Finds secrets while a recording replays: in memory, registers, streams and the guest's marks.
 
+mod disguises;
+mod escapes;
 mod marks;
 mod matcher;
 mod memory;
 mod segment;
 mod streams;
+mod tail;
 #[cfg(test)]
 mod tests;
 
@@ -13,6 +16,7 @@ use std::fmt;
 use relog_cpu::{Access, Frame, Ram, RegisterSet, Trap, Verdict};
 use relog_replay::{Replay, Stop};
 
+use super::Limit;
 use marks::Marks;
 pub(crate) use marks::next_mark;
 pub use matcher::Presence;
@@ -121,6 +125,12 @@ impl<'a> Finder<'a> {
         finder
     }
 
+    /// Fails if there has been more to remember than there is room for.
+    pub(crate) fn check_limits(&self) -> Result<(), Limit> {
+        self.marks.check_limit()?;
+        if self.matcher.is_full() { Err(Limit::Data) } else { self.streams.check_limit() }
+    }
+
     /// The count of the next search.
     pub(crate) fn limit(&self) -> u64 {
         self.limit
@@ -199,7 +209,7 @@ impl<'a> Finder<'a> {
         }
         let registers = register_bytes(replay.cpu().registers());
         for hit in self.matcher.find(&registers, 0..registers.len()) {
-            found(hit.secret, &mut hit.range.map(Cell::register));
+            found(hit.secret, &mut hit.bytes().map(Cell::register));
         }
     }
 

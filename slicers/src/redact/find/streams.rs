@@ -10,12 +10,12 @@ use relog_taint_engine::{Cell, CellSpan};
 use rustc_hash::FxHashMap;
 
 use super::segment::{Connection, Segment};
-use super::{Matcher, SecretLocation, Sighting, Spot};
+use super::tail::Tail;
+use super::{Matcher, SecretLocation, Sighting};
+use crate::redact::Limit;
 
-/// The most streams, and the most system calls in progress, that are remembered.
-const MOST_OPEN: usize = 4096;
-/// The most bytes of a stream that are kept for the next piece to complete.
-const LONGEST_TAIL: usize = 256;
+/// The most streams and system calls in progress that are remembered.
+const MOST_OPEN: usize = 1 << 18;
 /// Where a `struct msghdr` has the address of its buffers.
 const MSG_IOV: u64 = 16;
 const SERIAL_DATA: Target = Target::Port { port: SERIAL_PORT, size: 1 };
@@ -25,15 +25,6 @@ enum Key {
     Descriptor { page_tables: PhysAddr, descriptor: u32, writes: bool },
     Connection(Connection),
     Serial,
-}
-
-/// The end of a stream so far. A byte has no spot if it was known to be secret.
-#[derive(Default)]
-struct Tail {
-    bytes: Vec<u8>,
-    spots: Vec<Option<Spot>>,
-    /// For a connection, the sequence number of the next byte.
-    sequence: Option<u32>,
 }
 
 /// How a system call names its buffers.
@@ -69,6 +60,10 @@ pub(super) struct Streams {
 }
 
 impl Streams {
+    pub(super) fn check_limit(&self) -> Result<(), Limit> {
+        if self.tails.len() + self.calls.len() > MOST_OPEN { Err(Limit::Streams) } else { Ok(()) }
+    }
+
     pub(super) fn system_call(&mut self, cpu: &Cpu) {
         let (registers, page_tables) = (cpu.registers(), cpu.system().page_tables());
         let Some(number) = abi::system_call(registers) else { return };
@@ -81,9 +76,6 @@ impl Streams {
             Sysno::sendmsg => (Buffers::Message, true),
             _ => return,
         };
-        if self.calls.len() >= MOST_OPEN {
-            self.calls.clear();
-        }
         let [descriptor, address, ..] = abi::arguments(registers);
         let key = Key::Descriptor { page_tables, descriptor: descriptor as u32, writes };
         let returns_to = registers.rip.wrapping_add(SYSCALL_LENGTH);
@@ -162,15 +154,13 @@ impl Streams {
         context: &mut Context,
         cells: impl Fn(Range<usize>) -> Vec<Cell>,
     ) {
-        if self.tails.len() >= MOST_OPEN && !self.tails.contains_key(&key) {
-            self.tails.clear();
-        }
         let tail = self.tails.entry(key).or_default();
-        let keep = context.matcher.reach().min(LONGEST_TAIL);
+        let keep = context.matcher.reach();
         let seam = tail.bytes.len();
         tail.extend(cells(0..length.min(keep)), context);
         for hit in context.matcher.find(&tail.bytes, seam..seam) {
-            let spots: Vec<_> = tail.spots[hit.range].iter().flatten().copied().collect();
+            let all = tail.spots();
+            let spots = hit.bytes().filter_map(|index| all[index]).collect();
             let place = match key {
                 Key::Descriptor { descriptor, .. } => SecretLocation::Descriptor(descriptor),
                 Key::Connection(_) => SecretLocation::Connection,
@@ -179,18 +169,6 @@ impl Streams {
             context.sightings.push(Sighting { secret: hit.secret, place, spots });
         }
         tail.extend(cells(length.saturating_sub(keep).max(keep).min(length)..length), context);
-        let excess = tail.bytes.len().saturating_sub(keep);
-        tail.bytes.drain(..excess);
-        tail.spots.drain(..excess);
-    }
-}
-
-impl Tail {
-    fn extend(&mut self, cells: Vec<Cell>, context: &Context) {
-        let count = context.cpu.count();
-        for cell in cells {
-            self.bytes.push(cell.value(context.cpu));
-            self.spots.push((!(context.is_known)(cell)).then_some(Spot { cell, count }));
-        }
+        tail.keep_last(keep);
     }
 }

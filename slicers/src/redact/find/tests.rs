@@ -25,7 +25,7 @@ fn every_fragment_is_found_at_every_offset_from_any_of_its_bytes() {
         for (before, after) in (0..12).flat_map(|before| [(before, 0), (before, 9)]) {
             let bytes = [&vec![0; before], fragment, &vec![0; after]].concat();
             for at in before..before + FRAGMENT {
-                let expected = Hit { secret: 0, range: before..before + FRAGMENT };
+                let expected = Hit::new(0, before..before + FRAGMENT);
                 assert_eq!(matcher.find(&bytes, at..at + 1), [expected]);
             }
             assert_eq!(ranges(&mut matcher, &bytes[..before + FRAGMENT - 1]), []);
@@ -37,7 +37,7 @@ fn every_fragment_is_found_at_every_offset_from_any_of_its_bytes() {
 fn a_typo_leaves_only_fragments() {
     let mut matcher = matcher(SECRET);
     assert_eq!(matcher.presence(0), Presence::Absent);
-    assert_eq!(ranges(&mut matcher, b"Tr0ub4dor&3-and-morE"), [(0, 19)]);
+    assert_eq!(ranges(&mut matcher, b"Tr0ub4dor&3-and-morx"), [(0, 19)]);
     assert_eq!(matcher.presence(0), Presence::Fragments);
     ranges(&mut matcher, SECRET);
     assert_eq!(matcher.presence(0), Presence::Whole);
@@ -59,6 +59,62 @@ fn encodings_are_found_inside_longer_ones() {
             assert_eq!(matcher.presence(0), Presence::Whole);
         }
     }
+}
+
+/// The text with the bytes of each hit as stars.
+fn starred(matcher: &mut Matcher, text: &str) -> String {
+    let mut bytes = text.as_bytes().to_vec();
+    for hit in matcher.find(text.as_bytes(), 0..text.len()) {
+        hit.bytes().for_each(|at| bytes[at] = b'*');
+    }
+    String::from_utf8(bytes).unwrap()
+}
+
+#[test]
+fn escapes_are_found_and_count_as_the_whole_secret() {
+    let secret = "<Zq7 vXk@t2&Pb\"Lw/9ö!";
+    let each = |spell: fn(u32) -> String| secret.chars().map(|it| spell(it.into())).collect();
+    for form in [
+        "%3CZq7+vXk%40t2%26Pb%22Lw%2f9%C3%B6%21".to_owned(),
+        "%253CZq7%2520vXk%2540t2%2526Pb%2522Lw%252F9%25C3%25B6%2521".to_owned(),
+        "&lt;Zq7 vXk@t2&amp;Pb&quot;Lw&#x2F;9&ouml;!".to_owned(),
+        each(|code| format!("\\u{code:04x}")),
+        each(|code| format!("\\x{code:02X}")),
+        each(|code| format!("\\{code:03o}")),
+        each(|code| format!("&#{code};")),
+    ] {
+        let mut matcher = matcher(secret.as_bytes());
+        let expected = format!("p={};q", "*".repeat(form.len()));
+        assert_eq!(starred(&mut matcher, &format!("p={form};q")), expected, "{form}");
+        assert_eq!(matcher.presence(0), Presence::Whole, "{form}");
+    }
+}
+
+#[test]
+fn a_secret_is_found_reversed_recased_and_spread_out_but_not_its_separators() {
+    let secret = std::str::from_utf8(SECRET).unwrap();
+    let spread = |text: &str, with| text.chars().map(String::from).collect::<Vec<_>>().join(with);
+    for text in [secret.into(), secret.to_uppercase(), secret.chars().rev().collect()] {
+        for separator in ["", " ", "\0", "\0\0\0", "', '", "\r\n"] {
+            let found = starred(&mut matcher(SECRET), &format!("a {} z", spread(&text, separator)));
+            assert_eq!(found, format!("a {} z", spread(&"*".repeat(text.len()), separator)));
+        }
+    }
+    let mut card = matcher(b"4916338506082832");
+    assert_eq!(starred(&mut card, "4916 3385 0608 2832"), "**** **** **** ****");
+}
+
+#[test]
+fn a_disguise_is_found_from_any_of_its_bytes() {
+    let (matcher, text) = (matcher(SECRET), b"T.R.0.U.B.4.D.O.R.%26.3.-.A.N.D.-.M.O.R.E");
+    assert!((0..text.len()).all(|at| !matcher.peek_at(text, at..at + 1).is_empty()));
+}
+
+#[test]
+fn what_any_memory_holds_is_no_disguise() {
+    assert_eq!(ranges(&mut matcher(b"key-abcdefghijklm"), b"A B C D E F G H I J K L M"), []);
+    assert_eq!(ranges(&mut matcher(b"471108"), b"4.7.1.1.0.8"), []);
+    assert!(!matcher(b"471108").knows_disguises(0));
 }
 
 #[test]

@@ -3,8 +3,10 @@
 //! A password typed key by key is recognised only once the last key is in, and a token only once
 //! it has been decrypted. Each round takes two replays: `writes` finds the last write to each byte,
 //! and `window` steps through the instructions before it and walks them backwards. What was copied
-//! from elsewhere goes to the next round.
+//! from elsewhere goes to the next round, until nothing is left. `characters` takes over the bytes
+//! that an interpreter may have fetched from its cache.
 
+mod characters;
 mod window;
 mod writes;
 
@@ -14,13 +16,17 @@ use relog_recording::Reader;
 use relog_taint_engine::{Cell, Grade, Label, Origin};
 
 use super::find::Spot;
-use crate::error::Error;
+use super::{Limit, RedactError};
 use crate::stages::ProgressSink;
+use characters::{Characters, Clue};
+use writes::Writer;
 
 /// How many instructions before a write are looked at, and are cut if they computed a secret.
 const WINDOW: u64 = 1000;
 /// How many times a byte is followed from one place to the one before.
-const MOST_ROUNDS: usize = 12;
+pub(super) const MOST_ROUNDS: usize = 250;
+/// How many bytes are followed at once.
+pub(super) const MOST_WANTED: usize = 1 << 20;
 
 /// A byte that held a secret but no taint.
 #[derive(Clone, Copy, Debug)]
@@ -37,8 +43,31 @@ pub(super) struct Seed {
     pub label: Label,
 }
 
-/// A byte whose past is wanted. Its label says whether it is a secret or an ingredient of one.
-type Wanted = Seed;
+/// Why the past of a byte is wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Aim {
+    /// To taint it from the start. Its label says whether it is a secret or an ingredient of one.
+    Origin,
+    /// To learn when the character of this lookup was written.
+    Age(usize),
+    /// To find the character that chose the object of this lookup.
+    Clue(usize, Clue),
+}
+
+/// A byte whose past is wanted.
+#[derive(Clone, Copy, Debug)]
+struct Wanted {
+    byte: Seed,
+    aim: Aim,
+    /// How many instructions before it are to be looked at.
+    reach: u64,
+}
+
+impl Wanted {
+    fn new(byte: Seed, aim: Aim) -> Self {
+        Self { byte, aim, reach: WINDOW }
+    }
+}
 
 /// Where secrets come into being, by the counts of the input.
 #[derive(Clone, Default)]
@@ -55,30 +84,60 @@ impl Origins {
         input: &Reader,
         suspects: &[Suspect],
         progress: &mut dyn ProgressSink,
-    ) -> Result<(), Error> {
-        let wanted = |Suspect { spot, origin }: &Suspect| Wanted {
+    ) -> Result<(), RedactError> {
+        let seed = |Suspect { spot, origin }: &Suspect| Seed {
             count: spot.count,
             cell: spot.cell,
             label: Label::new(*origin, Grade::Copy),
         };
-        let mut wanted: Vec<_> = suspects.iter().map(wanted).collect();
-        self.seeds.extend(&wanted);
-        for _ in 0..MOST_ROUNDS {
-            if wanted.is_empty() {
-                break;
+        self.seeds.extend(suspects.iter().map(seed));
+        let mut wanted: Vec<_> =
+            suspects.iter().map(|it| Wanted::new(seed(it), Aim::Origin)).collect();
+        let mut characters = Characters::default();
+        for round in 0.. {
+            wanted.extend(characters.give_back(&wanted));
+            wanted.sort_by_key(|each| (each.byte.count, each.byte.cell, each.aim));
+            wanted.dedup_by_key(|it| (it.byte.count, it.byte.cell, it.byte.label, it.aim));
+            match wanted.len() {
+                0 => break,
+                MOST_WANTED.. => return Err(Limit::Data.into()),
+                _ if round == MOST_ROUNDS => return Err(Limit::Rounds.into()),
+                bytes => tracing::debug!("following {bytes} bytes back"),
             }
-            wanted.sort_by_key(|each| (each.count, each.cell));
-            wanted.dedup_by_key(|each| (each.count, each.cell, each.label));
-            tracing::debug!("following {} bytes back", wanted.len());
-            let written = writes::rewind(input, wanted, self, progress)?;
-            wanted = window::walk(input, written, self, progress)?;
-        }
-        for each in wanted {
-            self.seed(each, WINDOW);
+            let writers = writes::find(input, &wanted, progress)?;
+            let written = self.rewind(wanted.into_iter().zip(writers), &mut characters);
+            wanted = window::walk(input, written, self, &mut characters, progress)?;
         }
         self.seeds.sort_by_key(|seed| std::cmp::Reverse(seed.count));
         self.cuts.sort_by_key(|cut| std::cmp::Reverse(cut.start));
         Ok(())
+    }
+
+    /// Moves each byte back to the instruction that wrote it. One from outside becomes a seed.
+    fn rewind(
+        &mut self,
+        writers: impl Iterator<Item = (Wanted, Writer)>,
+        characters: &mut Characters,
+    ) -> Vec<Wanted> {
+        let mut rewound = Vec::new();
+        for (each, writer) in writers {
+            let at = |count, cell| Wanted { byte: Seed { count, cell, ..each.byte }, ..each };
+            match (each.aim, writer) {
+                _ if each.byte.cell.address().is_none() => rewound.push(each),
+                (Aim::Age(lookup), Writer::Instruction(count)) => {
+                    characters.note_written(lookup, count)
+                }
+                (Aim::Age(_), _) | (Aim::Clue(..), Writer::Outside(_)) => {}
+                (Aim::Origin, Writer::Outside(count)) => self.seed(Seed { count, ..each.byte }, 0),
+                (_, Writer::Copy(count, cell)) => rewound.push(at(count.saturating_sub(1), cell)),
+                (_, Writer::Instruction(count)) => rewound.push(at(count, each.byte.cell)),
+            }
+        }
+        rewound.retain(|each| match each.aim {
+            Aim::Clue(lookup, clue) => characters.is_open(lookup, clue, each.byte.count),
+            Aim::Origin | Aim::Age(_) => true,
+        });
+        rewound
     }
 
     /// Adds a seed, and cuts this many instructions before it.

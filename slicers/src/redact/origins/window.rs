@@ -3,22 +3,22 @@
 use relog_cpu::Unobserved;
 use relog_recording::{Level, Reader};
 use relog_replay::{Injected, Replay, Stop};
-use relog_taint_engine::{Cell, CellSpan, Effect, Grade, Label, Link, NextStep, Source, Stepper};
+use relog_taint_engine::{Cell, CellSpan, Grade, Label, Link, NextStep, Source, Stepper};
 use rustc_hash::FxHashMap;
 
-use super::{Origins, Seed, WINDOW, Wanted};
+use super::characters::{Characters, Executed};
+use super::{Aim, Origins, Seed, WINDOW, Wanted};
 use crate::error::Error;
 use crate::stages::{ProgressSink, Task};
 
 /// The most instructions that are held at once, when windows overlap.
 const LONGEST: u64 = 100_000;
-const MOST_INGREDIENTS: usize = 1 << 16;
 
 /// What changed the machine on its way to a count.
 enum Change {
-    Instruction(Effect),
+    Instruction(Executed),
     /// `rdrand`, or a device's register.
-    Supplied(Effect),
+    Supplied(Executed),
     Memory(Injected),
     Registers,
 }
@@ -39,13 +39,14 @@ pub(super) fn walk(
     input: &Reader,
     mut wanted: Vec<Wanted>,
     origins: &mut Origins,
+    characters: &mut Characters,
     progress: &mut dyn ProgressSink,
 ) -> Result<Vec<Wanted>, Error> {
     let mut older = Vec::new();
     if wanted.is_empty() {
         return Ok(older);
     }
-    wanted.sort_by_key(|each| each.count);
+    wanted.sort_by_key(|each| each.byte.count);
     progress.begin(Task::Tracing, input.summary().extent());
     let mut replay = Replay::open(input, 0)?;
     let first = replay.count();
@@ -53,19 +54,22 @@ pub(super) fn walk(
     let mut rest = &wanted[..];
     while let Some(head) = rest.first() {
         let overlap = |[a, b]: &[Wanted; 2]| {
-            b.count - a.count <= WINDOW && (b.count == a.count || b.count - head.count < LONGEST)
+            let (distance, length) = (b.byte.count - a.byte.count, b.byte.count - head.byte.count);
+            distance <= b.reach && (distance == 0 || length < LONGEST)
         };
         let group;
         (group, rest) =
             rest.split_at(1 + rest.array_windows().take_while(|pair| overlap(pair)).count());
-        let start = head.count.saturating_sub(WINDOW).max(replay.count());
-        let end = group[group.len() - 1].count;
+        let starts = group.iter().map(|each| each.byte.count.saturating_sub(each.reach));
+        let start = starts.min().unwrap_or(0).max(replay.count());
+        let end = group[group.len() - 1].byte.count;
 
         let mut changes = Vec::new();
         loop {
             let count = replay.count();
             let stepping = (start..end).contains(&count);
             stepper.begin(replay.cpu(), if stepping { next } else { NextStep::Absence });
+            let registers = replay.cpu().registers().gpr;
             let stop = match stepping {
                 true => replay.step(&mut Unobserved)?,
                 false => replay.run(if count < start { start } else { end }, &mut Unobserved)?,
@@ -80,7 +84,7 @@ pub(super) fn walk(
                 } else {
                     Change::Instruction
                 };
-                changes.push((now, change(effect.clone())));
+                changes.push((now, change(Executed::new(effect, registers, replay.cpu()))));
             }
             if now > start {
                 changes.extend(replay.injected().iter().map(|each| (now, Change::Memory(*each))));
@@ -96,23 +100,31 @@ pub(super) fn walk(
             }
         }
 
-        let mut walk = Walk { live: FxHashMap::default(), origins };
+        // A byte can rest in a register for long, where only stepping finds its last write.
+        let reach = group.iter().map(|each| 4 * each.reach).fold(0, u64::max).min(LONGEST);
+        let mut walk = Walk { live: FxHashMap::default(), origins, characters };
         let mut group = group.iter().rev().peekable();
         for (count, change) in changes.iter().rev() {
-            while let Some(each) = group.next_if(|each| each.count >= *count) {
+            while let Some(each) = group.next_if(|each| each.byte.count >= *count) {
                 walk.enter(each);
             }
             walk.undo(*count, change);
         }
         group.for_each(|each| walk.enter(each));
+        let mut left = Vec::new();
         for (cell, (role, label)) in std::mem::take(&mut walk.live) {
-            let each = Wanted { count: start, cell, label };
+            let byte = Seed { count: start, cell, label };
             match (role, cell.address()) {
                 (Role::Operand | Role::Ingredient, None) => {}
-                _ if start == first => origins.seed(each, 0),
-                _ => older.push(each),
+                _ if start == first => origins.seed(byte, 0),
+                _ => left.push(Wanted::new(byte, Aim::Origin)),
             }
         }
+        left.extend(characters.leave(start).into_iter().filter(|_| start > first));
+        older.extend(left.into_iter().map(|each| match each.byte.cell.address() {
+            Some(_) => each,
+            None => Wanted { reach, ..each },
+        }));
     }
     Ok(older)
 }
@@ -121,18 +133,24 @@ pub(super) fn walk(
 struct Walk<'a> {
     live: FxHashMap<Cell, (Role, Label)>,
     origins: &'a mut Origins,
+    characters: &'a mut Characters,
 }
 
 impl Walk<'_> {
     fn enter(&mut self, wanted: &Wanted) {
-        let role = if wanted.label.spreads() { Role::Secret } else { Role::Ingredient };
-        self.follow(wanted.cell, role, wanted.label);
+        let Seed { cell, label, .. } = wanted.byte;
+        match wanted.aim {
+            Aim::Origin if label.spreads() => self.follow(cell, Role::Secret, label),
+            Aim::Origin => self.follow(cell, Role::Ingredient, label),
+            Aim::Clue(lookup, clue) => self.characters.enter(cell, lookup, clue),
+            Aim::Age(_) => {}
+        }
     }
 
     fn follow(&mut self, cell: Cell, role: Role, label: Label) {
         if role == Role::Secret {
             self.live.insert(cell, (role, label));
-        } else if self.live.len() < MOST_INGREDIENTS {
+        } else {
             self.live.entry(cell).or_insert((role, label.with_grade(Grade::Ingredient)));
         }
     }
@@ -143,27 +161,31 @@ impl Walk<'_> {
             _ => cell.address().is_none(),
         };
         match change {
-            Change::Instruction(effect) => self.undo_effect(count, effect, false),
-            Change::Supplied(effect) => self.undo_effect(count, effect, true),
+            Change::Instruction(step) => self.undo_step(count, step, false),
+            Change::Supplied(step) => self.undo_step(count, step, true),
             Change::Memory(_) | Change::Registers => {
+                let source = |cell: Cell| match (change, cell.address()) {
+                    (Change::Memory(Injected { copied_from: Some(from), phys, .. }), Some(at)) => {
+                        Some(Cell::memory(*from + (at.0 - phys.0)))
+                    }
+                    _ => None,
+                };
+                // A pointer that comes back from a gap or from the kernel is most likely the same.
+                self.characters.undo_injection(from_outside, |cell| source(cell).unwrap_or(cell));
                 let taken: Vec<_> = self.live.extract_if(|cell, _| from_outside(cell)).collect();
                 for (cell, (role, label)) in taken {
-                    match (change, cell.address()) {
-                        (
-                            Change::Memory(Injected { copied_from: Some(from), phys, .. }),
-                            Some(at),
-                        ) => {
-                            self.follow(Cell::memory(*from + (at.0 - phys.0)), role, label);
-                        }
-                        (Change::Registers, _) if role != Role::Secret => {}
-                        _ => self.origins.seed(Seed { count, cell, label }, 0),
+                    match (source(cell), change) {
+                        (Some(from), _) => self.follow(from, role, label),
+                        (None, Change::Registers) if role != Role::Secret => {}
+                        (None, _) => self.origins.seed(Seed { count, cell, label }, 0),
                     }
                 }
             }
         }
     }
 
-    fn undo_effect(&mut self, count: u64, effect: &Effect, supplied: bool) {
+    fn undo_step(&mut self, count: u64, step: &Executed, supplied: bool) {
+        let (effect, choosers) = (&step.effect, self.characters.undo(count, step));
         let mut written = Vec::new();
         for (to, sources) in effect.assignments().rev() {
             for (index, cell) in to.cells().enumerate() {
@@ -177,6 +199,14 @@ impl Walk<'_> {
                 Link::Lanes | Link::Mix | Link::Search => true,
                 link => is_table(link),
             });
+            let copied = sources.iter().find(|source| source.link == Link::Copy);
+            if let Some(source) = copied.filter(|_| role == Role::Secret)
+                && self.characters.adopt(count, step, source.from.cell(index), label)
+                && !computed
+            {
+                self.origins.seed(seed, 1);
+                continue;
+            }
             if role == Role::Secret && computed {
                 self.origins.seed(seed, WINDOW);
             } else if supplied || !to.is_register() {
@@ -190,6 +220,11 @@ impl Walk<'_> {
                 Role::Secret | Role::Operand => {
                     self.follow_operands(sources, index, Role::Operand, label)
                 }
+            }
+        }
+        for (cell, label) in choosers {
+            if !self.characters.adopt(count, step, cell, label) {
+                self.follow(cell, Role::Secret, label);
             }
         }
     }

@@ -6,13 +6,13 @@ use relog_replay::{ByteSet, Replay, Stop};
 use relog_taint_engine::{Cell, NextStep};
 use rustc_hash::FxHashMap;
 
-use super::{Origins, Wanted};
+use super::Wanted;
 use crate::error::Error;
 use crate::stages::{ProgressSink, Task};
 
 /// Who wrote a byte last, and the count after it.
 #[derive(Clone, Copy)]
-enum Writer {
+pub(super) enum Writer {
     Outside(u64),
     /// A process slice's copy-on-write, from this byte.
     Copy(u64, Cell),
@@ -48,16 +48,14 @@ impl Observer for Watch {
     }
 }
 
-/// Moves each wanted byte, in order of count, back to the instruction that wrote it. One that came
-/// from outside becomes a seed instead.
-pub(super) fn rewind(
+/// The last writer of each wanted byte. They must be in order of count.
+pub(super) fn find(
     input: &Reader,
-    wanted: Vec<Wanted>,
-    origins: &mut Origins,
+    wanted: &[Wanted],
     progress: &mut dyn ProgressSink,
-) -> Result<Vec<Wanted>, Error> {
+) -> Result<Vec<Writer>, Error> {
     let mut watch = Watch::default();
-    for at in wanted.iter().filter_map(|each| each.cell.address()) {
+    for at in wanted.iter().filter_map(|each| each.byte.cell.address()) {
         watch
             .bytes
             .entry(at.frame())
@@ -69,8 +67,8 @@ pub(super) fn rewind(
     let first = replay.count();
     let mut last = FxHashMap::default();
     let (mut next, mut stop) = (NextStep::Instruction, Stop::Input);
-    let mut rewound = Vec::new();
-    for each in wanted {
+    let mut writers = Vec::new();
+    for each in wanted.iter().map(|each| each.byte) {
         // Until all that happens at its count has happened.
         while !(stop == Stop::End || stop == Stop::Limit && replay.count() >= each.count) {
             let start = replay.count();
@@ -95,16 +93,9 @@ pub(super) fn rewind(
             }
             progress.advance(replay.time());
         }
-        match last.get(&each.cell).copied().unwrap_or(Writer::Outside(first)) {
-            _ if each.cell.address().is_none() => rewound.push(each),
-            Writer::Outside(count) => origins.seed(Wanted { count, ..each }, 0),
-            Writer::Copy(count, cell) => {
-                rewound.push(Wanted { count: count.saturating_sub(1), cell, ..each })
-            }
-            Writer::Instruction(count) => rewound.push(Wanted { count, ..each }),
-        }
+        writers.push(last.get(&each.cell).copied().unwrap_or(Writer::Outside(first)));
     }
-    Ok(rewound)
+    Ok(writers)
 }
 
 /// The byte that the last stop's injections copied to this one.

@@ -3,6 +3,7 @@
 mod cases;
 mod groups;
 mod hiding;
+mod leaks;
 mod search;
 
 use std::path::{Path, PathBuf};

@@ -1,0 +1,301 @@
+//! Finds secrets that are escaped, widened, recased, reversed or spread out.
+//!
+//! # The idea
+//!
+//! All of those leave a text's *skeleton* as it is, or reverse it: its ASCII letters and digits,
+//! with escapes read and case ignored. The zeros of UTF-16 and UTF-32 are separators like any other.
+//! So the skeleton of what is searched is compared with each [`WINDOW`] symbols of a secret's.
+//!
+//! A hit is made of those symbols and of the secret's own punctuation among them. Other separators
+//! are no part of it, as tracing them back would taint a program's constants.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use super::escapes::{FOREIGN, escape};
+use super::matcher::Hit;
+
+/// How many symbols of a skeleton count as the secret. One that has fewer must be whole.
+const WINDOW: usize = 10;
+/// A skeleton with fewer symbols would be met by chance, and sooner if all are digits.
+const SHORTEST: usize = 6;
+const SHORTEST_NUMBER: usize = 8;
+/// The most bytes between two symbols that are not the secret's own.
+const WIDEST_GAP: usize = 8;
+/// The most bytes that a window may be spread over.
+pub(super) const REACH: usize = 160;
+const SYMBOL_BITS: usize = 6;
+const SIEVE_BITS: u32 = 18;
+
+/// The symbol of each byte, from 1 to 36, or 0 for a separator.
+static SYMBOLS: [u8; 256] = {
+    let (mut symbols, mut byte) = ([0; 256], 0);
+    while byte < symbols.len() {
+        if let Some(digit) = (byte as u8 as char).to_digit(36) {
+            symbols[byte] = digit as u8 + 1;
+        }
+        byte += 1;
+    }
+    symbols
+};
+
+/// The last symbols of a skeleton, the latest lowest.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+struct Key(u64);
+
+impl Key {
+    fn of(window: &[Symbol]) -> Self {
+        window.iter().fold(Self(0), |key, symbol| key.with(symbol.value))
+    }
+
+    #[inline(always)]
+    fn with(self, symbol: u8) -> Self {
+        Self(if symbol == 0 { self.0 } else { self.0 << SYMBOL_BITS | u64::from(symbol) })
+    }
+
+    #[inline(always)]
+    fn last(self, symbols: usize) -> Self {
+        Self(self.0 & ((1 << (SYMBOL_BITS * symbols)) - 1))
+    }
+
+    #[inline(always)]
+    fn sieve_bit(self) -> (usize, u64) {
+        let hash = self.last(SHORTEST).0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SIEVE_BITS);
+        (hash as usize / 64, 1 << (hash % 64))
+    }
+}
+
+/// One byte, or one escape.
+struct Character {
+    /// ASCII, or [`FOREIGN`].
+    code: u8,
+    range: Range<usize>,
+}
+
+/// A letter or digit, and which of a text's characters it is.
+#[derive(Clone, Copy)]
+struct Symbol {
+    value: u8,
+    index: usize,
+}
+
+/// A set of ASCII characters.
+#[derive(Clone, Copy, Default)]
+struct Punctuation(u128);
+
+impl Punctuation {
+    fn of(characters: &[Character]) -> Self {
+        Self(characters.iter().fold(0, |set, character| set | 1 << character.code))
+    }
+
+    /// Whether a character may be one of the set's, or help to spell one.
+    fn admits(self, character: &Character) -> bool {
+        let has = |code: u8| self.0 >> code & 1 != 0;
+        has(character.code)
+            || character.code == b'+' && has(b' ')
+            || character.range.len() > 1 && self.0 != 0
+    }
+}
+
+/// A text, read for its skeleton.
+struct Reading {
+    characters: Vec<Character>,
+    symbols: Vec<Symbol>,
+}
+
+impl Reading {
+    fn new(bytes: &[u8], mut part: Range<usize>, reads_escapes: bool) -> Self {
+        let (mut characters, mut symbols) = (Vec::new(), Vec::new());
+        while !part.is_empty() {
+            let escaped = escape(&bytes[part.clone()]).filter(|_| reads_escapes);
+            let (code, length) = escaped.unwrap_or((bytes[part.start].into(), 1));
+            let code = code.min(FOREIGN.into()) as u8;
+            if let value @ 1.. = SYMBOLS[usize::from(code)] {
+                symbols.push(Symbol { value, index: characters.len() });
+            }
+            characters.push(Character { code, range: part.start..part.start + length });
+            part.start += length;
+        }
+        Self { characters, symbols }
+    }
+
+    /// The separators before a symbol, or after the last.
+    fn gap(&self, symbol: usize) -> &[Character] {
+        let start = symbol.checked_sub(1).map_or(0, |before| self.symbols[before].index + 1);
+        let end = self.symbols.get(symbol).map_or(self.characters.len(), |it| it.index);
+        &self.characters[start..end]
+    }
+
+    /// The bytes that a window of a secret has here, if it is not spread too far.
+    fn locate(&self, symbols: Range<usize>, window: &Window) -> Option<Vec<usize>> {
+        let mut found = Vec::new();
+        for symbol in symbols.clone() {
+            if symbol > symbols.start {
+                let (own, others): (Vec<_>, Vec<_>) =
+                    self.gap(symbol).iter().partition(|it| window.inside.admits(it));
+                if others.len() > WIDEST_GAP {
+                    return None;
+                }
+                found.extend(own);
+            }
+            found.push(&self.characters[self.symbols[symbol].index]);
+        }
+        if found.last()?.range.end - found[0].range.start > REACH {
+            return None;
+        }
+        found.extend(window.before.among(self.gap(symbols.start).iter().rev()));
+        found.extend(window.after.among(self.gap(symbols.end).iter()));
+        Some(found.into_iter().flat_map(|character| character.range.clone()).collect())
+    }
+}
+
+/// The punctuation that a secret has next to a window.
+struct Edge {
+    set: Punctuation,
+    length: usize,
+}
+
+impl Edge {
+    fn of(gap: &[Character]) -> Self {
+        Self { set: Punctuation::of(gap), length: gap.len() }
+    }
+
+    /// Picks it out of the separators that lead away from the window.
+    fn among<'a>(
+        &self,
+        gap: impl Iterator<Item = &'a Character>,
+    ) -> impl Iterator<Item = &'a Character> {
+        gap.take(self.length * WIDEST_GAP).filter(|it| self.set.admits(it)).take(self.length)
+    }
+}
+
+/// Some consecutive symbols of a secret.
+struct Window {
+    secret: usize,
+    before: Edge,
+    inside: Punctuation,
+    after: Edge,
+}
+
+/// Whether symbols repeat or count, like those in the tables of any program.
+fn is_dull(window: &[Symbol]) -> bool {
+    let distinct = window.iter().fold(0_u64, |set, symbol| set | 1 << symbol.value).count_ones();
+    let steps = window.array_windows().filter(|[a, b]| a.value.abs_diff(b.value) == 1).count();
+    let is_number = window.iter().all(|symbol| symbol.value <= SYMBOLS[usize::from(b'9')]);
+    distinct < 4 || steps + 3 >= window.len() || is_number && window.len() < SHORTEST_NUMBER
+}
+
+/// Finds secrets by their skeletons.
+pub(super) struct Disguises {
+    /// One bit for the hash of the end of each window.
+    sieve: Vec<u64>,
+    windows: FxHashMap<Key, Window>,
+}
+
+impl Default for Disguises {
+    fn default() -> Self {
+        Self { sieve: vec![0; (1 << SIEVE_BITS) / 64], windows: FxHashMap::default() }
+    }
+}
+
+impl Disguises {
+    /// Adds a secret. Returns whether it has enough of a skeleton to be found.
+    pub fn add(&mut self, secret: usize, text: &[u8]) -> bool {
+        let reversed: Vec<_> = text.iter().rev().copied().collect();
+        let mut is_added = false;
+        // What looks like an escape in the secret itself is read as one unless it is disguised.
+        for (text, escapes) in [(text, false), (text, true), (&reversed, false), (&reversed, true)]
+        {
+            let reading = Reading::new(text, 0..text.len(), escapes);
+            let length = reading.symbols.len().clamp(SHORTEST, WINDOW);
+            let windows = reading.symbols.windows(length).enumerate();
+            for (first, symbols) in windows.filter(|(_, symbols)| !is_dull(symbols)) {
+                let gaps = (first + 1..first + length).map(|it| Punctuation::of(reading.gap(it)));
+                let window = Window {
+                    secret,
+                    before: Edge::of(reading.gap(first)),
+                    inside: Punctuation(gaps.fold(0, |all, gap| all | gap.0)),
+                    after: Edge::of(reading.gap(first + length)),
+                };
+                let (word, bit) = Key::of(symbols).sieve_bit();
+                self.sieve[word] |= bit;
+                self.windows.entry(Key::of(symbols)).or_insert(window);
+                is_added = true;
+            }
+        }
+        is_added
+    }
+
+    /// The windows that end as `key` does, with their lengths.
+    fn ending(&self, key: Key) -> impl Iterator<Item = (usize, &Window)> {
+        let is_full = move |length: &usize| key.last(*length) != key.last(length - 1);
+        let lengths = (SHORTEST..=WINDOW).filter(is_full);
+        lengths.filter_map(move |length| Some((length, self.windows.get(&key.last(length))?)))
+    }
+
+    /// Whether there may be a hit. This sees all memory that changes, so it keeps no positions.
+    fn may_be_in(&self, mut bytes: &[u8]) -> bool {
+        let mut key = Key::default();
+        while let [byte, rest @ ..] = bytes {
+            let mut symbol = SYMBOLS[*byte as usize];
+            if matches!(byte, b'%' | b'\\' | b'&')
+                && let Some((code, length)) = escape(bytes)
+            {
+                symbol = SYMBOLS[code.min(FOREIGN.into()) as usize];
+                bytes = &bytes[length..];
+            } else if let Some((&[0, 0, 0, 0, 0, 0, 0, 0], rest)) = bytes.split_first_chunk() {
+                bytes = rest;
+            } else {
+                bytes = rest;
+            }
+            key = key.with(symbol);
+            let (word, bit) = key.sieve_bit();
+            if self.sieve[word] & bit != 0 && symbol != 0 && self.ending(key).next().is_some() {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// The hits that overlap `focus`.
+    pub fn find(&self, bytes: &[u8], focus: &Range<usize>) -> Vec<Hit> {
+        let part = focus.start.saturating_sub(REACH)..bytes.len().min(focus.end + REACH);
+        if self.windows.is_empty() || !self.may_be_in(&bytes[part.clone()]) {
+            return Vec::new();
+        }
+        let reading = Reading::new(bytes, part, true);
+        let mut runs: Vec<(usize, Vec<usize>)> = Vec::new();
+        let mut key = Key::default();
+        for (index, symbol) in reading.symbols.iter().enumerate() {
+            key = key.with(symbol.value);
+            for (length, window) in self.ending(key) {
+                let Some(found) = reading.locate(index + 1 - length..index + 1, window) else {
+                    continue;
+                };
+                match runs.last_mut() {
+                    Some((secret, run))
+                        if *secret == window.secret
+                            && run.iter().rev().any(|&at| at == found[0]) =>
+                    {
+                        run.extend(found);
+                    }
+                    _ => runs.push((window.secret, found)),
+                }
+            }
+        }
+        let hits = runs.into_iter().filter_map(|(secret, run)| Hit::scattered(secret, run));
+        hits.filter(|hit| hit.range.start < focus.end && focus.start < hit.range.end).collect()
+    }
+}
+
+/// Whether `bytes` spell `text` exactly, but for escapes and the zeros of wide characters.
+pub(super) fn spells(bytes: &[u8], text: &[u8]) -> bool {
+    let essence = |bytes: &[u8], reads_escapes| {
+        let characters = Reading::new(bytes, 0..bytes.len(), reads_escapes).characters.into_iter();
+        let codes = characters.map(|it| if it.code == b'+' { b' ' } else { it.code });
+        codes.filter(|code| !matches!(*code, 0 | b'\\' | FOREIGN)).collect::<Vec<_>>()
+    };
+    let text = essence(text, false);
+    !text.is_empty() && essence(bytes, true).windows(text.len()).any(|part| part == text)
+}
