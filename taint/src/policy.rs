@@ -161,7 +161,9 @@ impl Propagation<'_> {
             Some(Grade::Derived)
                 if is_in(self.effect.addresses) && !self.policy.follow_addresses =>
             {
-                let chooses = is_pointer && self.policy.linkage == Linkage::Index;
+                // The kernel lays out a program's arguments by their lengths, and chooses nothing.
+                let is_programs = is_pointer && self.program.cpu.system().is_user();
+                let chooses = is_programs && self.policy.linkage == Linkage::Index;
                 if chooses { label.with_choice(self.choices.next()) } else { position }
             }
             Some(Grade::Chosen) if !is_pointer && !is_moved() => position,
