@@ -212,6 +212,16 @@ impl Cpu {
         self.code.entry_points(frame, &self.memory)
     }
 
+    /// How many [entry points](Self::entry_points) have been found so far, in all frames.
+    pub fn entry_points_found(&self) -> u64 {
+        self.code.entry_log.total()
+    }
+
+    /// Those that were found after the first `seen`, unless that was too long ago.
+    pub fn entry_points_after(&self, seen: u64) -> Option<&[(Frame, u16)]> {
+        self.code.entry_log.after(seen)
+    }
+
     /// Tests what the caches promise: that every TLB entry agrees with the page tables and the
     /// watches, and that the code generated since the last call reaches memory only in checked ways.
     ///

@@ -6,6 +6,7 @@
 
 mod buffer;
 mod by_offset;
+mod entry_log;
 mod pages;
 mod probes;
 mod tiers;
@@ -28,6 +29,7 @@ pub struct CodeCache {
     pub(crate) translator: Translator,
     pub(crate) pages: CodePages,
     pub(crate) probes: Probes,
+    pub(crate) entry_log: entry_log::EntryLog,
     pub(crate) sampler: Sampler,
     /// The branches of regions that look their target up, until its virtual page is bound.
     pub(crate) waiting: FxHashMap<VirtAddr, Vec<LinkId>>,
@@ -39,6 +41,7 @@ impl CodeCache {
             translator: Translator::new(profile)?,
             pages: CodePages::new(ram.frame_limit())?,
             probes: Probes::default(),
+            entry_log: Default::default(),
             sampler: Sampler::default(),
             waiting: FxHashMap::default(),
         })

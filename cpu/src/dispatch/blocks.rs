@@ -139,6 +139,9 @@ impl Cpu {
         let private = usize::from(shape == Shape::Careful);
         for &(offset, entry) in &self.code.translator.entries[private..] {
             self.code.pages.add_block(id, offset, entry);
+            if self.vcpu.state.system.is_user() {
+                self.code.entry_log.push(self.code.pages[id].frame, offset);
+            }
         }
         self.code.pages[id].calls.extend(&self.code.translator.calls);
         self.memory.add_code(self.code.pages[id].frame, block.stretches);

@@ -11,7 +11,7 @@ mod shadow;
 mod tables;
 mod trial;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use relog_cpu::bits::{efer, flags, vector, xstate};
 use relog_cpu::{Cpu, GuestRam, VirtAddr};
@@ -44,6 +44,8 @@ pub(crate) struct Engine {
     unserved: Option<(usize, VirtAddr, u32)>,
     /// How often the sandbox has been entered.
     pub(crate) entries: u64,
+    /// The time that those entries took, without the work of mapping pages for them.
+    pub(crate) time_inside: Duration,
     /// An instant at which every run ends, whatever time it was given.
     pub(crate) stop_by: Option<Instant>,
 }
@@ -53,7 +55,14 @@ impl Engine {
     pub(crate) fn new(cpu: &mut Cpu) -> Result<Self, Error> {
         let mut sandbox = Sandbox::new(cpu.ram())?;
         trial::run(&mut sandbox, cpu)?;
-        Ok(Self { sandbox, stop_by: None, shadow: Shadow::default(), unserved: None, entries: 0 })
+        Ok(Self {
+            sandbox,
+            stop_by: None,
+            shadow: Shadow::default(),
+            unserved: None,
+            entries: 0,
+            time_inside: Duration::ZERO,
+        })
     }
 
     pub(crate) fn kicker(&self) -> Kicker {
@@ -108,6 +117,7 @@ impl Engine {
             let tree = &mut self.shadow.trees[space];
             let root = tree.root(&mut self.sandbox.monitor);
             self.entries += 1 + u64::from(!tree.stale.is_empty());
+            let began = Instant::now();
             self.sandbox.rewrite(&std::mem::take(&mut tree.stale), root)?;
             let now = Instant::now();
             if now >= until {
@@ -119,7 +129,9 @@ impl Engine {
                 return Ok(Left::Kicked);
             }
             self.shadow.ran[space] = true;
-            match self.sandbox.run(cpu, root)? {
+            let stop = self.sandbox.run(cpu, root)?;
+            self.time_inside += began.elapsed();
+            match stop {
                 Stop::Kicked => return Ok(Left::Kicked),
                 Stop::Syscall => return Ok(Left::Syscall),
                 Stop::PageFault(address, error) => {

@@ -4,7 +4,7 @@ use relog_cpu::bits::{page_fault, pte};
 use relog_cpu::{Contents, Cpu, Frame, GuestRam, Loan, PAGE_SIZE, PhysAddr, Revocation, VirtAddr};
 use rustc_hash::FxHashMap;
 
-use super::admission::{Admission, Place};
+use super::admission::{Admission, CodeAddress};
 use super::monitor::Monitor;
 use super::tables::{READABLE, Trees};
 
@@ -48,8 +48,8 @@ fn is_executable(entry: u64) -> bool {
     entry & (pte::PRESENT | pte::NO_EXECUTE) == pte::PRESENT
 }
 
-fn place_of_rip(cpu: &Cpu) -> Place {
-    Place { space: cpu.memory().space(), address: VirtAddr(cpu.registers().rip) }
+fn place_of_rip(cpu: &Cpu) -> CodeAddress {
+    CodeAddress { space: cpu.memory().space(), address: VirtAddr(cpu.registers().rip) }
 }
 
 impl Shadow {
@@ -106,7 +106,7 @@ impl Shadow {
         {
             return Fill::Refused;
         }
-        self.admission.follow_translator(cpu, rip.space);
+        self.admission.follow_translator(cpu);
         self.follow_rip(monitor, cpu);
         if self.admission.is_admitted(rip) { Fill::Granted } else { Fill::Refused }
     }
@@ -149,7 +149,7 @@ impl Shadow {
             value |= pte::WRITABLE;
         }
         if loan.executable && !is_executable(value) {
-            let page = Place { space, address };
+            let page = CodeAddress { space, address };
             self.admission.admit(cpu, page, frame);
             if self.admission.is_admitted(page) {
                 value &= !pte::NO_EXECUTE;
@@ -182,7 +182,7 @@ impl Shadow {
 
     /// Takes the right to execute from the pages that are no longer admitted.
     fn withdraw_code(&mut self, monitor: &Monitor) {
-        for Place { space, address } in self.admission.take_withdrawn() {
+        for CodeAddress { space, address } in self.admission.take_withdrawn() {
             let tree = &mut self.trees[space];
             let entry = tree.find(monitor, address);
             if let Some(entry) = entry.filter(|&entry| is_executable(monitor.read(entry))) {
@@ -204,7 +204,7 @@ impl Shadow {
         }
         let frame = frame_of(value);
         if is_executable(value) {
-            self.admission.unmap(Place { space: holder.0, address });
+            self.admission.unmap(CodeAddress { space: holder.0, address });
         }
         if let Some(writable) = self.writable.get_mut(&frame) {
             writable.holders.retain(|&other| other != holder);

@@ -119,6 +119,7 @@ impl Machine {
         }
         let (until, entries) =
             (self.epoch + Duration::from_nanos(start + wait), kvm.engine.entries);
+        let inside_before = kvm.engine.time_inside;
         let rung = || self.alarm.has_rung();
         let left = self.alarm.kicking(kvm.engine.kicker(), || kvm.engine.run(cpu, until, &rung))?;
 
@@ -128,7 +129,9 @@ impl Machine {
         kvm.burst.nanos += elapsed;
         kvm.burst.ticks = kvm.burst.ticks.filter(|_| !fresh || trips > 0);
         kvm.time += Duration::from_nanos(elapsed);
-        kvm.pacing.learn(cpu, elapsed, trips, left == Left::Kicked);
+        // Time spent on mapping pages must not pass for time that KVM saved.
+        let inside = (kvm.engine.time_inside - inside_before).as_nanos() as u64;
+        kvm.pacing.learn(cpu, inside, trips, left == Left::Kicked);
         match left {
             Left::Syscall => self.enter(Trap::Syscall),
             Left::Kicked if self.vm.chaos.is_none() => {}

@@ -60,7 +60,7 @@ impl Pacing {
     /// Learns from a stay in KVM of `elapsed` nanoseconds and `trips` entries, which ended by the
     /// guest's doing unless it was `kicked`.
     pub(super) fn learn(&mut self, cpu: &Cpu, elapsed: u64, trips: u64, kicked: bool) {
-        if trips == 0 {
+        if trips == 0 || elapsed == 0 {
             return;
         }
         if !kicked {

@@ -36,12 +36,12 @@ const MAX_LENGTH: usize = 15;
 
 /// An address in one of the address spaces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Place {
+pub(super) struct CodeAddress {
     pub(super) space: usize,
     pub(super) address: VirtAddr,
 }
 
-impl Place {
+impl CodeAddress {
     fn page(self) -> Self {
         Self { address: self.address.page(), ..self }
     }
@@ -62,14 +62,12 @@ struct Cleared {
     /// What came before the page when it was last guessed at.
     run_up: RunUp,
     /// The pages at which it is admitted.
-    places: Vec<Place>,
+    places: Vec<CodeAddress>,
 }
 
 /// A page that KVM may execute.
 struct Admitted {
     frame: Frame,
-    /// The number of the translator's entry points and the last of them, when they were followed.
-    entries: (usize, Option<u16>),
     /// The pages that it has links to.
     targets: Vec<VirtAddr>,
 }
@@ -86,8 +84,10 @@ pub(super) struct Admission {
     frames: FxHashMap<Frame, Code>,
     spaces: [Space; GuestRam::SPACES],
     /// Certain starts that are still to be followed. It is empty between calls.
-    pending: Vec<Place>,
-    withdrawn: Vec<Place>,
+    pending: Vec<CodeAddress>,
+    /// How many of the translator's entry points have been followed.
+    entry_points_seen: u64,
+    withdrawn: Vec<CodeAddress>,
 }
 
 fn contents(cpu: &Cpu, frame: Frame) -> &Page {
@@ -132,12 +132,12 @@ impl Admission {
     }
 
     /// Admits a frame at a page, if it has been scanned and nothing speaks against it.
-    pub(super) fn admit(&mut self, cpu: &Cpu, page: Place, frame: Frame) {
+    pub(super) fn admit(&mut self, cpu: &Cpu, page: CodeAddress, frame: Frame) {
         let Some(cleared) = self.cleared(frame) else { return };
         cleared.places.push(page);
         let exits = cleared.flow.exits().to_vec();
-        let mut admitted = Admitted { frame, entries: (0, None), targets: Vec::new() };
-        admitted.queue_new_entries(cpu, page, &mut self.pending);
+        let admitted = Admitted { frame, targets: Vec::new() };
+        self.pending.extend(entry_points(cpu, page, frame));
         self.spaces[page.space].pages.insert(page.address, admitted);
 
         self.guess_again(cpu, page);
@@ -148,25 +148,42 @@ impl Admission {
     }
 
     /// Follows `rip`, which is where KVM is about to start.
-    pub(super) fn follow(&mut self, cpu: &Cpu, rip: Place) {
+    pub(super) fn follow(&mut self, cpu: &Cpu, rip: CodeAddress) {
         self.pending.push(rip);
         self.follow_pending(cpu);
     }
 
     /// Follows the entry points that the translator has found since the last call.
-    pub(super) fn follow_translator(&mut self, cpu: &Cpu, space: usize) {
-        for (&address, admitted) in &mut self.spaces[space].pages {
-            admitted.queue_new_entries(cpu, Place { space, address }, &mut self.pending);
+    pub(super) fn follow_translator(&mut self, cpu: &Cpu) {
+        match cpu.entry_points_after(self.entry_points_seen) {
+            Some(recent) => {
+                for &(frame, offset) in recent {
+                    let Some(Code::Cleared(cleared)) = self.frames.get(&frame) else { continue };
+                    self.pending.extend(cleared.places.iter().map(|page| page.plus(offset.into())));
+                }
+            }
+            None => {
+                for (space, Space { pages, .. }) in self.spaces.iter().enumerate() {
+                    for (&address, admitted) in pages {
+                        self.pending.extend(entry_points(
+                            cpu,
+                            CodeAddress { space, address },
+                            admitted.frame,
+                        ));
+                    }
+                }
+            }
         }
+        self.entry_points_seen = cpu.entry_points_found();
         self.follow_pending(cpu);
     }
 
-    pub(super) fn is_admitted(&self, place: Place) -> bool {
+    pub(super) fn is_admitted(&self, place: CodeAddress) -> bool {
         self.frame_at(place).is_some()
     }
 
     /// The pages that have lost their admission since the last call. KVM must not execute them.
-    pub(super) fn take_withdrawn(&mut self) -> Vec<Place> {
+    pub(super) fn take_withdrawn(&mut self) -> Vec<CodeAddress> {
         std::mem::take(&mut self.withdrawn)
     }
 
@@ -179,7 +196,7 @@ impl Admission {
     }
 
     /// Notes that KVM no longer has a page.
-    pub(super) fn unmap(&mut self, page: Place) {
+    pub(super) fn unmap(&mut self, page: CodeAddress) {
         let space = &mut self.spaces[page.space];
         let Some(admitted) = space.pages.remove(&page.address) else { return };
         for target in admitted.targets {
@@ -206,7 +223,7 @@ impl Admission {
         }
     }
 
-    fn frame_at(&self, place: Place) -> Option<Frame> {
+    fn frame_at(&self, place: CodeAddress) -> Option<Frame> {
         Some(self.spaces[place.space].pages.get(&place.address.page())?.frame)
     }
 
@@ -217,7 +234,7 @@ impl Admission {
     }
 
     /// Repeats the guess at a page, if the admitted page before it is not what the last one took.
-    fn guess_again(&mut self, cpu: &Cpu, page: Place) -> Option<()> {
+    fn guess_again(&mut self, cpu: &Cpu, page: CodeAddress) -> Option<()> {
         let (frame, before) =
             self.frame_at(page).zip(self.frame_at(page.plus(PAGE.wrapping_neg())))?;
         let run_up = RunUp::end_of(contents(cpu, before));
@@ -247,11 +264,11 @@ impl Admission {
     }
 
     /// Takes the exits that lead to a newly admitted page.
-    fn enter(&mut self, cpu: &Cpu, page: Place) {
+    fn enter(&mut self, cpu: &Cpu, page: CodeAddress) {
         let links = (page.address, VirtAddr(0))..=(page.address, VirtAddr(u64::MAX));
         let links: Vec<_> = self.spaces[page.space].links.range(links).copied().collect();
         for (_, address) in links {
-            let source = Place { address, ..page };
+            let source = CodeAddress { address, ..page };
             let leads_here = |exit: &Exit| match *exit {
                 Exit::To(distance) => source.plus(distance).page() == page,
                 Exit::Straddler(_) => true,
@@ -265,7 +282,7 @@ impl Admission {
     }
 
     /// Takes exits of a page: links it to their pages, and queues their starts.
-    fn leave(&mut self, cpu: &Cpu, page: Place, exits: &[Exit]) {
+    fn leave(&mut self, cpu: &Cpu, page: CodeAddress, exits: &[Exit]) {
         for &exit in exits {
             match exit {
                 Exit::To(distance) => self.go(page, page.plus(distance)),
@@ -275,7 +292,7 @@ impl Admission {
     }
 
     /// Judges an instruction that goes on in the next page, or leaves it until that is admitted.
-    fn straddle(&mut self, cpu: &Cpu, page: Place, offset: usize) {
+    fn straddle(&mut self, cpu: &Cpu, page: CodeAddress, offset: usize) {
         let next = page.plus(PAGE);
         self.link(page, next);
         let Some((first, second)) = self.frame_at(page).zip(self.frame_at(next)) else { return };
@@ -291,12 +308,12 @@ impl Admission {
         }
     }
 
-    fn go(&mut self, page: Place, start: Place) {
+    fn go(&mut self, page: CodeAddress, start: CodeAddress) {
         self.link(page, start.page());
         self.pending.push(start);
     }
 
-    fn link(&mut self, page: Place, target: Place) {
+    fn link(&mut self, page: CodeAddress, target: CodeAddress) {
         let space = &mut self.spaces[page.space];
         if let Some(admitted) = space.pages.get_mut(&page.address)
             && space.links.insert((target.address, page.address))
@@ -306,13 +323,7 @@ impl Admission {
     }
 }
 
-impl Admitted {
-    fn queue_new_entries(&mut self, cpu: &Cpu, page: Place, pending: &mut Vec<Place>) {
-        let entries = cpu.entry_points(self.frame);
-        let now = (entries.len(), entries.last().copied());
-        if self.entries != now {
-            self.entries = now;
-            pending.extend(entries.iter().map(|&offset| page.plus(offset.into())));
-        }
-    }
+/// Where the translator has entered a frame, as places in a page that maps it.
+fn entry_points(cpu: &Cpu, page: CodeAddress, frame: Frame) -> impl Iterator<Item = CodeAddress> {
+    cpu.entry_points(frame).into_iter().map(move |offset| page.plus(offset.into()))
 }

@@ -79,8 +79,8 @@ struct Guest {
     admission: Admission,
 }
 
-fn at(address: usize) -> Place {
-    Place { space: 0, address: VirtAddr(address as u64) }
+fn at(address: usize) -> CodeAddress {
+    CodeAddress { space: 0, address: VirtAddr(address as u64) }
 }
 
 impl Guest {
@@ -215,12 +215,12 @@ fn a_table_among_code_is_not_code_until_the_translator_enters_it() {
     let mut guest = Guest::new();
     guest.write_function(NEAR, DATA, POPF);
     guest.admit(1);
-    guest.admission.follow_translator(&guest.cpu, 0);
+    guest.admission.follow_translator(&guest.cpu);
     assert!(guest.may_run(NEAR, 1));
 
     guest.cpu.registers_mut().rip = NEAR as u64;
     assert!(matches!(guest.cpu.run(1000, &mut Unobserved), Exit::Trap(_)), "it has no stack");
-    guest.admission.follow_translator(&guest.cpu, 0);
+    guest.admission.follow_translator(&guest.cpu);
     assert!(!guest.may_run(NEAR, 1));
     assert_eq!(guest.admission.take_withdrawn(), [at(PAGE_SIZE)]);
 }
@@ -255,7 +255,7 @@ fn a_start_seen_in_one_address_space_is_followed_in_the_others() {
     guest.write_function(FAR, b"", &[0x90; 5]);
     guest.write_jump(FAR, NEAR);
     [1, 3].into_iter().for_each(|page| guest.admit(page));
-    let elsewhere = Place { space: 1, address: VirtAddr(0x7000_0000) };
+    let elsewhere = CodeAddress { space: 1, address: VirtAddr(0x7000_0000) };
     guest.admission.admit(&guest.cpu, elsewhere, Frame(3));
     assert!(guest.may_run(NEAR, 1));
 
