@@ -21,7 +21,7 @@ impl Relogger {
             let end = self.writer.end_of_interval(&self.output, input);
             self.output.end_interval(end);
         }
-        if gap == Gap::Cut || self.output.is_check_due() {
+        if gap == Gap::Cut || self.is_check_due(input) {
             self.write_check(input);
         }
         self.output.memory.make_exact(input.memory());

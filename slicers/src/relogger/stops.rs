@@ -4,6 +4,7 @@
 //! record that sets them going, a kernel entry or a thread's resumption, is held back until they
 //! have run, and follows that memory in the file.
 
+use relog_cpu::bits::vector;
 use relog_cpu::{RegisterSet, Source, Trap};
 use relog_replay::excerpt::{Record, RegisterCheck};
 use relog_replay::{Replay, Stop};
@@ -28,7 +29,7 @@ impl Relogger {
         }
         if self.is_executing() {
             self.output.write_time();
-            if self.output.is_check_due() && !self.writer.is_resuming() {
+            if self.is_check_due(input) && !self.writer.is_resuming() {
                 self.write_check(input);
             }
             self.prepare_entry(input);
@@ -142,6 +143,13 @@ impl Relogger {
             self.cursor.attempt = Attempt::Unrepeatable;
         }
         self.output.memory.report_stores();
+    }
+
+    /// An instruction that raises a SIMD exception has set a flag in `mxcsr` by then. The player
+    /// would make a check here before it tries the instruction, so the check waits for the next stop.
+    pub(super) fn is_check_due(&self, input: Input) -> bool {
+        let has_set_flag = matches!(input.replay.next_trap(), Some(Trap::Exception(raised)) if raised.vector == vector::SIMD);
+        self.output.is_check_due() && !has_set_flag
     }
 
     pub(super) fn write_check(&mut self, input: Input) {

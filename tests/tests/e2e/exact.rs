@@ -194,6 +194,7 @@ programs! {
     revealing,
     rewrite,
     shared,
+    simd_faults,
     straddle,
     timer_heap,
     timer_memory,
