@@ -5,6 +5,7 @@
 
 #[path = "../src/account.rs"]
 mod account;
+mod clock;
 mod command;
 #[allow(dead_code, reason = "the host's half is unused here")]
 #[path = "../src/job.rs"]
@@ -73,6 +74,7 @@ fn boot(control: &mut Option<File>) -> Result<u8, Failure> {
     let control = control.insert(ports::connect()?);
 
     root::mount_kernel_views()?;
+    clock::set().context("setting the clock")?;
     network::configure().context("configuring the network")?;
     if let Some(device) = &job.root {
         root::enter_image(device)?;

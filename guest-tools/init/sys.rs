@@ -10,6 +10,7 @@ use std::{
         unix::process::ExitStatusExt,
     },
     process::ExitStatus,
+    time::Duration,
 };
 
 use crate::account::Account;
@@ -30,6 +31,7 @@ const SYNC: c_long = 162;
 const MOUNT: c_long = 165;
 const REBOOT: c_long = 169;
 const SETHOSTNAME: c_long = 170;
+const CLOCK_SETTIME: c_long = 227;
 const SIGNALFD4: c_long = 289;
 const FINIT_MODULE: c_long = 313;
 
@@ -265,4 +267,16 @@ pub fn set_interface(socket: &File, name: &str, setting: InterfaceSetting) -> io
     ifreq[..name.len()].copy_from_slice(name.as_bytes());
     ifreq[16..32].copy_from_slice(&value);
     call(IOCTL, [raw(socket), request, at_mut(&mut ifreq)]).map(drop)
+}
+
+/// The time stamp counter, which counts nanoseconds since the machine started.
+pub fn time_since_start() -> Duration {
+    // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
+    Duration::from_nanos(unsafe { std::arch::x86_64::_rdtsc() })
+}
+
+pub fn set_clock(since_1970: Duration) -> io::Result<()> {
+    const REALTIME: usize = 0;
+    let time = [since_1970.as_secs(), since_1970.subsec_nanos().into()];
+    call(CLOCK_SETTIME, [REALTIME, at(&time)]).map(drop)
 }

@@ -88,6 +88,9 @@ impl Machine {
     pub fn boot(image: &BootImage, mut host: Host, accel: Accel) -> Result<Self, Error> {
         let config = host.board_config();
         let mut cpu = Cpu::new(Profile::host(), config.memory)?;
+        // The real-time clock gives only whole seconds, so relog's init sets the time from this.
+        let cmdline = format!("relog.started={} {}", config.wall_clock, image.cmdline);
+        let image = &BootImage { cmdline: &cmdline, ..*image };
         let state =
             boot::load(image, &config, &mut cpu.memory_mut().lend_to_devices(&mut Unobserved))?;
         cpu.set_state(state);
