@@ -42,7 +42,7 @@ pub struct Args {
     /// Write a slice for each process into the folder OUT; without --process, for all
     #[arg(long)]
     each: bool,
-    /// After a gap or a fork, store whole pages: much faster, but data of the gap or the parent may come along
+    /// After a gap, store whole pages: much faster, but data of the gap may come along
     #[arg(long)]
     whole_pages: bool,
 }

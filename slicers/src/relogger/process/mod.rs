@@ -60,8 +60,6 @@ pub(super) struct ProcessWriter {
     /// The processes that have run in this interval, and in any.
     ran_lately: BTreeSet<ProcessId>,
     ran: BTreeSet<ProcessId>,
-    /// The processes that have memory of one that is not kept, from their fork until their exec.
-    heirs: BTreeSet<ProcessId>,
 }
 
 impl ProcessWriter {
@@ -75,7 +73,6 @@ impl ProcessWriter {
             calls: FxHashMap::default(),
             ran_lately: BTreeSet::new(),
             ran: BTreeSet::new(),
-            heirs: BTreeSet::new(),
         }
     }
 
@@ -131,23 +128,11 @@ impl ProcessWriter {
             _ if !self.is_chosen(event.process) => return,
             // A slice says which thread runs when one resumes.
             Change::Running { .. } => return,
-            Change::Started { .. } => self.note_start(output, input, event.process),
-            Change::Exec { .. } => drop(self.heirs.remove(&event.process)),
             Change::Exited(_) => self.spaces.note_exit(event.process),
             Change::ThreadExited(thread) => drop(self.calls.remove(thread)),
             _ => {}
         }
         output.write_event(input, event);
-    }
-
-    /// Of a process that is older than the interval, it is not known what it has inherited.
-    fn note_start(&mut self, output: &Output, input: Input, id: ProcessId) {
-        let Some(process) = input.replay.processes().get(id) else { return };
-        let is_kept = |parent| self.is_chosen(parent) && !self.heirs.contains(&parent);
-        let has_parent_left_out = process.parent.is_some_and(|parent| !is_kept(parent));
-        if has_parent_left_out && process.start >= output.interval_start() {
-            self.heirs.insert(id);
-        }
     }
 
     /// Begins the injection if a kept thread has come back to user mode.
@@ -171,13 +156,7 @@ impl ProcessWriter {
             output.write_own_event(ProcessEvent { process, change });
         }
         let is_first_in_interval = self.ran_lately.insert(process);
-        let is_first = self.ran.insert(process);
-        if let Some(heir) = input.replay.processes().get(process)
-            && is_first
-            && self.heirs.contains(&process)
-        {
-            self.spaces.inherit(space, heir.mappings.values());
-        }
+        self.ran.insert(process);
 
         let mut view = View::enter(&mut self.spaces, output, input, space);
         if is_first_in_interval && self.keeps_stacks {

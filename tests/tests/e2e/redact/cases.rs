@@ -59,7 +59,7 @@ fn assert_password_goes(input: &Path) -> PathBuf {
 
 #[test]
 fn a_typed_password_and_the_hashes_go_at_both_levels() {
-    let (file, login) = (&LOGIN.0.path, processes(&LOGIN.0.path, "login").pop().unwrap());
+    let (file, login) = (&LOGIN.0.path, processes(&LOGIN.0.path, "-sh").pop().unwrap());
     let machine = machine_since(file, &login);
     assert!(replay(&assert_password_goes(&machine)).contains("welcome 42"));
     assert_password_goes(&slice(&machine, &["--process", &login["pid"].to_string()]));

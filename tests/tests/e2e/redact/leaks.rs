@@ -1,4 +1,4 @@
-//! What ordinary programs make of a secret: characters, escapes, pipelines and forks.
+//! What ordinary programs make of a secret: characters, escapes and pipelines.
 
 use std::{
     fs,
@@ -137,15 +137,6 @@ fn a_secret_is_traced_back_through_a_long_pipeline() {
     let (output, _) = redact(&input, &["--string", LATE]);
     assert!(printed(&input).contains(LATE_IN_ROT13));
     Fragments::of([LATE, LATE_IN_ROT13]).assert_removed(&input, &output);
-}
-
-#[test]
-fn a_slice_holds_only_what_it_read_of_its_parent() {
-    let input = between("parent", "perl");
-    let whole = slice(&input, &["--process", "whoami", "--whole-pages"]);
-    let read = slice(&input, &["--process", "whoami"]);
-    Fragments::of([PASSWORD]).assert_removed(&whole, &read);
-    assert_eq!(replay(&read), "root\n");
 }
 
 /// Asserts that nothing but the `joints` is left of each labelled line.
