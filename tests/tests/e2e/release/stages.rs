@@ -34,8 +34,12 @@ fn compare_stage(comparison: &mut Comparison, input: &File, stage: &[&str], kind
     });
     comparison.note(format!("the output of {stage:?}"), in_json(&old, &new, ""));
     comparison.run(0, Allowed::Nothing, |build| read(build, "replay"));
-    for verb in ["verify", "ps", "strace"] {
-        comparison.run(0, Allowed::NewKeys, |build| read(build, verb).arg("--json"));
+    // Redaction follows more than the release did.
+    let calls = if verb == "redact" { Allowed::MoreWithheld } else { Allowed::NewKeys };
+    for (verb, allowed) in
+        [("verify", Allowed::NewKeys), ("ps", Allowed::NewKeys), ("strace", calls)]
+    {
+        comparison.run(0, allowed, |build| read(build, verb).arg("--json"));
     }
     let session = Session::on(&File { path: output.release.clone(), kind });
     session.compare(comparison, &output.release, &output.today);
