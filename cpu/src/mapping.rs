@@ -44,12 +44,8 @@ impl Reservation {
         let skipped =
             (outer.addr().get() + PAGE_SIZE).next_multiple_of(HUGE_PAGE) - outer.addr().get();
         // SAFETY: the margins leave room for this.
-        let reserved = Self {
-            outer,
-            start: unsafe { outer.byte_add(skipped) }.cast(),
-            bytes,
-            is_shared: sharing == libc::MAP_SHARED,
-        };
+        let start = unsafe { outer.byte_add(skipped) }.cast();
+        let reserved = Self { outer, start, bytes, is_shared: sharing == libc::MAP_SHARED };
 
         let protection = libc::PROT_READ | libc::PROT_WRITE;
         let flags = ANONYMOUS | sharing | libc::MAP_FIXED;
