@@ -75,7 +75,7 @@ fn boot(control: &mut Option<File>) -> Result<u8, Failure> {
 
     root::mount_kernel_views()?;
     clock::set().context("setting the clock")?;
-    network::configure().context("configuring the network")?;
+    network::configure(job.gateway).context("configuring the network")?;
     if let Some(device) = &job.root {
         root::enter_image(device)?;
     } else if let Some(system) = root::System::from_command_line()? {

@@ -269,6 +269,18 @@ pub fn set_interface(socket: &File, name: &str, setting: InterfaceSetting) -> io
     call(IOCTL, [raw(socket), request, at_mut(&mut ifreq)]).map(drop)
 }
 
+pub fn add_default_route(socket: &File, gateway: Ipv4Addr) -> io::Result<()> {
+    const SIOCADDRT: usize = 0x890b;
+    const RTF_UP: u8 = 1;
+    const RTF_GATEWAY: u8 = 2;
+    // A `struct rtentry`: padding, the destination, the gateway, the mask, the flags, and more.
+    let mut route = [0; 120];
+    let addresses = [Ipv4Addr::UNSPECIFIED, gateway, Ipv4Addr::UNSPECIFIED].map(socket_address);
+    route[8..56].copy_from_slice(addresses.as_flattened());
+    route[56] = RTF_UP | RTF_GATEWAY;
+    call(IOCTL, [raw(socket), SIOCADDRT, at(&route)]).map(drop)
+}
+
 /// The time stamp counter, which counts nanoseconds since the machine started.
 pub fn time_since_start() -> Duration {
     // SAFETY: every x86-64 processor has the instruction, and it touches no memory.

@@ -22,6 +22,8 @@ pub struct Job {
     pub modules: Vec<PathBuf>,
     /// An ext4 block device that becomes the root.
     pub root: Option<PathBuf>,
+    /// Whether the private network leads out, and so is the default route.
+    pub gateway: bool,
     /// The command and its arguments; if empty, a shell runs on the console.
     pub command: Vec<OsString>,
     /// Changes to the command's environment, in order: `NAME=VALUE` sets, and `NAME` unsets.
@@ -42,6 +44,7 @@ impl Job {
     pub fn encode(&self) -> Vec<u8> {
         let modules = self.modules.iter().map(|path| (b'm', path.as_os_str()));
         let root = self.root.iter().map(|path| (b'r', path.as_os_str()));
+        let gateway = self.gateway.then_some((b'g', OsStr::new("")));
         let command = self.command.iter().map(|word| (b'c', word.as_os_str()));
         let environment = self.environment.iter().map(|variable| (b'e', variable.as_os_str()));
         let directory = self.directory.iter().map(|path| (b'd', path.as_os_str()));
@@ -49,7 +52,7 @@ impl Job {
         let process = command.chain(environment).chain(directory).chain(user);
         let mut bytes = self.window.map(u16::to_le_bytes).concat();
         bytes.push(self.stop_signal.unwrap_or(0));
-        for (tag, value) in modules.chain(root).chain(process) {
+        for (tag, value) in modules.chain(root).chain(gateway).chain(process) {
             bytes.push(tag);
             bytes.extend(value.as_bytes());
             bytes.push(0);
@@ -69,6 +72,7 @@ impl Job {
             match tag {
                 b'm' => job.modules.push(value.into()),
                 b'r' => job.root = Some(value.into()),
+                b'g' => job.gateway = true,
                 b'c' => job.command.push(value.into()),
                 b'e' => job.environment.push(value.into()),
                 b'd' => job.directory = Some(value.into()),
@@ -90,6 +94,7 @@ mod tests {
         let job = Job {
             modules: vec!["/a.ko".into()],
             root: Some("/dev/vdb".into()),
+            gateway: true,
             command: command.into(),
             environment: vec!["A=b=c".into(), "HOME".into()],
             directory: Some("/srv".into()),

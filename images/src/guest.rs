@@ -30,6 +30,9 @@ const KERNEL_OPTIONS: &[&str] = &[
     "cryptomgr.notests pci=off noresume 8250.nr_uarts=1",
 ];
 
+const RESOLVER_PATH: &str = "etc/resolv.conf";
+const RESOLVER_SETTINGS: &str = "nameserver 10.0.2.3\n";
+
 /// What Debian's kernels need to reach init, besides the initramfs.
 const KERNEL_MEMORY: u64 = 96 << 20;
 
@@ -56,6 +59,8 @@ pub struct Guest {
     pub disks: usize,
     /// Whether the machine has a network card.
     pub network: bool,
+    /// Whether it has a card that leads out, by way of a router and a name server.
+    pub gateway: bool,
     /// The command to run; if empty, a shell runs on the console.
     pub command: Vec<OsString>,
     /// Changes to the command's environment, in order: `NAME=VALUE` sets, and `NAME` unsets.
@@ -144,6 +149,7 @@ impl Guest {
             environment: self.environment.clone(),
             directory: self.directory.clone(),
             user: self.user.clone(),
+            gateway: self.gateway,
             window: self.window,
             ..Job::default()
         };
@@ -223,6 +229,11 @@ impl Guest {
         }
         let on_disk = self.has_root_image() || self.initrd.is_none() && self.names_root_disk();
         let (files, libraries) = if on_disk { (COPIES_DIR, LIBRARIES_DIR) } else { ("/", "/") };
+        // The disk of an installed system is the user's own, and learns its name server by DHCP.
+        if self.gateway && (self.has_root_image() || !on_disk) {
+            let path = Path::new(files).join(RESOLVER_PATH);
+            initramfs.add_file(&path, 0o644, RESOLVER_SETTINGS.into());
+        }
         for copy in &self.copies {
             copy.add_to(&mut initramfs, files.as_ref(), libraries.as_ref())?;
         }
@@ -248,7 +259,7 @@ impl Guest {
     fn drivers(&self) -> Vec<&'static str> {
         let mut drivers = vec!["virtio_mmio", "virtio_console"];
         drivers.extend((self.disks > 0 || self.has_root_image()).then_some("virtio_blk"));
-        drivers.extend(self.network.then_some("virtio_net"));
+        drivers.extend((self.network || self.gateway).then_some("virtio_net"));
         drivers
     }
 

@@ -130,6 +130,8 @@ fn host_config(args: &GuestArgs, boot: &Boot) -> Result<HostConfig> {
         memory: args.memory,
         disks: args.disk.iter().cloned().chain(root).collect(),
         publish: args.publish.clone(),
+        allow: args.allow.clone(),
+        private_network: false,
         tap: args.tap.clone(),
         stdin: stdin.transpose()?,
         stdin_target: match boot.start {

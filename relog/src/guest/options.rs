@@ -8,7 +8,7 @@ use std::{
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use relog_images::{FileCopy, Guest, ImageName};
-use relog_vmm::host::{Disk, DiskMode, Publish};
+use relog_vmm::host::{Allow, Disk, DiskMode, Publish};
 
 use super::environment;
 use crate::{error, units};
@@ -63,6 +63,9 @@ pub struct GuestArgs {
     /// Forward a TCP port, by default from 127.0.0.1
     #[arg(long, value_name = "[ADDR:]HOSTPORT:GUESTPORT", value_parser = publish)]
     pub(super) publish: Vec<Publish>,
+    /// Let the guest reach a port by TCP and UDP; 10.0.2.2 is the host's loopback, which `all` leaves out
+    #[arg(long, value_name = "HOST:PORT|all")]
+    pub(super) allow: Vec<Allow>,
     /// Attach to a tap device
     #[arg(long, value_name = "NAME")]
     pub(super) tap: Option<String>,
@@ -128,6 +131,7 @@ impl GuestArgs {
             image: self.image.clone(),
             disks: self.disk.len(),
             network: !self.publish.is_empty() || self.tap.is_some(),
+            gateway: !self.allow.is_empty(),
             command: self.command.clone(),
             environment: variables,
             directory: self.workdir.clone(),

@@ -1,6 +1,7 @@
 //! End-to-end tests of the `relog` binary, a module for each topic. They are one program so that it
 //! links once and shares recordings. Run one topic with `cargo test --test e2e TOPIC::`.
 
+mod allow;
 mod clock;
 mod compatibility;
 mod damage;

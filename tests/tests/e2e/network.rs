@@ -73,8 +73,10 @@ fn a_tap_device_connects_the_guest_to_its_network() {
         return skip(&format!("this user cannot make a tap device: {}", probe.stderr.trim()));
     }
     let path = scratch("tap").join("vm.rec");
-    let output =
-        in_namespace().arg(source("guests/tap.sh")).args([relog_binary(), path.clone()]).succeeds();
+    let output = in_namespace()
+        .arg(source("guests/network/tap.sh"))
+        .args([relog_binary(), path.clone()])
+        .succeeds();
     assert!(output.text().contains("3 packets received"), "{output}");
     Recording { path, output }.assert_replays();
 }

@@ -5,14 +5,21 @@ use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
+use super::Allow;
+
 /// Everything outside a guest that it may reach.
 pub struct HostConfig {
     /// The size of guest RAM in bytes.
     pub memory: u64,
     /// The disks, which the guest sees as `/dev/vda`, `/dev/vdb` and so on.
     pub disks: Vec<Disk>,
-    /// The TCP ports to forward. If there are any, they have the guest's first network card.
+    /// The TCP ports to forward to the guest, over its private network.
     pub publish: Vec<Publish>,
+    /// What the guest may reach from its private network.
+    pub allow: Vec<Allow>,
+    /// Whether the guest has that network even if nothing is published or allowed. It is on the
+    /// first card, and serves DHCP.
+    pub private_network: bool,
     /// The name of an existing tap device, which gets the next network card.
     pub tap: Option<String>,
     /// What the guest reads. Without it, the command's input is empty.
@@ -34,6 +41,8 @@ impl HostConfig {
             memory,
             disks: Vec::new(),
             publish: Vec::new(),
+            allow: Vec::new(),
+            private_network: false,
             tap: None,
             stdin: None,
             stdin_target: StdinTarget::Command,

@@ -1,13 +1,13 @@
 //! Serves a disk's requests on worker threads, so that slow I/O never stalls the vCPU.
 
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex};
 
 use relog_devices::{DiskCompletion, DiskConfig, DiskOperation, DiskRequest, Input};
 
 use super::image::Image;
 use super::inbox::Post;
-use super::{Disk, Error, Worker};
+use super::{Disk, Error, Worker, next_job};
 
 /// Enough that reads go on during a long flush.
 const THREADS: usize = 4;
@@ -29,7 +29,7 @@ impl DiskWorkers {
         for _ in 0..THREADS {
             let (image, receiver, post) = (workers.image.clone(), receiver.clone(), post.clone());
             workers.threads.push(Worker::spawn("disk", move || {
-                while let Some(request) = next(&receiver) {
+                while let Some(request) = next_job(&receiver) {
                     post.send(Input::Disk(perform(&image, request)));
                 }
             })?);
@@ -51,10 +51,6 @@ impl DiskWorkers {
         }
         self.requests.send(request).err().map(|unsent| completion(&unsent.0, None))
     }
-}
-
-fn next(requests: &Mutex<Receiver<DiskRequest>>) -> Option<DiskRequest> {
-    requests.lock().ok()?.recv().ok()
 }
 
 fn perform(image: &Image, request: DiskRequest) -> DiskCompletion {

@@ -1,7 +1,7 @@
 //! What can go wrong on the host's side.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
 use relog_devices::BoardConfig;
@@ -33,6 +33,14 @@ pub enum Error {
     PortInUse(SocketAddr),
     #[error("cannot publish on {address}: {cause}")]
     Listen { address: SocketAddr, cause: io::Error },
+    #[error("cannot allow {name}, for which the host finds no IPv4 address: {cause}")]
+    LookUp { name: String, cause: io::Error },
+    #[error(
+        "cannot allow {name}, which is the host's loopback; allow 10.0.2.2:{port}, and connect to that"
+    )]
+    NameOfLoopback { name: String, port: u16 },
+    #[error("cannot allow {name}, which is {address}; a name may not lead to such an address")]
+    NameOfSpecialAddress { name: String, address: Ipv4Addr },
     #[error(
         "there is no tap device {0}; create it with: ip tuntap add dev {0} mode tap user $USER"
     )]

@@ -3,7 +3,7 @@
 //! ```text
 //!                  +--> console: a thread that writes, one that reads stdin --+
 //!  Host::submit ---+--> disk: worker threads for each image                 --+--> inbox --> Host::poll
-//!                  +--> publish: a thread with a TCP stack; tap: a reader   --+
+//!                  +--> network: a thread with a TCP stack; tap: a reader   --+
 //! ```
 //!
 //! [`Host::submit`] and [`Host::poll`] run on the vCPU's thread. They never wait for I/O and never
@@ -16,28 +16,31 @@ mod disk;
 mod error;
 mod image;
 mod inbox;
-mod publish;
+mod network;
 mod stdin;
 mod tap;
 #[cfg(test)]
 mod tests;
 mod wakeup;
 
-use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::SystemTime;
 
 use relog_devices::{Board, BoardConfig, ConsolePort, Ending, Input, NetworkConfig, Output};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use config::{Disk, DiskMode, HostConfig, Publish, StdinTarget};
 pub use control::ControlPort;
 pub use error::Error;
 pub use image::scratch_folder;
+pub use network::Allow;
 
 use console::Console;
 use disk::DiskWorkers;
 use inbox::Inbox;
-use publish::Publisher;
+use network::PrivateNetwork;
 use stdin::StdinReader;
 use tap::Tap;
 
@@ -98,8 +101,10 @@ impl Host {
         for disk in &config.disks {
             host.disks.push(DiskWorkers::start(disk, host.inbox.lane())?);
         }
-        if !config.publish.is_empty() {
-            host.links.push(Box::new(Publisher::start(&config.publish, 0, host.inbox.lane())?));
+        if config.private_network || !config.publish.is_empty() || !config.allow.is_empty() {
+            let (sockets, post) = (descriptor_limit() / 2, host.inbox.lane());
+            let network = PrivateNetwork::start(&config.publish, &config.allow, sockets, post)?;
+            host.links.push(Box::new(network));
         }
         if let Some(name) = &config.tap {
             let network = host.links.len() as u8;
@@ -194,6 +199,20 @@ fn entropy(length: u32) -> Vec<u8> {
     let filled = rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes[..], flags));
     bytes.truncate(filled.unwrap_or(0));
     bytes
+}
+
+/// Raises this process's limit on open descriptors as far as it may, and returns it. The guest's
+/// sockets get a share of it, so that they cannot leave the recorder without any.
+fn descriptor_limit() -> usize {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    // If this fails, the lower limit is the one that is returned.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
+}
+
+/// The next job of a queue that several threads serve, unless its sender is gone.
+fn next_job<T>(jobs: &Mutex<Receiver<T>>) -> Option<T> {
+    jobs.lock().ok()?.recv().ok()
 }
 
 /// A thread that is joined when dropped. Its owner must have told it to stop by then.

@@ -1,16 +1,16 @@
-//! Relays one connection between a client's socket and a smoltcp socket that leads to the guest.
+//! Relays one connection between a smoltcp socket that leads to the guest and a socket of the host,
+//! which leads to the *peer*.
 //!
 //! Each direction ends by itself, and a reset at either end resets the other.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream};
 
-use rustix::event::{PollFd, PollFlags};
 use smoltcp::socket::tcp::{RecvError, Socket, SocketBuffer, State};
 use smoltcp::time::Duration;
 
 const BUFFER_SIZE: usize = 64 << 10;
-/// How long a client waits for a guest that does not answer, which may still be booting.
+/// How long a peer waits for a guest that does not answer, which may still be booting.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A socket that adds no delay of its own.
@@ -24,27 +24,39 @@ pub(super) fn guest_socket() -> Socket<'static> {
 }
 
 pub(super) struct Connection {
-    client: TcpStream,
-    /// What the guest sent and the client has yet to take.
+    peer: TcpStream,
+    /// What the guest sent and the peer has yet to take.
     backlog: Vec<u8>,
     /// Whether the guest has ended its direction in good order.
     guest_finished: bool,
-    /// Whether that end has been passed on to the client.
+    /// Whether that end has been passed on to the peer.
     shut_down: bool,
-    client_failed: bool,
+    peer_failed: bool,
+    /// Whether the peer had nothing to read, and has not stirred since.
+    drained: bool,
+    /// Whether the peer had no room to write, and has not stirred since.
+    congested: bool,
 }
 
 impl Connection {
-    pub fn new(client: TcpStream) -> io::Result<Self> {
-        client.set_nonblocking(true)?;
-        client.set_nodelay(true)?;
+    pub fn new(peer: TcpStream) -> io::Result<Self> {
+        peer.set_nonblocking(true)?;
+        peer.set_nodelay(true)?;
         Ok(Self {
-            client,
+            peer,
             backlog: Vec::new(),
             guest_finished: false,
             shut_down: false,
-            client_failed: false,
+            peer_failed: false,
+            drained: false,
+            congested: false,
         })
+    }
+
+    /// Notes that the peer's socket has stirred.
+    pub fn wake(&mut self) {
+        self.drained = false;
+        self.congested = false;
     }
 
     pub fn has_backlog(&self) -> bool {
@@ -53,15 +65,16 @@ impl Connection {
 
     /// Moves bytes both ways, and returns whether the connection is over.
     pub fn pump(&mut self, guest: &mut Socket) -> bool {
-        if self.client_failed {
+        match guest.state() {
             // The stack has had a turn since the abort, in which it sent the reset.
-            return true;
+            _ if self.peer_failed => return true,
+            // The guest gave up during the handshake.
+            State::Listen => return true,
+            State::SynSent | State::SynReceived => {}
+            _ => guest.set_timeout(None),
         }
-        if guest.state() != State::SynSent {
-            guest.set_timeout(None);
-        }
-        if self.pump_to_client(guest).and_then(|()| self.pump_to_guest(guest)).is_err() {
-            self.client_failed = true;
+        if self.pump_to_peer(guest).and_then(|()| self.pump_to_guest(guest)).is_err() {
+            self.peer_failed = true;
             self.backlog.clear();
             guest.abort();
             return false;
@@ -69,29 +82,23 @@ impl Connection {
         !guest.is_open() && !self.has_backlog()
     }
 
-    /// What to wait for on the client's socket, if anything.
-    pub fn interest(&self, guest: &Socket) -> Option<PollFd<'_>> {
-        let mut flags = PollFlags::empty();
-        flags.set(PollFlags::IN, guest.can_send());
-        flags.set(PollFlags::OUT, self.has_backlog());
-        (!flags.is_empty()).then(|| PollFd::new(&self.client, flags))
-    }
-
-    fn pump_to_client(&mut self, guest: &mut Socket) -> io::Result<()> {
+    fn pump_to_peer(&mut self, guest: &mut Socket) -> io::Result<()> {
         loop {
             // A closed socket forgets its bytes after a while, so take them all then.
             if !self.has_backlog() || !guest.is_open() {
                 self.collect(guest);
             }
-            if !self.has_backlog() {
+            if !self.has_backlog() || self.congested {
                 break;
             }
-            let Some(written) = unless_blocked(self.client.write(&self.backlog))? else { break };
-            self.backlog.drain(..written);
+            match unless_blocked(self.peer.write(&self.backlog))? {
+                Some(written) => drop(self.backlog.drain(..written)),
+                None => self.congested = true,
+            }
         }
         if self.guest_finished && !self.has_backlog() && !self.shut_down {
             self.shut_down = true;
-            self.client.shutdown(Shutdown::Write)?;
+            self.peer.shutdown(Shutdown::Write)?;
         }
         Ok(())
     }
@@ -110,15 +117,15 @@ impl Connection {
     }
 
     fn pump_to_guest(&mut self, guest: &mut Socket) -> io::Result<()> {
-        while guest.can_send() {
+        while guest.can_send() && !self.drained {
             let read = guest.send(|room| {
-                let read = self.client.read(room);
+                let read = self.peer.read(room);
                 (*read.as_ref().unwrap_or(&0), read)
             });
             match unless_blocked(read.map_err(io::Error::other)?)? {
                 Some(0) => guest.close(),
                 Some(_) => {}
-                None => break,
+                None => self.drained = true,
             }
         }
         Ok(())
@@ -126,11 +133,11 @@ impl Connection {
 }
 
 impl Drop for Connection {
-    /// Resets the client unless it got everything, so that it cannot take a part for the whole.
+    /// Resets the peer unless it got everything, so that it cannot take a part for the whole.
     fn drop(&mut self) {
         if !self.shut_down {
             let at_once = Some(std::time::Duration::ZERO);
-            let _ = rustix::net::sockopt::set_socket_linger(&self.client, at_once);
+            let _ = rustix::net::sockopt::set_socket_linger(&self.peer, at_once);
         }
     }
 }
