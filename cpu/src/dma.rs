@@ -33,6 +33,35 @@ impl DeviceRam<'_> {
     pub fn will_write(&mut self, at: PhysAddr, length: u64) {
         self.ram.before_device_write(at, length, self.observer);
     }
+
+    /// Tells the observer what a disk has moved.
+    pub fn note_transfer(&mut self, transfer: DiskTransfer) {
+        self.observer.transferred(transfer);
+    }
+}
+
+/// Which way a disk moves bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// It reads RAM.
+    ToDisk,
+    /// It writes RAM.
+    FromDisk,
+}
+
+/// Bytes that a disk has just taken from RAM, or put there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DiskTransfer {
+    /// Which way they went.
+    pub direction: Direction,
+    /// The index of the disk.
+    pub disk: u8,
+    /// Where on it the first byte is.
+    pub offset: u64,
+    /// Where in RAM the first byte is.
+    pub phys: PhysAddr,
+    /// The number of bytes.
+    pub length: usize,
 }
 
 /// Ranges of guest-physical memory.

@@ -112,6 +112,9 @@ pub trait Observer {
         None
     }
 
+    /// Reports what a disk has moved. A replay collects these, and passes none on to its observer.
+    fn transferred(&mut self, _: crate::DiskTransfer) {}
+
     /// What it wants to see. By default all values of a type want the same, for ever. One that comes
     /// to want accesses that it let be cached evicts their frames, or keeps an [`Interest::fresh`]
     /// and renews it then.

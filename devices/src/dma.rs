@@ -1,6 +1,6 @@
 //! The devices' way to guest RAM.
 
-use relog_cpu::{DeviceRam, DmaMemory, PhysAddr};
+use relog_cpu::{DeviceRam, DiskTransfer, DmaMemory, PhysAddr};
 use relog_recording::mirror;
 use relog_recording::wire::v1;
 
@@ -11,6 +11,9 @@ pub trait Dma {
 
     /// Called before every write, with a range that is not empty and lies within RAM.
     fn will_write(&mut self, at: PhysAddr, length: u64);
+
+    /// Called after a disk has moved bytes.
+    fn note_transfer(&mut self, _: DiskTransfer) {}
 }
 
 impl Dma for DeviceRam<'_> {
@@ -20,6 +23,10 @@ impl Dma for DeviceRam<'_> {
 
     fn will_write(&mut self, at: PhysAddr, length: u64) {
         DeviceRam::will_write(self, at, length);
+    }
+
+    fn note_transfer(&mut self, transfer: DiskTransfer) {
+        DeviceRam::note_transfer(self, transfer);
     }
 }
 

@@ -65,8 +65,8 @@ impl SecretArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Search")]
 pub struct SearchArgs {
-    /// What else is secret: copy (copies), data (also what is computed from it) or index (also
-    /// what is looked up by it, such as its hex, base64 and escaped forms)
+    /// What else is secret: copy (copies), data (also what is computed from it), index (also what
+    /// is looked up by it, such as its hex, base64 and escaped forms) or control (also what a branch on it decides)
     #[arg(long, default_value_t)]
     linkage: Linkage,
     /// Search before every write to memory, for secrets that are wiped at once (slow)
@@ -86,7 +86,7 @@ impl SearchArgs {
 pub fn searched_forms(linkage: Linkage) -> &'static str {
     match linkage {
         Linkage::Copy | Linkage::Data => "as they are",
-        Linkage::Index => {
+        Linkage::Index | Linkage::Control => {
             "as they are, in hex or base64, escaped, in UTF-16 or UTF-32, in another case, \
              reversed or spread out"
         }

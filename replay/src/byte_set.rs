@@ -63,6 +63,7 @@ impl ByteSet {
     }
 
     /// Whether the byte at `offset` is a member.
+    #[inline]
     pub fn contains(&self, offset: usize) -> bool {
         self.0.get(offset / BITS).is_some_and(|word| word >> (offset % BITS) & 1 != 0)
     }
@@ -73,12 +74,20 @@ impl ByteSet {
         masks(range).all(|(word, mask)| self.0[word] & mask == mask)
     }
 
+    /// Whether any byte of `range` is a member.
+    #[inline]
+    pub fn intersects(&self, range: Range<usize>) -> bool {
+        masks(range).any(|(word, mask)| self.0[word] & mask != 0)
+    }
+
     /// Adds a range.
+    #[inline]
     pub fn insert(&mut self, range: Range<usize>) {
         masks(range).for_each(|(word, mask)| self.0[word] |= mask);
     }
 
     /// Takes a range out.
+    #[inline]
     pub fn remove(&mut self, range: Range<usize>) {
         masks(range).for_each(|(word, mask)| self.0[word] &= !mask);
     }

@@ -4,7 +4,9 @@
 //! processor --> Informing --> InformedObserver: the relogger's, or Plain or Learning --> Observer
 //! ```
 
-use relog_cpu::{Access, AccessKind, Accessor, Frame, Interest, Observer, Ram, Verdict};
+use relog_cpu::{
+    Access, AccessKind, Accessor, DiskTransfer, Frame, Interest, Observer, Ram, Verdict,
+};
 use rustc_hash::FxHashMap;
 
 use crate::{ByteSet, Injected, Known};
@@ -113,17 +115,23 @@ impl InformedObserver for Learning<'_> {
 pub(crate) struct Informing<'a, O> {
     pub observer: &'a mut O,
     pub known: &'a Known,
-    /// Where to note the writes of devices.
-    pub injected: Option<&'a mut Vec<Injected>>,
+    /// Where to note the writes of devices, and what disks move.
+    pub devices: Option<(&'a mut Vec<Injected>, &'a mut Vec<DiskTransfer>)>,
 }
 
 impl<O: InformedObserver> Observer for Informing<'_, O> {
     fn access(&mut self, ram: &Ram, access: &Access) -> Verdict {
-        if let (Accessor::Device, Some(injected)) = (access.accessor, &mut self.injected) {
+        if let (Accessor::Device, Some((injected, _))) = (access.accessor, &mut self.devices) {
             let &Access { phys, length, .. } = access;
             injected.push(Injected { phys, length, virt: None, changed: true, copied_from: None });
         }
         self.observer.access(ram, self.known, access)
+    }
+
+    fn transferred(&mut self, transfer: DiskTransfer) {
+        if let Some((_, transfers)) = &mut self.devices {
+            transfers.push(transfer);
+        }
     }
 
     fn next_eviction(&mut self) -> Option<Frame> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use relog_cpu::{Frame, RegisterSet};
+use relog_cpu::{DiskTransfer, Frame, RegisterSet};
 
 use crate::thread_table::ThreadTable;
 use crate::{Injected, Known, Position};
@@ -36,6 +36,8 @@ pub(crate) struct ReplayState {
     pub starts_in_thread: bool,
     /// What was written from outside since the last stop.
     pub injected: Vec<Injected>,
+    /// What disks moved since the last stop.
+    pub disk_transfers: Vec<DiskTransfer>,
     /// The frames that went out of date since the last stop, without being written.
     pub hidden_frames: Vec<Frame>,
 }
@@ -49,6 +51,7 @@ impl ReplayState {
             entry_imposed: false,
             starts_in_thread: false,
             injected: Vec::new(),
+            disk_transfers: Vec::new(),
             hidden_frames: Vec::new(),
         }
     }
@@ -59,6 +62,7 @@ impl ReplayState {
 
     pub fn clear_changes(&mut self) {
         self.injected.clear();
+        self.disk_transfers.clear();
         self.hidden_frames.clear();
     }
 }

@@ -160,7 +160,7 @@ impl Choices {
     /// Retires the choice that the step stored through, if it built something there.
     pub fn note_store(&mut self, effect: &Effect, shadow: &mut Shadow, program: Program) {
         let Some(store) = &effect.store else { return };
-        let Some(choice) = shadow.join(store.pointer).choice() else { return };
+        let Some(choice) = shadow.strongest(store.pointer).choice() else { return };
         if choice.number != Choice::LASTING && program.builds(store) {
             self.retired[usize::from(choice.number)] = true;
             let labels = shadow.registers_mut().iter_mut();
@@ -171,7 +171,7 @@ impl Choices {
     /// Untaints the retired choices among the bytes of a step. Those in memory wait for this.
     pub fn forget_retired(&self, effect: &Effect, shadow: &mut Shadow) {
         for span in effect.spans().filter(|span| !span.is_register()) {
-            if !self.is_retired(shadow.join(span)) {
+            if !self.is_retired(shadow.strongest(span)) {
                 continue;
             }
             for index in 0..span.length() {

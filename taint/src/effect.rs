@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use iced_x86::Instruction;
 use relog_cpu::VirtAddr;
 
 use super::CellSpan;
@@ -76,6 +77,8 @@ struct Assignment {
 /// where two write the same byte the later wins.
 #[derive(Clone, Debug, Default)]
 pub struct Effect {
+    /// The instruction, unless it was a trap.
+    pub instruction: Option<Instruction>,
     assignments: Vec<Assignment>,
     sources: Vec<Source>,
     /// Where the sources of the next assignment start.
@@ -94,7 +97,7 @@ impl Effect {
         self.assignments.clear();
         self.sources.clear();
         (self.pending, self.addresses, self.user_pointers) = (0, 0, 0);
-        (self.load, self.store) = (None, None);
+        (self.instruction, self.load, self.store) = (None, None, None);
     }
 
     /// Adds a source to the next assignment.
@@ -132,6 +135,11 @@ impl Effect {
     /// What was written, each with what it was made from, in order.
     pub fn assignments(&self) -> impl DoubleEndedIterator<Item = (CellSpan, &[Source])> {
         self.assignments.iter().map(|each| (each.to, &self.sources[each.sources.clone()]))
+    }
+
+    /// All that was read, even if nothing came of it but a jump.
+    pub fn sources(&self) -> &[Source] {
+        &self.sources
     }
 
     /// Every byte that was read or written, even if nothing came of it but a jump.

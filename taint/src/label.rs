@@ -1,22 +1,9 @@
 //! What a tainted byte carries.
 
 use super::choice::Choice;
+use super::origin::{Origin, OriginSet};
 
-/// Which source a taint comes from. Whoever plants the taint gives the numbers their meaning.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Origin(u16);
-
-impl Origin {
-    /// More than one source, or one whose number is too high to tell apart.
-    pub const SEVERAL: Self = Self((1 << Label::ORIGIN_BITS) - 1);
-
-    /// The source with this number.
-    pub fn new(number: usize) -> Self {
-        Self(number.min(Self::SEVERAL.0.into()) as u16)
-    }
-}
-
-/// How a byte relates to its origin. Where two meet, the later in this list wins.
+/// How a byte relates to its origins. Where two meet, the later in this list wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Grade {
     /// A secret was computed from it. Its copies are tainted, but not what is computed from it.
@@ -25,7 +12,7 @@ pub enum Grade {
     Position,
     /// An address in a program that the origin chose. What is loaded through it is derived.
     Chosen,
-    /// It was computed from the origin, or looked up by it.
+    /// It was computed from the origin, looked up by it, or decided by it.
     Derived,
     /// It is a copy of the origin.
     Copy,
@@ -34,31 +21,37 @@ pub enum Grade {
 /// The taint of one byte. Only a chosen pointer has a depth and a number.
 ///
 /// ```text
-/// 31   29 28      16 15   14 13       0
-/// | grade |  origin  | depth |  number  |
+/// 63   61 60   59 58    45 44            0
+/// | grade | depth | number | set of origins |
 /// ```
+///
+/// A label with more than one origin means something only to the [`Shadow`](crate::Shadow) that
+/// made it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Label(u32);
+pub struct Label(u64);
 
 impl Label {
-    const ORIGIN_BITS: u32 = 13;
-    const ORIGIN_SHIFT: u32 = 16;
-    const GRADE_SHIFT: u32 = Self::ORIGIN_SHIFT + Self::ORIGIN_BITS;
+    const NUMBER_SHIFT: u32 = OriginSet::BITS;
+    const DEPTH_SHIFT: u32 = Self::NUMBER_SHIFT + Choice::NUMBER_BITS;
+    const GRADE_SHIFT: u32 = Self::DEPTH_SHIFT + 2;
+    const SET: u64 = (1 << OriginSet::BITS) - 1;
 
     /// No taint.
     pub const CLEAN: Self = Self(0);
 
-    /// A taint.
+    /// A taint with one origin.
     pub fn new(origin: Origin, grade: Grade) -> Self {
-        Self((grade as u32) << Self::GRADE_SHIFT | u32::from(origin.0) << Self::ORIGIN_SHIFT)
+        Self((grade as u64) << Self::GRADE_SHIFT).with_set(OriginSet::of(origin))
     }
 
     /// Whether there is any taint.
+    #[inline]
     pub fn is_tainted(self) -> bool {
         self != Self::CLEAN
     }
 
-    /// How the byte relates to its origin, if it is tainted.
+    /// How the byte relates to its origins, if it is tainted.
+    #[inline]
     pub fn grade(self) -> Option<Grade> {
         match self.0 >> Self::GRADE_SHIFT {
             0 => None,
@@ -70,45 +63,62 @@ impl Label {
         }
     }
 
-    /// Where the taint comes from, if there is any.
-    pub fn origin(self) -> Option<Origin> {
-        self.is_tainted()
-            .then_some(Origin((self.0 >> Self::ORIGIN_SHIFT) as u16 & Origin::SEVERAL.0))
+    /// The origin, if there is exactly one. [`Shadow::origins`](crate::Shadow::origins) lists any number.
+    pub fn sole_origin(self) -> Option<Origin> {
+        self.set().sole().filter(|_| self.is_tainted())
     }
 
+    #[inline]
+    pub(crate) fn set(self) -> OriginSet {
+        OriginSet(self.0 & Self::SET)
+    }
+
+    #[inline]
+    pub(crate) fn with_set(self, set: OriginSet) -> Self {
+        debug_assert!(self.is_tainted());
+        Self(self.0 & !Self::SET | set.0)
+    }
+
+    #[inline]
     pub(crate) fn choice(self) -> Option<Choice> {
-        let bits = self.0 as u16;
-        let (number, depth) = (bits % (1 << Choice::NUMBER_BITS), bits >> Choice::NUMBER_BITS);
-        (self.grade() == Some(Grade::Chosen)).then_some(Choice { number, depth: depth as u8 })
+        let number = (self.0 >> Self::NUMBER_SHIFT) as u16 % (1 << Choice::NUMBER_BITS);
+        let depth = (self.0 >> Self::DEPTH_SHIFT) as u8 % 4;
+        (self.grade() == Some(Grade::Chosen)).then_some(Choice { number, depth })
     }
 
-    /// The same origin, as a chosen pointer.
+    /// The same origins, as a chosen pointer.
     pub(crate) fn with_choice(self, choice: Choice) -> Self {
         debug_assert!(self.is_tainted());
-        let bits = u32::from(choice.depth) << Choice::NUMBER_BITS | u32::from(choice.number);
-        Self(self.with_grade(Grade::Chosen).0 | bits)
+        let depth = u64::from(choice.depth) << Self::DEPTH_SHIFT;
+        let number = u64::from(choice.number) << Self::NUMBER_SHIFT;
+        Self(self.with_grade(Grade::Chosen).0 | depth | number)
     }
 
     /// Whether all that is computed from the byte is tainted as well.
+    #[inline]
     pub fn spreads(self) -> bool {
         self.grade() >= Some(Grade::Derived)
     }
 
-    /// The same origin at another grade; clean stays clean.
+    /// The same origins at another grade; clean stays clean.
+    #[inline]
     pub fn with_grade(self, grade: Grade) -> Self {
-        self.origin().map_or(Self::CLEAN, |origin| Self::new(origin, grade))
+        match self {
+            Self::CLEAN => self,
+            _ => Self((grade as u64) << Self::GRADE_SHIFT | self.0 & Self::SET),
+        }
     }
 
-    /// The label of a byte that depends on both.
-    pub fn join(self, other: Self) -> Self {
-        if self == other {
-            return self;
-        }
-        let stronger = self.0.max(other.0);
-        if self.spreads() && other.spreads() && self.origin() != other.origin() {
-            Self(stronger | u32::from(Origin::SEVERAL.0) << Self::ORIGIN_SHIFT)
-        } else {
-            Self(stronger)
-        }
+    /// The one whose grade and choice a byte gets if it depends on both.
+    #[inline]
+    pub(crate) fn stronger(self, other: Self) -> Self {
+        Self(self.0.max(other.0))
+    }
+
+    /// Whether its origins count in a byte that also depends on the `strongest`. Those of a length
+    /// or an ingredient give way.
+    #[inline]
+    pub(crate) fn counts_beside(self, strongest: Self) -> bool {
+        self.grade() >= strongest.grade().min(Some(Grade::Chosen)) && self.is_tainted()
     }
 }

@@ -17,6 +17,8 @@ pub enum Linkage {
     /// What is looked up by them, as in encoding to hex or base64.
     #[default]
     Index,
+    /// What a program writes after a branch on them, until the paths meet.
+    Control,
 }
 
 impl fmt::Display for Linkage {
@@ -25,6 +27,7 @@ impl fmt::Display for Linkage {
             Self::Copy => "copy",
             Self::Data => "data",
             Self::Index => "index",
+            Self::Control => "control",
         })
     }
 }
@@ -33,10 +36,10 @@ impl FromStr for Linkage {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        [Self::Copy, Self::Data, Self::Index]
+        [Self::Copy, Self::Data, Self::Index, Self::Control]
             .into_iter()
             .find(|linkage| linkage.to_string() == text)
-            .ok_or("the linkages are copy, data and index")
+            .ok_or("the linkages are copy, data, index and control")
     }
 }
 
@@ -83,6 +86,8 @@ pub(crate) struct Propagation<'a> {
     pub effect: &'a Effect,
     pub program: Program<'a>,
     pub choices: &'a mut Choices,
+    /// The label of the branches that decided that the instruction would run.
+    pub control: Label,
 }
 
 impl Propagation<'_> {
@@ -96,19 +101,20 @@ impl Propagation<'_> {
                 carried.grade() == Some(Grade::Position) && label.grade() > carried.grade();
             carried
         };
-        let (mut shared, mut all): (&[Source], _) = (&[], Label::CLEAN);
+        let (mut shared, mut all): (&[Source], _) = (&[], self.control);
         for (to, sources) in self.effect.assignments() {
             if !std::ptr::eq(shared, sources) {
                 let whole = sources.iter().filter(|source| !source.link.is_bytewise());
-                let carried = whole.map(|source| carry(shadow.join(source.from), source.link));
-                (shared, all) = (sources, carried.fold(Label::CLEAN, Label::join));
+                let carried = whole.map(|source| carry(shadow.join_all(source.from), source.link));
+                (shared, all) =
+                    (sources, carried.fold(self.control, |all, it| shadow.join(all, it)));
             }
             let start = new.len();
             new.resize(start + to.length(), all);
             for source in sources.iter().filter(|source| source.link.is_bytewise()) {
                 for (labels, offset) in shadow.pieces(source.from) {
                     for (new, &label) in new[start..].iter_mut().skip(offset).zip(labels) {
-                        *new = new.join(carry(label, source.link));
+                        *new = shadow.join(*new, carry(label, source.link));
                     }
                 }
             }
@@ -163,7 +169,7 @@ impl Propagation<'_> {
             {
                 // The kernel lays out a program's arguments by their lengths, and chooses nothing.
                 let is_programs = is_pointer && self.program.cpu.system().is_user();
-                let chooses = is_programs && self.policy.linkage == Linkage::Index;
+                let chooses = is_programs && self.policy.linkage >= Linkage::Index;
                 if chooses { label.with_choice(self.choices.next()) } else { position }
             }
             Some(Grade::Chosen) if !is_pointer && !is_moved() => position,

@@ -1,41 +1,86 @@
 //! The label of every byte of the machine.
 
+use std::cell::RefCell;
 use std::ops::Range;
 
-use relog_cpu::{Frame, PAGE_SIZE, PhysAddr, RegisterSet};
+use relog_cpu::{Direction, DiskTransfer, Frame, PAGE_SIZE, PhysAddr, RegisterSet};
+use relog_replay::ByteSet;
 use rustc_hash::FxHashMap;
 
 use super::cell::{Storage, layout};
-use super::{Cell, CellSpan, Label};
+use super::origin::{OriginSets, Sweep};
+use super::{Cell, CellSpan, Grade, Label, Origin};
 
 /// The labels of all registers, in the order of [`layout`].
 pub type RegisterLabels = [Label; layout::END];
 
+const SECTOR: usize = 512;
+/// How many pages that have lost their taint are kept for the next frames that gain some.
+const SPARE_PAGES: usize = 64;
+
 struct ShadowPage {
     labels: [Label; PAGE_SIZE],
-    tainted: usize,
+    tainted: ByteSet,
+    /// How many bytes are tainted.
+    count: usize,
     /// Whether it has gained taint since [`Shadow::visit_grown`] was last called.
     grown: bool,
+    /// Whether the TLB may hold the frame on the strength of where its taint lies.
+    is_cached: bool,
 }
 
-/// The label of every byte of RAM and of the registers. Only frames with taint take up space.
+/// The label of every byte of RAM, of the registers and of the disks. Only frames and sectors with
+/// taint take up space: eight times their size.
 pub struct Shadow {
     pages: FxHashMap<Frame, Box<ShadowPage>>,
+    /// Pages with nothing but clean labels.
+    spare: Vec<Box<ShadowPage>>,
     registers: RegisterLabels,
-    /// Frames that have gained their first taint, and that the TLB may still hold.
+    /// By disk and sector.
+    sectors: FxHashMap<(u8, u64), Box<[Label; SECTOR]>>,
+    /// Frames that have gained taint which the TLB may hide.
     fresh: Vec<Frame>,
+    sets: RefCell<OriginSets>,
 }
 
 impl Default for Shadow {
     fn default() -> Self {
-        let registers = [Label::CLEAN; layout::END];
-        Self { pages: FxHashMap::default(), registers, fresh: Vec::new() }
+        let (pages, spare, sectors, fresh, sets) = Default::default();
+        Self { pages, spare, registers: [Label::CLEAN; layout::END], sectors, fresh, sets }
     }
 }
 
 /// Unlike `any`, this compiles to a few vector instructions.
-fn count_tainted(labels: &[Label]) -> usize {
-    labels.iter().filter(|label| label.is_tainted()).count()
+#[inline]
+fn has_taint(labels: &[Label]) -> bool {
+    labels.iter().fold(false, |found, label| found | label.is_tainted())
+}
+
+impl ShadowPage {
+    fn clean() -> Box<Self> {
+        let (labels, tainted) = ([Label::CLEAN; PAGE_SIZE], ByteSet::EMPTY);
+        Box::new(Self { labels, tainted, count: 0, grown: false, is_cached: false })
+    }
+
+    /// Brings the record of tainted bytes up to date. Returns whether there are new ones.
+    fn recount(&mut self, offsets: Range<usize>) -> bool {
+        let mut has_new = false;
+        for at in offsets {
+            match (self.tainted.contains(at), self.labels[at].is_tainted()) {
+                (false, true) => {
+                    self.tainted.insert(at..at + 1);
+                    self.count += 1;
+                    has_new = true;
+                }
+                (true, false) => {
+                    self.tainted.remove(at..at + 1);
+                    self.count -= 1;
+                }
+                _ => {}
+            }
+        }
+        has_new
+    }
 }
 
 impl Shadow {
@@ -44,9 +89,24 @@ impl Shadow {
         self.labels(cell.storage(), 1).map_or(Label::CLEAN, |labels| labels[0])
     }
 
+    /// The numbers of a label's origins, in order.
+    pub fn origins(&self, label: Label) -> Vec<Range<u64>> {
+        match label {
+            Label::CLEAN => Vec::new(),
+            _ => self.sets.borrow().ranges(label.set()).collect(),
+        }
+    }
+
     /// The labels of a frame, if it holds any taint.
+    #[inline]
     pub fn frame(&self, frame: Frame) -> Option<&[Label; PAGE_SIZE]> {
         self.pages.get(&frame).map(|page| &page.labels)
+    }
+
+    /// The tainted bytes of a frame, if it has any.
+    #[inline]
+    pub fn tainted_bytes(&self, frame: Frame) -> Option<&ByteSet> {
+        self.pages.get(&frame).map(|page| &page.tainted)
     }
 
     /// The frames that hold taint, in no order.
@@ -55,13 +115,44 @@ impl Shadow {
     }
 
     /// Whether any of the bytes is tainted.
+    #[inline]
     pub fn any(&self, span: CellSpan) -> bool {
-        self.pieces(span).any(|(labels, _)| count_tainted(labels) > 0)
+        self.pieces(span).any(|(labels, _)| has_taint(labels))
+    }
+
+    /// The label of a byte that depends on both.
+    #[inline]
+    pub fn join(&self, one: Label, other: Label) -> Label {
+        let stronger = one.stronger(other);
+        if one.set() == other.set()
+            || !one.counts_beside(stronger)
+            || !other.counts_beside(stronger)
+        {
+            return stronger;
+        }
+        stronger.with_set(self.sets.borrow_mut().union(one.set(), other.set()))
     }
 
     /// The label of something that depends on all of the bytes.
-    pub fn join(&self, span: CellSpan) -> Label {
-        self.pieces(span).flat_map(|(labels, _)| labels).copied().fold(Label::CLEAN, Label::join)
+    pub fn join_all(&self, span: CellSpan) -> Label {
+        let strongest = self.strongest(span);
+        if !strongest.is_tainted() {
+            return strongest;
+        }
+        let labels = || self.pieces(span).flat_map(|(labels, _)| labels);
+        let sets = || labels().filter(|it| it.counts_beside(strongest)).map(|label| label.set());
+        if sets().all(|set| set == strongest.set()) {
+            return strongest;
+        }
+        strongest.with_set(self.sets.borrow_mut().union_of(sets()))
+    }
+
+    /// Like [`Self::join_all`], but with only some of the origins.
+    #[inline]
+    pub(crate) fn strongest(&self, span: CellSpan) -> Label {
+        let strongest =
+            |labels: &[Label]| labels.iter().copied().fold(Label::CLEAN, Label::stronger);
+        self.pieces(span).map(|(labels, _)| strongest(labels)).fold(Label::CLEAN, Label::stronger)
     }
 
     /// Gives all of the bytes one label.
@@ -69,9 +160,18 @@ impl Shadow {
         self.update(span, label.is_tainted(), |labels, _| labels.fill(label));
     }
 
+    /// Makes each byte a copy of an origin of its own, counting up from `first`.
+    pub fn number(&mut self, span: CellSpan, first: Origin) {
+        self.update(span, span.length() > 0, |labels, places| {
+            for (label, place) in labels.iter_mut().zip(places) {
+                *label = Label::new(Origin(first.0 + place as u64), Grade::Copy);
+            }
+        });
+    }
+
     /// Adds a label to what a byte has.
     pub fn add(&mut self, cell: Cell, label: Label) {
-        self.fill(CellSpan::new(cell, 1), self.label(cell).join(label));
+        self.fill(CellSpan::new(cell, 1), self.join(self.label(cell), label));
     }
 
     /// Removes the taint of `length` bytes in one frame.
@@ -79,28 +179,91 @@ impl Shadow {
         self.fill(CellSpan::new(Cell::memory(at), length), Label::CLEAN);
     }
 
-    /// Replaces every label. Clean bytes must stay clean.
-    pub(crate) fn relabel(&mut self, change: impl Fn(Label) -> Label) {
-        self.registers = self.registers.map(&change);
+    /// Gives `length` bytes in one frame the labels of those at `from`.
+    pub fn copy(&mut self, from: PhysAddr, to: PhysAddr, length: usize) {
+        match self.labels(Storage::Memory(from), length).map(<[Label]>::to_vec) {
+            Some(labels) => self.write(CellSpan::new(Cell::memory(to), length), &labels),
+            None => self.clear(to, length),
+        }
+    }
+
+    /// Moves labels as a disk has moved bytes. Call it once the device's writes have been cleared.
+    pub fn transfer(&mut self, transfer: &DiskTransfer) {
+        let mut done = 0;
+        while done < transfer.length {
+            let (at, offset) = (transfer.phys + done as u64, transfer.offset + done as u64);
+            let (sector, start) =
+                ((transfer.disk, offset / SECTOR as u64), offset as usize % SECTOR);
+            let length = (transfer.length - done).min(SECTOR - start).min(PAGE_SIZE - at.offset());
+            match transfer.direction {
+                Direction::ToDisk => self.store_in_sector(at, sector, start..start + length),
+                Direction::FromDisk => {
+                    if let Some(labels) = self.sectors.get(&sector).map(|labels| **labels) {
+                        self.write(CellSpan::new(Cell::memory(at), length), &labels[start..]);
+                    }
+                }
+            }
+            done += length;
+        }
+    }
+
+    fn store_in_sector(&mut self, from: PhysAddr, sector: (u8, u64), part: Range<usize>) {
+        let new = self.pages.get(&from.frame()).map(|page| &page.labels[from.offset()..]);
+        if new.is_none() && !self.sectors.contains_key(&sector) {
+            return;
+        }
+        let labels = self.sectors.entry(sector).or_insert_with(|| Box::new([Label::CLEAN; SECTOR]));
+        labels[part.clone()].copy_from_slice(&new.unwrap_or(&[Label::CLEAN; SECTOR])[..part.len()]);
+        if !has_taint(&labels[..]) {
+            self.sectors.remove(&sector);
+        }
+    }
+
+    /// Replaces every label that is not clean.
+    pub(crate) fn relabel(&mut self, mut change: impl FnMut(Label) -> Label) {
+        let mut change_all = |labels: &mut [Label]| {
+            labels.iter_mut().filter(|it| it.is_tainted()).for_each(|it| *it = change(*it));
+        };
+        change_all(&mut self.registers);
+        self.sectors.values_mut().for_each(|labels| change_all(&mut labels[..]));
         self.pages.retain(|_, page| {
-            page.labels.iter_mut().for_each(|label| *label = change(*label));
-            page.tainted = count_tainted(&page.labels);
-            page.tainted > 0
+            for run in { page.tainted }.runs() {
+                change_all(&mut page.labels[run.clone()]);
+                page.recount(run);
+            }
+            page.count > 0
         });
     }
 
+    /// A measure of the memory that sets of origins take.
+    pub(crate) fn size_of_sets(&self) -> usize {
+        self.sets.borrow().size()
+    }
+
+    /// Forgets the sets of origins that neither a byte nor one of the `others` has.
+    pub(crate) fn sweep<'a>(&mut self, others: impl Iterator<Item = &'a mut Label>) {
+        let mut sweep = Sweep::new(self.sets.take());
+        let mut keep = |label: Label| label.with_set(sweep.keep(label.set()));
+        others.for_each(|label| *label = keep(*label));
+        self.relabel(keep);
+        self.sets = sweep.new.into();
+    }
+
+    /// Gives the bytes the first of the `new` labels.
     pub(crate) fn write(&mut self, span: CellSpan, new: &[Label]) {
-        self.update(span, count_tainted(new) > 0, |labels, range| {
+        self.update(span, has_taint(&new[..span.length()]), |labels, range| {
             labels.copy_from_slice(&new[range]);
         });
     }
 
     /// The labels of those parts of a span that may hold taint, each with its offset in the span.
+    #[inline]
     pub(crate) fn pieces(&self, span: CellSpan) -> impl Iterator<Item = (&[Label], usize)> {
         span.pieces()
             .filter_map(|(storage, range)| Some((self.labels(storage, range.len())?, range.start)))
     }
 
+    #[inline]
     fn labels(&self, storage: Storage, length: usize) -> Option<&[Label]> {
         match storage {
             Storage::Memory(at) => Some(&self.frame(at.frame())?[at.offset()..][..length]),
@@ -120,20 +283,20 @@ impl Shadow {
                 Storage::Register(at) => change(&mut self.registers[at..][..range.len()], range),
                 Storage::Memory(at) if taints || self.pages.contains_key(&at.frame()) => {
                     let page = self.pages.entry(at.frame()).or_insert_with(|| {
-                        self.fresh.push(at.frame());
-                        Box::new(ShadowPage {
-                            labels: [Label::CLEAN; PAGE_SIZE],
-                            tainted: 0,
-                            grown: true,
-                        })
+                        let mut page = self.spare.pop().unwrap_or_else(ShadowPage::clean);
+                        page.is_cached = true;
+                        page
                     });
-                    let labels = &mut page.labels[at.offset()..][..range.len()];
-                    page.tainted -= count_tainted(labels);
-                    change(labels, range);
-                    page.tainted += count_tainted(labels);
+                    let offsets = at.offset()..at.offset() + range.len();
+                    change(&mut page.labels[offsets.clone()], range);
                     page.grown |= taints;
-                    if page.tainted == 0 {
-                        self.pages.remove(&at.frame());
+                    if page.recount(offsets) && page.is_cached {
+                        page.is_cached = false;
+                        self.fresh.push(at.frame());
+                    }
+                    if page.count == 0 {
+                        self.spare.extend(self.pages.remove(&at.frame()));
+                        self.spare.truncate(SPARE_PAGES);
                     }
                 }
                 Storage::Memory(_) | Storage::Nowhere => {}
@@ -141,13 +304,19 @@ impl Shadow {
         }
     }
 
-    /// The frames that have gained their first taint since the tracker last ran or stepped.
+    /// Notes that the TLB is to hold a frame until more of its bytes are tainted.
+    pub(crate) fn note_cached(&mut self, frame: Frame) {
+        self.pages.entry(frame).and_modify(|page| page.is_cached = true);
+    }
+
+    /// The frames that have gained taint which the TLB may hide, such as their first, since the
+    /// tracker last ran or stepped.
     pub fn fresh(&self) -> impl Iterator<Item = Frame> {
         self.fresh.iter().copied()
     }
 
-    /// The frames that have gained their first taint since the last call. Evict them, or the
-    /// processor goes on using them unobserved.
+    /// Takes the [`fresh`](Self::fresh) frames. Evict them, or the processor goes on using them
+    /// unobserved.
     pub(crate) fn take_fresh(&mut self) -> impl Iterator<Item = Frame> {
         self.fresh.drain(..)
     }
@@ -174,11 +343,13 @@ impl Shadow {
 
     /// The registers that hold any taint.
     pub fn tainted_registers(&self) -> RegisterSet {
-        let bit = |span, bit: u64| if self.any(span) { bit } else { 0 };
-        let data =
-            (0..16).map(|i| bit(CellSpan::gpr(i), 1 << i) | bit(CellSpan::ymm(i), 1 << (16 + i)));
-        let x87 = CellSpan::registers(layout::X87, layout::CARRY - layout::X87);
-        let rest = bit(x87, RegisterSet::X87.0) | bit(CellSpan::FLAGS, RegisterSet::FLAGS.0);
+        let bit = |cells: Range<usize>, bit| u64::from(has_taint(&self.registers[cells])) * bit;
+        let data = (0..16).map(|i| {
+            let (gpr, ymm) = (layout::GPR + 8 * i, layout::YMM + 32 * i);
+            bit(gpr..gpr + 8, RegisterSet::gpr(i).0) | bit(ymm..ymm + 32, RegisterSet::ymm(i).0)
+        });
+        let rest = bit(layout::X87..layout::CARRY, RegisterSet::X87.0)
+            | bit(layout::CARRY..layout::END, RegisterSet::FLAGS.0);
         RegisterSet(data.fold(rest, |all, bits| all | bits))
     }
 }

@@ -66,10 +66,16 @@ impl Stepper {
                 Rules::delivery(trap, cpu, &mut self.effect);
             }
             (_, Some(instruction)) => {
+                self.effect.instruction = Some(*instruction);
                 self.rules.instruction(instruction, &self.before, cpu, process, &mut self.effect);
             }
             (_, None) => {}
         }
         Some(&self.effect)
+    }
+
+    /// The effect of the last step that moved the count.
+    pub(crate) fn last_effect(&self) -> &Effect {
+        &self.effect
     }
 }

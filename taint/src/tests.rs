@@ -7,6 +7,8 @@ use relog_cpu::{
     Cpu, Exit, PhysAddr, Profile, RegisterSet, Registers, State, System, Unobserved, VirtAddr,
 };
 
+use relog_replay::Stop;
+
 use super::cell::{layout, register_bytes};
 use super::*;
 
@@ -36,7 +38,7 @@ fn processor() -> Cpu {
 }
 
 fn secret() -> Label {
-    Label::new(Origin::new(7), Grade::Copy)
+    Label::new(Origin(7), Grade::Copy)
 }
 
 /// Runs code at full speed with the 16 bytes at rsi tainted, and draws the taint of the 16 at rdi.
@@ -57,7 +59,11 @@ fn run(policy: Policy, code: &str) -> String {
     tracker.shadow.fill(CellSpan::memory(&cpu, VirtAddr(from), 16), secret());
     while cpu.registers().rip != CODE + code.len() as u64 {
         let limit = tracker.prepare(&mut cpu, RegisterSet::EMPTY);
-        if matches!(cpu.run(limit, &mut tracker), Exit::Stopped | Exit::Guarded) {
+        let stop = match tracker.is_blocked(&mut cpu, &Stop::Limit) {
+            true => Exit::Stopped,
+            false => cpu.run(limit, &mut tracker),
+        };
+        if matches!(stop, Exit::Stopped | Exit::Guarded) {
             tracker.begin_step(&mut cpu, NextStep::Instruction);
             assert_eq!(cpu.step(&mut tracker), Exit::Limit);
             tracker.end_step(&cpu, None);
@@ -151,11 +157,43 @@ fn a_choice_outlives_the_numbers() {
 }
 
 #[test]
-fn a_label_keeps_its_origin_until_it_meets_another() {
-    let derived = secret().with_grade(Grade::Derived);
-    assert_eq!(derived.join(Label::CLEAN).join(derived).origin(), Some(Origin::new(7)));
-    let other = Label::new(Origin::new(8), Grade::Derived);
-    assert_eq!(derived.join(other).origin(), Some(Origin::SEVERAL));
+fn a_label_names_exactly_its_origins_through_joins_and_sweeps() {
+    let (mut shadow, mut random) = (Shadow::default(), fastrand::Rng::with_seed(3));
+    let span = CellSpan::new(Cell::memory(PhysAddr(DATA)), 100);
+    shadow.number(span, Origin(Origin::END - 100));
+    let mut expected: Vec<u128> = (0..100).map(|index| 1 << index).collect();
+    for round in 0..150 {
+        let (to, from, length) = (random.usize(..100), random.usize(..97), random.usize(1..4));
+        shadow.add(span.cell(to), shadow.join_all(span.part(from, length)));
+        expected[to] |= expected[from..from + length].iter().fold(0, |all, set| all | set);
+        if round % 50 == 0 {
+            shadow.sweep(std::iter::empty());
+        }
+    }
+    for (cell, expected) in span.cells().zip(expected) {
+        let ranges = shadow.origins(shadow.label(cell));
+        assert!(ranges.is_sorted_by(|one, next| one.end < next.start));
+        let bits = ranges.into_iter().flatten().map(|origin| 1 << (origin + 100 - Origin::END));
+        assert_eq!(bits.sum::<u128>(), expected);
+    }
+    shadow.fill(span, Label::CLEAN);
+    shadow.sweep(std::iter::empty());
+    assert_eq!(shadow.size_of_sets(), 0);
+}
+
+#[test]
+fn a_branch_taints_what_it_decides_until_the_paths_meet() {
+    for (name, code, expected) in [
+        ("if", "803e00 7403 c60701 c6470101", "d"),
+        ("else", "803e00 7505 c60701 eb04 c6470101 c6470201", ".d"),
+        ("clean branch", "803b01 7403 c60701", ""),
+        ("loop", "31c9 c6040f01 ffc1 803c0e33 75f4 c6470801", ".dd"),
+        ("call", "eb08 53 31db c60701 5b c3 803e00 7405 e8eeffffff 885f01", "d"),
+        ("two returns", "eb0a 803e00 7404 c60701 c3 c3 e8f1ffffff c6470101", "d"),
+    ] {
+        let policy = Policy { linkage: Linkage::Control, follow_addresses: false };
+        assert_eq!(run(policy, code), expected, "{name}");
+    }
 }
 
 /// A random instruction that does not jump. Its memory operand is usually near a register.

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 
+use relog_cpu::{Direction, DiskTransfer, PhysAddr};
 use relog_recording::mirror;
 use relog_recording::wire::v1;
 use virtio_bindings::virtio_blk::{
@@ -56,10 +57,7 @@ impl Block {
     }
 
     fn start(&mut self, tag: u8, chain: Chain, queues: &mut Queues) -> Result<(), Broken> {
-        let mut header = [0; HEADER_SIZE];
-        chain.readable.read(0, &mut header, queues.dma())?;
-        let header = u128::from_le_bytes(header);
-        let (kind, sector) = (header as u32, (header >> 64) as u64);
+        let (kind, sector) = header(&chain, queues)?;
         let room = chain.writable.len().checked_sub(1).ok_or(Broken)?;
         let operation = match kind {
             VIRTIO_BLK_T_IN => self
@@ -81,10 +79,36 @@ impl Block {
         let Some(operation) = operation else {
             return answer(&chain, &[], VIRTIO_BLK_S_IOERR, queues);
         };
+        if let DiskOperation::Write { data, .. } = &operation {
+            self.note_transfer(Direction::ToDisk, &chain, data.len(), queues);
+        }
         let expected = if kind == VIRTIO_BLK_T_IN { room as u32 } else { 0 };
         self.in_flight.insert(tag, InFlight { chain, expected, abandoned: false });
         queues.emit(Output::Disk(DiskRequest { disk: self.index, tag, operation }));
         Ok(())
+    }
+
+    /// Says where the `length` bytes of a request are, for whoever follows data through the disk.
+    fn note_transfer(
+        &self,
+        direction: Direction,
+        chain: &Chain,
+        length: usize,
+        queues: &mut Queues,
+    ) {
+        let sector = header(chain, queues).ok().map(|(_, sector)| sector);
+        let Some(mut offset) = sector.and_then(|sector| self.offset(sector, length)) else {
+            return;
+        };
+        let pieces = match direction {
+            Direction::ToDisk => chain.readable.pieces(HEADER_SIZE, length),
+            Direction::FromDisk => chain.writable.pieces(0, length),
+        };
+        for (at, length) in pieces {
+            let (disk, phys) = (self.index, PhysAddr(at.0));
+            queues.dma().note_transfer(DiskTransfer { direction, disk, offset, phys, length });
+            offset += length as u64;
+        }
     }
 
     /// The offset of `sector`, if `length` bytes from there are whole sectors within the disk.
@@ -98,7 +122,9 @@ impl Block {
         match self.in_flight.remove(&completion.tag) {
             Some(InFlight { chain, expected, abandoned: false }) => {
                 if completion.ok && completion.data.len() == expected as usize {
-                    answer(&chain, &completion.data, VIRTIO_BLK_S_OK, queues)
+                    answer(&chain, &completion.data, VIRTIO_BLK_S_OK, queues)?;
+                    self.note_transfer(Direction::FromDisk, &chain, completion.data.len(), queues);
+                    Ok(())
                 } else {
                     answer(&chain, &[], VIRTIO_BLK_S_IOERR, queues)
                 }
@@ -106,6 +132,14 @@ impl Block {
             _ => Ok(()),
         }
     }
+}
+
+/// The kind of a request, and its first sector.
+fn header(chain: &Chain, queues: &mut Queues) -> Result<(u32, u64), Broken> {
+    let mut header = [0; HEADER_SIZE];
+    chain.readable.read(0, &mut header, queues.dma())?;
+    let header = u128::from_le_bytes(header);
+    Ok((header as u32, (header >> 64) as u64))
 }
 
 /// Completes a request: `data` goes to the start of its writable part, and `status` to the end.

@@ -52,7 +52,7 @@ impl Buffers {
     }
 
     /// The parts of the ranges that hold up to `length` bytes from `offset` on.
-    fn pieces(
+    pub fn pieces(
         &self,
         mut offset: usize,
         mut length: usize,

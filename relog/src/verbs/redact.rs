@@ -91,7 +91,7 @@ pub fn run(args: Args) -> Result {
             text::escape(name)
         );
     }
-    for name in report.only_plain.iter().filter(|_| options.policy.linkage == Linkage::Index) {
+    for name in report.only_plain.iter().filter(|_| options.policy.linkage >= Linkage::Index) {
         eprintln!(
             "relog: {} has too few different letters and digits to be recognised when it is \
              escaped, reversed, in another case or spread out",
@@ -181,6 +181,10 @@ fn print_assurance(linkage: Linkage) {
         Linkage::Index => (
             "what was copied, computed or looked up from them",
             "what a program rebuilt by branching on them",
+        ),
+        Linkage::Control => (
+            "what was copied, computed, looked up or decided by them",
+            "what shows from a path that was not taken",
         ),
     };
     println!(

@@ -149,8 +149,8 @@ impl TrackedPlayer {
             if let Some(stop) = self.tracking.queue.pop_front() {
                 return Ok(stop);
             }
-            let injected = Some(&mut state.injected);
-            let observer = &mut Informing { observer, known: &state.known, injected };
+            let devices = Some((&mut state.injected, &mut state.disk_transfers));
+            let observer = &mut Informing { observer, known: &state.known, devices };
             let stop = self.player.next(limit, observer);
             let stop = stop.map_err(|error| self.name_process(error, &state.threads))?;
             self.tell_tracker(&stop);

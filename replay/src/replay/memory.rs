@@ -1,6 +1,6 @@
 //! What a replay shows of memory.
 
-use relog_cpu::{Frame, PhysAddr, VirtAddr};
+use relog_cpu::{DiskTransfer, Frame, PhysAddr, VirtAddr};
 use relog_introspect::ProcessId;
 use relog_recording::Level;
 
@@ -49,6 +49,11 @@ impl Replay {
     /// The observer was shown each beforehand, as the write of a device.
     pub fn injected(&self) -> &[Injected] {
         &self.state.injected
+    }
+
+    /// What the disks of an original moved on the way to the last stop, in order.
+    pub fn disk_transfers(&self) -> &[DiskTransfer] {
+        &self.state.disk_transfers
     }
 
     /// The frames that stopped being known on the way to the last stop. They keep their bytes, and

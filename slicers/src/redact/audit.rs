@@ -39,7 +39,7 @@ pub fn audit(
     options: &Options,
     progress: &mut dyn ProgressSink,
 ) -> Result<Vec<Finding>, RedactError> {
-    let mut matcher = Matcher::new(secrets, options.policy.linkage == Linkage::Index);
+    let mut matcher = Matcher::new(secrets, options.policy.linkage >= Linkage::Index);
     audit_with(recording, secrets, &mut matcher, options.every_write, progress)
 }
 

@@ -18,8 +18,7 @@ use crate::relogger::{Filter, Granularity};
 pub(super) struct RedactionFilter<'a> {
     pub tracker: TaintTracker,
     pub finder: Finder<'a>,
-    /// Whether the tracker has stopped the processor.
-    pub stopped: bool,
+
     handover: Option<Handover>,
     injections: Injections,
     /// Names and arguments with tainted bytes, and their masked forms.
@@ -31,7 +30,7 @@ impl<'a> RedactionFilter<'a> {
     pub(super) fn new(tracker: TaintTracker, finder: Finder<'a>, partial: bool) -> Self {
         let (injections, texts) = Default::default();
         let handover = partial.then(Handover::default);
-        Self { tracker, finder, stopped: false, handover, injections, texts }
+        Self { tracker, finder, handover, injections, texts }
     }
 
     /// The handover, if there is one, and the shadow that it works on.
@@ -45,6 +44,7 @@ impl<'a> RedactionFilter<'a> {
             Some(handover) => self.injections.relabel(replay, &mut self.tracker.shadow, handover),
             None => self.injections.clear_labels(&mut self.tracker.shadow),
         }
+        replay.disk_transfers().iter().for_each(|each| self.tracker.shadow.transfer(each));
     }
 
     /// Looks for secrets in a name or an argument, and for its bytes among the tainted ones.
@@ -103,7 +103,7 @@ impl Observer for RedactionFilter<'_> {
     fn access(&mut self, ram: &Ram, access: &Access) -> Verdict {
         let taint = self.tracker.access(ram, access);
         let search = self.finder.access(ram, access, taint != Verdict::Cache);
-        self.stopped |= taint == Verdict::Stop;
+
         if access.accessor == Accessor::Device && taint != Verdict::Cache {
             self.injections.note(ram, access);
         }
@@ -117,8 +117,7 @@ impl Observer for RedactionFilter<'_> {
 
 impl Filter for RedactionFilter<'_> {
     fn secret(&self, frame: Frame) -> Option<ByteSet> {
-        let labels = self.tracker.shadow.frame(frame)?;
-        Some(ByteSet::from_fn(|index| labels[index].is_tainted()))
+        self.tracker.shadow.tainted_bytes(frame).copied()
     }
 
     fn granularity(&self, frame: Frame, written_in_gap: bool) -> Granularity {

@@ -110,7 +110,7 @@ impl Handover {
             }
         }
         // `syscall` leaves the flags in r11.
-        let flags = shadow.join(CellSpan::FLAGS);
+        let flags = shadow.join_all(CellSpan::FLAGS);
         CellSpan::gpr(gpr::R11).part(0, 2).cells().for_each(|cell| shadow.add(cell, flags));
         self.recognise(&now, |index, label| shadow.add(Cell::register(index), label));
     }

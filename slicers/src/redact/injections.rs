@@ -48,7 +48,7 @@ impl Injections {
             match (copied_from, old) {
                 (Some(from), _) => {
                     copies.insert(phys.frame());
-                    copy_labels(shadow, from, phys, length);
+                    shadow.copy(from, phys, length);
                 }
                 // A copy is patched to be the page that is meant, which nothing need have written.
                 (None, Some((_, old))) if changed && !copies.contains(&phys.frame()) => {
@@ -84,13 +84,6 @@ impl Injections {
         {
             shadow.clear(frame.address(), PAGE_SIZE);
         }
-    }
-}
-
-fn copy_labels(shadow: &mut Shadow, from: PhysAddr, to: PhysAddr, length: usize) {
-    for offset in 0..length as u64 {
-        let label = shadow.label(Cell::memory(from + offset));
-        shadow.fill(CellSpan::new(Cell::memory(to + offset), 1), label);
     }
 }
 

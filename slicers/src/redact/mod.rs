@@ -130,7 +130,7 @@ pub fn redact(
     mut options: Options,
     progress: &mut dyn ProgressSink,
 ) -> Result<Report, RedactError> {
-    let mut matcher = Matcher::new(secrets, options.policy.linkage == Linkage::Index);
+    let mut matcher = Matcher::new(secrets, options.policy.linkage >= Linkage::Index);
     let mut origins = Origins::default();
     let plan = Survey { input, selection, progress }.plan(false)?;
     for _ in 0..MOST_PASSES {

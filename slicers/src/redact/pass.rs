@@ -98,7 +98,7 @@ impl<'a> Pass<'a> {
         let names = (0..secrets.list.len()).filter(seen).map(|it| secrets.list[it].name.clone());
         pass.report.in_snapshot = names.collect();
         for sighting in sightings {
-            let label = Label::new(Origin::new(sighting.secret), Grade::Copy);
+            let label = Label::new(Origin(sighting.secret as u64), Grade::Copy);
             sighting.spots.iter().for_each(|spot| pass.filter.tracker.shadow.add(spot.cell, label));
         }
         for mut event in pass.replay.processes().catch_up(&Default::default()) {
@@ -136,9 +136,7 @@ impl<'a> Pass<'a> {
             if self.replay.time() != time {
                 progress.advance(self.replay.time());
             }
-            let stopped = self.filter.stopped && stop == Stop::Stopped;
-            self.filter.stopped = false;
-            let blocked = stopped || stop == Stop::Guarded;
+            let blocked = self.filter.tracker.is_blocked(self.replay.cpu_mut(), &stop);
             let is_tainted = blocked
                 || matches!(self.next, NextStep::Delivery(trap) if self.is_touched_by(trap));
             // What a process slice leaves out anyway needs no cut, whose margin would reach into it.
@@ -186,6 +184,9 @@ impl<'a> Pass<'a> {
                 filter.finder.mark(replay);
             }
         } else {
+            if filter.tracker.take_breakpoint_change() {
+                replay.set_breakpoints(filter.tracker.breakpoints());
+            }
             limit = limit.min(filter.tracker.prepare(replay.cpu_mut(), filter.finder.guard()));
             if cutting {
                 limit = limit.min(self.cut_end);
@@ -311,7 +312,7 @@ impl<'a> Pass<'a> {
 
     /// Taints a sighting. Unless its bytes have only just come from outside, that is too late.
     fn taint(&mut self, sighting: Sighting, registers_are_new: bool) {
-        let origin = Origin::new(sighting.secret);
+        let origin = Origin(sighting.secret as u64);
         let (cpu, injected) = (self.replay.cpu(), self.replay.injected());
         tracing::trace!(
             "{} bytes in {} after {} instructions",
@@ -344,7 +345,9 @@ impl<'a> Pass<'a> {
         let (shadow, marked) = (&mut self.filter.tracker.shadow, self.job.secrets.marked());
         for cell in span.cells() {
             let label = shadow.label(cell);
-            if label.grade() != Some(Grade::Copy) || label.origin() == marked.map(Origin::new) {
+            if label.grade() != Some(Grade::Copy)
+                || label.sole_origin() == marked.map(|it| Origin(it as u64))
+            {
                 shadow.fill(CellSpan::new(cell, 1), Label::CLEAN);
             }
         }

@@ -229,7 +229,7 @@ impl Player {
         };
         match due {
             Due::Entry(trap) if self.level == Level::Machine => {
-                let observer = &mut Informing { observer, known: &state.known, injected: None };
+                let observer = &mut Informing { observer, known: &state.known, devices: None };
                 // A triple fault ended the recorded machine too, so only the last check follows.
                 _ = self.cpu.deliver(trap, observer);
             }
@@ -254,7 +254,7 @@ impl Player {
         observer: &mut impl InformedObserver,
     ) -> Result<Ran> {
         let target = self.playback.target.count;
-        let observer = &mut Informing { observer, known: &state.known, injected: None };
+        let observer = &mut Informing { observer, known: &state.known, devices: None };
         let exit = if limit.step {
             self.cpu.step(observer)
         } else {

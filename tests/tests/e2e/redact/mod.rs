@@ -1,6 +1,7 @@
 //! `relog redact` and `relog audit`.
 
 mod cases;
+mod flow;
 mod groups;
 mod hiding;
 mod leaks;
