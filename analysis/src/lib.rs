@@ -1,9 +1,19 @@
 //! Whatever answers a question about a recording. Each analysis is an observer in a folder.
 //!
 //! - `index`: who wrote what, and who called what.
+//! - [`overview`]: the processes, their CPU time and the output.
+//! - [`verify()`]: whether all of it replays.
+//!
+//! [`segments`] runs an analysis on many cores, and [`CachedAnswer`] keeps what it found.
 
 #![forbid(unsafe_code)]
 
+mod cache;
 mod index;
+pub mod overview;
+pub mod segments;
+mod verify;
 
+pub use cache::CachedAnswer;
 pub use index::{Action, Answer, BadTarget, Index, IndexError, Target, build_index};
+pub use verify::verify;

@@ -13,7 +13,8 @@ use crate::index::Index;
 use crate::source::Source;
 use crate::version::PRELUDE_BYTES;
 use crate::{
-    Chunk, ChunkId, Error, Header, IndexEntry, Kind, Result, Summary, Usage, Version, decode,
+    Chunk, ChunkId, Error, Header, Identity, IndexEntry, Kind, Result, Summary, Usage, Version,
+    decode,
 };
 
 /// An open recording. Clones share the file and hold no position in it.
@@ -112,6 +113,11 @@ impl Reader {
     /// The length of the file.
     pub fn file_bytes(&self) -> u64 {
         self.0.source.len()
+    }
+
+    /// What tells this file from every other, unless it lies in memory.
+    pub fn identity(&self) -> Result<Option<Identity>> {
+        Identity::of(&self.0.source, self.0.body.extent.start)
     }
 
     /// Where the file's bytes go.

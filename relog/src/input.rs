@@ -35,7 +35,10 @@ pub fn open_whole(file: &Path) -> Result<Reader> {
 /// Warns if a recording was cut short or comes from another vendor's CPU.
 fn warn_about(file: &Path, reader: Reader) -> Reader {
     if !reader.is_complete() {
-        tracing::warn!("{} was cut short; using it up to its last whole chunk", file.display());
+        tracing::warn!(
+            "{} was cut short, or is still being written; using it up to its last whole chunk",
+            file.display()
+        );
     }
     if !reader.header().host_cpu.starts_with(&relog_cpu::host_vendor()) {
         tracing::warn!(
@@ -57,6 +60,12 @@ pub enum Course {
 }
 
 impl Course {
+    /// Reports the divergences that an analysis has met.
+    pub fn after(file: &Path, divergences: &[String]) -> Self {
+        divergences.iter().for_each(|message| eprintln!("relog: {}: {message}", file.display()));
+        if divergences.is_empty() { Self::Matched } else { Self::Diverged }
+    }
+
     /// Runs to the next stop.
     pub fn run(&mut self, replay: &mut Replay, file: &Path) -> Result<Stop> {
         loop {

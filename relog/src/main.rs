@@ -7,6 +7,7 @@ mod error;
 mod gdb_server;
 mod guest;
 mod input;
+mod jobs;
 mod logging;
 mod output;
 mod processes;

@@ -1,51 +1,58 @@
 //! Finds out which processes a recording has.
 
-use std::{collections::HashMap, fmt::Display, path::Path};
+use std::{fmt::Display, path::Path};
 
-use relog_introspect::{Change, ProcessId, ProcessTable};
+use relog_analysis::overview::Overview;
+use relog_introspect::ProcessTable;
 use relog_recording::Reader;
-use relog_replay::{Position, Replay, Stop};
+use relog_replay::require_processes;
 
 use crate::{
     error::{About, Error, Result},
     input::Course,
+    jobs::{JobsArgs, cached_answer},
     progress::Progress,
 };
 
-/// Every process that a recording had.
-pub struct Scan {
-    pub table: ProcessTable,
-    /// Where each first appears in the recording.
-    pub starts: HashMap<ProcessId, Position>,
-    /// Where each ends, if it does.
-    pub ends: HashMap<ProcessId, Position>,
-    /// Whether a divergence hid some of them.
-    pub course: Course,
+const QUESTION: &str = "overview";
+
+/// Every process that a recording had, and whether a divergence hid some. It reports those.
+pub fn scan(file: &Path, recording: &Reader, jobs: &JobsArgs) -> Result<(Overview, Course)> {
+    require_processes(recording).about(file)?;
+    let overview = overview(file, recording, jobs)?;
+    let course = Course::after(file, &overview.divergences);
+    Ok((overview, course))
 }
 
-/// Replays the whole recording.
-pub fn scan(file: &Path, recording: &Reader) -> Result<Scan> {
-    let mut replay = Replay::open(recording, 0).about(file)?;
-    replay.require_processes().about(file)?;
-    let progress = Progress::over("finding processes", recording);
-    let existing = replay.processes().processes().iter();
-    let mut starts: HashMap<_, _> = existing.map(|one| (one.id, replay.position())).collect();
-    let mut ends = HashMap::new();
-    let mut course = Course::default();
-    loop {
-        match course.run(&mut replay, file)? {
-            Stop::End => {
-                return Ok(Scan { table: replay.processes().clone(), starts, ends, course });
-            }
-            Stop::Process(event) => {
-                starts.entry(event.process).or_insert(replay.position());
-                if let Change::Exited(_) = event.change {
-                    ends.entry(event.process).or_insert(replay.position());
-                }
-            }
-            _ => progress.set(replay.time()),
-        }
+/// What happened in a recording, from the cache or else from a replay.
+pub fn overview(file: &Path, recording: &Reader, jobs: &JobsArgs) -> Result<Overview> {
+    let answer = cached_answer(recording, QUESTION);
+    if let Some(overview) = answer.as_ref().and_then(|answer| answer.load()) {
+        return Ok(overview);
     }
+    let bar = Progress::over("finding processes", recording);
+    let overview = jobs.run(file, bar, |workers| Overview::of(recording, workers))?;
+    // Whatever is wrong with a file is to be said each time.
+    if let Some(answer) = answer.filter(|_| is_sound(&overview, recording)) {
+        answer.store(&overview);
+    }
+    Ok(overview)
+}
+
+fn is_sound(overview: &Overview, recording: &Reader) -> bool {
+    overview.divergences.is_empty() && recording.damage().is_empty()
+}
+
+/// The processes, if the cache has them.
+pub fn cached(recording: &Reader) -> Option<ProcessTable> {
+    cached_answer(recording, QUESTION)?.load::<Overview>().as_ref().map(Overview::table)
+}
+
+/// The processes, unless something is wrong with the recording.
+pub fn table(file: &Path, recording: &Reader, jobs: &JobsArgs) -> Result<Option<ProcessTable>> {
+    require_processes(recording).about(file)?;
+    let overview = overview(file, recording, jobs)?;
+    Ok(is_sound(&overview, recording).then(|| overview.table()))
 }
 
 /// Says that `--process` was wrong, and where to look.

@@ -30,4 +30,9 @@ impl Progress {
     pub fn set(&self, time: u64) {
         self.bar.set_position(time.saturating_sub(self.start));
     }
+
+    /// Moves the bar on by a length of guest time, for work that is done out of order.
+    pub fn add(&self, length: u64) {
+        self.bar.inc(length);
+    }
 }

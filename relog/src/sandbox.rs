@@ -32,7 +32,7 @@ const ALLOWED: &[c_long] = {
         // Files.
         SYS_open, SYS_openat, SYS_stat, SYS_lstat, SYS_newfstatat, SYS_statx, SYS_access,
         SYS_getdents64, SYS_readlink, SYS_getcwd, SYS_rename, SYS_renameat, SYS_renameat2,
-        SYS_link, SYS_linkat, SYS_unlink, SYS_unlinkat, SYS_mkdir, SYS_rmdir,
+        SYS_link, SYS_linkat, SYS_unlink, SYS_unlinkat, SYS_mkdir, SYS_rmdir, SYS_utimensat,
     ]
 };
 

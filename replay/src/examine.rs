@@ -4,11 +4,12 @@ use relog_cpu::Unobserved;
 use relog_machine::Vm;
 use relog_machine::event::Batch;
 use relog_recording::{Origin, Reader};
+use serde::{Deserialize, Serialize};
 
-use crate::{Error, Position, Replay, Result, Stop, Timestamp, original};
+use crate::{Error, Position, Replay, Result, Stop, Timestamp, original, segment};
 
 /// A part of a recording that does not replay.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Loss {
     /// The guest time up to which all was well.
     pub start: u64,
@@ -42,7 +43,7 @@ impl Loss {
 }
 
 /// What is wrong with a recording.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Report {
     /// The instructions that were replayed.
     pub instructions: u64,
@@ -96,37 +97,51 @@ pub fn verify(recording: &Reader, progress: &mut dyn FnMut(u64)) -> Result<u64> 
     })
 }
 
-/// Like [`verify`], but goes on after a failure. It fails only if the replay cannot start at all.
-/// The reader should be [tolerant](Reader::open_tolerant).
-pub fn examine(recording: &Reader, progress: &mut dyn FnMut(u64)) -> Result<Report> {
-    examine_with(recording, progress, &mut |_| Ok(()))
-}
-
-/// Like [`examine`], and passes on to `listener` what is not a fault or a loss.
+/// Like [`verify`], but goes on after a failure, and passes on to `listener` what is not a fault or
+/// a loss. It fails only if the replay cannot start at all, or if the listener does. The reader
+/// should be [tolerant](Reader::open_tolerant).
 pub(crate) fn examine_with(
     recording: &Reader,
     progress: &mut dyn FnMut(u64),
     listener: &mut Listener,
 ) -> Result<Report> {
-    let mut report = Report::default();
-    let checked = recording.check();
-    recording.damage().iter().chain(checked.as_ref().err()).for_each(|it| report.add_fault(it));
+    let mut report = Report::of_chunks(recording);
     report.instructions = replay_all(recording, &mut |finding| {
         finding.time().into_iter().for_each(&mut *progress);
-        match finding {
-            Finding::Fault(error) => report.add_fault(error),
-            Finding::Lost(loss) => {
-                report.add_fault(&loss.reason);
-                report.lost.push(loss);
-            }
-            other => listener(other)?,
-        }
-        Ok(())
+        report.note(finding).map_or(Ok(()), &mut *listener)
     })?;
     Ok(report)
 }
 
 impl Report {
+    /// What is wrong with the checksums and the index of a recording, which replays nothing.
+    pub fn of_chunks(recording: &Reader) -> Self {
+        let mut report = Self::default();
+        let checked = recording.check();
+        recording.damage().iter().chain(checked.as_ref().err()).for_each(|it| report.add_fault(it));
+        report
+    }
+
+    /// Adds the report of a later segment.
+    pub fn append(&mut self, later: Self) {
+        self.instructions = self.instructions.saturating_add(later.instructions);
+        later.faults.into_iter().for_each(|fault| self.add_fault(fault));
+        self.lost.extend(later.lost);
+    }
+
+    /// Takes in a fault or a loss, and gives any other finding back.
+    fn note<'a>(&mut self, finding: Finding<'a>) -> Option<Finding<'a>> {
+        match finding {
+            Finding::Fault(error) => self.add_fault(error),
+            Finding::Lost(loss) => {
+                self.add_fault(&loss.reason);
+                self.lost.push(loss);
+            }
+            other => return Some(other),
+        }
+        None
+    }
+
     fn add_fault(&mut self, fault: impl ToString) {
         let fault = fault.to_string();
         if !self.faults.contains(&fault) {
@@ -135,10 +150,60 @@ impl Report {
     }
 }
 
+/// Replays one [segment] after another, compares their checkpoints, and goes on after a failure.
+/// The reader should be [tolerant](Reader::open_tolerant).
+pub struct Examiner(Subject);
+
+enum Subject {
+    Original(Box<original::Examiner>),
+    Excerpt(Reader),
+}
+
+impl Examiner {
+    /// Starts at a segment, and returns its number, which is another if that checkpoint is damaged.
+    pub fn open(recording: &Reader, wanted: usize) -> Result<(Self, usize)> {
+        if recording.header().origin == Origin::Excerpt {
+            return Ok((Self(Subject::Excerpt(recording.clone())), 0));
+        }
+        let original = original::Examiner::open(recording, segment::start_time(recording, wanted))?;
+        let opened = segment::opened(recording, wanted, original.time());
+        Ok((Self(Subject::Original(Box::new(original))), opened))
+    }
+
+    /// Examines a segment, and returns the number of the next too, if there is one. A segment ends
+    /// only at a checkpoint that matches its replay.
+    pub fn examine(&mut self, progress: &mut dyn FnMut(u64)) -> Result<(Report, Option<usize>)> {
+        let mut report = Report::default();
+        let (instructions, next) = self.play_segment(&mut |finding| {
+            finding.time().into_iter().for_each(&mut *progress);
+            report.note(finding);
+            Ok(())
+        })?;
+        Ok((Report { instructions, ..report }, next))
+    }
+
+    /// Returns the number of instructions, and the next segment.
+    fn play_segment(&mut self, listener: &mut Listener) -> Result<(u64, Option<usize>)> {
+        match &mut self.0 {
+            Subject::Original(original) => {
+                let before = original.count();
+                let next = original.play_segment(listener)?;
+                Ok((original.count() - before, next))
+            }
+            Subject::Excerpt(recording) => Ok((examine_excerpt(recording, listener)?, None)),
+        }
+    }
+}
+
 fn replay_all(recording: &Reader, listener: &mut Listener) -> Result<u64> {
-    match recording.header().origin {
-        Origin::Original => original::examine(recording, listener),
-        Origin::Excerpt => examine_excerpt(recording, listener),
+    let (mut examiner, _) = Examiner::open(recording, 0)?;
+    let mut total = 0;
+    loop {
+        let (instructions, next) = examiner.play_segment(listener)?;
+        total += instructions;
+        if next.is_none() {
+            return Ok(total);
+        }
     }
 }
 

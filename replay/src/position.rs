@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use relog_machine::event::MAX_BURST;
+use serde::{Deserialize, Serialize};
 
 use crate::Seconds;
 
@@ -19,7 +20,9 @@ use crate::Seconds;
 ///
 /// Positions never fall during a replay, and every instruction raises them. In an original they
 /// also rise without one, when the guest idles or an event interrupts user mode.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Position(u128);
 
 impl Position {
@@ -82,7 +85,7 @@ impl FromStr for Position {
 }
 
 /// An instant as a user names it. Only a replay can put a time and a position in order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Moment {
     /// Before the first thing that happens at this guest time, in nanoseconds, or later.
     Time(u64),
@@ -108,7 +111,7 @@ impl fmt::Display for Moment {
 }
 
 /// When something happened.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Timestamp {
     /// The position.
     pub position: Position,

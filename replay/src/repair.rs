@@ -13,7 +13,7 @@ use relog_machine::log::LogWriter;
 use relog_recording::{Effort, Kind, Origin, Reader, Summary, Writer};
 
 use crate::examine::{Finding, examine_with};
-use crate::{Error, Report, Result, examine};
+use crate::{Error, Report, Result};
 
 /// Writes what replays of `recording` into the empty `output`, and says what was wrong with it.
 /// `progress` is told the guest's time as it passes.
@@ -96,7 +96,7 @@ fn repair_excerpt(
     output: impl Write,
     progress: &mut dyn FnMut(u64),
 ) -> Result<Report> {
-    let report = examine(recording, progress)?;
+    let report = examine_with(recording, progress, &mut |_| Ok(()))?;
     let end = report.lost.first().map_or(u64::MAX, |loss| loss.start);
     let mut file = Writer::like(output, recording, Effort::Small).map_err(Error::Output)?;
     // The report names whatever cannot be read.

@@ -42,9 +42,12 @@ impl Kernel<'_> {
 
     /// Whether the task can run in user mode: it is no worker of the kernel's, and not exiting.
     pub fn is_user_thread(&self, task: Task) -> bool {
-        let flags = self.u32(task.0, self.at.task_flags);
-        flags.is_some_and(|flags| flags & (PF_KTHREAD | PF_IO_WORKER) == 0)
-            && self.mm(task).is_some()
+        self.is_worker(task) == Some(false) && self.mm(task).is_some()
+    }
+
+    /// Whether the task is one of the kernel's own.
+    pub fn is_worker(&self, task: Task) -> Option<bool> {
+        Some(self.u32(task.0, self.at.task_flags)? & (PF_KTHREAD | PF_IO_WORKER) != 0)
     }
 
     pub fn mm(&self, task: Task) -> Option<Mm> {

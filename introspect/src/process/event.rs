@@ -3,10 +3,12 @@
 use std::fmt;
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use super::{ExitStatus, Signal, Text};
 
 /// A process. Pids are reused, so it takes the start time too.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ProcessId {
     /// The thread group id in the guest's root pid namespace.
     pub pid: u32,
@@ -15,7 +17,7 @@ pub struct ProcessId {
 }
 
 /// A thread id in the guest's root pid namespace.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Tid(pub u32);
 
 impl fmt::Display for Tid {
@@ -27,14 +29,14 @@ impl fmt::Display for Tid {
 /// An address space. Ids are never reused, and are the same in every replay of a recording.
 ///
 /// Exec gives a process a new one; `vfork` and `CLONE_VM` make processes share one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct SpaceId(pub u64);
 
 /// Something that happened to one process.
 ///
 /// The events of a process make sense without those of any other, so a stream can be filtered by
 /// [`ProcessEvent::process`].
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProcessEvent {
     /// To which process it happened.
     pub process: ProcessId,
@@ -43,7 +45,7 @@ pub struct ProcessEvent {
 }
 
 /// What can happen to a process.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Change {
     /// The process was created, or was found to exist. For a process that is already known, this
     /// replaces its name, program and threads. [`Change::Mappings`] follows.
@@ -101,7 +103,7 @@ pub enum Change {
 }
 
 /// What exec set up.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Program {
     /// The executable's path, as the process sees it.
     pub path: Text,
@@ -112,7 +114,7 @@ pub struct Program {
 }
 
 /// A line of `/proc/PID/maps`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mapping {
     /// Its virtual addresses.
     pub range: Range<u64>,
@@ -134,7 +136,7 @@ impl Mapping {
 }
 
 /// The protection of a mapping.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rights {
     /// `PROT_READ`.
     pub read: bool,

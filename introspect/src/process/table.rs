@@ -188,6 +188,14 @@ impl ProcessTable {
         self.get(self.running?.process)
     }
 
+    /// The processes that a replay from guest time `time` on would show.
+    pub fn without_ended_before(&self, time: u64) -> Self {
+        let is_shown = |process: &&Process| process.end.is_none_or(|end| end >= time);
+        let processes: Vec<_> = self.processes.iter().filter(is_shown).cloned().collect();
+        let index = processes.iter().enumerate().map(|(index, one)| (one.id, index)).collect();
+        Self { processes, index, running: None }
+    }
+
     /// `roots` and every process that descends from one of them.
     pub fn with_descendants(&self, roots: &BTreeSet<ProcessId>) -> BTreeSet<ProcessId> {
         let mut by_age: Vec<&Process> = self.processes.iter().collect();

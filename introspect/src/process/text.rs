@@ -3,11 +3,13 @@
 use std::borrow::Cow;
 use std::fmt::{self, Write};
 
+use serde::{Deserialize, Serialize};
+
 /// A name, path or argument from a guest: any bytes at all.
 ///
 /// `Display` escapes control characters and invalid UTF-8, so the text cannot drive a terminal or
 /// forge a line of a table.
-#[derive(Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Text(pub Vec<u8>);
 
 impl Text {

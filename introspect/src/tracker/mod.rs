@@ -51,6 +51,13 @@ impl Tracker {
         }
     }
 
+    /// Asks for the ends of threads that [`start`](Self::start) could not find, because they had
+    /// given up their memory already. This is for a reader who knows them from earlier on. A
+    /// process is then reported to exit whenever it is left without a thread that was found.
+    pub fn report_unseen_exits(&mut self) {
+        self.watch.reports_unseen_exits = true;
+    }
+
     /// Reports that the running thread is about to make a system call.
     pub fn system_call(&mut self, registers: &Registers) {
         self.watch.system_call(registers);

@@ -41,6 +41,7 @@ pub struct Watch {
     running: Option<Task>,
     /// The threads that are in a system call that may change mappings.
     calls: FxHashMap<Task, Suspect>,
+    pub reports_unseen_exits: bool,
 }
 
 fn reporter(process: ProcessId, events: &mut Vec<ProcessEvent>) -> impl FnMut(Change) {
@@ -197,7 +198,9 @@ impl Watch {
         task: Task,
         events: &mut Vec<ProcessEvent>,
     ) -> Option<()> {
-        let mut thread = self.threads.remove(&task)?;
+        let Some(mut thread) = self.threads.remove(&task) else {
+            return self.unseen_exit(kernel, task, events);
+        };
         // The next task may get the same address.
         self.calls.remove(&task);
         self.running.take_if(|running| *running == task);
@@ -211,6 +214,30 @@ impl Watch {
         if process.threads == 0 {
             report(Change::Exited(kernel.exit_status(task)));
             self.processes.remove(&id);
+        }
+        Some(())
+    }
+
+    fn unseen_exit(
+        &mut self,
+        kernel: &Kernel,
+        task: Task,
+        events: &mut Vec<ProcessEvent>,
+    ) -> Option<()> {
+        if !self.reports_unseen_exits || kernel.is_worker(task)? {
+            return None;
+        }
+        let (id, tid) = (kernel.process_id(task)?, kernel.tid(task)?);
+        let mut report = reporter(id, events);
+        if let Some(process) = self.processes.get_mut(&id) {
+            process.cpu_time = process.cpu_time.saturating_add(kernel.runtime(task)?);
+            report(Change::CpuTime(process.cpu_time));
+            report(Change::ThreadExited(tid));
+        } else {
+            let runtimes = kernel.threads(task).filter_map(|thread| kernel.runtime(thread));
+            report(Change::CpuTime(runtimes.fold(kernel.past_runtime(task)?, u64::saturating_add)));
+            report(Change::ThreadExited(tid));
+            report(Change::Exited(kernel.exit_status(task)));
         }
         Some(())
     }

@@ -2,14 +2,16 @@
 
 use std::{collections::HashMap, path::PathBuf};
 
-use relog_introspect::{ExitStatus, Process, ProcessId, Text, signal_name};
+use relog_analysis::overview::Life;
+use relog_introspect::{ExitStatus, ProcessId, Selector, Text, signal_name};
 use serde_json::{Value, json};
 
 use crate::{
     clock::Clock,
     error::{About, Result},
     input,
-    processes::{self, Scan},
+    jobs::JobsArgs,
+    processes,
     text::{print_json, seconds},
 };
 
@@ -33,29 +35,31 @@ pub struct Args {
     /// Print an array of objects
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    jobs: JobsArgs,
 }
 
 pub fn run(args: Args) -> Result {
     let recording = input::open(&args.file)?;
     let clock = args.clock.then(|| Clock::of(&recording)).transpose().usage_about(&args.file)?;
-    let scan = processes::scan(&args.file, &recording)?;
-    let mut processes: Vec<&Process> = scan.table.processes().iter().collect();
+    let (overview, course) = processes::scan(&args.file, &recording, &args.jobs)?;
+    let mut processes: Vec<&Life> = overview.processes.iter().collect();
     processes.sort_by_key(|process| (process.id.birth, process.id.pid));
     if args.json {
-        let objects = processes.into_iter().map(|process| to_json(&scan, process, clock.as_ref()));
+        let objects = processes.into_iter().map(|process| to_json(process, clock.as_ref()));
         print_json(&objects.collect())?;
-        return scan.course.result();
+        return course.result();
     }
     let tree = tree(&processes);
-    let mut lines = table_lines(&scan, &tree, clock.as_ref());
+    let mut lines = table_lines(&tree, clock.as_ref());
     if args.positions {
-        prefix_positions(&mut lines, &scan, &tree);
+        prefix_positions(&mut lines, &tree);
     }
-    lines.iter().for_each(|line| println!("{line}"));
-    scan.course.result()
+    println!("{}", lines.join("\n"));
+    course.result()
 }
 
-fn to_json(scan: &Scan, process: &Process, clock: Option<&Clock>) -> Value {
+fn to_json(process: &Life, clock: Option<&Clock>) -> Value {
     let signal = match process.status {
         Some(ExitStatus::Killed(signal)) => Some(signal_name(signal.into())),
         _ => None,
@@ -67,24 +71,24 @@ fn to_json(scan: &Scan, process: &Process, clock: Option<&Clock>) -> Value {
         "argv": process.program.argv.iter().map(Text::lossy).collect::<Vec<_>>(),
         "path": process.program.path.lossy(),
         "start": seconds(process.start),
-        "end": process.end.map(seconds),
-        "position": scan.starts.get(&process.id).map(ToString::to_string),
-        "end_position": scan.ends.get(&process.id).map(ToString::to_string),
+        "end": process.end.map(|end| seconds(end.time)),
+        "position": process.position.to_string(),
+        "end_position": process.end.map(|end| end.position.to_string()),
         "cpu": seconds(process.cpu_time),
         "status": process.status.map(ExitStatus::shell_code),
         "signal": signal,
     });
     if let Some(clock) = clock {
         object["clock"] = clock.dated(process.start).into();
-        object["end_clock"] = process.end.map(|end| clock.dated(end)).into();
+        object["end_clock"] = process.end.map(|end| clock.dated(end.time)).into();
     }
     object
 }
 
 /// Puts each process under its parent, and draws the branches that lead to it.
-fn tree<'a>(oldest_first: &[&'a Process]) -> Vec<(String, &'a Process)> {
+fn tree<'a>(oldest_first: &[&'a Life]) -> Vec<(String, &'a Life)> {
     // A parent counts only if it is older, so even a forged table is a tree.
-    let mut children: HashMap<Option<ProcessId>, Vec<&Process>> = HashMap::new();
+    let mut children: HashMap<Option<ProcessId>, Vec<&Life>> = HashMap::new();
     for &process in oldest_first {
         let parent = process.parent.filter(|&parent| children.contains_key(&Some(parent)));
         children.entry(parent).or_default().push(process);
@@ -107,11 +111,7 @@ fn tree<'a>(oldest_first: &[&'a Process]) -> Vec<(String, &'a Process)> {
 }
 
 /// The heading, and a line for each process.
-fn table_lines(
-    Scan { table, .. }: &Scan,
-    tree: &[(String, &Process)],
-    clock: Option<&Clock>,
-) -> Vec<String> {
+fn table_lines(tree: &[(String, &Life)], clock: Option<&Clock>) -> Vec<String> {
     let length = |time: u64| format!("{:.3}", seconds(time));
     let time = |time| clock.map_or_else(|| length(time), |clock| clock.time_of_day(time, 3));
     let unknown = || "-".to_owned();
@@ -123,9 +123,10 @@ fn table_lines(
     rows.extend(tree.iter().map(|(branches, process)| {
         let pid = process.id.pid;
         [
-            if uses[&pid] > 1 { table.selector_for(process).to_string() } else { pid.to_string() },
+            if uses[&pid] > 1 { Selector::PidAt(pid, process.start) } else { Selector::Pid(pid) }
+                .to_string(),
             time(process.start),
-            process.end.map_or_else(unknown, time),
+            process.end.map_or_else(unknown, |end| time(end.time)),
             length(process.cpu_time),
             process.status.map_or_else(unknown, |status| status.to_string()),
             format!("{branches}{}", process.name),
@@ -142,11 +143,13 @@ fn table_lines(
 }
 
 /// Puts two more columns before the table's lines.
-fn prefix_positions(lines: &mut [String], scan: &Scan, tree: &[(String, &Process)]) {
+fn prefix_positions(lines: &mut [String], tree: &[(String, &Life)]) {
     let mut cells = vec![["FROM", "TO"].map(String::from)];
     cells.extend(tree.iter().map(|(_, process)| {
-        [&scan.starts, &scan.ends]
-            .map(|positions| positions.get(&process.id).map_or("-".into(), ToString::to_string))
+        [
+            process.position.to_string(),
+            process.end.map_or("-".into(), |end| end.position.to_string()),
+        ]
     }));
     let width = cells.iter().flatten().map(String::len).max().unwrap_or(0);
     for (line, [from, to]) in lines.iter_mut().zip(cells) {

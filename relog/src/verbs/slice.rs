@@ -11,13 +11,15 @@ use std::{
 
 use relog_introspect::{Process, ProcessId, Selector};
 use relog_recording::Reader;
-use relog_replay::Seconds;
+use relog_replay::{Seconds, segment};
 use relog_slicers::internal::{Outputs, Selection, TimeSelection};
 
 use crate::{
     error::{About, Error, Result},
     input,
+    jobs::JobsArgs,
     output::{Draft, Finished, OutputArgs},
+    processes,
     stage::{Bars, explain},
     units,
 };
@@ -45,6 +47,8 @@ pub struct Args {
     /// After a gap, store whole pages: much faster, but data of the gap may come along
     #[arg(long)]
     whole_pages: bool,
+    #[command(flatten)]
+    jobs: JobsArgs,
 }
 
 /// The options that say what to keep, which `redact` has too.
@@ -74,14 +78,21 @@ impl SelectionArgs {
             None => TimeSelection::Ranges(ranges),
         };
         let (processes, children) = (self.processes.clone(), self.children);
-        Ok(Selection { processes, children, span, whole_pages: false })
+        let known = if processes.is_empty() { None } else { processes::cached(recording) };
+        Ok(Selection { processes, children, span, whole_pages: false, known })
     }
 }
 
 pub fn run(args: Args) -> Result {
-    let Args { file, output, selection, each, whole_pages } = args;
+    let Args { file, output, selection, each, whole_pages, jobs } = args;
     let recording = input::open(&file)?;
-    let selection = Selection { whole_pages, ..selection.selection(&file, &recording)? };
+    let mut selection = Selection { whole_pages, ..selection.selection(&file, &recording)? };
+    if !each {
+        output.check(&[&file])?;
+    }
+    if needs_whole_search(&selection) && jobs.count().get().min(segment::count(&recording)) > 1 {
+        selection.known = processes::table(&file, &recording, &jobs)?;
+    }
     if each {
         return slice_each(&file, &recording, &selection, &output);
     }
@@ -89,6 +100,12 @@ pub fn run(args: Args) -> Result {
     relog_slicers::internal::slice(&recording, &selection, &draft.file()?, &mut Bars::default())
         .map_err(|error| explain(error, &file, &output.path))?;
     draft.commit()
+}
+
+/// Whether the stage would replay all of its input, on one core, to know which processes are meant.
+fn needs_whole_search(selection: &Selection) -> bool {
+    let Selection { processes, span, known, .. } = selection;
+    !processes.is_empty() && *span == TimeSelection::All && known.is_none()
 }
 
 /// No slice gets its name until all are whole.

@@ -14,7 +14,9 @@ use serde_json::{Value, json};
 use crate::{
     clock::Clock,
     error::{About, Result},
-    input, processes, stage,
+    input,
+    jobs::JobsArgs,
+    processes, stage,
     text::{Results, seconds},
     units,
 };
@@ -45,6 +47,8 @@ pub struct Args {
     /// Print an array of objects
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    jobs: JobsArgs,
 }
 
 pub fn run(args: Args) -> Result {
@@ -60,7 +64,9 @@ pub fn run(args: Args) -> Result {
     let selected = match &args.process[..] {
         [] => None,
         // A process goes by its last name, which is known only at the end.
-        selectors => Some(processes::scan(file, &recording)?.table.select(selectors)),
+        selectors => {
+            Some(processes::scan(file, &recording, &args.jobs)?.0.table().select(selectors))
+        }
     };
     let selected = selected.transpose().map_err(|error| processes::select_error(file, error))?;
 

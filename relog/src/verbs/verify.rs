@@ -10,8 +10,9 @@ use relog_replay::{Loss, Report};
 use serde_json::{Value, json};
 
 use crate::{
-    error::{About, Error, Result},
+    error::{Error, Result},
     input,
+    jobs::JobsArgs,
     progress::Progress,
     text::{self, seconds},
 };
@@ -25,10 +26,12 @@ pub struct Args {
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    jobs: JobsArgs,
 }
 
-pub fn run(Args { file, json }: Args) -> Result {
-    let examined = examine(&file);
+pub fn run(Args { file, json, jobs }: Args) -> Result {
+    let examined = examine(&file, &jobs);
     if json {
         text::print_json(&to_json(&file, &examined))?;
     }
@@ -47,10 +50,10 @@ pub fn run(Args { file, json }: Args) -> Result {
     )))
 }
 
-fn examine(file: &Path) -> Result<Report> {
+fn examine(file: &Path, jobs: &JobsArgs) -> Result<Report> {
     let recording = input::open_to_examine(file)?;
-    let progress = Progress::over("verifying", &recording);
-    relog_replay::examine(&recording, &mut |time| progress.set(time)).about(file)
+    let bar = Progress::over("verifying", &recording);
+    jobs.run(file, bar, |workers| relog_analysis::verify(&recording, workers))
 }
 
 /// Says on standard error what is wrong with a file, and what that costs.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use relog_recording::{Error, Result};
+use relog_recording::{Error, IndexEntry, Result};
 
 use relog_machine::event::{Batch, Event, MAX_BATCH_TICKS};
 use relog_machine::log::{Batches, Entry};
@@ -20,6 +20,8 @@ pub(super) struct Cursor {
 /// Whether the log had another batch.
 pub(super) enum NextBatch {
     Loaded,
+    /// A checkpoint comes first.
+    Checkpoint(IndexEntry),
     Gap,
     None,
 }
@@ -37,17 +39,15 @@ impl Cursor {
 
     /// Moves to the next batch, if there is one. The replay is at `ticks`.
     pub(super) fn next_batch(&mut self, ticks: u64) -> Result<NextBatch> {
-        while let Some(batches) = &mut self.batches {
-            match batches.next_entry()? {
-                Some(Entry::Batch(batch)) => {
-                    return self.load(Arc::new(batch), ticks).map(|()| NextBatch::Loaded);
-                }
-                Some(Entry::Checkpoint(_)) => {}
-                Some(Entry::Gap) => return Ok(NextBatch::Gap),
-                None => break,
+        let Some(batches) = &mut self.batches else { return Ok(NextBatch::None) };
+        Ok(match batches.next_entry()? {
+            Some(Entry::Batch(batch)) => {
+                self.load(Arc::new(batch), ticks).map(|()| NextBatch::Loaded)?
             }
-        }
-        Ok(NextBatch::None)
+            Some(Entry::Checkpoint(entry)) => NextBatch::Checkpoint(entry),
+            Some(Entry::Gap) => NextBatch::Gap,
+            None => NextBatch::None,
+        })
     }
 
     /// Moves to the start of `batch`. The replay is at `ticks`.

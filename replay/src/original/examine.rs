@@ -7,29 +7,69 @@ use relog_machine::event::Batch;
 use relog_machine::log::{Batches, Checkpoint, Comparison, Entry};
 use relog_recording::{IndexEntry, Reader};
 
+use super::cursor::Cursor;
 use super::{TrackedPlayer, timestamp};
 use crate::divergence::difference_in;
 use crate::examine::{Finding, Listener, Loss};
 use crate::state::RunLimit;
 use crate::thread_table::ThreadTable;
-use crate::{Error, Result, Stop, Timestamp};
+use crate::{Error, Result, Stop, Timestamp, segment};
 
-/// Tells `listener` all that a replay of the whole file finds, and returns its count.
-pub(crate) fn examine(recording: &Reader, listener: &mut Listener) -> Result<u64> {
-    let mut tracked = TrackedPlayer::open(recording, 0)?;
-    let comparison = Comparison::new(tracked.cpu_mut().memory_mut());
-    let mut examination = Examination { recording, tracked, comparison, listener };
-    examination.start()?;
-    while let Some(batches) = examination.tracked.player.playback.cursor.break_off() {
-        examination.play_interval(batches)?;
+/// Examines one segment after another.
+pub(crate) struct Examiner {
+    recording: Reader,
+    tracked: TrackedPlayer,
+    comparison: Comparison,
+    has_started: bool,
+}
+
+/// Whether a checkpoint is the state that the replay has reached.
+#[derive(PartialEq)]
+enum Compared {
+    Equal,
+    Faulty,
+}
+
+impl Examiner {
+    /// Starts at the last sound checkpoint at or before `time`, or else at the first.
+    pub fn open(recording: &Reader, time: u64) -> Result<Self> {
+        let mut tracked = TrackedPlayer::open(recording, time)?;
+        let comparison = Comparison::new(tracked.cpu_mut().memory_mut());
+        Ok(Self { recording: recording.clone(), tracked, comparison, has_started: false })
     }
-    Ok(examination.tracked.cpu().count())
+
+    /// The guest's time.
+    pub fn time(&self) -> u64 {
+        self.tracked.now().time
+    }
+
+    /// The instructions that were replayed so far.
+    pub fn count(&self) -> u64 {
+        self.tracked.cpu().count()
+    }
+
+    /// Tells `listener` all that a replay finds, up to a checkpoint that matches it and starts a
+    /// segment. Returns the number of that segment, unless the log has ended.
+    pub fn play_segment(&mut self, listener: &mut Listener) -> Result<Option<usize>> {
+        let Self { recording, tracked, comparison, has_started } = self;
+        let mut examination = Examination { recording, tracked, comparison, listener };
+        if !*has_started {
+            *has_started = true;
+            examination.start()?;
+        }
+        while let Some(batches) = examination.tracked.player.playback.cursor.break_off() {
+            if let Some(next) = examination.play_interval(batches)? {
+                return Ok(Some(next));
+            }
+        }
+        Ok(None)
+    }
 }
 
 struct Examination<'a, 'b> {
     recording: &'a Reader,
-    tracked: TrackedPlayer,
-    comparison: Comparison,
+    tracked: &'a mut TrackedPlayer,
+    comparison: &'a mut Comparison,
     listener: &'a mut Listener<'b>,
 }
 
@@ -42,21 +82,31 @@ impl Examination<'_, '_> {
         (self.listener)(Finding::Start(&mut self.tracked.player.vm))
     }
 
-    /// Plays to the log's end, or else to where it breaks off, and then jumps to a checkpoint.
-    fn play_interval(&mut self, mut batches: Batches) -> Result<()> {
+    /// Plays to the next segment and returns its number. Or else plays to the log's end, or to
+    /// where it breaks off and then jumps to a checkpoint.
+    fn play_interval(&mut self, mut batches: Batches) -> Result<Option<usize>> {
         loop {
             let good = self.tracked.now();
             let failure = match batches.next_entry() {
-                Ok(None) => return Ok(()),
-                Ok(Some(Entry::Gap)) => return self.resume(&batches, good, None),
-                Ok(Some(Entry::Checkpoint(entry))) => self.compare(entry).map(|()| None)?,
+                Ok(None) => return Ok(None),
+                Ok(Some(Entry::Gap)) => return self.resume(&batches, good, None).map(|()| None),
+                Ok(Some(Entry::Checkpoint(entry))) => {
+                    if self.compare(entry)? == Compared::Equal
+                        && let Some(next) = segment::starting_at(self.recording, entry)
+                    {
+                        let playback = &mut self.tracked.player.playback;
+                        (playback.cursor, playback.matched) = (Cursor::new(batches), good);
+                        return Ok(Some(next));
+                    }
+                    None
+                }
                 Ok(Some(Entry::Batch(batch))) => self.play(Arc::new(batch))?,
                 Err(error) => Some(error.into()),
             };
             if let Some(error) = failure {
                 let cause = error.to_string();
                 (self.listener)(Finding::Fault(error))?;
-                return self.resume(&batches, good, Some(cause));
+                return self.resume(&batches, good, Some(cause)).map(|()| None);
             }
         }
     }
@@ -78,18 +128,22 @@ impl Examination<'_, '_> {
         }
     }
 
-    fn compare(&mut self, entry: IndexEntry) -> Result<()> {
+    fn compare(&mut self, entry: IndexEntry) -> Result<Compared> {
         let vm = &mut self.tracked.player.vm;
         let checkpoint = Checkpoint::at(self.recording, entry);
-        match checkpoint.and_then(|checkpoint| self.comparison.differences(&checkpoint, vm)) {
-            Ok(parts) if parts.is_empty() => {}
+        let fault = match checkpoint.and_then(|found| self.comparison.differences(&found, vm)) {
+            Ok(parts) if parts.is_empty() => None,
             Ok(parts) => {
                 let (at, difference) = (timestamp(vm), difference_in(&parts));
-                (self.listener)(Finding::Fault(Error::WrongCheckpoint { at, difference }))?;
+                Some(Error::WrongCheckpoint { at, difference })
             }
-            Err(error) => (self.listener)(Finding::Fault(error.into()))?,
-        }
-        (self.listener)(Finding::Checkpoint(vm))
+            Err(error) => Some(error.into()),
+        };
+        let compared = match fault {
+            Some(fault) => (self.listener)(Finding::Fault(fault)).map(|()| Compared::Faulty)?,
+            None => Compared::Equal,
+        };
+        (self.listener)(Finding::Checkpoint(vm)).map(|()| compared)
     }
 
     /// Goes on at the next checkpoint that serves. The log was sound up to `good`, and if there is

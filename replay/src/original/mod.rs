@@ -16,12 +16,12 @@ use relog_devices::{Board, Transcript};
 use relog_machine::Vm;
 use relog_machine::event::{Action, Event, Landmark, MAX_BURST, MachineState, Progress};
 use relog_machine::log::Checkpoint;
-use relog_recording::Reader;
+use relog_recording::{IndexEntry, Reader};
 
 use crate::state::RunLimit;
-use crate::{Divergence, Error, Output, Position, Result, Stop, Timestamp};
+use crate::{Divergence, Error, Output, Position, Result, Stop, Timestamp, segment};
 use cursor::{Cursor, NextBatch};
-pub(crate) use examine::examine;
+pub(crate) use examine::Examiner;
 use gap::Gap;
 pub(crate) use tracked::{SavedTracked, TrackedPlayer};
 
@@ -45,6 +45,16 @@ struct Playback {
     gap: Option<Gap>,
     /// Why a part of the log was last left out.
     loss: Option<Arc<str>>,
+    extent: Extent,
+}
+
+/// How far a player goes.
+#[derive(Clone, Copy, PartialEq)]
+enum Extent {
+    WholeLog,
+    OneSegment,
+    /// It has come to the start of this segment, and waits there.
+    Reached(usize),
 }
 
 /// A player without its RAM.
@@ -110,8 +120,8 @@ impl Player {
         let starts_late = recording.state_before(time).is_some_and(|first| first.time < vm.time());
         let loss =
             recording.damage().first().filter(|_| starts_late).map(|it| it.to_string().into());
-        let playback =
-            Playback { cursor, entering: None, matched: timestamp(&vm), gap: None, loss };
+        let (matched, extent) = (timestamp(&vm), Extent::WholeLog);
+        let playback = Playback { cursor, entering: None, matched, gap: None, loss, extent };
         Ok(Self { vm, playback, seeking: None })
     }
 
@@ -222,11 +232,15 @@ impl Player {
     fn next_event(&mut self) -> Result<NextEvent> {
         let ticks = self.vm.ticks();
         while self.playback.cursor.peek().is_none() {
+            if let Extent::Reached(_) = self.playback.extent {
+                break;
+            }
             if self.playback.cursor.has_entry_flags() {
                 return Err(self.diverged("the recording entered the kernel more often"));
             }
             match self.playback.cursor.next_batch(ticks) {
                 Ok(NextBatch::Loaded) => {}
+                Ok(NextBatch::Checkpoint(entry)) => self.pass_checkpoint(entry),
                 Ok(NextBatch::Gap) => self.break_off()?,
                 Ok(NextBatch::None) => break,
                 Err(error) => self.pass_damage(error)?,
@@ -263,6 +277,18 @@ impl Player {
             Some(0) => Ok(NextEvent::Due),
             Some(distance) => Ok(NextEvent::Ahead(distance)),
             None => Err(self.diverged("the guest ran past the next event")),
+        }
+    }
+
+    /// Ends a segment, if the player is to and the next one starts at this checkpoint.
+    #[cold]
+    fn pass_checkpoint(&mut self, entry: IndexEntry) {
+        if self.playback.extent == Extent::OneSegment
+            && let Some(batches) = &self.playback.cursor.batches
+            && let Some(next) = segment::starting_at(batches.file(), entry)
+        {
+            self.playback.extent = Extent::Reached(next);
+            self.playback.matched = timestamp(&self.vm);
         }
     }
 

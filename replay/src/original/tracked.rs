@@ -6,7 +6,7 @@ use relog_cpu::{Cpu, Trap, VirtAddr};
 use relog_introspect::{Process, ProcessEvent, ProcessTable, Profile, Tracker};
 use relog_recording::Reader;
 
-use super::{Player, SavedPlayer};
+use super::{Extent, Player, SavedPlayer};
 use crate::observe::{InformedObserver, Informing};
 use crate::registers::floating_point;
 use crate::state::{ReplayState, RunLimit};
@@ -63,6 +63,20 @@ impl TrackedPlayer {
         let Some(tracker) = self.find_processes(threads, false) else { return };
         let table = threads.table().clone();
         self.adopt(tracker, &table, threads);
+    }
+
+    /// Makes the replay end where the next segment starts.
+    pub fn keep_to_segment(&mut self) {
+        self.player.playback.extent = Extent::OneSegment;
+        self.tracking.tracker.iter_mut().for_each(Tracker::report_unseen_exits);
+    }
+
+    /// The segment at whose start the replay has ended.
+    pub fn reached_segment(&self) -> Option<usize> {
+        match self.player.playback.extent {
+            Extent::Reached(segment) => Some(segment),
+            Extent::WholeLog | Extent::OneSegment => None,
+        }
     }
 
     /// Goes on with a new tracker, which has found the processes in `table`.

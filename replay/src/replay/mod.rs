@@ -1,11 +1,12 @@
 //! One way to replay every recording: original or excerpt, machine or process.
 //!
 //! This file moves a replay from stop to stop, by way of the player for its kind of recording.
-//! `threads` and `memory` show the state there, and `seek` and `snapshot` go elsewhere.
+//! `threads` and `memory` show the state there, and `seek`, `segment` and `snapshot` go elsewhere.
 
 mod images;
 mod memory;
 mod seek;
+mod segment;
 mod snapshot;
 mod threads;
 

@@ -37,6 +37,8 @@ pub struct Selection {
     /// Whether all of each page that is used is stored after a gap or a fork, and not just the bytes
     /// that are read. That is faster, and lets data of the gap or the parent into the file.
     pub whole_pages: bool,
+    /// All the processes of the input, if they are known. That spares replaying to find them.
+    pub known: Option<ProcessTable>,
 }
 
 impl Selection {

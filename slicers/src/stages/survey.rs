@@ -68,7 +68,8 @@ impl Survey<'_> {
         }
         // The line from an ancestor to a descendant may run through processes that ended long ago.
         let scan_from = if self.selection.children { start } else { from };
-        let guess = may_guess && scan_from == from && self.is_original();
+        let is_known = self.selection.known.is_some() && horizon(&ranges) == u64::MAX;
+        let guess = may_guess && scan_from == from && self.is_original() && !is_known;
         let (_, mut table) = self.scan(scan_from, horizon(&ranges), guess)?;
         let found = self.selection.choose(&table).is_ok();
         if !found && (scan_from > start || horizon(&ranges) < u64::MAX) {
@@ -109,11 +110,15 @@ impl Survey<'_> {
 
     /// Replays from `from` or before until `until`, or if `hurried` until each selector fits some
     /// process. Returns the time at which it began, and the processes. An excerpt lists all of its
-    /// own without a replay.
+    /// own without a replay, and a table that is known serves for any scan up to the end.
     fn scan(&mut self, from: u64, until: u64, hurried: bool) -> Result<(u64, ProcessTable)> {
         require_processes(self.input)?;
         if !self.is_original() {
             return Ok((self.input.summary().extent().start, relog_replay::survey(self.input)?));
+        }
+        if let Some(known) = self.selection.known.as_ref().filter(|_| until == u64::MAX) {
+            let opened = self.input.state_before(from).map_or(0, |state| state.time);
+            return Ok((opened, known.without_ended_before(opened)));
         }
         let mut replay = Replay::open(self.input, from)?;
         let opened = replay.time();

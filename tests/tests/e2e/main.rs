@@ -28,6 +28,7 @@ mod redact;
 mod release;
 mod rootfs;
 mod running;
+mod segments;
 mod services;
 mod settings;
 mod stages;

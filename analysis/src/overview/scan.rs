@@ -1,0 +1,145 @@
+//! Notes what one segment shows.
+
+use std::ops::Range;
+
+use relog_cpu::Unobserved;
+use relog_introspect::{Change, Process, ProcessEvent, ProcessId, Program, SpaceId, Text, Tid};
+use relog_recording::{Level, Reader, Version};
+use relog_replay::{Replay, Result, Stop, Timestamp, segment};
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::Lines;
+use crate::segments::Analysis;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Part {
+    pub start: Timestamp,
+    pub found: Vec<Found>,
+    pub notes: Vec<(Timestamp, Note)>,
+    pub lines: Lines,
+}
+
+/// A process as it was found at the start of a segment.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Found {
+    pub id: ProcessId,
+    pub parent: Option<ProcessId>,
+    pub name: Text,
+    pub program: Program,
+    pub start: u64,
+    pub cpu_time: u64,
+    pub threads: Vec<(Tid, Option<Text>)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Note {
+    /// Any event but of mappings and CPU time. A process is only said to run when it first does so
+    /// in an address space.
+    Event(ProcessEvent),
+    /// The CPU time of a process so far, and the thread that ran last.
+    CpuTime {
+        process: ProcessId,
+        thread: Option<Tid>,
+        total: u64,
+    },
+    Gap(Range<u64>),
+    Stitched,
+    Divergence(String),
+}
+
+impl Found {
+    fn new(process: &Process) -> Self {
+        let named = |&thread| (thread, process.thread_names.get(&thread).cloned());
+        Self {
+            id: process.id,
+            parent: process.parent,
+            name: process.name.clone(),
+            program: process.program.clone(),
+            start: process.start,
+            cpu_time: process.cpu_time,
+            threads: process.threads.iter().map(named).collect(),
+        }
+    }
+}
+
+pub(super) struct Scan;
+
+/// CPU time is charged in steps of a millisecond, which start over in each segment. A file of the
+/// first release is to give the very answers that it gave then, so it is not split.
+fn is_split(recording: &Reader) -> bool {
+    recording.version() > Version::V1
+}
+
+impl Analysis for Scan {
+    type Part = Part;
+    type Player = Replay;
+
+    fn segments(&self, recording: &Reader) -> Range<usize> {
+        0..if is_split(recording) { segment::count(recording) } else { 1 }
+    }
+
+    fn open(&self, recording: &Reader, segment: usize) -> Result<(Replay, usize)> {
+        match is_split(recording) {
+            true => Replay::open_segment(recording, segment),
+            false => Ok((Replay::open(recording, 0)?, 0)),
+        }
+    }
+
+    fn play(
+        &self,
+        replay: &mut Replay,
+        progress: &mut dyn FnMut(u64),
+    ) -> Result<(Part, Option<usize>)> {
+        let found = replay.processes().processes().iter().map(Found::new).collect();
+        let mut part =
+            Part { start: replay.now(), found, notes: Vec::new(), lines: Lines::default() };
+        let mut spaces = FxHashMap::default();
+        loop {
+            let note = match replay.run(u64::MAX, &mut Unobserved) {
+                Ok(Stop::End) => return Ok((part, replay.next_segment())),
+                Ok(Stop::Process(event)) => note_event(event, replay, &mut spaces),
+                Ok(Stop::Gap(gap)) => Some(Note::Gap(gap)),
+                Ok(Stop::Stitched) => Some(Note::Stitched),
+                Ok(Stop::Output(output)) => {
+                    let running = replay.processes().running();
+                    let writer = running.filter(|_| replay.level() == Level::Process);
+                    let writer = writer.map(|running| running.process);
+                    part.lines.print(output.stream.into(), replay.now(), writer, &output.bytes);
+                    None
+                }
+                Ok(_) => {
+                    progress(replay.time());
+                    None
+                }
+                Err(error) => {
+                    let message = error.to_string();
+                    replay.recover(error)?;
+                    Some(Note::Divergence(message))
+                }
+            };
+            part.notes.extend(note.map(|note| (replay.now(), note)));
+        }
+    }
+}
+
+/// `spaces` has the address space in which each process last ran.
+fn note_event(
+    event: ProcessEvent,
+    replay: &Replay,
+    spaces: &mut FxHashMap<ProcessId, SpaceId>,
+) -> Option<Note> {
+    let process = event.process;
+    match event.change {
+        Change::Mappings { .. } => None,
+        Change::CpuTime(total) => {
+            let running = replay.processes().running().filter(|it| it.process == process);
+            Some(Note::CpuTime { process, thread: running.map(|it| it.thread), total })
+        }
+        Change::Running { space, .. } => {
+            let before = spaces.insert(process, space);
+            (before != Some(space)).then_some(Note::Event(event))
+        }
+        _ => Some(Note::Event(event)),
+    }
+}

@@ -1,0 +1,184 @@
+//! Answers a question on many cores: maps [segments](relog_replay::segment) to partial results,
+//! and merges those in order.
+//!
+//! ```text
+//! segments   0  1  2  3 | 4  5  6 | 7  8 | 9      cut into runs, which get shorter
+//! threads    a -------->| b ----->| b -->| a      each run loads one checkpoint
+//! merge      0  1  2  3   4  5  6   7  8   9      on the caller's thread
+//! ```
+//!
+//! # Invariants
+//!
+//! - A segment's part is the same whether its player was opened there or came from the one before.
+//!   So the answer does not depend on the number of jobs.
+//! - Each part names the segment that follows it, and the merge takes only the parts on that chain.
+//!   A gap or a damaged checkpoint takes a segment off the chain.
+//! - Other threads only work ahead. Whatever they fail to deliver, the merge plays itself, and so it
+//!   meets every error that matters at first hand.
+
+mod plan;
+mod threads;
+
+use std::num::NonZeroUsize;
+use std::ops::Range;
+
+use relog_recording::Reader;
+use relog_replay::{Result, segment};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// Progress is told in steps of at least this much guest time, since all threads share its counter.
+const PROGRESS_STEP: u64 = 10_000_000;
+
+/// A question that each segment answers in part.
+pub trait Analysis: Sync {
+    /// What one segment yields.
+    type Part: Serialize + DeserializeOwned + Send;
+    /// A replay that stands at the start of a segment.
+    type Player;
+
+    /// The segments that have anything to say.
+    fn segments(&self, recording: &Reader) -> Range<usize> {
+        0..segment::count(recording)
+    }
+
+    /// Starts at a segment, and returns its number, which is another if that checkpoint is damaged.
+    fn open(&self, recording: &Reader, segment: usize) -> Result<(Self::Player, usize)>;
+
+    /// Plays one segment, and tells `progress` the guest's time as it passes. Returns the number of
+    /// the next segment too, if there is one.
+    fn play(
+        &self,
+        player: &mut Self::Player,
+        progress: &mut dyn FnMut(u64),
+    ) -> Result<(Self::Part, Option<usize>)>;
+}
+
+/// Who replays the segments.
+#[derive(Clone, Copy)]
+pub struct Workers<'a> {
+    /// The most segments to replay at once. Fewer are if memory is short.
+    pub jobs: NonZeroUsize,
+    /// Is told of each stretch of guest time that has been replayed, by its length.
+    pub progress: &'a (dyn Fn(u64) + Sync),
+}
+
+/// The part of one segment.
+#[derive(Serialize, Deserialize)]
+struct Played<P> {
+    segment: usize,
+    part: P,
+    next: Option<usize>,
+}
+
+impl<'a> Workers<'a> {
+    /// Up to `jobs` threads of this process.
+    pub fn new(jobs: NonZeroUsize, progress: &'a (dyn Fn(u64) + Sync)) -> Self {
+        Self { jobs, progress }
+    }
+
+    /// Gives `merge` the part of each segment, in order.
+    pub fn replay<A: Analysis>(
+        self,
+        recording: &Reader,
+        analysis: &A,
+        merge: impl FnMut(A::Part),
+    ) -> Result<()> {
+        let segments = analysis.segments(recording);
+        let jobs = plan::jobs(recording, self.jobs.get().min(segments.len()));
+        let work = Work { recording, analysis, progress: self.progress };
+        let mut chain = Chain { work, expected: Some(segments.start), own: None, merge };
+        if jobs > 1 {
+            let runs = plan::shrinking_runs(segments.clone(), jobs);
+            threads::play(work, &runs, jobs, |played| chain.take(played))?;
+        }
+        chain.play_up_to(segments.end)
+    }
+}
+
+/// What every thread needs.
+struct Work<'a, A> {
+    recording: &'a Reader,
+    analysis: &'a A,
+    progress: &'a (dyn Fn(u64) + Sync),
+}
+
+impl<A> Clone for Work<'_, A> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<A> Copy for Work<'_, A> {}
+
+/// A player, and the segment that it plays next.
+struct Cursor<A: Analysis> {
+    player: A::Player,
+    segment: Option<usize>,
+}
+
+impl<A: Analysis> Work<'_, A> {
+    /// Brings a cursor to the first segment from `wanted` on that a replay comes to.
+    fn seek(self, old: Option<Cursor<A>>, wanted: usize) -> Result<Cursor<A>> {
+        let mut cursor = match old.filter(|old| old.segment == Some(wanted)) {
+            Some(old) => old,
+            None => {
+                let (player, segment) = self.analysis.open(self.recording, wanted)?;
+                Cursor { player, segment: Some(segment) }
+            }
+        };
+        while cursor.segment.is_some_and(|segment| segment < wanted) {
+            cursor.segment = self.analysis.play(&mut cursor.player, &mut |_| {})?.1;
+        }
+        Ok(cursor)
+    }
+
+    /// Plays the segment at a cursor, unless the recording has ended.
+    fn play(self, cursor: &mut Cursor<A>) -> Result<Option<Played<A::Part>>> {
+        let Some(segment) = cursor.segment else { return Ok(None) };
+        tracing::debug!(segment, "replaying a segment");
+        let mut told = self.recording.states().get(segment).map_or(0, |state| state.time);
+        let (part, next) = self.analysis.play(&mut cursor.player, &mut |time| {
+            if time.saturating_sub(told) >= PROGRESS_STEP {
+                (self.progress)(time - told);
+                told = time;
+            }
+        })?;
+        cursor.segment = next;
+        Ok(Some(Played { segment, part, next }))
+    }
+}
+
+/// The merge, which follows the chain of segments.
+struct Chain<'a, A: Analysis, M> {
+    work: Work<'a, A>,
+    /// The segment whose part comes next, unless the recording has ended.
+    expected: Option<usize>,
+    /// For the segments that nobody else has played.
+    own: Option<Cursor<A>>,
+    merge: M,
+}
+
+impl<A: Analysis, M: FnMut(A::Part)> Chain<'_, A, M> {
+    fn take(&mut self, played: Played<A::Part>) -> Result<()> {
+        self.play_up_to(played.segment)?;
+        if self.expected == Some(played.segment) {
+            self.own = None;
+            self.expected = played.next;
+            (self.merge)(played.part);
+        }
+        Ok(())
+    }
+
+    fn play_up_to(&mut self, end: usize) -> Result<()> {
+        while let Some(wanted) = self.expected.filter(|&wanted| wanted < end) {
+            let mut cursor = self.work.seek(self.own.take(), wanted)?;
+            if let Some(played) = self.work.play(&mut cursor)? {
+                (self.merge)(played.part);
+            }
+            self.expected = cursor.segment;
+            self.own = Some(cursor);
+        }
+        Ok(())
+    }
+}

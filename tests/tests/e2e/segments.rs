@@ -1,0 +1,147 @@
+//! Segments: the same answers with any number of jobs, and the cache of answers.
+
+use std::{
+    fs,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    sync::LazyLock,
+};
+
+use relog_analysis::{overview::Overview, segments::Workers};
+use relog_cpu::Unobserved;
+use relog_recording::{Kind, Reader};
+use relog_replay::{Replay, Stop};
+use relog_tests::{Mode, Output, Recording, Run, relog, scratch};
+
+use crate::format::{TINY, forge, save};
+
+const SECRET: &str = "hunter2-4711";
+
+/// So many processes and checkpoints that some of those fall in the middle of an exec or an exit.
+pub static BUSY: LazyLock<Recording> = LazyLock::new(|| {
+    let script = format!(
+        "for i in $(seq 150); do /bin/busybox expr $i + 1 >/dev/null; done; \
+         basename {SECRET}; sleep 0.3"
+    );
+    Recording::with(Mode::Auto, |record| {
+        record.args(["--memory=128M", "--checkpoint-every=20ms", "--", "sh", "-c", &script])
+    })
+});
+
+/// A run with a cache of its own, which says what it replays.
+pub fn cached_in(cache: &Path, run: Run) -> Run {
+    run.env("XDG_CACHE_HOME", cache).env("RUST_LOG", "warn,relog_analysis=debug")
+}
+
+pub fn segments_replayed(output: &Output) -> usize {
+    output.stderr.matches("replaying a segment").count()
+}
+
+fn entries(cache: &Path) -> Vec<PathBuf> {
+    fs::read_dir(cache.join("relog/answers")).unwrap().map(|entry| entry.unwrap().path()).collect()
+}
+
+#[test]
+fn segments_show_the_processes_that_one_replay_does() {
+    let recording = Reader::open(&BUSY.path).unwrap();
+    let mut replay = Replay::open(&recording, 0).unwrap();
+    while replay.run(u64::MAX, &mut Unobserved).unwrap() != Stop::End {}
+    let workers = Workers::new(1.try_into().unwrap(), &|_| {});
+    let merged = Overview::of(&recording, workers).unwrap().table();
+
+    let whole = replay.processes().processes();
+    assert!(whole.len() > 150 && recording.states().len() > 20);
+    assert_eq!(merged.processes().len(), whole.len());
+    for seen in whole {
+        let it = merged.get(seen.id).unwrap();
+        assert_eq!(
+            (it.parent, &it.name, &it.program, it.end, it.status),
+            (seen.parent, &seen.name, &seen.program, seen.end, seen.status)
+        );
+        assert!(it.end.is_none() || it.cpu_time == seen.cpu_time, "{it:?} and {seen:?}");
+    }
+}
+
+#[test]
+fn one_replay_answers_until_the_file_changes() {
+    let (cache, file) = (scratch("cache"), save(&fs::read(&BUSY.path).unwrap()));
+    let ps = |jobs| cached_in(&cache, relog!["ps", file, "--json", "--jobs", jobs]).succeeds();
+    let slice = |cache: &Path| {
+        let slice = scratch("slice").join("out.rec");
+        let run = relog!["slice", file, "--process=basename", "--jobs=1", "-o", slice];
+        (cached_in(cache, run).succeeds(), fs::read(slice).unwrap())
+    };
+    let (first, second) = (ps("3"), ps("3"));
+    assert_eq!(segments_replayed(&first), Reader::open(&file).unwrap().states().len());
+    assert_eq!((segments_replayed(&second), &second.stdout), (0, &first.stdout));
+    let (warm, sliced) = slice(&cache);
+    assert!(warm.stderr.contains("the answer is in the cache"), "{warm}");
+    assert!(sliced == slice(&scratch("cache")).1, "the cache changes a slice");
+
+    let [entry] = &entries(&cache)[..] else { panic!("there is not one entry") };
+    let mode = |path: &Path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
+    assert_eq!([mode(entry.parent().unwrap()), mode(entry)], [0o700, 0o600]);
+    let mut sealed = fs::read(entry).unwrap();
+    assert!(first.text().contains(SECRET));
+    assert_eq!(memchr::memmem::find(&sealed, SECRET.as_bytes()), None);
+
+    sealed[100] ^= 1;
+    fs::write(entry, sealed).unwrap();
+    let rebuilt = ps("1");
+    assert!(segments_replayed(&rebuilt) > 0 && rebuilt.stdout == first.stdout, "{rebuilt}");
+
+    // Another recording in the same inode takes the entry's place.
+    fs::write(&file, sliced).unwrap();
+    assert_eq!(ps("2").json().as_array().unwrap().len(), 1);
+    assert_eq!(entries(&cache).len(), 1);
+}
+
+#[test]
+fn verify_says_the_same_with_any_number_of_jobs_whatever_is_wrong() {
+    let bytes = fs::read(&TINY.path).unwrap();
+    let recording = Reader::open(&TINY.path).unwrap();
+    let second = recording.states()[1].id;
+    let mut files = vec![TINY.path.clone(), save(&bytes[..bytes.len() * 9 / 10])];
+    for chunk in recording.chunks().map(Result::unwrap).filter(|chunk| chunk.next() > second) {
+        let mut damaged = bytes.clone();
+        damaged[chunk.next().0 as usize - 1] ^= 4;
+        files.push(save(&damaged));
+    }
+    files.truncate(10);
+    let mut states = 0;
+    files.push(forge(&TINY.path, |kind, payload| {
+        states += usize::from(kind == Kind::State);
+        if kind == Kind::State && states == 2 {
+            payload[30] ^= 1;
+        }
+    }));
+    for file in files {
+        let [one, three] =
+            ["1", "3"].map(|jobs| relog!["verify", file, "--json", "-j", jobs].output());
+        assert_eq!((one.status, one.json()), (three.status, three.json()));
+    }
+}
+
+#[test]
+fn a_recording_can_be_read_while_it_is_written() {
+    let (cache, file) = (scratch("cache"), scratch("growing").join("vm.rec"));
+    let script = "echo early; read word; basename $word; read word";
+    let record = Mode::Auto.apply(relog!["record", "-o", file, "--memory=128M"]);
+    let mut recorder = record.args(["--checkpoint-every=500ms", "--", "sh", "-c", script]).spawn();
+    recorder.wait_for("early");
+    recorder.send("late\n");
+    recorder.wait_for("late");
+    let written = || relog!["info", file, "--json"].json()["duration"].as_f64().unwrap();
+    let before = written();
+    // What the guest has done reaches the file within a second of its time.
+    recorder.wait_until("the log", |_| written() > before + 2.0);
+
+    let listed = cached_in(&cache, relog!["ps", file]).succeeds();
+    assert!(listed.text().contains("└─ basename"), "{listed}");
+    assert!(listed.stderr.contains("still being written"), "{listed}");
+    let slice = file.with_file_name("slice.rec");
+    cached_in(&cache, relog!["slice", file, "--process=basename", "-o", slice]).succeeds();
+    assert_eq!(relog!["replay", slice].succeeds().text(), "late\n");
+    recorder.send("enough\n");
+    recorder.wait().with_status(0);
+}
