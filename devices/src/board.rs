@@ -4,21 +4,24 @@ use std::collections::VecDeque;
 
 use relog_cpu::Target;
 use relog_recording::mirror;
-use relog_recording::wire::v1;
+use relog_recording::wire::v2;
 
 use crate::apic::Apic;
 use crate::ioapic::IoApic;
 use crate::layout::{
-    CONSOLE_SLOT, FIRST_NETWORK_SLOT, IOAPIC_ADDRESS, RESET_PORT, RESET_VALUE, RNG_SLOT, RTC_PORT,
-    SERIAL_PIN, SERIAL_PORT, SERIAL_PORTS, SLEEP_PORT, SLEEP_TYPE_OFF, VirtioSlot,
+    CONSOLE_SLOT, FIRST_NETWORK_SLOT, IOAPIC_ADDRESS, PCI_ADDRESS_PORT, PCI_PORTS,
+    POWER_BUTTON_PIN, RESET_PORT, RESET_VALUE, RNG_SLOT, RTC_PORT, SERIAL_PIN, SERIAL_PORT,
+    SERIAL_PORTS, SLEEP_PORT, SLEEP_TYPE_OFF, VirtioSlot, virtio_slots,
 };
+use crate::pci::PciBus;
 use crate::rtc::Rtc;
 use crate::serial::Serial;
-use crate::virtio::{Block, Bus, Console, Mmio, Net, Rng, Virtio};
-use crate::{BoardConfig, Dma, Input, InvalidState, Output};
+use crate::virtio::{Block, Bus, Console, Net, Rng, Transport, Virtio, mmio, pci};
+use crate::{BoardConfig, Dma, Input, InvalidState, Output, VirtioBus};
 
 const RTC_DATA_PORT: u16 = RTC_PORT + 1;
 const SERIAL_LAST_PORT: u16 = SERIAL_PORT + SERIAL_PORTS as u16 - 1;
+const PCI_LAST_PORT: u16 = PCI_ADDRESS_PORT + PCI_PORTS as u16 - 1;
 const IOAPIC_START: u64 = IOAPIC_ADDRESS as u64;
 const IOAPIC_END: u64 = IOAPIC_START + 0x1000;
 const SLEEP_ENABLE: u8 = 1 << 5;
@@ -34,11 +37,13 @@ pub struct BoardState {
     ioapic: IoApic,
     serial: Serial,
     rtc: Rtc,
-    console: Mmio<Console>,
-    rng: Mmio<Rng>,
-    networks: Vec<Mmio<Net>>,
-    disks: Vec<Mmio<Block>>,
+    console: Transport<Console>,
+    rng: Transport<Rng>,
+    networks: Vec<Transport<Net>>,
+    disks: Vec<Transport<Block>>,
     outputs: VecDeque<Output>,
+    /// If there is a PCI bus, all virtio devices are on it.
+    pci: Option<PciBus>,
 }
 
 /// All of a machine's devices. In every method, `now` is the guest's time in nanoseconds.
@@ -63,11 +68,12 @@ impl Board {
             ioapic: IoApic::default(),
             serial: Serial::new(config.serial_is_terminal),
             rtc,
-            console: Mmio::new(Console::default()),
-            rng: Mmio::new(Rng::default()),
-            networks: networks.map(Mmio::new).collect(),
-            disks: disks.map(Mmio::new).collect(),
+            console: Transport::new(Console::default()),
+            rng: Transport::new(Rng::default()),
+            networks: networks.map(Transport::new).collect(),
+            disks: disks.map(Transport::new).collect(),
             outputs: VecDeque::new(),
+            pci: (config.virtio_bus == VirtioBus::Pci).then(|| PciBus::new(virtio_slots(config))),
         })
     }
 
@@ -86,18 +92,29 @@ impl Board {
         InvalidState::unless(state.disks.len() <= BoardConfig::MAX_DISKS, "too many disks")?;
         let networks = state.networks.len();
         InvalidState::unless(networks <= BoardConfig::MAX_NETWORKS, "too many network cards")?;
+        let is_whole = |bus: &PciBus| bus.slots() == state.virtio_slots();
+        InvalidState::unless(state.pci.as_ref().is_none_or(is_whole), "PCI has other devices")?;
         state.serial.validate()?;
         state.console.validate()?;
         state.rng.validate()?;
-        state.networks.iter().try_for_each(Mmio::validate)?;
-        state.disks.iter().try_for_each(Mmio::validate)?;
+        state.networks.iter().try_for_each(Transport::validate)?;
+        state.disks.iter().try_for_each(Transport::validate)?;
         Ok(Self(state))
+    }
+
+    /// Like [`restore`](Self::restore), for the board of machine model 1.
+    pub fn restore_model_1(state: BoardState) -> Result<Self, InvalidState> {
+        InvalidState::unless(state.pci.is_none(), "machine model 1 has no PCI bus")?;
+        Self::restore(state)
     }
 
     /// Answers a read of a port, an MMIO address or an MSR. Where there is no device, ports and
     /// MMIO read as all ones, which ends a probe at once, and MSRs as zero.
     pub fn read(&mut self, target: Target, now: u64) -> u64 {
         let (value, size) = match target {
+            Target::Port { port: port @ PCI_ADDRESS_PORT..=PCI_LAST_PORT, size } => {
+                (self.read_pci(port, size), size)
+            }
             Target::Port { port, size } => (self.read_port(port, now), size),
             Target::Mmio { address, size } => (self.read_mmio(address.0), size),
             Target::Msr(msr) => {
@@ -105,15 +122,20 @@ impl Board {
                 return self.0.apic.read(msr, now);
             }
         };
-        value.unwrap_or(u64::MAX) & u64::MAX >> (64 - 8 * u32::from(size.clamp(1, 8)))
+        value.unwrap_or(u64::MAX) & mask(size)
     }
 
     /// Performs a write to a port, an MMIO address or an MSR. Where there is no device, nothing
     /// happens.
     pub fn write(&mut self, target: Target, value: u64, now: u64, dma: &mut dyn Dma) {
         match target {
+            Target::Port { port: port @ PCI_ADDRESS_PORT..=PCI_LAST_PORT, size } => {
+                if let Some(bus) = &mut self.0.pci {
+                    bus.write(port, size, value as u32);
+                }
+            }
             Target::Port { port, .. } => self.write_port(port, value as u8, dma),
-            Target::Mmio { address, .. } => self.write_mmio(address.0, value as u32, dma),
+            Target::Mmio { address, size } => self.write_mmio(address.0, size, value as u32, dma),
             Target::Msr(msr) => self.0.apic.write(msr, value, now),
         }
     }
@@ -142,6 +164,7 @@ impl Board {
                 return;
             }
             Input::WallClock(time) => return board.rtc.set(*time, now),
+            Input::PowerButton => return board.ioapic.pulse(POWER_BUTTON_PIN, &mut board.apic),
             Input::Console { .. } | Input::ConsoleClosed(_) | Input::ConsoleCredit(_) => {
                 CONSOLE_SLOT
             }
@@ -208,20 +231,33 @@ impl Board {
         }
     }
 
+    fn read_pci(&mut self, port: u16, size: u8) -> Option<u64> {
+        let slot = self.0.pci.as_ref()?.selected_slot();
+        let identity = slot.and_then(|slot| Some(pci::identity(self.0.virtio(slot)?.0)));
+        self.0.pci.as_ref()?.read(port, size, identity.as_ref()).map(u64::from)
+    }
+
     fn read_mmio(&mut self, address: u64) -> Option<u64> {
         if let IOAPIC_START..IOAPIC_END = address {
             return Some(self.0.ioapic.read(address - IOAPIC_START).into());
         }
+        if let Some(bus) = &self.0.pci {
+            let (slot, offset) = bus.decode(address)?;
+            return Some(pci::read(self.0.virtio(slot)?.0, offset));
+        }
         let (slot, offset) = VirtioSlot::decode(address)?;
-        let (device, _) = self.0.virtio(slot)?;
-        Some(device.read(offset))
+        Some(mmio::read(self.0.virtio(slot)?.0, offset))
     }
 
-    fn write_mmio(&mut self, address: u64, value: u32, dma: &mut dyn Dma) {
+    fn write_mmio(&mut self, address: u64, size: u8, value: u32, dma: &mut dyn Dma) {
         if let IOAPIC_START..IOAPIC_END = address {
             self.0.ioapic.write(address - IOAPIC_START, value, &mut self.0.apic);
+        } else if let Some(bus) = &self.0.pci {
+            let Some((slot, offset)) = bus.decode(address) else { return };
+            let value = value & mask(size) as u32;
+            self.drive(slot, dma, |device, bus| pci::write(device, offset, value, bus));
         } else if let Some((slot, offset)) = VirtioSlot::decode(address) {
-            self.drive(slot, dma, |device, bus| device.write(offset, value, bus));
+            self.drive(slot, dma, |device, bus| mmio::write(device, offset, value, bus));
         }
     }
 
@@ -247,7 +283,16 @@ impl Board {
     }
 }
 
+/// The bits of an access of `size` bytes.
+fn mask(size: u8) -> u64 {
+    u64::MAX >> (64 - 8 * u32::from(size.clamp(1, 8)))
+}
+
 impl BoardState {
+    fn virtio_slots(&self) -> usize {
+        FIRST_NETWORK_SLOT + self.networks.len() + self.disks.len()
+    }
+
     /// The virtio device in `slot`, and the place for its outputs.
     fn virtio(&mut self, slot: usize) -> Option<(&mut dyn Virtio, &mut VecDeque<Output>)> {
         let first_disk_slot = FIRST_NETWORK_SLOT + self.networks.len();
@@ -262,7 +307,7 @@ impl BoardState {
 }
 
 mirror! {
-    struct BoardState = v1::Board {
-        apic, ioapic, serial, rtc, console, rng, networks, disks, outputs,
+    struct BoardState = v2::Board {
+        apic, ioapic, serial, rtc, console, rng, networks, disks, outputs, pci,
     }
 }

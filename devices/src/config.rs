@@ -16,6 +16,18 @@ pub struct BoardConfig {
     pub disks: Vec<DiskConfig>,
     /// The network cards, in the order of their names in the guest.
     pub networks: Vec<NetworkConfig>,
+    /// Where the guest finds the virtio devices.
+    pub virtio_bus: VirtioBus,
+}
+
+/// Where a guest finds its virtio devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum VirtioBus {
+    /// At fixed addresses. The board has no PCI bus, which saves the kernel a search.
+    #[default]
+    Mmio,
+    /// On a PCI bus, which machine model 1 lacks.
+    Pci,
 }
 
 impl BoardConfig {

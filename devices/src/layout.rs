@@ -1,5 +1,7 @@
 //! Where the devices are: what the board decodes and the firmware tables announce.
 
+use std::ops::RangeInclusive;
+
 use crate::BoardConfig;
 
 /// The local APIC's address as the firmware reports it. Its registers are reached through MSRs.
@@ -29,6 +31,15 @@ pub const SLEEP_TYPE_OFF: u8 = 5;
 pub const RESET_PORT: u16 = 0x601;
 /// The value that resets the machine when written to [`RESET_PORT`].
 pub const RESET_VALUE: u8 = 1;
+/// The pin that signals a press of the power button.
+pub const POWER_BUTTON_PIN: u8 = 1;
+
+/// The PCI configuration address port. The data port follows it.
+pub const PCI_ADDRESS_PORT: u16 = 0xcf8;
+/// The number of ports of both.
+pub const PCI_PORTS: u8 = 8;
+/// The addresses at which the guest may put the windows of PCI devices.
+pub const PCI_MEMORY: RangeInclusive<u32> = VIRTIO_ADDRESS..=0xdfff_ffff;
 
 /// The size of one virtio device's register window.
 pub const VIRTIO_WINDOW: u32 = 0x1000;
@@ -41,7 +52,7 @@ pub(crate) const FIRST_NETWORK_SLOT: usize = 2;
 /// The place of one virtio device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct VirtioSlot {
-    /// The start of its register window.
+    /// The start of its register window. On PCI, the guest may move that.
     pub address: u32,
     /// Its edge-triggered interrupt pin.
     pub pin: u8,

@@ -8,7 +8,7 @@
 //!            ports, MMIO, MSRs                              Input
 //!   CPU  <---------------------->  Board  <------------------------------  host or recording
 //!        <-- apic <-- ioapic <--+-- serial, virtio (console, rng, net, block)
-//!                               +-- rtc, power        ----- Output ----->  host, Transcript
+//!                               +-- pci, rtc, power   ----- Output ----->  host, Transcript
 //! ```
 //!
 //! The guest is untrusted, and so are inputs and saved states, which come from recordings. None of
@@ -23,13 +23,14 @@ mod dma;
 mod ioapic;
 pub mod layout;
 mod message;
+mod pci;
 mod rtc;
 mod serial;
 mod transcript;
 mod virtio;
 
 pub use board::{Board, BoardState};
-pub use config::{BoardConfig, DiskConfig, InvalidState, NetworkConfig};
+pub use config::{BoardConfig, DiskConfig, InvalidState, NetworkConfig, VirtioBus};
 pub use dma::{Dma, PhysRange};
 pub use message::{
     ConsoleOutput, ConsolePort, DiskCompletion, DiskOperation, DiskRequest, Input, Output,

@@ -1,7 +1,7 @@
 //! What passes between the board and the outside world.
 
 use relog_recording::mirror;
-use relog_recording::wire::v1;
+use relog_recording::wire::{v1, v2};
 
 use crate::PhysRange;
 
@@ -35,6 +35,8 @@ pub enum Input {
     Entropy(Vec<u8>),
     /// Sets the real-time clock, in nanoseconds since 1970.
     WallClock(u64),
+    /// The power button is pressed.
+    PowerButton,
 }
 
 impl Input {
@@ -46,7 +48,10 @@ impl Input {
             | Self::Frame { bytes, .. }
             | Self::Entropy(bytes) => bytes,
             Self::Disk(completion) => &completion.data,
-            Self::ConsoleClosed(_) | Self::ConsoleCredit(_) | Self::WallClock(_) => &[],
+            Self::ConsoleClosed(_)
+            | Self::ConsoleCredit(_)
+            | Self::WallClock(_)
+            | Self::PowerButton => &[],
         }
     }
 }
@@ -150,9 +155,9 @@ pub struct DiskCompletion {
 }
 
 mirror! {
-    enum Input = v1::Input {
+    enum Input = v2::Input {
         Serial(bytes), Console { port, bytes }, ConsoleClosed(port), ConsoleCredit(bytes),
-        Disk(completion), Frame { network, bytes }, Entropy(bytes), WallClock(time),
+        Disk(completion), Frame { network, bytes }, Entropy(bytes), WallClock(time), PowerButton,
     }
     enum Output = v1::Output {
         Serial(byte), SerialTerminal(byte), Console(output), Disk(request),

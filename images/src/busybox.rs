@@ -22,7 +22,7 @@ pub(crate) const HOSTS: &str = "127.0.0.1 localhost guest\n";
 
 /// Adds busybox, a link for each of its programs, and the few files that they expect.
 pub(crate) fn install(cache: &Cache, initramfs: &mut Initramfs) -> Result<()> {
-    let host = find(cache)?;
+    let host = find_busybox(cache)?;
     let list = Command::new(&host).arg("--list").output().at("run", &host)?.stdout;
     for program in String::from_utf8_lossy(&list).lines() {
         initramfs.add_link(&Path::new("/bin").join(program), Path::new("busybox"));
@@ -43,7 +43,7 @@ pub(crate) fn install(cache: &Cache, initramfs: &mut Initramfs) -> Result<()> {
 }
 
 /// Debian's static busybox, or else the host's.
-fn find(cache: &Cache) -> Result<PathBuf> {
+pub fn find_busybox(cache: &Cache) -> Result<PathBuf> {
     let program = |tree: &Path| {
         ["usr/bin/busybox", "bin/busybox"]
             .map(|path| tree.join(path))

@@ -15,7 +15,9 @@ use crate::{
     container::Image,
     error::{At, Error, Result},
     initramfs::Initramfs,
-    modules, rootfs,
+    kernel,
+    modules::{Module, Modules},
+    rootfs,
 };
 
 /// The start of every kernel command line.
@@ -27,7 +29,7 @@ const KERNEL_OPTIONS: &[&str] = &[
     // The clock is exact, and jumps when the recorder was stopped.
     "tsc=reliable no_timer_check nowatchdog rcupdate.rcu_cpu_stall_suppress=1",
     // Self-tests, and probes for what the machine lacks.
-    "cryptomgr.notests pci=off noresume 8250.nr_uarts=1",
+    "cryptomgr.notests noresume 8250.nr_uarts=1",
 ];
 
 const RESOLVER_PATH: &str = "etc/resolv.conf";
@@ -85,6 +87,8 @@ pub struct Boot {
     pub root_image: Option<PathBuf>,
     /// What the guest runs.
     pub start: Start,
+    /// Whether the virtio devices must be on a PCI bus.
+    pub needs_pci: bool,
 }
 
 /// What a guest runs once its kernel has booted.
@@ -98,12 +102,19 @@ pub enum Start {
     System,
     /// The init of [`Guest::initrd`].
     Initrd,
+    /// The init of an installed system, which an initramfs of its own starts.
+    InitrdSystem,
 }
 
 impl Start {
     /// Whether relog's init stays, and passes signals on.
     pub fn is_supervised(&self) -> bool {
         matches!(self, Self::Command(_) | Self::Shell)
+    }
+
+    /// Whether relog's init is the first process.
+    fn has_relog_init(&self) -> bool {
+        !matches!(self, Self::Initrd | Self::InitrdSystem)
     }
 }
 
@@ -125,19 +136,27 @@ impl Guest {
         };
         let job = self.job(image.as_ref())?;
         let start = self.start(&job)?;
-        let own_init = start != Start::Initrd;
+        let own_init = start.has_relog_init();
+        let vmlinux = fs::read(&kernel.vmlinux).at("read the kernel", &kernel.vmlinux)?;
+        let modules = self.modules.as_ref().or(kernel.modules.as_ref());
+        let modules = modules.map(|folder| Modules::open(folder)).transpose()?;
+        let needs_pci = kernel::has_only_virtio_pci(&vmlinux, modules.as_ref());
         if own_init || !self.copies.is_empty() {
             self.files(cache)?.append_to(&mut initrd);
         }
         if own_init {
-            self.append_job(job, &kernel, &mut initrd)?;
+            let (required, optional) = (self.drivers(needs_pci), self.optional_drivers(&start));
+            // A kernel without modules may well have the drivers built in.
+            let drivers = modules.map(|modules| modules.resolve(&required, &optional));
+            append_job(job, drivers.transpose()?.unwrap_or_default(), &mut initrd);
         }
         Ok(Boot {
-            vmlinux: fs::read(&kernel.vmlinux).at("read the kernel", &kernel.vmlinux)?,
+            vmlinux,
             initrd,
-            cmdline: self.kernel_command_line(own_init),
+            cmdline: self.kernel_command_line(own_init, needs_pci),
             root_image,
             start,
+            needs_pci,
         })
     }
 
@@ -191,7 +210,7 @@ impl Guest {
         } else if self.has_root_image() {
             Start::Shell
         } else if self.initrd.is_some() {
-            Start::Initrd
+            if self.names_root_disk() { Start::InitrdSystem } else { Start::Initrd }
         } else if self.names_root_disk() {
             Start::System
         } else {
@@ -240,44 +259,32 @@ impl Guest {
         Ok(initramfs)
     }
 
-    /// Appends the drivers, and the job last of all: if init finds it, everything was unpacked.
-    fn append_job(&self, mut job: Job, kernel: &Kernel, initrd: &mut Vec<u8>) -> Result<()> {
-        let mut initramfs = Initramfs::default();
-        // A kernel without modules may well have the drivers built in.
-        if let Some(folder) = self.modules.as_ref().or(kernel.modules.as_ref()) {
-            for module in modules::resolve(folder, &self.drivers(), &self.optional_drivers())? {
-                let path = Path::new(JOB_PATH).with_file_name("drivers").join(module.name);
-                initramfs.add_file(&path, 0o644, module.bytes);
-                job.modules.push(path);
-            }
-        }
-        initramfs.add_file(JOB_PATH.as_ref(), 0o600, job.encode());
-        initramfs.append_to(initrd);
-        Ok(())
-    }
-
-    fn drivers(&self) -> Vec<&'static str> {
-        let mut drivers = vec!["virtio_mmio", "virtio_console"];
+    fn drivers(&self, needs_pci: bool) -> Vec<&'static str> {
+        let mut drivers =
+            vec![if needs_pci { "virtio_pci" } else { "virtio_mmio" }, "virtio_console"];
         drivers.extend((self.disks > 0 || self.has_root_image()).then_some("virtio_blk"));
         drivers.extend((self.network || self.gateway).then_some("virtio_net"));
         drivers
     }
 
     /// Linux also has `rdrand` for entropy. A file system may be built in under another name, so it
-    /// is init that notices its lack.
-    fn optional_drivers(&self) -> Vec<&str> {
+    /// is init that notices its lack. An installed system may not have this kernel's modules, and
+    /// hears the power button through two of them.
+    fn optional_drivers(&self, start: &Start) -> Vec<&str> {
         let file_system = match self.kernel_option("rootfstype=") {
             _ if self.has_root_image() => Some("ext4"),
             _ if !self.names_root_disk() => None,
             None | Some("ext2" | "ext3") => Some("ext4"),
             other => other,
         };
-        ["virtio_rng"].into_iter().chain(file_system).collect()
+        let button = ["button", "evdev"].into_iter().filter(|_| *start == Start::System);
+        ["virtio_rng"].into_iter().chain(file_system).chain(button).collect()
     }
 
-    fn kernel_command_line(&self, own_init: bool) -> String {
+    fn kernel_command_line(&self, own_init: bool, needs_pci: bool) -> String {
         let init = format!("rdinit={INIT_PATH}");
         let mut words = KERNEL_OPTIONS.to_vec();
+        words.extend((!needs_pci).then_some("pci=off"));
         words.extend((!self.verbose).then_some("quiet"));
         words.extend(own_init.then_some(init.as_str()));
         words.extend(self.cmdline.as_deref());
@@ -290,11 +297,23 @@ impl Boot {
     pub fn check_memory(&self, given: u64) -> Result<()> {
         // The archive and its files are in memory together, and the files may fill only half of it.
         let needed = (KERNEL_MEMORY + self.initrd.len() as u64 * 9 / 4).next_multiple_of(16 << 20);
-        if self.start != Start::Initrd && given < needed {
+        if self.start.has_relog_init() && given < needed {
             return Err(Error::TooLittleMemory { needed, given });
         }
         Ok(())
     }
+}
+
+/// Appends the drivers, and the job last of all: if init finds it, everything was unpacked.
+fn append_job(mut job: Job, drivers: Vec<Module>, initrd: &mut Vec<u8>) {
+    let mut initramfs = Initramfs::default();
+    for module in drivers {
+        let path = Path::new(JOB_PATH).with_file_name("drivers").join(module.name);
+        initramfs.add_file(&path, 0o644, module.bytes);
+        job.modules.push(path);
+    }
+    initramfs.add_file(JOB_PATH.as_ref(), 0o600, job.encode());
+    initramfs.append_to(initrd);
 }
 
 /// The guest's name for a disk. The machine has fewer disks than the alphabet has letters.

@@ -13,6 +13,7 @@ use crate::{
     Cache, apt, bzimage,
     cache::stamp,
     error::{At, Error, Result},
+    modules::Modules,
 };
 
 /// No kernel file is larger, even with debugging information.
@@ -65,6 +66,16 @@ impl Kernel {
         let vmlinux = Some(entry.join("vmlinux")).filter(|path| path.exists()).unwrap_or(real);
         Ok(Self { image: image.into(), vmlinux, modules })
     }
+}
+
+/// Whether a kernel is known to find virtio devices on PCI and nowhere else, as Red Hat's does.
+pub(crate) fn has_only_virtio_pci(vmlinux: &[u8], modules: Option<&Modules>) -> bool {
+    // Without its modules, a driver that is built in shows by a text that only it has.
+    let has = |driver, text: &[u8]| match modules {
+        Some(modules) => modules.has(driver),
+        None => memchr::memmem::find(vmlinux, text).is_some(),
+    };
+    !has("virtio_mmio", b"LNRO0005\0") && has("virtio_pci", b"virtio-pci\0")
 }
 
 /// Checks an image, and puts its `version` and, if it is packed, its `vmlinux` into `folder`.

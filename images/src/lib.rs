@@ -22,6 +22,7 @@ mod modules;
 mod rootfs;
 mod tool;
 
+pub use busybox::find_busybox;
 pub use cache::Cache;
 pub use container::ImageName;
 pub use copy::FileCopy;

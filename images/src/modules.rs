@@ -20,31 +20,42 @@ pub(crate) struct Module {
     pub bytes: Vec<u8>,
 }
 
-/// The named modules and their dependencies in loading order, less those built into the kernel and
-/// the optional ones that the folder lacks.
-pub(crate) fn resolve(folder: &Path, required: &[&str], optional: &[&str]) -> Result<Vec<Module>> {
-    fs::read_dir(folder).at("read the modules in", folder)?;
-    let files = walkdir::WalkDir::new(folder).into_iter().flatten().map(|file| file.into_path());
-    let built_in = fs::read_to_string(folder.join("modules.builtin")).unwrap_or_default();
-    let mut resolver = Resolver {
-        folder,
-        files: files.filter_map(|file| Some((module_name(&file)?, file))).collect(),
-        seen: built_in.lines().filter_map(|line| module_name(line.as_ref())).collect(),
-        order: Vec::new(),
-    };
-    required.iter().try_for_each(|name| resolver.add(name))?;
-    optional.iter().try_for_each(|name| resolver.add_if_present(name))?;
-    Ok(resolver.order)
-}
-
-struct Resolver<'a> {
+/// The modules of one kernel.
+pub(crate) struct Modules<'a> {
     folder: &'a Path,
     files: HashMap<String, PathBuf>,
+    /// Those that are built into the kernel, or have been picked.
     seen: HashSet<String>,
     order: Vec<Module>,
 }
 
-impl Resolver<'_> {
+impl<'a> Modules<'a> {
+    pub fn open(folder: &'a Path) -> Result<Self> {
+        fs::read_dir(folder).at("read the modules in", folder)?;
+        let files =
+            walkdir::WalkDir::new(folder).into_iter().flatten().map(|file| file.into_path());
+        let built_in = fs::read_to_string(folder.join("modules.builtin")).unwrap_or_default();
+        Ok(Self {
+            folder,
+            files: files.filter_map(|file| Some((module_name(&file)?, file))).collect(),
+            seen: built_in.lines().filter_map(|line| module_name(line.as_ref())).collect(),
+            order: Vec::new(),
+        })
+    }
+
+    /// Whether the kernel has this driver, as a module or built in.
+    pub fn has(&self, name: &str) -> bool {
+        self.files.contains_key(name) || self.seen.contains(name)
+    }
+
+    /// The named modules and their dependencies in loading order, less those built into the kernel
+    /// and the optional ones that the folder lacks.
+    pub fn resolve(mut self, required: &[&str], optional: &[&str]) -> Result<Vec<Module>> {
+        required.iter().try_for_each(|name| self.add(name))?;
+        optional.iter().try_for_each(|name| self.add_if_present(name))?;
+        Ok(self.order)
+    }
+
     fn add_if_present(&mut self, name: &str) -> Result<()> {
         if self.files.contains_key(&name.replace('-', "_")) { self.add(name) } else { Ok(()) }
     }

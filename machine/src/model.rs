@@ -29,7 +29,8 @@ impl ClockRule {
 /// The devices of a model, in a saved state.
 pub(crate) fn restore_board(model: MachineModel, state: BoardState) -> Result<Board, InvalidState> {
     match model {
-        MachineModel::V1 | MachineModel::V2 => Board::restore(state),
+        MachineModel::V1 => Board::restore_model_1(state),
+        MachineModel::V2 => Board::restore(state),
     }
 }
 

@@ -1,15 +1,16 @@
 //! Debian trees for `--rootfs`, built once by mmdebstrap and kept in relog's cache.
 
 use std::{
-    fs,
+    fs::{self, Permissions},
     hash::{DefaultHasher, Hash, Hasher},
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use relog_images::Cache;
 
-use crate::Run;
+use crate::{Run, scratch};
 
 const SUITE: &str = "bookworm";
 /// What workloads.sh needs, and a CGI gateway and SQLite for Perl.
@@ -45,6 +46,19 @@ pub fn debian_root_with(packages: &str) -> PathBuf {
         Ok(())
     });
     entry.expect("the cache is writable").join("root")
+}
+
+/// A new tree with Debian's static busybox, and a shell script at the relative path `init`.
+pub fn busybox_tree(init: &str, script: &str) -> PathBuf {
+    let cache = Cache::from_environment().expect("there is a cache");
+    let (tree, busybox) = (scratch("tree"), relog_images::find_busybox(&cache));
+    for folder in ["bin", "sbin", "dev", "proc", "sys"] {
+        fs::create_dir(tree.join(folder)).expect("the tree is ours");
+    }
+    fs::copy(busybox.expect("apt has busybox"), tree.join("bin/busybox")).expect("it is readable");
+    fs::write(tree.join(init), format!("#!/bin/busybox sh\n{script}\n")).expect("the tree is ours");
+    fs::set_permissions(tree.join(init), Permissions::from_mode(0o755)).expect("the tree is ours");
+    tree
 }
 
 /// A shell command that runs natively in `root`, with `tmp` as /tmp and a loopback network of its own.

@@ -1,24 +1,27 @@
-//! Virtio 1.2 devices on the memory-mapped transport.
+//! Virtio 1.2 devices.
 //!
-//! [`Mmio`] is the transport around a [`Device`]. The device takes [`Chain`](chain::Chain)s of
-//! buffers from its [`Queues`], and gives them back when it is done. A driver that breaks the rules
-//! of a queue leaves the device [`Broken`] until it resets it.
+//! A [`Transport`] holds the registers around a [`Device`], which the guest reaches by [`mmio`] or
+//! by [`pci`]. The device knows neither. It takes [`Chain`](chain::Chain)s of buffers from its
+//! [`Queues`], and gives them back when it is done. A driver that breaks the rules of a queue leaves
+//! the device [`Broken`] until it resets it.
 
 mod block;
 mod chain;
 mod console;
-mod mmio;
+pub(crate) mod mmio;
 mod net;
+pub(crate) mod pci;
 mod queue;
 mod rng;
+mod transport;
 
 use std::collections::VecDeque;
 
 pub(crate) use block::Block;
 pub(crate) use console::Console;
-pub(crate) use mmio::{Mmio, Virtio};
 pub(crate) use net::Net;
 pub(crate) use rng::Rng;
+pub(crate) use transport::{Transport, Virtio};
 
 use crate::{Dma, Input, InvalidState, Output};
 use queue::Queues;

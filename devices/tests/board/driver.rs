@@ -65,7 +65,7 @@ pub struct Driver {
     queues: [[(u16, u16); 12]; 5],
 }
 
-fn config() -> BoardConfig {
+pub fn config() -> BoardConfig {
     BoardConfig {
         disks: [false, true].map(|read_only| DiskConfig { size: DISK_SIZE, read_only }).into(),
         networks: vec![NetworkConfig { mac: [2; 6], mtu: 1500, skip_checksums: true }],

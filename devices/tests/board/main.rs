@@ -2,6 +2,7 @@
 
 mod driver;
 mod model_1;
+mod pci;
 mod scenario;
 
 use relog_cpu::{PhysAddr, Target};

@@ -3,10 +3,11 @@
 use std::fmt::Write;
 
 use relog_cpu::{PhysAddr, Target};
-use relog_devices::{ConsolePort, DiskCompletion, Input, layout};
+use relog_devices::{Board, BoardState, ConsolePort, DiskCompletion, Input, layout};
+use relog_recording::wire::{FromWire, v1, v2};
+use relog_recording::{decode, encoded};
 
 use crate::driver::{BUFFERS, CONSOLE, DISK, Driver, NET, QUEUES, RNG, mmio};
-use crate::scenario::{restore, save};
 use crate::{CONTROL_TRANSMIT, DATA, READ, STDIN_RECEIVE, STDOUT_TRANSMIT, WRITE, request_sector};
 
 const PINNED: &str = include_str!("../../../tests/recordings/v1/devices.txt");
@@ -115,8 +116,9 @@ fn a_scripted_driver_sees_what_it_always_did() {
 #[test]
 fn the_state_of_version_1_is_encoded_and_understood_as_it_always_was() {
     let mut driver = script();
-    assert_eq!(save(&driver.board), PINNED_STATE);
-    let restored = restore(PINNED_STATE).unwrap();
+    let stored: v1::Board = decode(PINNED_STATE).unwrap();
+    assert_eq!(encoded(&stored), PINNED_STATE);
+    let restored = Board::restore_model_1(BoardState::from_wire(v2::Board::from(stored))).unwrap();
     assert_eq!(restored.state(), driver.board.state());
     driver.board = restored;
     assert_eq!(transcript(&mut driver), PINNED);

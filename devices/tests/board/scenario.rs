@@ -5,7 +5,7 @@ use relog_cpu::{PhysAddr, Target};
 use relog_devices::{
     Board, BoardState, ConsolePort, DiskCompletion, DiskOperation, Input, Output, layout,
 };
-use relog_recording::wire::{FromWire, ToWire, v1};
+use relog_recording::wire::{FromWire, ToWire, v2};
 use relog_recording::{decode, encoded};
 
 use crate::driver::{
@@ -70,7 +70,7 @@ impl Choices<'_> {
     }
 
     fn input(&mut self) -> Input {
-        match self.below(9) {
+        match self.below(10) {
             0 => Input::Serial(self.bytes()),
             1 => Input::Console { port: self.pick(&PORTS), bytes: self.bytes() },
             2 => Input::ConsoleClosed(self.pick(&PORTS)),
@@ -78,6 +78,7 @@ impl Choices<'_> {
             4 => Input::Frame { network: self.pick(&[0, 0, 1, 255]), bytes: self.bytes() },
             5 => Input::Entropy(self.bytes()),
             6 => Input::WallClock(self.number()),
+            7 => Input::PowerButton,
             _ => {
                 let (disk, tag) = (self.pick(&[0, 0, 1, 255]), self.byte() % 3);
                 Input::Disk(DiskCompletion { disk, tag, ok: self.byte() > 20, data: self.bytes() })
@@ -180,10 +181,10 @@ fn check_output(output: &Output) {
 
 /// A board's state as a recording stores it.
 pub fn save(board: &Board) -> Vec<u8> {
-    encoded::<v1::Board>(&board.state().to_wire())
+    encoded::<v2::Board>(&board.state().to_wire())
 }
 
 /// The board that `saved` describes, if it is valid.
 pub fn restore(saved: &[u8]) -> Option<Board> {
-    Board::restore(BoardState::from_wire(decode::<v1::Board>(saved).ok()?)).ok()
+    Board::restore(BoardState::from_wire(decode::<v2::Board>(saved).ok()?)).ok()
 }

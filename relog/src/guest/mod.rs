@@ -8,6 +8,7 @@ mod terminal;
 
 use std::{fs::File, io, os::fd::AsFd, sync::mpsc, thread, time::Duration};
 
+use relog_devices::{Ending, VirtioBus};
 use relog_images::{Boot, Cache, Start};
 use relog_vmm::{
     Machine,
@@ -20,7 +21,7 @@ use signal_hook::{
 };
 
 pub use options::GuestArgs;
-use shutdown::{Presses, Shutdown};
+use shutdown::{Listener, Presses, Shutdown};
 
 use crate::{
     error::{Error, GUEST_VERB_FAILURE, Result, signal_status},
@@ -49,10 +50,14 @@ impl Session {
         let image =
             BootImage { kernel: &boot.vmlinux, initrd: &boot.initrd, cmdline: &boot.cmdline };
         let mut host = Host::open(config)?;
-        let init = boot.start.is_supervised().then(|| host.control_port());
+        let listener = match boot.start {
+            Start::Command(_) | Start::Shell => Listener::Init(host.control_port()),
+            Start::System | Start::InitrdSystem => Listener::System(host.power_button()),
+            Start::Initrd => Listener::Nobody,
+        };
         let machine = Machine::boot(&image, host, args.accel.into())?;
         let timeout = Duration::from_nanos(args.stop_timeout);
-        let shutdown = Shutdown { init, stopper: machine.stopper(), timeout };
+        let shutdown = Shutdown { listener, stopper: machine.stopper(), timeout };
         signals::ending().into_iter().try_for_each(|signal| signals.add_signal(signal))?;
         Ok(Self { machine, signals, stdin_target, shutdown })
     }
@@ -84,7 +89,7 @@ impl Session {
                 }
             }
         };
-        let is_supervised = shutdown.init.is_some();
+        let can_shut_down = !matches!(shutdown.listener, Listener::Nobody);
         let (report, received) = thread::scope(|scope| {
             scope.spawn(watch);
             let stopping = scope.spawn(move || shutdown.run(&requested));
@@ -94,13 +99,20 @@ impl Session {
             (report, stopping.join().unwrap_or_default())
         });
         let report = report?;
-        let (None, Some(signal)) = (&report.ending, received) else {
-            return ending::status(report, has_command);
-        };
-        if is_supervised {
-            tracing::warn!("the guest was stopped before it had shut down and synced its disks");
+        match (&report.ending, received) {
+            (None, Some(signal)) => {
+                if can_shut_down {
+                    tracing::warn!(
+                        "the guest was stopped before it had shut down and synced its disks"
+                    );
+                }
+                Ok(signal_status(signal))
+            }
+            (Some(Ending::PoweredOff | Ending::Reset), Some(signal)) if !has_command => {
+                Ok(signal_status(signal))
+            }
+            _ => ending::status(report, has_command),
         }
-        Ok(signal_status(signal))
     }
 }
 
@@ -128,6 +140,7 @@ fn host_config(args: &GuestArgs, boot: &Boot) -> Result<HostConfig> {
     let stdin = terminal::may_read().then(|| io::stdin().as_fd().try_clone_to_owned());
     Ok(HostConfig {
         memory: args.memory,
+        virtio_bus: if boot.needs_pci { VirtioBus::Pci } else { VirtioBus::Mmio },
         disks: args.disk.iter().cloned().chain(root).collect(),
         publish: args.publish.clone(),
         allow: args.allow.clone(),
@@ -137,7 +150,7 @@ fn host_config(args: &GuestArgs, boot: &Boot) -> Result<HostConfig> {
         stdin_target: match boot.start {
             Start::Command(_) => StdinTarget::Command,
             Start::Shell | Start::System => StdinTarget::Console,
-            Start::Initrd => StdinTarget::Serial,
+            Start::Initrd | Start::InitrdSystem => StdinTarget::Serial,
         },
         stdout: Box::new(File::from(io::stdout().as_fd().try_clone_to_owned()?)),
         stderr: Box::new(File::from(io::stderr().as_fd().try_clone_to_owned()?)),

@@ -54,7 +54,7 @@ pub struct GuestArgs {
     /// Run the command as this user of the guest; each part is a name or a number
     #[arg(long, value_name = "USER[:GROUP]", value_parser = user)]
     user: Option<String>,
-    /// How long the command has to end after a signal, before it is killed
+    /// How long the command or the installed system has to end after a signal
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::time)]
     pub(super) stop_timeout: u64,
     /// Attach a raw image, as /dev/vda, /dev/vdb and so on

@@ -1,22 +1,51 @@
 //! Kernels other than the default: their modules, their packages and their layouts.
 
-use std::{fs, os::unix::fs::symlink, path::Path};
+use std::{
+    fs,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+};
 
 use relog_images::{Cache, Kernel};
 use relog_tests::{Mode, Recording, Run, compile, relog, scratch};
 
 use crate::processes;
 
-#[test]
-fn a_kernel_needs_no_entropy_driver_and_a_missing_file_system_is_named() {
+/// A folder with the default kernel's virtio modules, less those whose names contain `lacking`.
+fn virtio_modules_without(lacking: &str) -> PathBuf {
     let stock = Kernel::find_default(&Cache::from_environment().unwrap()).unwrap();
-    let folder = scratch("few-modules");
-    let wanted =
-        ["(", "-name", "virtio*.ko*", "-o", "-name", "modules.builtin", ")", "!", "-name", "*rng*"];
-    for file in Run::new("find").arg(stock.modules.unwrap()).args(wanted).succeeds().text().lines()
-    {
+    let (folder, pattern) = (scratch("few-modules"), format!("*{lacking}*"));
+    let wanted = ["(", "-name", "virtio*.ko*", "-o", "-name", "modules.builtin", ")", "!", "-name"];
+    let files = Run::new("find").arg(stock.modules.unwrap()).args(wanted).arg(pattern).succeeds();
+    for file in files.text().lines() {
         symlink(file, folder.join(Path::new(file).file_name().unwrap())).unwrap();
     }
+    folder
+}
+
+#[test]
+fn a_kernel_without_virtio_mmio_gets_its_devices_on_pci() {
+    let folder = virtio_modules_without("mmio");
+    let disk = folder.join("disk");
+    fs::write(&disk, [b'x'; 4096]).unwrap();
+    let script = "head -c 3 /dev/vda; echo written >/dev/vda; ls /sys/bus/pci/drivers/virtio-pci";
+    let recording = Recording::with(Mode::Auto, |record| {
+        record
+            .arg("--modules")
+            .arg(&folder)
+            .arg("--disk")
+            .arg(&disk)
+            .args(["--", "sh", "-c", script])
+    });
+    let text = recording.output.text();
+    assert!(text.starts_with("xxx0000:00:01.0\n0000:00:02.0\n0000:00:03.0\n"), "{text}");
+    assert!(fs::read(disk).unwrap().starts_with(b"written\nxx"));
+    recording.assert_replays();
+}
+
+#[test]
+fn a_kernel_needs_no_entropy_driver_and_a_missing_file_system_is_named() {
+    let folder = virtio_modules_without("rng");
     fs::write(folder.join("disk"), [0; 4096]).unwrap();
     relog!["run", "--modules", folder, "--disk", folder.join("disk")]
         .args(["--cmdline", "root=/dev/vda rootfstype=xfs", "--", "true"])

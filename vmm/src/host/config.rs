@@ -5,12 +5,16 @@ use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
+use relog_devices::VirtioBus;
+
 use super::Allow;
 
 /// Everything outside a guest that it may reach.
 pub struct HostConfig {
     /// The size of guest RAM in bytes.
     pub memory: u64,
+    /// Where the guest finds its virtio devices.
+    pub virtio_bus: VirtioBus,
     /// The disks, which the guest sees as `/dev/vda`, `/dev/vdb` and so on.
     pub disks: Vec<Disk>,
     /// The TCP ports to forward to the guest, over its private network.
@@ -39,6 +43,7 @@ impl HostConfig {
     pub fn new(memory: u64) -> Self {
         Self {
             memory,
+            virtio_bus: VirtioBus::default(),
             disks: Vec::new(),
             publish: Vec::new(),
             allow: Vec::new(),

@@ -32,7 +32,7 @@ use relog_devices::{Board, BoardConfig, ConsolePort, Ending, Input, NetworkConfi
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use config::{Disk, DiskMode, HostConfig, Publish, StdinTarget};
-pub use control::ControlPort;
+pub use control::{ControlPort, PowerButton};
 pub use error::Error;
 pub use image::scratch_folder;
 pub use network::Allow;
@@ -91,6 +91,7 @@ impl Host {
                 memory: config.memory,
                 wall_clock: since_1970.as_nanos() as u64,
                 serial_is_terminal: config.stdin_target == StdinTarget::Serial,
+                virtio_bus: config.virtio_bus,
                 ..BoardConfig::default()
             },
             disks: Vec::new(),
@@ -132,6 +133,11 @@ impl Host {
     /// A way for another thread to reach the guest's init.
     pub fn control_port(&mut self) -> ControlPort {
         ControlPort(self.inbox.lane())
+    }
+
+    /// A way for another thread to ask an installed system to shut down.
+    pub fn power_button(&mut self) -> PowerButton {
+        PowerButton(self.inbox.lane())
     }
 
     /// Sets what other threads call when [`poll`](Self::poll) has something new, having returned

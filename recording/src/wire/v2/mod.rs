@@ -1,8 +1,9 @@
 //! Format version 2, in which all new files are written: what differs from [`v1`](super::v1).
 //!
-//! An excerpt's start and records, the devices, and the kernel's symbols are those of version 1.
+//! An excerpt's start and records, most devices, and the kernel's symbols are those of version 1.
 
 mod container;
+mod devices;
 mod excerpt;
 mod kernel;
 mod optional;
@@ -10,6 +11,7 @@ mod original;
 mod system_registers;
 
 pub use container::*;
+pub use devices::*;
 pub use excerpt::*;
 pub use kernel::*;
 pub use optional::*;

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::{Board, Input};
 use crate::at_most;
 use crate::wire::v1;
 
@@ -27,7 +28,7 @@ pub struct MachineState {
     /// The guest's clock, in quarters of a nanosecond.
     pub clock: u64,
     /// The devices.
-    pub board: v1::Board,
+    pub board: Board,
 }
 
 /// One processor.
@@ -60,7 +61,7 @@ pub enum Action {
     /// A random number.
     Random(u64),
     /// Input to a device.
-    Input(v1::Input),
+    Input(Input),
     /// The state must be this one. Only events that came from version 1 lack the second part.
     Check(v1::Check, Option<SystemCheck>),
 }
@@ -86,7 +87,7 @@ impl From<v1::MachineState> for MachineState {
             running: 0,
             ticks,
             clock,
-            board,
+            board: board.into(),
         }
     }
 }
@@ -97,7 +98,7 @@ impl From<v1::Event> for Event {
         let action = match action {
             v1::Action::Clock(steps) => Action::Clock(steps),
             v1::Action::Random(value) => Action::Random(value),
-            v1::Action::Input(input) => Action::Input(input),
+            v1::Action::Input(input) => Action::Input(input.into()),
             v1::Action::Check(check) => Action::Check(check, None),
         };
         Self { vcpu: 0, elapsed, progress, action }

@@ -4,6 +4,7 @@ use std::fmt::Arguments;
 
 use serde::Serialize;
 
+use super::Board;
 use crate::wire::v1;
 
 /// Calls `visit` with the name and the encoded value of each register.
@@ -12,7 +13,7 @@ use crate::wire::v1;
 /// and whether an interrupt shadow or a single-step trap is pending.
 pub fn visit_system_registers(
     system: &v1::System,
-    board: &v1::Board,
+    board: &Board,
     visit: &mut dyn FnMut(Arguments, &[u8]),
 ) {
     let list = &mut List(visit);
@@ -60,8 +61,8 @@ impl List<'_> {
         }
     }
 
-    fn board(&mut self, board: &v1::Board) {
-        let v1::Board { apic, ioapic, serial, rtc, console, rng, networks, disks, outputs: _ } =
+    fn board(&mut self, board: &Board) {
+        let Board { apic, ioapic, serial, rtc, console, rng, networks, disks, outputs: _, pci } =
             board;
         fields!(
             self,
@@ -111,6 +112,10 @@ impl List<'_> {
             let owner = format!("disk{number}.");
             self.transport(&owner, &disk.registers);
             fields!(self, owner, Block { index, config, in_flight } = &disk.device);
+        }
+        if let Some(pci) = pci {
+            self.add(format_args!("pci.address"), &pci.address);
+            self.add(format_args!("pci.functions"), &pci.functions);
         }
     }
 
