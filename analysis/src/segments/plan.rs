@@ -22,7 +22,7 @@ pub(super) fn jobs(recording: &Reader, wanted: usize) -> usize {
     let fitting = free_memory() / each.saturating_add(JOB_OVERHEAD);
     let jobs = wanted.min(fitting.try_into().unwrap_or(usize::MAX)).max(1);
     if jobs < wanted {
-        tracing::warn!("the free memory holds only {jobs} of {wanted} jobs, so that many run");
+        tracing::warn!("running {jobs} of {wanted} jobs, since memory is short or limited");
     }
     jobs
 }
@@ -30,6 +30,11 @@ pub(super) fn jobs(recording: &Reader, wanted: usize) -> usize {
 /// What the host has available, within the limits of this process's control groups.
 fn free_memory() -> u64 {
     let read = |path: &Path| fs::read_to_string(path).unwrap_or_default();
+    // These limits also count what a replay only reserves, which is many times what it uses.
+    let limits = read(Path::new("/proc/self/limits"));
+    if field(&limits, "Max data size").or(field(&limits, "Max address space")).is_some() {
+        return 0;
+    }
     let host = field(&read(Path::new("/proc/meminfo")), "MemAvailable:").map(|kib| kib << 10);
     let groups = read(Path::new("/proc/self/cgroup"));
     let own = groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
