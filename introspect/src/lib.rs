@@ -8,6 +8,7 @@
 //!
 //! - `image` takes offsets and symbols from the kernel's own BTF and kallsyms, when recording.
 //! - `kernel` reads the running kernel's structures with them, and `tracker` reports what changes.
+//! - `live` has the few looks at a guest that the recorder can afford.
 //! - `process` is plain data. Slices store the events, so their processes are known without a kernel.
 //! - [`strace`] decodes system calls from user registers and memory alone.
 //! - [`abi`] has the conventions of user code, which other crates need too.
@@ -18,11 +19,13 @@ pub mod abi;
 pub mod elf;
 mod image;
 mod kernel;
+mod live;
 mod process;
 pub mod strace;
 pub mod symbols;
 mod tracker;
 
 pub use image::{Description, KernelLayout, Profile, ProfileError, Symbol, Symbols, describe};
+pub use live::running_process_name;
 pub use process::*;
 pub use tracker::Tracker;

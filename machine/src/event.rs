@@ -2,7 +2,9 @@
 //!
 //! A recording is a checkpoint, then batches of events, with further checkpoints between batches.
 
-use relog_cpu::{Bucket, LandmarkFilter, PhysAddr, Profile, Registers, State, VirtAddr};
+use std::ops::Range;
+
+use relog_cpu::{Bucket, Frame, LandmarkFilter, PhysAddr, Profile, Registers, State, VirtAddr};
 use relog_devices::{BoardState, Input};
 
 pub use crate::system_check::SystemCheck;
@@ -76,7 +78,7 @@ impl Landmark {
 pub struct Fingerprint {
     /// Of the registers.
     pub registers: u64,
-    /// Of all RAM.
+    /// Of RAM.
     pub memory: u64,
 }
 
@@ -96,7 +98,9 @@ pub enum Action {
 /// The state at a point, in a form that is small and still says what differs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Check {
-    /// The whole state.
+    /// The frames that it covers, unless that is all of RAM.
+    pub frames: Option<Range<Frame>>,
+    /// The registers and those frames.
     pub fingerprint: Fingerprint,
     /// A short hash of each general register and of `rip`, to name those that differ.
     pub registers: [u8; 17],

@@ -4,7 +4,9 @@
 //! nanosecond for each tick, and a little more for each read of it. User code takes no time.
 //! Corrections in the log keep it near the host's clock, and timers follow from it.
 
-use relog_cpu::{Cpu, Exit, Observer, Shutdown, Source, Target, Trap};
+use std::ops::Range;
+
+use relog_cpu::{Cpu, Exit, Frame, Observer, Shutdown, Source, Target, Trap};
 use relog_devices::Board;
 
 use crate::Error;
@@ -245,25 +247,65 @@ impl Vm {
         }
     }
 
-    /// The state, with this many buckets for naming pages and registers.
-    pub fn check(&mut self, buckets: usize) -> Check {
+    /// The state, with this many buckets for naming pages and registers. Of RAM it covers these
+    /// frames, or else all.
+    pub fn check(&mut self, buckets: usize, frames: Option<Range<Frame>>) -> Check {
         let system = SystemCheck::new(self, buckets);
-        self.check_with(buckets, Some(system))
+        self.check_with(buckets, frames, Some(system))
     }
 
     /// The state, in the same detail as a recorded check, so that the two can be compared.
     pub fn check_like(&mut self, recorded: &Check) -> Check {
         let system = recorded.system.as_ref();
         let system = system.map(|system| SystemCheck::new(self, system.buckets.len()));
-        self.check_with(recorded.pages.len(), system)
+        self.check_with(recorded.pages.len(), recorded.frames.clone(), system)
     }
 
-    fn check_with(&mut self, buckets: usize, system: Option<SystemCheck>) -> Check {
+    fn check_with(
+        &mut self,
+        buckets: usize,
+        frames: Option<Range<Frame>>,
+        system: Option<SystemCheck>,
+    ) -> Check {
+        let ram = self.cpu.memory_mut();
+        let (memory, pages) = match frames.clone() {
+            Some(frames) => ram.fingerprint_of(frames),
+            None => (ram.fingerprint(), ram.page_hash_buckets().clone()),
+        };
         Check {
-            fingerprint: self.fingerprint(),
+            frames,
+            fingerprint: Fingerprint { registers: self.cpu.registers().fingerprint(), memory },
             registers: Check::short_hashes(self.cpu.registers()),
-            pages: self.cpu.memory().page_hash_buckets().folded(buckets),
+            pages: pages.folded(buckets),
             system,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use relog_cpu::{Bucket, Profile};
+    use relog_devices::BoardConfig;
+
+    use super::*;
+
+    #[test]
+    fn the_check_of_a_range_names_a_frame_in_it_and_leaves_the_others_for_later() {
+        let new = || {
+            let cpu = Cpu::new(Profile::host(), 1 << 20).unwrap();
+            Vm::new(cpu, Board::new(&BoardConfig::default()))
+        };
+        let (mut recorded, mut replayed) = (new(), new());
+        replayed.cpu.memory_mut().write(Frame(100).address(), &[1]).unwrap();
+        let mut differences = |frames: Option<Range<u32>>| {
+            let check = recorded.check(4, frames.map(|it| Frame(it.start)..Frame(it.end)));
+            let other = replayed.check_like(&check);
+            (check != other).then(|| Bucket::differences(&check.pages, &other.pages, 256))
+        };
+        assert_eq!(differences(Some(0..100)), None);
+        assert_eq!(differences(Some(101..u32::MAX)), None);
+        for frames in [Some(100..101), None] {
+            assert_eq!(differences(frames), Some(vec![Some(Frame(100))]));
         }
     }
 }

@@ -18,6 +18,7 @@
 mod body;
 mod chunk;
 mod codec;
+mod costs;
 mod damage;
 mod error;
 mod header;
@@ -35,6 +36,7 @@ mod writer;
 
 pub use chunk::{Chunk, ChunkId, Kind};
 pub use codec::{at_most, decode, encode, encoded, take};
+pub use costs::{Activity, Costs, KeptOut, Obstacle};
 pub use error::{Error, Result};
 pub use header::{Header, Level, Origin};
 pub use identity::Identity;

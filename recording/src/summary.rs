@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::index::Index;
 use crate::wire::v2::{Field, summary_field as field};
 use crate::wire::{FromWire, ToWire, v1};
-use crate::{Error, Result, Version, decode, encode, encoded, limits, take};
+use crate::{Costs, Error, Result, Version, decode, encode, encoded, limits, take};
 
 /// What is known only when a recording is finished. All times are in nanoseconds.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -20,6 +20,8 @@ pub struct Summary {
     pub kvm_entries: Option<u64>,
     /// How many events are at landmarks. Unknown in an excerpt and in version 1.
     pub landmarks: Option<u64>,
+    /// Where the recorder's time went. Unknown in an excerpt and in version 1.
+    pub costs: Option<Costs>,
 }
 
 impl Summary {
@@ -58,6 +60,7 @@ impl Summary {
             match tag {
                 field::KVM_ENTRIES => summary.kvm_entries = Some(decode(value)?),
                 field::LANDMARKS => summary.landmarks = Some(decode(value)?),
+                field::COSTS => summary.costs = Some(Costs::from_wire(decode(value)?)),
                 _ => {}
             }
         }
@@ -67,7 +70,8 @@ impl Summary {
 
     pub(crate) fn encode(&self, version: Version, index: &Index) -> Result<Vec<u8>> {
         self.validate()?;
-        let Self { intervals, kvm_nanos, translator_nanos, kvm_entries, landmarks } = self.clone();
+        let Self { intervals, kvm_nanos, translator_nanos, kvm_entries, landmarks, costs } =
+            self.clone();
         let index = index.to_wire();
         let mut payload = encoded(&v1::Summary { intervals, kvm_nanos, translator_nanos, index });
         if version == Version::V1 {
@@ -77,6 +81,9 @@ impl Summary {
             if let Some(count) = count {
                 encode(&Field { tag, value: &encoded(&count) }, &mut payload)?;
             }
+        }
+        if let Some(costs) = costs {
+            encode(&Field { tag: field::COSTS, value: &encoded(&costs.to_wire()) }, &mut payload)?;
         }
         Ok(payload)
     }

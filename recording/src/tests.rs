@@ -41,12 +41,16 @@ fn write(contents: &Contents) -> (Vec<u8>, Vec<u64>) {
         writer.append(*kind, *time, payload).unwrap();
         ends.push(writer.position().0);
     }
+    let mut costs = crate::Costs::default();
+    costs.spend(crate::Activity::Checks, 6);
+    costs.keep_out(b"name".into(), crate::Obstacle::Code, 7);
     let summary = Summary {
         intervals: vec![1..5, 7..9],
         kvm_nanos: 3,
         translator_nanos: 4,
         kvm_entries: Some(5),
         landmarks: Some(0),
+        costs: Some(costs),
     };
     (writer.finish(&summary).unwrap(), ends)
 }

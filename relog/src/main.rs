@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod clock;
+mod costs;
 mod error;
 mod gdb_server;
 mod guest;

@@ -1,39 +1,25 @@
-//! Which frames have been written, and the fingerprint of RAM.
+//! Which frames have been written.
+//!
+//! Translated code can write a frame only while it is in every set, so whoever takes a frame out of
+//! one sees its next write.
 
-use super::{GuestRam, PageHashBuckets};
-use crate::{Frame, PAGE_SIZE, Page};
-use std::sync::{Arc, LazyLock, Weak};
-use twox_hash::XxHash3_64;
+use super::GuestRam;
+use crate::Frame;
+use std::sync::{Arc, Weak};
 
 /// Names a set of written frames, which [`GuestRam::new_dirty_set`] began to collect.
 #[derive(Debug)]
 pub struct DirtySet(Arc<usize>);
 
-/// What a frame holds, against when it was last hashed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Contents {
-    /// The same bytes.
-    Same,
-    /// Other bytes.
-    Changed,
-}
-
 /// For each set that can be handed out, its handle while that lives.
-pub(super) type Owners = [Weak<usize>; FINGERPRINT];
+pub(super) type Owners = [Weak<usize>; UNHASHED];
 
-const FINGERPRINT: usize = 6;
+/// The set of the frames whose share of the fingerprint may be out of date.
+pub(super) const UNHASHED: usize = 6;
+/// The set that no frame leaves. It alone is kept as a list.
 const EVER: usize = 7;
-pub(super) const SETS: usize = 8;
-/// A frame that has changed for this many fingerprints is expected to change for the next.
-const HOT_STREAK: u16 = 2;
-pub(super) const OWN_SETS: u8 = 1 << FINGERPRINT | 1 << EVER;
-
-/// One frame's share of [`GuestRam::fingerprint`], which is the wrapping sum. A zero page gives zero.
-pub fn page_fingerprint(frame: Frame, page: &Page) -> u64 {
-    static ZERO: LazyLock<u64> = LazyLock::new(|| XxHash3_64::oneshot(&[0; PAGE_SIZE]));
-    let weight = XxHash3_64::oneshot(&frame.0.to_le_bytes()) | 1;
-    (XxHash3_64::oneshot(page) ^ *ZERO).wrapping_mul(weight)
-}
+pub(super) const SETS: usize = 7;
+pub(super) const OWN_SETS: u8 = 1 << UNHASHED | 1 << EVER;
 
 impl GuestRam {
     /// Notes that a frame of RAM may have been written.
@@ -44,18 +30,26 @@ impl GuestRam {
 
     /// The same for a frame whose share of the fingerprint is up to date.
     pub(super) fn mark_hashed_dirty(&mut self, frame: Frame) {
-        self.add_to_sets(frame, self.dirty_in_use & !(1 << FINGERPRINT));
+        self.add_to_sets(frame, self.dirty_in_use & !(1 << UNHASHED));
     }
 
     #[inline]
     fn add_to_sets(&mut self, frame: Frame, sets: u8) {
         let member = &mut self.frames[frame.0 as usize].dirty;
-        let mut missing = sets & !*member;
+        let missing = sets & !*member;
         *member |= sets;
-        while missing != 0 {
-            self.dirty[missing.trailing_zeros() as usize].push(frame);
-            missing &= missing - 1;
+        for set in numbers(missing) {
+            match set {
+                EVER => self.written.push(frame),
+                _ => self.dirty[set].insert(frame),
+            }
         }
+    }
+
+    pub(super) fn leave_sets(&mut self, frame: Frame, sets: u8) {
+        self.frames[frame.0 as usize].dirty &= !sets;
+        numbers(sets).for_each(|set| self.dirty[set].remove(frame));
+        self.tlb.protect(frame);
     }
 
     /// Begins a set, which at first holds every frame that may not be zero.
@@ -68,68 +62,54 @@ impl GuestRam {
         let set = Arc::new(free.expect("at most six dirty sets are alive"));
         self.dirty_owners[*set] = Arc::downgrade(&set);
         self.dirty_in_use |= 1 << *set;
-        for index in 0..self.dirty[EVER].len() {
-            self.add_to_sets(self.dirty[EVER][index], 1 << *set);
+        for index in 0..self.written.len() {
+            self.add_to_sets(self.written[index], 1 << *set);
         }
         DirtySet(set)
     }
 
+    /// The number of frames in a set.
+    #[inline]
+    pub fn dirty_frames(&self, set: &DirtySet) -> usize {
+        self.dirty[*set.0].len()
+    }
+
     /// Empties a set, and returns the frames that may have been written since that was last done.
     pub fn take_dirty(&mut self, set: &DirtySet) -> Vec<Frame> {
-        let frames = std::mem::take(&mut self.dirty[*set.0]);
-        frames.iter().for_each(|&frame| self.leave_set(frame, *set.0));
+        self.take_some_dirty(set, usize::MAX)
+    }
+
+    /// The same for no more than `count` frames.
+    pub fn take_some_dirty(&mut self, set: &DirtySet, count: usize) -> Vec<Frame> {
+        let frames: Vec<_> = self.dirty[*set.0].iter_from(Frame(0)).take(count).collect();
+        frames.iter().for_each(|&frame| self.leave_sets(frame, 1 << *set.0));
         frames
     }
 
-    fn leave_set(&mut self, frame: Frame, set: usize) {
-        self.frames[frame.0 as usize].dirty &= !(1 << set);
-        self.tlb.protect(frame);
+    /// Takes the set's next frame from `start` on, or else its first, and hashes it.
+    ///
+    /// The other engine's writes show only as a changed hash. If that were not the hash of what the
+    /// caller now reads, the frame could change back unseen.
+    pub fn take_next_dirty(&mut self, set: &DirtySet, start: Frame) -> Option<Frame> {
+        let frames = &self.dirty[*set.0];
+        let frame = frames.first_from(start).or_else(|| frames.first_from(Frame(0)))?;
+        self.find_unseen_writes(frame);
+        self.leave_sets(frame, 1 << *set.0 | 1 << UNHASHED);
+        Some(frame)
     }
 
     /// Every frame that may not be zero.
     pub fn written(&self) -> &[Frame] {
-        &self.dirty[EVER]
+        &self.written
     }
+}
 
-    /// A hash of all RAM. Only frames that may have been written since the last call are read.
-    pub fn fingerprint(&mut self) -> u64 {
-        let mut frames = std::mem::take(&mut self.dirty[FINGERPRINT]);
-        // In order, the host's processor reads ahead.
-        frames.sort_unstable();
-        // Hashing a frame that keeps changing costs less than seeing its next write.
-        frames.retain(|&frame| {
-            let changed = self.rehash(frame) == Contents::Changed;
-            let streak = &mut self.frames[frame.0 as usize].streak;
-            *streak = if changed { streak.saturating_add(1) } else { 0 };
-            let hot = *streak >= HOT_STREAK;
-            if !hot {
-                self.leave_set(frame, FINGERPRINT);
-            }
-            hot
-        });
-        self.dirty[FINGERPRINT] = frames;
-        self.fingerprint
-    }
-
-    /// The frames whose share of the last [`Self::fingerprint`] is wrong. It reads all of RAM.
-    pub fn frames_with_stale_hashes(&self) -> impl Iterator<Item = Frame> {
-        (0..self.ram.frame_limit() as u32).map(Frame).filter(|&frame| {
-            let hash = self.ram.page(frame).map_or(0, |page| page_fingerprint(frame, page));
-            hash != self.frames[frame.0 as usize].hash
-        })
-    }
-
-    /// What names the frames behind a difference in the last [`Self::fingerprint`].
-    pub fn page_hash_buckets(&self) -> &PageHashBuckets {
-        &self.buckets
-    }
-
-    /// Brings one frame's share of the fingerprint up to date.
-    pub(super) fn rehash(&mut self, frame: Frame) -> Contents {
-        let new = self.ram.page(frame).map_or(0, |page| page_fingerprint(frame, page));
-        let old = std::mem::replace(&mut self.frames[frame.0 as usize].hash, new);
-        self.fingerprint = self.fingerprint.wrapping_sub(old).wrapping_add(new);
-        self.buckets.update(frame, new.wrapping_sub(old));
-        if new == old { Contents::Same } else { Contents::Changed }
-    }
+/// The numbers of the sets in a mask.
+#[inline]
+fn numbers(mut sets: u8) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lowest = (sets != 0).then(|| sets.trailing_zeros() as usize)?;
+        sets &= sets - 1;
+        Some(lowest)
+    })
 }

@@ -8,6 +8,8 @@ mod access;
 mod buckets;
 mod dirty;
 mod fetch;
+mod fingerprint;
+mod frame_set;
 mod invariants;
 mod mirror;
 mod set;
@@ -18,8 +20,9 @@ mod walk;
 pub(crate) use access::{Caching, Need, Reach};
 
 pub use buckets::{Bucket, PageHashBuckets};
-pub use dirty::{Contents, DirtySet, page_fingerprint};
+pub use dirty::DirtySet;
 pub(crate) use fetch::stretches_of;
+pub use fingerprint::{Contents, page_fingerprint};
 pub use mirror::{Loan, Revocation};
 pub(crate) use set::{HOLED, MARKS, column};
 pub use walk::Translation;
@@ -69,7 +72,9 @@ pub struct GuestRam {
     /// The frames whose translations the code cache has yet to forget.
     stale_code: Vec<Frame>,
     mirror: mirror::Mirror,
-    dirty: [Vec<Frame>; dirty::SETS],
+    dirty: [frame_set::FrameSet; dirty::SETS],
+    /// Every frame that may not be zero.
+    written: Vec<Frame>,
     dirty_owners: dirty::Owners,
     /// One bit for each dirty set that is being collected.
     dirty_in_use: u8,
@@ -87,7 +92,8 @@ impl GuestRam {
             tables: tables::Tables::default(),
             stale_code: Vec::new(),
             mirror: mirror::Mirror::default(),
-            dirty: Default::default(),
+            dirty: std::array::from_fn(|_| frame_set::FrameSet::new(ram.frame_limit())),
+            written: Vec::new(),
             dirty_owners: Default::default(),
             dirty_in_use: dirty::OWN_SETS,
             fingerprint: 0,

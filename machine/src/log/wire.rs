@@ -1,6 +1,8 @@
 //! How checkpoints and events are stored. Those of version 1 become version 2's on their way in.
 
-use relog_cpu::{MachineModel, Profile};
+use std::ops::Range;
+
+use relog_cpu::{Frame, MachineModel, Profile};
 use relog_recording::wire::{FromWire, ToWire, v1, v2};
 use relog_recording::{Error, Result, mirror};
 
@@ -22,10 +24,15 @@ impl ToWire<v2::Action> for Action {
             Self::Clock(steps) => v2::Action::Clock(*steps),
             Self::Random(value) => v2::Action::Random(*value),
             Self::Input(input) => v2::Action::Input(input.to_wire()),
-            Self::Check(Check { fingerprint, registers, pages, system }) => {
+            Self::Check(Check { frames, fingerprint, registers, pages, system }) => {
                 let (fingerprint, pages) = (fingerprint.to_wire(), pages.to_wire());
                 let check = v1::Check { fingerprint, registers: *registers, pages };
-                v2::Action::Check(check, system.to_wire())
+                match frames {
+                    None => v2::Action::Check(check, system.to_wire()),
+                    Some(Range { start, end }) => {
+                        v2::Action::RangeCheck(check, system.to_wire(), start.0..end.0)
+                    }
+                }
             }
         }
     }
@@ -38,16 +45,26 @@ impl FromWire<v2::Action> for Action {
             v2::Action::Clock(steps) => Self::Clock(steps),
             v2::Action::Random(value) => Self::Random(value),
             v2::Action::Input(input) => Self::Input(FromWire::from_wire(input)),
-            v2::Action::Check(v1::Check { fingerprint, registers, pages }, system) => {
-                Self::Check(Check {
-                    fingerprint: FromWire::from_wire(fingerprint),
-                    registers,
-                    pages: FromWire::from_wire(pages),
-                    system: FromWire::from_wire(system),
-                })
+            v2::Action::Check(check, system) => live_check(check, system, None),
+            v2::Action::RangeCheck(check, system, Range { start, end }) => {
+                live_check(check, system, Some(Frame(start)..Frame(end)))
             }
         }
     }
+}
+
+fn live_check(
+    v1::Check { fingerprint, registers, pages }: v1::Check,
+    system: Option<v2::SystemCheck>,
+    frames: Option<Range<Frame>>,
+) -> Action {
+    Action::Check(Check {
+        frames,
+        fingerprint: FromWire::from_wire(fingerprint),
+        registers,
+        pages: FromWire::from_wire(pages),
+        system: FromWire::from_wire(system),
+    })
 }
 
 impl Event {

@@ -12,6 +12,7 @@ use relog_recording::{Origin, Reader};
 use serde_json::{Value, json};
 
 use crate::{
+    costs,
     error::Result,
     input,
     text::{escape, print_json, seconds},
@@ -111,13 +112,15 @@ fn to_json(recording: &Reader) -> Value {
         info["translator_seconds"] = json!(engines.map(|[_, translator]| translator));
         info["kvm_entries"] = json!(summary.kvm_entries);
         info["landmarks"] = json!(summary.landmarks);
+        info["time"] = json!(summary.costs.as_ref().map(costs::time_as_json));
+        info["kept_out"] = json!(summary.costs.as_ref().map(costs::kept_out_as_json));
         info["checkpoints"] = json!(checkpoints(recording));
     }
     info
 }
 
 /// A name and its lines, of which there may be none.
-fn rows(recording: &Reader) -> [(&'static str, Vec<String>); 14] {
+fn rows(recording: &Reader) -> [(&'static str, Vec<String>); 16] {
     let (header, summary, size) = (recording.header(), recording.summary(), recording.file_bytes());
     let origin = if is_original(recording) { "original" } else { "excerpt" };
     let state = if recording.is_complete() {
@@ -146,6 +149,8 @@ fn rows(recording: &Reader) -> [(&'static str, Vec<String>); 14] {
         ("duration", vec![format!("{:.3} s", seconds(summary.duration()))]),
         ("kept", kept.map(|[start, end]| format!("{start:.6}..{end:.6}")).collect()),
         ("engines", engines.into_iter().collect()),
+        ("time", summary.costs.iter().flat_map(costs::time_as_lines).collect()),
+        ("kept out", summary.costs.iter().flat_map(costs::kept_out_as_lines).collect()),
         ("KVM entries", summary.kvm_entries.iter().map(u64::to_string).collect()),
         ("landmarks", summary.landmarks.iter().map(u64::to_string).collect()),
         ("checkpoints", count.into_iter().collect()),

@@ -4,6 +4,7 @@ use std::{
     fs::File, io::IsTerminal, os::unix::fs::FileTypeExt, path::Path, sync::Arc, time::Duration,
 };
 
+use relog_introspect::{Profile, running_process_name};
 use relog_recording::{Header, Level, Origin};
 use relog_vmm::{
     host::scratch_folder,
@@ -57,6 +58,11 @@ fn record(args: &Args) -> Result<u8> {
         (header.kernel_profile, header.kernel_symbols) = (kernel.profile, kernel.symbols);
         header.kernel_btf = kernel.btf;
     })?;
+
+    if let Ok(profile) = Profile::decode(&header.kernel_profile) {
+        let name = move |ram: &_| running_process_name(&profile, ram).map(|name| name.0);
+        session.machine.name_processes(Box::new(name));
+    }
 
     let folder = args.keep_last.map(|_| window_folder(&output.path)).transpose()?;
     let drafts = folder.as_ref().map_or(output.folder(), WindowFolder::path);

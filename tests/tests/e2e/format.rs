@@ -263,6 +263,8 @@ fn the_command_and_the_btf_reach_neither_a_process_slice_nor_a_redacted_file() {
 
     let redacted = scratch("redact").join("out.rec");
     relog!["redact", machine, "-o", redacted, "--string", "only-in-the-command"].succeeds();
+    assert!(Reader::open(&linux.path).unwrap().summary().costs.is_some());
+    assert_eq!(Reader::open(&redacted).unwrap().summary().costs, None);
     let redacted = header(&redacted);
     assert!(redacted.command.is_empty() && redacted.kernel_btf.is_empty());
     assert_eq!(redacted.started, None);

@@ -16,6 +16,7 @@ mod flight;
 mod format;
 mod guest_text;
 mod history;
+mod hot_heap;
 mod images;
 mod kernels;
 mod large_memory;

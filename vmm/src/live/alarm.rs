@@ -20,6 +20,13 @@ struct State {
     kicker: Option<Kicker>,
 }
 
+/// What ended a sleep.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Woken {
+    Rung,
+    TimeUp,
+}
+
 impl Alarm {
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
@@ -36,9 +43,10 @@ impl Alarm {
         self.condvar.notify_one();
     }
 
-    pub(super) fn sleep(&self, at_most: Duration) {
+    pub(super) fn sleep(&self, at_most: Duration) -> Woken {
         let woken = self.condvar.wait_timeout_while(self.state(), at_most, |state| !state.rung);
-        woken.unwrap_or_else(PoisonError::into_inner).0.rung = false;
+        let (mut state, _) = woken.unwrap_or_else(PoisonError::into_inner);
+        if std::mem::take(&mut state.rung) { Woken::Rung } else { Woken::TimeUp }
     }
 
     /// Does `work`, and kicks it if the alarm rings meanwhile. The caller looks for input afterwards.

@@ -1,25 +1,20 @@
 //! The one door for nondeterminism: whatever reaches the machine from outside is logged here.
 
 use std::ops::ControlFlow;
-use std::time::Duration;
 
-use relog_cpu::{Exit, LandmarkFilter, PageHashBuckets, Source, Unobserved, VirtAddr};
+use relog_cpu::{Exit, LandmarkFilter, Source, Unobserved, VirtAddr};
 use relog_devices::Input;
+use relog_recording::Activity;
 
+use super::checks::BatchEnd;
 use super::{BurstEnd, Machine, landmark};
-use crate::log::EngineTime;
+use crate::log::Copying;
 use relog_machine::event::{Action, CLOCK_STEP, Event, ExecutionPoint, Progress};
 
 /// A read of the clock is at most this far behind the host's, in nanoseconds.
 const CLOCK_LAG: u64 = 250_000;
 /// The longest batch, which is what a killed recorder can lose.
 const BATCH_TIME: u64 = 700_000_000;
-/// The time between two turns of copying ahead for a checkpoint.
-const COPY_INTERVAL: u64 = 4_000_000;
-/// A batch without input and with less work than this ends in a check that can name only one page,
-/// which keeps an idle guest's log small.
-const QUIET_WORK: Duration = Duration::from_millis(100);
-const QUIET_BUCKETS: usize = 1;
 /// The translator makes a tick at least this often, far below `MAX_BURST`.
 const LONGEST_BURST: u64 = 1 << 30;
 
@@ -43,11 +38,13 @@ impl Machine {
         };
         let forced = ending
             || now >= self.burst_deadline()
+            || self.landmark_is_too_costly(now)
             || self.prompt_timer_due().is_some_and(|due| now >= due)
             || self.vm.chaos.as_mut().is_some_and(|chaos| chaos.one_in(8));
         if !forced {
             return ControlFlow::Continue(());
         }
+        self.account.switch(now, Some(Activity::Checks));
         match self.approach_landmark() {
             Ok(filter) => {
                 self.audit_burst(BurstEnd::Landmark(&filter));
@@ -90,6 +87,7 @@ impl Machine {
             )));
         }
         let later = self.now();
+        self.account.switch(later, Some(Activity::Kernel));
         self.act_at(progress, Action::Clock(self.lag(later) / CLOCK_STEP));
         if let Some(kvm) = &mut self.kvm {
             // One slow landmark may be the host's doing.
@@ -98,12 +96,12 @@ impl Machine {
         }
     }
 
-    fn is_recording(&self) -> bool {
+    pub(super) fn is_recording(&self) -> bool {
         self.writer.as_ref().is_some_and(|writer| !writer.has_stopped())
     }
 
     /// Takes account of what KVM has written, as every fingerprint needs.
-    fn find_kvm_writes(&mut self) {
+    pub(super) fn find_kvm_writes(&mut self) {
         if let Some(kvm) = &mut self.kvm {
             kvm.engine.find_writes(self.vm.cpu.memory_mut());
         }
@@ -112,15 +110,14 @@ impl Machine {
     /// The host's time by which [`Self::serve`] has work even without input or timers.
     pub(super) fn next_duty(&self) -> u64 {
         let Some(writer) = &self.writer else { return self.end };
-        let copy = if writer.checkpoint_is_due(self.vm.time()) { self.next_copy } else { u64::MAX };
         let batch = if writer.batch_is_full() { 0 } else { self.batch_began + BATCH_TIME };
-        self.end.min(copy).min(batch)
+        self.end.min(self.next_copy(writer)).min(batch)
     }
 
     fn catch_up(&mut self, now: u64, ending: bool) {
         while let Some(input) = self.held.take() {
             if let (Input::Frame { .. }, Some(kvm)) = (&input, &mut self.kvm) {
-                kvm.note_request(now);
+                kvm.budget.note_request(now);
             }
             self.act(Action::Input(input));
             self.pass_outputs();
@@ -130,46 +127,13 @@ impl Machine {
         }
 
         let Some(writer) = &self.writer else { return };
-        let full = writer.batch_is_full();
-        let mut checkpoint = false;
-        if writer.checkpoint_is_due(self.vm.time()) && now >= self.next_copy {
-            // KVM's writes are costly to find, so look for them only once all others are copied.
-            if self.copy_ahead() {
-                self.find_kvm_writes();
-                checkpoint = self.copy_ahead();
-            }
-            self.next_copy = now + COPY_INTERVAL;
-        }
-        if ending || checkpoint || full || now >= self.batch_began + BATCH_TIME {
-            self.end_batch(now, checkpoint);
-        }
-    }
-
-    fn copy_ahead(&mut self) -> bool {
-        self.writer.as_mut().is_some_and(|writer| writer.copy_ahead(self.vm.cpu.memory_mut()))
-    }
-
-    fn end_batch(&mut self, now: u64, checkpoint: bool) {
-        self.find_kvm_writes();
-        let busy = Duration::from_nanos(now).saturating_sub(self.idle);
-        let work = busy.saturating_sub(self.busy_before_batch);
-        self.busy_before_batch = busy;
-        let quiet = work < QUIET_WORK
-            && !self.writer.as_ref().is_some_and(|writer| writer.batch_has_input());
-        let check = self.vm.check(if quiet { QUIET_BUCKETS } else { PageHashBuckets::BUCKETS });
-        if let Some(audit) = &mut self.audit {
-            audit.check_fingerprint(&self.vm.cpu);
-        }
-        self.act(Action::Check(check));
-        self.batch_began = now;
-        let Some(writer) = &mut self.writer else { return };
-        let kvm = self.kvm.as_ref().map_or(Duration::ZERO, |kvm| kvm.time);
-        let kvm_entries = self.kvm.as_ref().map_or(0, |kvm| kvm.engine.entries);
-        let engines = EngineTime { kvm, translator: busy.saturating_sub(kvm), kvm_entries };
-        writer.end_batch(self.vm.time(), engines);
-        if checkpoint {
-            let state = self.vm.state();
-            writer.checkpoint(self.vm.cpu.memory_mut(), state);
+        let is_over = writer.batch_is_full() || now >= self.batch_began + BATCH_TIME;
+        if self.take_copy_turn(now) == Copying::Ready {
+            self.end_batch(now, BatchEnd::Checkpoint);
+        } else if ending {
+            self.end_batch(now, BatchEnd::EndOfRun);
+        } else if is_over {
+            self.end_batch(now, BatchEnd::Periodic);
         }
     }
 
@@ -195,7 +159,7 @@ impl Machine {
         self.vm.read(source, random);
     }
 
-    fn act(&mut self, action: Action) {
+    pub(super) fn act(&mut self, action: Action) {
         match self.vm.is_user() {
             true => self.act_at(Progress::Count(self.vm.burst()), action),
             false if action == Action::Clock(0) => {}

@@ -6,8 +6,10 @@
 use std::time::Duration;
 
 use relog_cpu::Trap;
+use relog_recording::Obstacle;
 
 use super::Machine;
+use super::landmark_budget::LandmarkBudget;
 use super::pacing::Pacing;
 use crate::Error;
 use crate::kvm::{Engine, Left};
@@ -21,11 +23,6 @@ const TIMER_WAIT: u64 = 8 * MILLISECOND;
 /// Input waits until the burst has run for a few times that cost, and at most `INPUT_WAIT`.
 const INPUT_WAIT_IN_LANDMARKS: u64 = 4;
 const INPUT_WAIT: u64 = 6 * MILLISECOND;
-/// The most frames that a landmark may have to hash before translating is the better way, and the
-/// same for a guest that has had input within `QUIET`.
-const MOST_WRITABLE: usize = 160 << 10;
-const MOST_WRITABLE_WHEN_SERVING: usize = 40 << 10;
-const QUIET: u64 = 1000 * MILLISECOND;
 
 pub(super) struct KvmRunner {
     pub(super) engine: Engine,
@@ -34,10 +31,7 @@ pub(super) struct KvmRunner {
     burst: Burst,
     /// What the last landmark cost, in nanoseconds.
     pub(super) landmark_cost: u64,
-    /// The host's time until which the guest counts as serving.
-    serving_until: u64,
-    /// All the time spent in KVM.
-    pub(super) time: Duration,
+    pub(super) budget: LandmarkBudget,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -56,14 +50,8 @@ impl KvmRunner {
             pacing: Pacing::default(),
             burst: Burst::default(),
             landmark_cost: 0,
-            serving_until: 0,
-            time: Duration::ZERO,
+            budget: LandmarkBudget::default(),
         }
-    }
-
-    /// Notes a request from outside.
-    pub(super) fn note_request(&mut self, now: u64) {
-        self.serving_until = now + QUIET;
     }
 }
 
@@ -88,17 +76,31 @@ impl Machine {
         [timer, input, Some(duty)].into_iter().flatten().fold(burst.began + LONGEST_BURST, u64::min)
     }
 
+    /// What keeps the current address space out of KVM, however long its bursts are.
+    pub(super) fn lasting_obstacle(&mut self, now: u64) -> Option<Obstacle> {
+        let Some(kvm) = &mut self.kvm else { return Some(Obstacle::NoKvm) };
+        if kvm.pacing.is_banned(&self.vm.cpu, now) {
+            return Some(Obstacle::LargeWrites);
+        }
+        self.is_braked().then_some(Obstacle::Checkpoint)
+    }
+
+    fn obstacle_to_entry(&mut self, now: u64) -> Option<Obstacle> {
+        if !Engine::accepts(&self.vm.cpu) {
+            return Some(Obstacle::State);
+        }
+        let too_costly = self.landmark_is_too_costly(now);
+        self.lasting_obstacle(now).or(too_costly.then_some(Obstacle::LargeWrites))
+    }
+
     /// Gives KVM a turn at user code.
     pub(super) fn run_in_kvm(&mut self) -> Result<(), Error> {
         let (start, fresh) = (self.now(), self.uncounted().is_none());
+        self.keep_landmarks_cheap(start);
+        let obstacle = self.obstacle_to_entry(start);
         let (Some(kvm), cpu) = (&mut self.kvm, &mut self.vm.cpu) else { return Ok(()) };
-        let most =
-            if start < kvm.serving_until { MOST_WRITABLE_WHEN_SERVING } else { MOST_WRITABLE };
-        if self.writer.is_some() && kvm.engine.writable_frames() > most {
-            kvm.engine.forget_space(cpu.memory_mut());
-            kvm.pacing.ban(cpu, start);
-        }
-        if !Engine::accepts(cpu) || kvm.pacing.is_banned(cpu, start) {
+        if let Some(obstacle) = obstacle {
+            self.account.obstacle = obstacle;
             kvm.pacing.switch_at = cpu.count() + super::QUANTUM;
             return Ok(());
         }
@@ -109,7 +111,7 @@ impl Machine {
             }
         }
 
-        let mut wait = self.burst_deadline().saturating_sub(start);
+        let mut wait = self.burst_deadline().saturating_sub(start).min(self.longest_stay(start));
         let (Some(kvm), cpu) = (&mut self.kvm, &mut self.vm.cpu) else { return Ok(()) };
         if let Some(chaos) = &mut self.vm.chaos {
             wait = wait.min(20_000 + chaos.up_to(24));
@@ -128,14 +130,17 @@ impl Machine {
         tracing::trace!(?left, elapsed, trips, rip = format_args!("{:#x}", cpu.registers().rip));
         kvm.burst.nanos += elapsed;
         kvm.burst.ticks = kvm.burst.ticks.filter(|_| !fresh || trips > 0);
-        kvm.time += Duration::from_nanos(elapsed);
         // Time spent on mapping pages must not pass for time that KVM saved.
         let inside = (kvm.engine.time_inside - inside_before).as_nanos() as u64;
         kvm.pacing.learn(cpu, inside, trips, left == Left::Kicked);
         match left {
             Left::Syscall => self.enter(Trap::Syscall),
             Left::Kicked if self.vm.chaos.is_none() => {}
-            Left::Kicked | Left::Stuck => self.start_in_translator(),
+            Left::Kicked => self.start_in_translator(),
+            Left::Stuck => {
+                self.start_in_translator();
+                self.account.obstacle = Obstacle::Code;
+            }
         }
         Ok(())
     }
@@ -144,6 +149,7 @@ impl Machine {
     pub(super) fn start_in_translator(&mut self) {
         let Some(kvm) = &mut self.kvm else { return };
         kvm.pacing.wait(&self.vm.cpu);
+        self.account.obstacle = Obstacle::ShortBursts;
         if let Some(chaos) = &mut self.vm.chaos {
             kvm.pacing.switch_at = self.vm.cpu.count() + chaos.up_to(22);
         }

@@ -1,10 +1,14 @@
 //! Runs a guest against the outside world. `door` is the only way from there into the machine.
 
+mod account;
 mod alarm;
 mod audit;
+mod checkpoints;
+mod checks;
 mod door;
 mod kvm_runner;
 mod landmark;
+mod landmark_budget;
 mod limits;
 mod pacing;
 mod preemption;
@@ -16,8 +20,9 @@ use std::time::{Duration, Instant};
 use relog_cpu::{Cpu, DirtySet, Exit, Profile, Trap, Unobserved};
 use relog_devices::{Board, Ending, Input, Output};
 use relog_recording::wire::{ToWire, v1};
-use relog_recording::{Header, encoded};
+use relog_recording::{Activity, Header, encoded};
 
+pub use account::ProcessNamer;
 pub use alarm::Stopper;
 
 use crate::Error;
@@ -25,8 +30,10 @@ use crate::boot::{self, BootImage};
 use crate::host::{Host, Report};
 use crate::kvm::Engine;
 use crate::log::{self, Saver, Writer};
+use account::Account;
 use alarm::Alarm;
 use audit::{Audit, BurstEnd};
+use checks::Rotation;
 use kvm_runner::KvmRunner;
 use limits::{Limits, Outlook};
 use preemption::Prompt;
@@ -70,10 +77,8 @@ pub struct Machine {
     next_copy: u64,
     /// The host's time at which the run ends.
     end: u64,
-    /// The host's time that the guest has spent idle.
-    idle: Duration,
-    /// The rest of its time, up to the current batch.
-    busy_before_batch: Duration,
+    rotation: Rotation,
+    account: Account,
 }
 
 impl Machine {
@@ -119,8 +124,8 @@ impl Machine {
             batch_began: 0,
             next_copy: 0,
             end: u64::MAX,
-            idle: Duration::ZERO,
-            busy_before_batch: Duration::ZERO,
+            rotation: Rotation::default(),
+            account: Account::default(),
         })
     }
 
@@ -139,6 +144,11 @@ impl Machine {
         let state = self.vm.state();
         let writer = Writer::start(output, &header, options, self.vm.cpu.memory_mut(), state)?;
         Ok(self.writer.insert(writer).saver())
+    }
+
+    /// Lets the recording say by name which processes were kept out of KVM.
+    pub fn name_processes(&mut self, namer: ProcessNamer) {
+        self.account.namer = namer;
     }
 
     /// What ends the run from another thread.
@@ -160,6 +170,7 @@ impl Machine {
     fn run_to_end(&mut self) -> Result<(), Error> {
         loop {
             let now = self.now();
+            self.book_turn(now);
             if self.serve(now).is_break() {
                 return Ok(());
             }
@@ -176,9 +187,13 @@ impl Machine {
             } else if self.vm.halted {
                 self.wait();
             } else if self.vm.cpu.count() >= switch_at {
+                self.account.switch(now, Some(Activity::Kvm));
                 self.run_preemptibly_in_kvm()?;
             } else {
-                let exit = self.translate(now, switch_at);
+                if self.vm.is_user() {
+                    self.account.switch(now, Some(Activity::User));
+                }
+                let exit = self.translate_or_brake(now, switch_at);
                 self.handle(exit);
             }
             if let Some(failure) = self.audit.as_mut().and_then(|audit| audit.failure.take()) {
@@ -258,8 +273,8 @@ impl Machine {
             self.vm.idle();
         } else {
             let until = timer.min(self.next_duty()).max(now + CLOCK_STEP);
+            self.account.switch(now, None);
             self.alarm.sleep(Duration::from_nanos(until - now));
-            self.idle += Duration::from_nanos(self.now() - now);
         }
     }
 }

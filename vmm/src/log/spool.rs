@@ -16,26 +16,22 @@ use relog_cpu::{Frame, Page};
 use relog_machine::event::MachineState;
 use relog_machine::log::is_zero;
 use relog_recording::wire::{ToWire, v2};
-use relog_recording::{Error, Header, Kind, Reader, Result, Writer};
+use relog_recording::{Costs, Error, Header, Kind, Reader, Result, Writer};
 
 use super::folder::{Base, Commit, Folder, Slot, ZERO_SLOT, append_slots, extent, read_slots};
 use super::room::punch_hole;
 use super::window::{StoredBatch, Window};
-use super::{EngineTime, KeepLast, Message, nanos};
+use super::{KeepLast, Message, nanos};
 
 /// Bounds the open files when checkpoints are frequent.
 const SEGMENTS_IN_WINDOW: u64 = 16;
 
-/// A checkpoint that the window can start from.
-struct Boundary {
-    state: Box<MachineState>,
-    engines: EngineTime,
-}
-
 struct ClosedSegment {
     file: Arc<File>,
     bytes: u64,
-    end: Boundary,
+    costs: Costs,
+    /// A checkpoint that the window can start from.
+    end: Box<MachineState>,
 }
 
 pub struct Spool {
@@ -48,7 +44,7 @@ pub struct Spool {
     last_slot: Slot,
     /// The slot of each frame at `start`.
     base: Vec<Slot>,
-    start: Option<Boundary>,
+    start: Option<Box<MachineState>>,
     /// Shared with each window that is being saved.
     in_use: Arc<()>,
     /// The number of the first segment that is not forgotten.
@@ -62,7 +58,8 @@ pub struct Spool {
     failure: Option<Error>,
     /// The guest time at the end of the last batch.
     now: u64,
-    engines: EngineTime,
+    /// Those of the open segment.
+    costs: Costs,
 }
 
 impl Spool {
@@ -85,7 +82,7 @@ impl Spool {
             commit: None,
             failure: None,
             now: 0,
-            engines: EngineTime::default(),
+            costs: Costs::default(),
             folder,
         })
     }
@@ -117,14 +114,15 @@ impl Spool {
                 let (time, span) = (state.time(), self.window / SEGMENTS_IN_WINDOW);
                 self.open.append_value::<v2::MachineState>(Kind::State, time, &state.to_wire())?;
                 if self.opened.is_none_or(|opened| time.saturating_sub(opened) >= span) {
-                    self.close_segment(Boundary { state, engines: self.engines })?;
+                    self.close_segment(state)?;
                 }
             }
-            Message::Batch(batch, engines) => {
+            Message::Batch(batch, costs) => {
                 let events = batch.events.iter().map(|event| event.to_wire_after(0)).collect();
                 let stored: StoredBatch = (batch.entry_flags, events);
                 self.open.append_value(Kind::Events, batch.time, &stored)?;
-                (self.now, self.engines) = (batch.time, engines);
+                self.now = batch.time;
+                self.costs.add(&costs);
             }
         }
         self.forget()
@@ -142,16 +140,17 @@ impl Spool {
         Ok(slot)
     }
 
-    fn close_segment(&mut self, end: Boundary) -> Result<()> {
+    fn close_segment(&mut self, end: Box<MachineState>) -> Result<()> {
         let (file, bytes) = (Arc::new(self.open.output().try_clone()?), self.open.position().0);
         let next = self.first_segment + self.closed.len() as u64 + 1;
         self.open = self.folder.create_segment(next)?;
-        self.opened = Some(end.state.time());
-        self.closed.push_back(ClosedSegment { file, bytes, end });
+        self.opened = Some(end.time());
+        let costs = mem::take(&mut self.costs);
+        self.closed.push_back(ClosedSegment { file, bytes, costs, end });
         Ok(())
     }
 
-    /// Moves the start up to the last boundary that leaves a whole window.
+    /// Moves the start up to the last checkpoint that leaves a whole window.
     fn forget(&mut self) -> Result<()> {
         // A window that is being saved needs all its slots.
         if Arc::strong_count(&self.in_use) > 1 {
@@ -160,7 +159,7 @@ impl Spool {
         let horizon = self.now.saturating_sub(self.window);
         let (old_first, mut old_slots) = (self.first_segment, Vec::new());
         while let Some(segment) = self.closed.front()
-            && (self.start.is_none() || segment.end.state.time() <= horizon)
+            && (self.start.is_none() || segment.end.time() <= horizon)
         {
             for (frame, slot) in slots_in(&segment.file)? {
                 old_slots.push(mem::replace(&mut self.base[frame.0 as usize], slot));
@@ -194,7 +193,7 @@ impl Spool {
         let start = self.start.as_ref().ok_or(Error::CutShort("snapshot"))?;
         let slots = (0..).map(Frame).zip(self.base.iter().copied());
         Ok(Base {
-            state: start.state.clone(),
+            state: start.clone(),
             slots: slots.filter(|&(_, slot)| slot != ZERO_SLOT).collect(),
             first_segment: self.first_segment,
         })
@@ -209,12 +208,13 @@ impl Spool {
     pub fn window(&mut self) -> Result<Window> {
         self.forget()?;
         let open = |file: Arc<File>| Ok((file.clone(), Reader::from_file(file.try_clone()?)?));
-        let before = self.start.as_ref().map(|start| start.engines).unwrap_or_default();
+        let mut costs = self.costs.clone();
+        self.closed.iter().for_each(|segment| costs.add(&segment.costs));
         Ok(Window {
             pages: self.pages.clone(),
             base: self.base()?,
             segments: self.segment_files()?.into_iter().map(open).collect::<Result<_>>()?,
-            engines: self.engines.since(before),
+            costs,
             _in_use: self.in_use.clone(),
         })
     }

@@ -11,7 +11,7 @@ use fastrand::Rng;
 use relog_cpu::{Cpu, Frame, GuestRam, PAGE_SIZE, Page, Profile, State};
 use relog_devices::{Board, BoardConfig, DiskCompletion, Input};
 use relog_machine::log::{Checkpoint, is_zero};
-use relog_recording::{Effort, Error, Header, Kind, Level, Origin, Reader};
+use relog_recording::{Activity, Effort, Error, Header, Kind, Level, Origin, Reader};
 use vm_memory::{Bytes, GuestAddress};
 
 use super::*;
@@ -145,12 +145,11 @@ impl Run {
     fn send(&mut self, batch: Batch) {
         batch.events.iter().for_each(|event| self.writer.event(event.clone()));
         batch.entry_flags.iter().for_each(|&flags| self.writer.entry_flags(flags));
+        let mut costs = Costs::default();
+        costs.kvm_entries = batch.time - self.now;
+        costs.spend(Activity::Kvm, batch.time - self.now);
         self.now = batch.time;
-        let kvm = Duration::from_nanos(self.now);
-        self.writer.end_batch(
-            self.now,
-            EngineTime { kvm, translator: Duration::ZERO, kvm_entries: self.now },
-        );
+        self.writer.end_batch(self.now, costs);
         self.expected.batches.push(batch);
     }
 }
@@ -214,7 +213,7 @@ fn a_frame_that_kvm_changes_back_after_it_was_copied_ahead_is_copied_again() {
     };
     (0..5000).for_each(|frame| memory.mark_dirty(Frame(frame)));
     write_unseen(memory, 1);
-    while !writer.copy_ahead(memory) {}
+    assert_eq!(writer.copy_ahead(memory, 100), 100);
     write_unseen(memory, 0);
     memory.find_unseen_writes(Frame(0));
     writer.checkpoint(memory, state(1));
@@ -263,7 +262,7 @@ fn a_stuck_disk_holds_the_recorder_back_instead_of_filling_memory() {
         let mut writer = Run::new(0, Stuck(0, stuck), options()).writer;
         for time in 0..100 {
             writer.event(disk_read(time, vec![0; 1 << 20]));
-            writer.end_batch(time, EngineTime::default());
+            writer.end_batch(time, Costs::default());
             progress.send(()).unwrap();
         }
         writer.finish()

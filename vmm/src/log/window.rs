@@ -10,11 +10,11 @@ use std::sync::Arc;
 use relog_cpu::{Frame, PAGE_SIZE};
 use relog_machine::event::{Batch, Event, MachineState};
 use relog_recording::wire::v2;
-use relog_recording::{Chunk, Error, Kind, Reader, Result};
+use relog_recording::{Chunk, Costs, Error, Kind, Reader, Result};
 
+use super::Message;
 use super::encoder::Encoder;
 use super::folder::{Base, Folder, Slot, ZERO_SLOT, extent, holds_window, read_slots};
-use super::{EngineTime, Message};
 
 const PAGES_IN_MESSAGE: usize = 256;
 
@@ -29,7 +29,7 @@ pub struct Window {
     pub pages: Arc<File>,
     pub base: Base,
     pub segments: Vec<(Arc<File>, Reader)>,
-    pub engines: EngineTime,
+    pub costs: Costs,
     pub _in_use: Arc<()>,
 }
 
@@ -37,6 +37,7 @@ impl Window {
     /// Writes a recording that starts where the window does.
     pub fn encode(&self, mut encoder: Encoder<impl Write>, release: &mut Release) -> Result<()> {
         self.play(&mut |message| encoder.write(message), release)?;
+        encoder.add_costs(&self.costs);
         encoder.finish()
     }
 
@@ -59,7 +60,7 @@ impl Window {
                         sink(Message::Checkpoint(Box::new(state)))?;
                     }
                     Kind::Events => {
-                        sink(Message::Batch(read_batch(segment, &chunk)?, self.engines))?;
+                        sink(Message::Batch(read_batch(segment, &chunk)?, Costs::default()))?;
                     }
                     // These were copied ahead for a checkpoint that has not been taken.
                     _ if Some(chunk.id) > last_state => {}
@@ -128,8 +129,7 @@ pub fn recover(folder: &Path, output: impl Write) -> std::result::Result<(), Rec
         .map_while(|number| files.open_segment(number).map_err(ends_early).ok().flatten())
         .map(|(file, segment)| (Arc::new(file), segment))
         .collect();
-    let window =
-        Window { pages, base, segments, engines: Default::default(), _in_use: Arc::default() };
+    let window = Window { pages, base, segments, costs: Costs::default(), _in_use: Arc::default() };
 
     let mut encoder = Encoder::new(output, &header).map_err(RecoveryError::Output)?;
     let mut output_failed = false;

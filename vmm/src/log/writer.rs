@@ -1,29 +1,37 @@
 //! The recorder's side of the log, and the thread behind it.
 
 use std::io::{self, Write};
+use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{iter, mem};
 
-use relog_cpu::{DirtySet, GuestRam, PAGE_SIZE};
+use relog_cpu::{DirtySet, Frame, GuestRam, PAGE_SIZE, Page};
 use relog_devices::Input;
 use relog_machine::event::{Action, Batch, Event, MachineState};
 use relog_machine::log::memory_bytes;
-use relog_recording::{Error, Header, Result};
+use relog_recording::{Costs, Error, Header, Result};
 
 use super::encoder::Encoder;
 use super::schedule::Schedule;
-use super::{EngineTime, KeepLast, Message, Saver, nanos, queue};
+use super::{KeepLast, Message, Saver, nanos, queue};
 
 /// The memory that a batch takes when it is full.
 const BATCH_BYTES: usize = 4 << 20;
-const PAGES_IN_MESSAGE: usize = 256;
+const PAGES_IN_MESSAGE: usize = 64;
 /// Copying ahead fills the queue only this far. That leaves room for the pages of the pause, and
 /// keeps events from waiting long behind pages.
 const AHEAD_BYTES: usize = 8 << 20;
-const MESSAGES_AHEAD_AT_ONCE: usize = 4;
+
+/// How far copying ahead for a checkpoint has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Copying {
+    /// Too much is left for one pause.
+    Unfinished,
+    /// Now is the time for the [checkpoint](Writer::checkpoint).
+    Ready,
+}
 
 /// How to record.
 #[derive(Clone)]
@@ -55,8 +63,12 @@ pub struct Writer {
     batch: Batch,
     batch_bytes: usize,
     schedule: Schedule,
-    /// The frames that have changed since `schedule` was last told.
-    dirty: DirtySet,
+    /// The frames that have changed since they were last copied.
+    changed: DirtySet,
+    /// Where copying goes on.
+    cursor: Frame,
+    /// The copies that do not fill a message yet.
+    pages: Vec<(Frame, Page)>,
 }
 
 impl Writer {
@@ -69,7 +81,7 @@ impl Writer {
         state: MachineState,
     ) -> Result<Self> {
         let frame_limit = memory.ram().frame_limit();
-        let schedule = Schedule::new(options.checkpoint_interval().map(nanos), frame_limit);
+        let schedule = Schedule::new(options.checkpoint_interval().map(nanos));
         let saver = options.keep_last.map(|keep| Saver::new(keep, header, frame_limit));
         let saver = saver.transpose()?;
         let stopped = Arc::new(AtomicBool::new(false));
@@ -90,7 +102,9 @@ impl Writer {
             batch,
             batch_bytes: 0,
             schedule,
-            dirty: memory.new_dirty_set(),
+            changed: memory.new_dirty_set(),
+            cursor: Frame(0),
+            pages: Vec::new(),
         };
         writer.checkpoint(memory, state);
         Ok(writer)
@@ -133,13 +147,13 @@ impl Writer {
     }
 
     /// Ends the current batch at the guest time `now`. This waits if the disk is far behind.
-    pub fn end_batch(&mut self, now: u64, engines: EngineTime) {
+    pub fn end_batch(&mut self, now: u64, costs: Costs) {
         let batch = Batch { time: now, ..mem::take(&mut self.batch) };
         let bytes = size_of::<Message>() + mem::take(&mut self.batch_bytes);
         if let Some(saver) = &self.saver {
             saver.batch_ended(now);
         }
-        self.queue.send(Message::Batch(batch, engines), bytes);
+        self.queue.send(Message::Batch(batch, costs), bytes);
     }
 
     /// Whether it is time to [`copy_ahead`](Self::copy_ahead) for a checkpoint.
@@ -147,36 +161,57 @@ impl Writer {
         self.schedule.is_due(now) && !self.has_stopped()
     }
 
-    /// Copies a few megabytes of the changed frames, without ever waiting for the disk. Returns
-    /// whether now is the time for the [`checkpoint`](Self::checkpoint).
-    pub fn copy_ahead(&mut self, memory: &mut GuestRam) -> bool {
-        self.note_changes(memory);
-        for _ in 0..MESSAGES_AHEAD_AT_ONCE {
-            if self.queue.backlog() >= AHEAD_BYTES {
-                return false;
-            }
-            if self.schedule.is_ready() {
-                return true;
-            }
-            self.copy_pages(memory);
+    /// The number of frames that the next checkpoint still needs.
+    pub fn changed_frames(&self, memory: &GuestRam) -> usize {
+        memory.dirty_frames(&self.changed)
+    }
+
+    /// Whether the guest must be slowed down, or the checkpoint would never be ready.
+    #[inline]
+    pub fn is_braking(&self) -> bool {
+        self.schedule.is_braked() && !self.has_stopped()
+    }
+
+    /// Notes a time for which the guest was slowed down.
+    pub fn note_delay(&mut self, delay: Duration) {
+        self.schedule.note_delay(delay);
+    }
+
+    /// Whether enough has been copied ahead, and the queue has room for the rest.
+    pub fn copying(&self, memory: &GuestRam) -> Copying {
+        let has_room = self.queue.backlog() < 2 * AHEAD_BYTES;
+        if has_room && self.schedule.is_ready(self.changed_frames(memory)) {
+            Copying::Ready
+        } else {
+            Copying::Unfinished
         }
-        false
+    }
+
+    /// Copies up to `most` changed frames, without ever waiting for the disk. Returns how many.
+    pub fn copy_ahead(&mut self, memory: &mut GuestRam, most: usize) -> usize {
+        let changed = self.changed_frames(memory);
+        self.schedule.note_changed(changed);
+        let room = AHEAD_BYTES.saturating_sub(self.queue.backlog()) / PAGE_SIZE;
+        let count = most.min(changed).min(room);
+        (0..count).for_each(|_| self.copy_page(memory));
+        self.schedule.note_copied(count);
+        count
     }
 
     /// Takes a checkpoint, which must come right after [`end_batch`](Self::end_batch), with
     /// every write of the other engine [found](GuestRam::find_unseen_writes).
     pub fn checkpoint(&mut self, memory: &mut GuestRam, state: MachineState) {
         debug_assert_eq!(self.batch_bytes, 0, "checkpoints lie between batches");
-        let started = Instant::now();
-        self.note_changes(memory);
-        let (now, pages) = (state.time(), self.schedule.remaining());
-        while self.schedule.remaining() > 0 && !self.has_stopped() {
-            self.copy_pages(memory);
+        let (started, now) = (Instant::now(), state.time());
+        while self.changed_frames(memory) > 0 && !self.has_stopped() {
+            self.copy_page(memory);
         }
+        self.send_pages();
         self.queue.send(Message::Checkpoint(Box::new(state)), size_of::<MachineState>());
-        let pause = nanos(started.elapsed());
-        tracing::debug!(pages, pause_us = pause / 1000, "checkpoint");
-        self.schedule.restart(now, pause);
+        let (pause, braked) = (started.elapsed(), self.schedule.is_braked());
+        tracing::debug!(braked, pause_us = nanos(pause) / 1000, "checkpoint");
+        self.schedule.note_delay(pause);
+        self.schedule.restart(now);
     }
 
     /// Writes all batches that were ended, and completes the file.
@@ -185,24 +220,17 @@ impl Writer {
         self.thread.join().unwrap_or_else(|_| Err(io::Error::other("the log thread died").into()))
     }
 
-    fn note_changes(&mut self, memory: &mut GuestRam) {
-        let changed = memory.take_dirty(&self.dirty);
-        changed.into_iter().for_each(|frame| self.schedule.mark(frame));
+    fn copy_page(&mut self, memory: &mut GuestRam) {
+        let Some(frame) = memory.take_next_dirty(&self.changed, self.cursor) else { return };
+        self.cursor = Frame(frame.0 + 1);
+        self.pages.extend(memory.ram().page(frame).map(|page| (frame, *page)));
+        if self.pages.len() == PAGES_IN_MESSAGE {
+            self.send_pages();
+        }
     }
 
-    fn copy_pages(&mut self, memory: &mut GuestRam) {
-        let mut pages = Vec::with_capacity(PAGES_IN_MESSAGE.min(self.schedule.remaining()));
-        let frames = iter::from_fn(|| self.schedule.next_frame()).take(PAGES_IN_MESSAGE);
-        for frame in frames {
-            // KVM's writes show only as a changed hash. If that were not the hash of this copy, the
-            // frame could change back unseen.
-            memory.find_unseen_writes(frame);
-            if let Some(page) = memory.ram().page(frame) {
-                pages.push((frame, *page));
-            }
-        }
-        // What settling found is in the copies.
-        memory.take_dirty(&self.dirty);
+    fn send_pages(&mut self) {
+        let pages = mem::replace(&mut self.pages, Vec::with_capacity(PAGES_IN_MESSAGE));
         let bytes = pages.len() * PAGE_SIZE;
         self.queue.send(Message::Pages(pages), bytes);
     }

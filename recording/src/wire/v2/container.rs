@@ -51,4 +51,49 @@ pub mod summary_field {
     pub const KVM_ENTRIES: u32 = 1;
     /// A `u64`: how many events are at landmarks.
     pub const LANDMARKS: u32 = 2;
+    /// [`Costs`](super::Costs).
+    pub const COSTS: u32 = 3;
+}
+
+/// The most entries in [`Costs::kept_out`].
+pub const MOST_KEPT_OUT: usize = 4096;
+
+/// What it cost to record an original. Times are nanoseconds of the host's clock.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Costs {
+    /// How often KVM was entered.
+    pub kvm_entries: u64,
+    /// In KVM, in translated user code, in kernel code, in checks and in checkpoints.
+    pub spent: [u64; 5],
+    /// The translated user code, by process and reason.
+    #[serde(deserialize_with = "at_most::<MOST_KEPT_OUT, _, _>")]
+    pub kept_out: Vec<KeptOut>,
+}
+
+/// How long the processes of one name were kept out of KVM for one reason.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct KeptOut {
+    /// Empty if it is unknown.
+    pub name: ByteBuf,
+    /// The reason.
+    pub obstacle: Obstacle,
+    /// The time.
+    pub nanos: u64,
+}
+
+/// Why user code ran in the translator.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Obstacle {
+    /// KVM was not used.
+    NoKvm,
+    /// Its bursts were short.
+    ShortBursts,
+    /// Much memory was being written.
+    LargeWrites,
+    /// Its instructions, or writes to code.
+    Code,
+    /// Its flags or segments.
+    State,
+    /// A checkpoint braked it.
+    Checkpoint,
 }

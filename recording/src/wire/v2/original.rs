@@ -1,5 +1,7 @@
 //! The checkpoints and events of an original.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Board, Input};
@@ -64,6 +66,8 @@ pub enum Action {
     Input(Input),
     /// The state must be this one. Only events that came from version 1 lack the second part.
     Check(v1::Check, Option<SystemCheck>),
+    /// The same, but of RAM it covers only the frames with these numbers.
+    RangeCheck(v1::Check, Option<SystemCheck>, Range<u32>),
 }
 
 /// Hashes of the values that [`visit_system_registers`](super::visit_system_registers) lists.
