@@ -2,7 +2,7 @@
 
 use std::{
     env,
-    ffi::OsStr,
+    ffi::{OsStr, OsString},
     fs::{self, File},
     io::{self, ErrorKind},
     os::{
@@ -27,28 +27,69 @@ const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
+/// A command that runs, and init's ends of its streams. A terminal has no standard error apart.
+pub struct Started {
+    pub pid: u32,
+    pub stdin: File,
+    pub stdout: File,
+    pub stderr: Option<File>,
+}
+
+/// What a command's standard streams are.
+#[derive(Clone, Copy, PartialEq)]
+enum Streams {
+    Pipes,
+    Terminal,
+}
+
 /// Runs a command on pipes that lead to the host's standard streams, and returns its status.
 ///
 /// The ports themselves would not do: each can be open only once, so `>/dev/stderr` would fail.
 pub fn run(job: &Job, control: &File) -> Result<u8, Failure> {
-    let (child_stdin, to_stdin) = io::pipe()?;
-    let (from_stdout, child_stdout) = io::pipe()?;
-    let (from_stderr, child_stderr) = io::pipe()?;
-    let pumps = [
-        Pump::new(Port::Stdin.open()?, to_stdin)?,
-        Pump::new(from_stdout, Port::Stdout.open()?)?,
-        Pump::new(from_stderr, Port::Stderr.open()?)?,
-    ];
+    let ports = (Port::Stdin.open()?, Port::Stdout.open()?, Port::Stderr.open()?);
     let children = sys::child_signals()?;
     sys::run_first();
 
+    let Started { pid, stdin, stdout, stderr } = start_on_pipes(job, &job.command)?;
+    let pumps = [
+        Some(Pump::new(ports.0, stdin)?),
+        Some(Pump::new(stdout, ports.1)?),
+        stderr.map(|stderr| Pump::new(stderr, ports.2)).transpose()?,
+    ];
+    relay(pumps, Supervisor::new(job, pid, children, control))
+}
+
+/// Starts these words, or a shell if there are none.
+pub fn start_on_pipes(job: &Job, words: &[OsString]) -> Result<Started, Failure> {
+    let (child_stdin, stdin) = io::pipe()?;
+    let (stdout, child_stdout) = io::pipe()?;
+    let (stderr, child_stderr) = io::pipe()?;
     let streams = [child_stdin.into(), child_stdout.into(), child_stderr.into()];
-    let mut command = prepare(job, &job.command[0], streams)?;
-    command.args(&job.command[1..]);
+    let program = words.first().map_or(shell(), OsString::as_os_str);
+    let mut command = prepare(job, program, Streams::Pipes, streams)?;
+    command.args(words.iter().skip(1));
     let pid = command.spawn().map_err(|error| explain(&command, &error))?.id();
-    // It holds the child's ends of the pipes.
-    drop(command);
-    relay(pumps.map(Some), Supervisor::new(job, pid, children, control))
+    let [stdin, stdout, stderr] =
+        [OwnedFd::from(stdin), stdout.into(), stderr.into()].map(File::from);
+    Ok(Started { pid, stdin, stdout, stderr: Some(stderr) })
+}
+
+/// Starts a shell on a new pseudo-terminal.
+pub fn start_on_terminal(job: &Job, window: [u16; 2]) -> Result<Started, Failure> {
+    let (master, terminal) = sys::open_pseudo_terminal().context("opening a terminal")?;
+    let pid = start_shell(job, terminal, window)?;
+    Ok(Started { pid, stdin: master.try_clone()?, stdout: master, stderr: None })
+}
+
+fn shell() -> &'static OsStr {
+    OsStr::new(if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" })
+}
+
+fn start_shell(job: &Job, terminal: File, window: [u16; 2]) -> io::Result<u32> {
+    sys::set_window_size(&terminal, window)?;
+    let streams = [terminal.try_clone()?, terminal.try_clone()?, terminal].map(OwnedFd::from);
+    let started = prepare(job, shell(), Streams::Terminal, streams)?.spawn();
+    Ok(started.context(format_args!("starting {}", shell().display()))?.id())
 }
 
 /// Runs a shell on the terminal and returns its status.
@@ -56,19 +97,19 @@ pub fn run_shell(job: &Job, control: &File) -> Result<u8, Failure> {
     let path = Path::new("/dev/hvc0");
     crate::wait_for_device(path)?;
     let terminal = File::options().read(true).write(true).open(path).context("opening hvc0")?;
-    sys::set_window_size(&terminal, job.window)?;
     let children = sys::child_signals()?;
-
-    let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
-    let streams = [terminal.try_clone()?, terminal.try_clone()?, terminal].map(OwnedFd::from);
-    let started = prepare(job, shell.as_ref(), streams)?.spawn();
-    let pid = started.context(format_args!("starting {shell}"))?.id();
+    let pid = start_shell(job, terminal, job.window)?;
     relay([None, None, None], Supervisor::new(job, pid, children, control))
 }
 
 /// A command with the job's user, folder and environment, in a session of its own.
-fn prepare(job: &Job, program: &OsStr, streams: [OwnedFd; 3]) -> io::Result<Command> {
-    let on_terminal = job.command.is_empty();
+fn prepare(
+    job: &Job,
+    program: &OsStr,
+    kind: Streams,
+    streams: [OwnedFd; 3],
+) -> io::Result<Command> {
+    let on_terminal = kind == Streams::Terminal;
     let account = job.user.as_deref().map(find_account).transpose()?;
     let mut command = Command::new(program);
     command.env_clear().env("PATH", PATH);

@@ -1,12 +1,14 @@
 //! The guest's first process: prepares the system, runs the job, reports and powers off.
 //!
 //! Every kernel instruction runs in a translator, so init does all of this itself and starts no
-//! program but the command.
+//! program but the commands that it is given.
 
 #[path = "../src/account.rs"]
 mod account;
 mod clock;
 mod command;
+#[path = "../src/exec.rs"]
+mod exec;
 #[allow(dead_code, reason = "the host's half is unused here")]
 #[path = "../src/job.rs"]
 mod job;
@@ -14,6 +16,7 @@ mod network;
 mod ports;
 mod relay;
 mod root;
+mod sessions;
 mod supervisor;
 mod sys;
 

@@ -22,8 +22,9 @@ impl Port {
 /// Opens the control port once the host has connected it, and so all the ports before it. Until
 /// then, standard input would seem to have ended.
 pub fn connect() -> io::Result<File> {
-    let connected =
-        |port: &File| matches!(sys::poll([Interest::write(port)]), Ok([Readiness::Ready]));
+    let connected = |port: &File| {
+        matches!(sys::poll([Interest::write(port)], Vec::new()), Ok([Readiness::Ready]))
+    };
     crate::wait_for(|| Port::Control.open().ok().filter(connected)).ok_or_else(|| {
         io::Error::other("the kernel found no virtio console; pass its modules with --modules")
     })

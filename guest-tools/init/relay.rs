@@ -66,7 +66,8 @@ impl Pump {
 /// Pumps standard input, output and error until the job is over and the output so far is out.
 pub fn relay(mut pumps: [Option<Pump>; 3], mut supervisor: Supervisor) -> Result<u8, Failure> {
     let outcome = loop {
-        supervisor.step(step(&mut pumps, supervisor.interests())?)?;
+        let states = step(&mut pumps, supervisor.interests(), supervisor.session_interests())?;
+        supervisor.step(states)?;
         if let Some(outcome) = supervisor.outcome() {
             break outcome;
         }
@@ -84,17 +85,21 @@ pub fn relay(mut pumps: [Option<Pump>; 3], mut supervisor: Supervisor) -> Result
         });
     }
     while pumps.iter().any(Option::is_some) {
-        step(&mut pumps, [Interest::NONE; 2])?;
+        step(&mut pumps, [Interest::NONE; 2], Vec::new())?;
     }
     outcome
 }
 
-/// Waits for a pump or for one of the `others`, steps the pumps, and tells how the others are.
-fn step(pumps: &mut [Option<Pump>; 3], others: [Interest; 2]) -> io::Result<[Readiness; 2]> {
+/// Waits for a pump or for one of the `others` or the `rest`, steps the pumps, and tells how the others are.
+fn step(
+    pumps: &mut [Option<Pump>; 3],
+    others: [Interest; 2],
+    rest: Vec<Interest>,
+) -> io::Result<[Readiness; 2]> {
     let [a, b, c] =
         pumps.each_ref().map(|pump| pump.as_ref().map_or(Interest::NONE, Pump::interest));
     let [d, e] = others;
-    let [states @ .., d, e] = sys::poll([a, b, c, d, e])?;
+    let [states @ .., d, e] = sys::poll([a, b, c, d, e], rest)?;
     for (pump, readiness) in pumps.iter_mut().zip(states) {
         pump.take_if(|pump| !pump.step(readiness));
     }

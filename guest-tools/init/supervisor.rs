@@ -1,4 +1,4 @@
-//! Waits for the command, reaps orphans meanwhile, and passes on the host's signals.
+//! Waits for the command, reaps orphans meanwhile, and passes on the host's signals and messages.
 //!
 //! A signal goes to the command's process group, as a terminal's would. After one, the job is over
 //! only when that whole group is: a shell dies at once, and the server that it started still has to
@@ -12,7 +12,9 @@ use std::{
 
 use crate::{
     Failure,
+    exec::{Decoded, Decoder},
     job::Job,
+    sessions::Sessions,
     sys::{self, Interest, Readiness},
 };
 
@@ -28,6 +30,8 @@ pub struct Supervisor<'a> {
     /// Readable when a child has changed state.
     children: File,
     control: &'a File,
+    decoder: Decoder,
+    sessions: Sessions,
     /// The command's own status, once it has ended.
     status: Option<u8>,
     /// The first signal from the host.
@@ -37,23 +41,52 @@ pub struct Supervisor<'a> {
 
 impl<'a> Supervisor<'a> {
     pub fn new(job: &'a Job, pid: u32, children: File, control: &'a File) -> Self {
-        Self { job, pid, children, control, status: None, stopped_by: None, killed: false }
+        let (decoder, sessions) = Default::default();
+        Self {
+            job,
+            pid,
+            children,
+            control,
+            decoder,
+            sessions,
+            status: None,
+            stopped_by: None,
+            killed: false,
+        }
     }
 
     pub fn interests(&self) -> [Interest; 2] {
         [Interest::read(&self.children), Interest::read(self.control)]
     }
 
+    /// What else must end a wait.
+    pub fn session_interests(&self) -> Vec<Interest> {
+        self.sessions.interests()
+    }
+
     /// Acts on whichever of its [`interests`](Self::interests) are ready.
     pub fn step(&mut self, [children, control]: [Readiness; 2]) -> io::Result<()> {
         if control == Readiness::Ready {
-            let mut signal = [0];
-            self.control.read_exact(&mut signal)?;
-            self.pass_on(signal[0]);
+            self.listen()?;
         }
         if children == Readiness::Ready {
             self.children.read_exact(&mut [0; sys::SIGNAL_RECORD_SIZE])?;
             self.reap();
+        }
+        self.sessions.step(self.control)
+    }
+
+    fn listen(&mut self) -> io::Result<()> {
+        let mut buffer = [0; 4096];
+        let length = self.control.read(&mut buffer)?;
+        for &byte in &buffer[..length] {
+            match self.decoder.push(byte) {
+                Some(Decoded::Loose(signal)) => self.pass_on(signal),
+                Some(Decoded::Message(session, message)) => {
+                    self.sessions.receive(self.job, session, message, self.control)?;
+                }
+                Some(Decoded::Malformed) | None => {}
+            }
         }
         Ok(())
     }
@@ -73,11 +106,13 @@ impl<'a> Supervisor<'a> {
 
     fn reap(&mut self) {
         while let Some((pid, status)) = sys::reap() {
+            let code = status.code().or(status.signal().map(|signal| 128 + signal));
+            let Some(code) = code.map(|code| code as u8) else { continue };
             if pid != self.pid {
+                self.sessions.note_end(pid, code);
                 continue;
             }
-            let code = status.code().or(status.signal().map(|signal| 128 + signal));
-            self.status = code.map(|code| code as u8);
+            self.status = Some(code);
             // A script's background jobs ignore SIGINT.
             if self.stopped_by == Some(SIGINT) {
                 sys::signal_group(self.pid, SIGTERM);

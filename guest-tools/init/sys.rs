@@ -58,7 +58,7 @@ fn at<T: ?Sized>(value: &T) -> usize {
     std::ptr::from_ref(value).expose_provenance()
 }
 
-fn at_mut<T>(value: &mut T) -> usize {
+fn at_mut<T: ?Sized>(value: &mut T) -> usize {
     std::ptr::from_mut(value).expose_provenance()
 }
 
@@ -118,6 +118,18 @@ pub fn drain_terminal(terminal: impl AsFd) {
 pub fn set_window_size(terminal: &File, [rows, columns]: [u16; 2]) -> io::Result<()> {
     const TIOCSWINSZ: usize = 0x5414;
     call(IOCTL, [raw(terminal), TIOCSWINSZ, at(&[rows, columns, 0, 0])]).map(drop)
+}
+
+/// The master of a new pseudo-terminal, and the terminal.
+pub fn open_pseudo_terminal() -> io::Result<(File, File)> {
+    const TIOCSPTLCK: usize = 0x4004_5431;
+    const TIOCGPTPEER: usize = 0x5441;
+    const RDWR_NOCTTY: usize = 0o402;
+    let master = File::options().read(true).write(true).open("/dev/ptmx")?;
+    let unlocked: c_int = 0;
+    call(IOCTL, [raw(&master), TIOCSPTLCK, at(&unlocked)])?;
+    let terminal = open(IOCTL, [raw(&master), TIOCGPTPEER, RDWR_NOCTTY | CLOEXEC])?;
+    Ok((master, terminal))
 }
 
 /// Starts a session with no signal blocked, perhaps with standard input as its terminal.
@@ -218,14 +230,18 @@ pub enum Readiness {
     Closed,
 }
 
-/// Waits until at least one file is ready or closed, and tells how each is.
-pub fn poll<const N: usize>(mut interests: [Interest; N]) -> io::Result<[Readiness; N]> {
+/// Waits until one of these files or of the `rest` is ready or closed, and tells how these are.
+pub fn poll<const N: usize>(
+    interests: [Interest; N],
+    rest: Vec<Interest>,
+) -> io::Result<[Readiness; N]> {
     const FOREVER: usize = usize::MAX;
-    match call(POLL, [at_mut(&mut interests), N, FOREVER]) {
+    let mut all: Vec<_> = interests.into_iter().chain(rest).collect();
+    match call(POLL, [at_mut(&mut all[..]), all.len(), FOREVER]) {
         Err(error) if error.kind() != ErrorKind::Interrupted => Err(error),
-        _ => Ok(interests.map(|Interest { wanted, happened, .. }| match happened {
+        _ => Ok(std::array::from_fn(|index| match all[index].happened {
             0 => Readiness::Waiting,
-            _ if happened & wanted != 0 => Readiness::Ready,
+            happened if happened & all[index].wanted != 0 => Readiness::Ready,
             _ => Readiness::Closed,
         })),
     }

@@ -3,9 +3,10 @@
 //! [`INIT`] is the guest's first process; its source is in `init/`. The host hands it a [`Job`] in
 //! the initramfs, and it answers with one line on the control port of the virtio console:
 //! `exit STATUS` or `error STATUS MESSAGE`. Each byte that the host sends on that port is a signal
-//! for the command.
+//! for the command, apart from the messages of [`exec`].
 
 mod account;
+pub mod exec;
 mod job;
 
 pub use account::{Account, GROUPS_PATH, USERS_PATH};

@@ -26,6 +26,6 @@ pub mod symbols;
 mod tracker;
 
 pub use image::{Description, KernelLayout, Profile, ProfileError, Symbol, Symbols, describe};
-pub use live::running_process_name;
+pub use live::{Incident, IncidentKind, IncidentWatch, running_process_name};
 pub use process::*;
 pub use tracker::Tracker;

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod clock;
+mod control;
 mod costs;
 mod error;
 mod gdb_server;
@@ -14,6 +15,7 @@ mod output;
 mod processes;
 mod progress;
 mod sandbox;
+mod saving;
 mod secrets;
 mod signals;
 mod stage;
@@ -44,10 +46,12 @@ struct Cli {
 
 fn main() -> ExitCode {
     let cli = Cli::try_parse().unwrap_or_else(|error| {
-        // After `run` and `record`, every low status belongs to the guest's command.
+        // After these verbs, every low status belongs to the guest's command.
         let verb =
             std::env::args_os().skip(1).find(|word| !word.as_encoded_bytes().starts_with(b"-"));
-        if error.use_stderr() && verb.is_some_and(|verb| verb == "run" || verb == "record") {
+        if error.use_stderr()
+            && verb.is_some_and(|verb| verb == "run" || verb == "record" || verb == "exec")
+        {
             _ = error.print();
             std::process::exit(error::GUEST_VERB_FAILURE.into());
         }

@@ -4,7 +4,7 @@ mod ending;
 mod environment;
 mod options;
 mod shutdown;
-mod terminal;
+pub mod terminal;
 
 use std::{fs::File, io, os::fd::AsFd, sync::mpsc, thread, time::Duration};
 
@@ -14,6 +14,7 @@ use relog_vmm::{
     Machine,
     boot::BootImage,
     host::{Disk, DiskMode, Host, HostConfig, StdinTarget},
+    log::Saver,
 };
 use signal_hook::{
     consts::{SIGUSR1, SIGXFSZ},
@@ -24,13 +25,19 @@ pub use options::GuestArgs;
 use shutdown::{Listener, Presses, Shutdown};
 
 use crate::{
+    control::Server,
     error::{Error, GUEST_VERB_FAILURE, Result, signal_status},
     signals,
 };
 
+const CONSOLE: &str = "the guest's console; Ctrl-] ends the guest";
+
 /// A guest that is loaded and has not run yet.
 pub struct Session {
     pub machine: Machine,
+    /// What `relog save` reaches.
+    pub saver: Option<Saver>,
+    control: Option<Server>,
     signals: Signals,
     stdin_target: StdinTarget,
     shutdown: Shutdown,
@@ -49,25 +56,30 @@ impl Session {
         let stdin_target = config.stdin_target;
         let image =
             BootImage { kernel: &boot.vmlinux, initrd: &boot.initrd, cmdline: &boot.cmdline };
+        let mut control = args.control.as_deref().map(Server::bind).transpose()?;
         let mut host = Host::open(config)?;
         let listener = match boot.start {
             Start::Command(_) | Start::Shell => Listener::Init(host.control_port()),
             Start::System | Start::InitrdSystem => Listener::System(host.power_button()),
             Start::Initrd => Listener::Nobody,
         };
+        if let (Some(control), Listener::Init(_)) = (&mut control, &listener) {
+            control.attach(&mut host);
+        }
         let machine = Machine::boot(&image, host, args.accel.into())?;
         let timeout = Duration::from_nanos(args.stop_timeout);
         let shutdown = Shutdown { listener, stopper: machine.stopper(), timeout };
         signals::ending().into_iter().try_for_each(|signal| signals.add_signal(signal))?;
-        Ok(Self { machine, signals, stdin_target, shutdown })
+        Ok(Self { machine, saver: None, control, signals, stdin_target, shutdown })
     }
 
     /// Runs the guest to its end or to a signal, and returns its status or why it has none.
     /// Meanwhile another thread calls `on_request` for each SIGUSR1.
     pub fn run(self, mut on_request: impl FnMut() + Send) -> Result<u8> {
-        let Self { machine, mut signals, stdin_target, shutdown } = self;
+        let Self { machine, saver, control, mut signals, stdin_target, shutdown } = self;
+        control.as_ref().map(|control| control.serve(saver)).transpose()?;
         let has_command = stdin_target == StdinTarget::Command;
-        let terminal = if has_command { None } else { terminal::Raw::enter() };
+        let terminal = if has_command { None } else { terminal::Raw::enter(CONSOLE) };
         let (closer, (requests, requested)) = (signals.handle(), mpsc::channel());
         let watch = || {
             // Owned here, so that the shutdown's thread ends with this one.

@@ -69,6 +69,9 @@ pub struct GuestArgs {
     /// Attach to a tap device
     #[arg(long, value_name = "NAME")]
     pub(super) tap: Option<String>,
+    /// Listen on this Unix socket for `relog exec` and `relog save`
+    #[arg(long, value_name = "SOCKET")]
+    pub(super) control: Option<PathBuf>,
     /// Which engines run the guest
     #[arg(long, value_enum, default_value_t)]
     pub(super) accel: Accel,

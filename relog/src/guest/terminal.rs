@@ -21,13 +21,14 @@ pub fn window() -> [u16; 2] {
 }
 
 /// Keeps the terminal in raw mode until it is dropped.
+#[derive(Clone)]
 pub struct Raw(Termios);
 
 impl Raw {
     /// Gives the guest every key but Ctrl-], which interrupts relog. `None` without a terminal.
-    pub fn enter() -> Option<Self> {
+    pub fn enter(role: &str) -> Option<Self> {
         let saved = termios::tcgetattr(io::stdin()).ok().filter(|_| may_read())?;
-        eprintln!("relog: this terminal is now the guest's console; Ctrl-] ends the guest");
+        eprintln!("relog: this terminal is now {role}");
         let mut raw = saved.clone();
         raw.make_raw();
         // relog's own messages still need their carriage returns.

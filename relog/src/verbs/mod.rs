@@ -6,6 +6,7 @@ mod debug;
 mod demo;
 mod doctor;
 mod dump;
+mod exec;
 mod index;
 mod info;
 mod manual;
@@ -17,6 +18,7 @@ mod redact;
 mod repair;
 mod replay;
 mod run;
+mod save;
 mod slice;
 mod strace;
 mod verify;
@@ -36,6 +38,8 @@ pub enum Verb {
     Doctor(doctor::Args),
     Run(run::Args),
     Record(record::Args),
+    Exec(exec::Args),
+    Save(save::Args),
     Replay(replay::Args),
     Verify(verify::Args),
     Repair(repair::Args),
@@ -61,6 +65,8 @@ impl Verb {
             Self::Dump(args) => confined(dump::run, args),
             Self::Run(args) => run::run(args),
             Self::Record(args) => record::run(args),
+            Self::Exec(args) => exec::run(args),
+            Self::Save(args) => save::run(args),
             // It enters the sandbox once it listens, and reports a closed connection itself.
             Self::Replay(args) if args.gdb.is_some() => replay::run(args),
             Self::Replay(args) => confined(replay::run, args),

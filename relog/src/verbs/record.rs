@@ -1,20 +1,22 @@
 //! `relog record`.
 
 use std::{
-    fs::File, io::IsTerminal, os::unix::fs::FileTypeExt, path::Path, sync::Arc, time::Duration,
+    fs::File, io::IsTerminal, os::unix::fs::FileTypeExt, path::Path, sync::Arc, thread,
+    time::Duration,
 };
 
 use relog_introspect::{Profile, running_process_name};
 use relog_recording::{Header, Level, Origin};
 use relog_vmm::{
     host::scratch_folder,
-    log::{self, KeepLast, Saver},
+    log::{self, KeepLast},
 };
 
 use crate::{
     error::{About, Error, Result},
     guest::{self, GuestArgs, Session},
     output::{Draft, OutputArgs},
+    saving::{Trigger, Windows, incident_watch},
     units,
     window_folder::WindowFolder,
 };
@@ -33,6 +35,9 @@ pub struct Args {
     /// Keep only the end of the run; SIGUSR1 saves it as OUT.1, OUT.2, ... while the guest runs on
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     keep_last: Option<u64>,
+    /// Also save the window by itself after these incidents, five in a row at most
+    #[arg(long, value_name = "WHAT", value_enum, value_delimiter = ',', requires = "keep_last")]
+    save_on: Vec<Trigger>,
     #[command(flatten)]
     guest: GuestArgs,
 }
@@ -46,6 +51,9 @@ fn record(args: &Args) -> Result<u8> {
     let streaming = is_stream(&output.path);
     if streaming {
         output.check_apart_from_standard_streams()?;
+        if !args.save_on.is_empty() {
+            return Err(Error::usage("--save-on saves beside the output, which must be a file"));
+        }
     } else {
         output.check(&inputs)?;
     }
@@ -64,6 +72,9 @@ fn record(args: &Args) -> Result<u8> {
         session.machine.name_processes(Box::new(name));
     }
 
+    let watch = (!args.save_on.is_empty()).then(|| incident_watch(&header, &args.save_on));
+    let watch = watch.transpose()?;
+
     let folder = args.keep_last.map(|_| window_folder(&output.path)).transpose()?;
     let drafts = folder.as_ref().map_or(output.folder(), WindowFolder::path);
     let mut draft =
@@ -77,12 +88,17 @@ fn record(args: &Args) -> Result<u8> {
     // A file that grows as the guest runs gets its name now, so that it outlives a killed relog.
     draft.take_if(|_| saver.is_none()).map(|draft| draft.commit()).transpose()?;
 
-    let mut saves = 0;
-    let status = session.run(|| match &saver {
-        Some(saver) => save_window(saver, &output.path, &mut saves).unwrap_or_else(|error| {
-            tracing::error!("{}", error.message.unwrap_or_default());
-        }),
-        None => tracing::warn!("SIGUSR1 saves a window only with --keep-last"),
+    session.saver.clone_from(&saver);
+    let windows = saver.clone().map(|saver| Windows::new(saver, &output.path));
+    let status = thread::scope(|scope| {
+        if let Some((windows, watch)) = windows.as_ref().zip(watch) {
+            let reports = windows.watch(&mut session.machine, watch);
+            scope.spawn(|| windows.save_incidents(reports));
+        }
+        session.run(|| match &windows {
+            Some(windows) => windows.save_now(),
+            None => tracing::warn!("SIGUSR1 saves a window only with --keep-last"),
+        })
     });
     let committed = match folder.as_ref().filter(|_| saver.is_some_and(|saver| saver.is_saved())) {
         Some(folder) => draft.map_or(Ok(()), Draft::commit).inspect(|()| folder.discard()),
@@ -129,20 +145,4 @@ fn log_options(args: &Args, folder: Option<&WindowFolder>) -> log::Options {
             tracing::error!("{name}: recording stopped: {error}; the guest runs on");
         }),
     }
-}
-
-/// Saves the window under the next number that no file has.
-fn save_window(saver: &Saver, base: &Path, saves: &mut u64) -> Result {
-    let path = loop {
-        *saves += 1;
-        let path = base.with_added_extension(saves.to_string());
-        if path.symlink_metadata().is_err() {
-            break path;
-        }
-    };
-    let draft = OutputArgs { path: path.clone(), force: false }.create_unguarded(&[])?;
-    saver.save(draft.file()?).about(&path)?;
-    draft.commit()?;
-    eprintln!("relog: saved {}", path.display());
-    Ok(())
 }

@@ -4,6 +4,7 @@
 mod allow;
 mod clock;
 mod compatibility;
+mod control;
 mod damage;
 mod debug;
 mod demo;
@@ -18,6 +19,7 @@ mod guest_text;
 mod history;
 mod hot_heap;
 mod images;
+mod incidents;
 mod kernels;
 mod large_memory;
 mod network;

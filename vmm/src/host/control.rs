@@ -11,9 +11,17 @@ pub struct ControlPort(pub(super) Post);
 impl ControlPort {
     /// Asks init to pass a signal on to the command. The request waits while the guest boots.
     pub fn signal(&self, signal: u8) {
-        self.0.send(Input::Console { port: ConsolePort::Control, bytes: vec![signal] });
+        self.send(vec![signal]);
+    }
+
+    /// Sends up to 64 KiB, which no other bytes come between.
+    pub fn send(&self, bytes: Vec<u8>) {
+        self.0.send(Input::Console { port: ConsolePort::Control, bytes });
     }
 }
+
+/// Is given whatever the guest writes to the control port, on the vCPU's thread. It must not wait.
+pub type InitListener = Box<dyn FnMut(&[u8]) + Send>;
 
 /// The machine's power button.
 pub struct PowerButton(pub(super) Post);

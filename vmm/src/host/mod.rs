@@ -32,7 +32,7 @@ use relog_devices::{Board, BoardConfig, ConsolePort, Ending, Input, NetworkConfi
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use config::{Disk, DiskMode, HostConfig, Publish, StdinTarget};
-pub use control::{ControlPort, PowerButton};
+pub use control::{ControlPort, InitListener, PowerButton};
 pub use error::Error;
 pub use image::scratch_folder;
 pub use network::Allow;
@@ -68,6 +68,7 @@ pub struct Host {
     disks: Vec<DiskWorkers>,
     links: Vec<Box<dyn Link>>,
     console: Console,
+    init_listener: Option<InitListener>,
     stdin: Option<StdinReader>,
 }
 
@@ -97,6 +98,7 @@ impl Host {
             disks: Vec::new(),
             links: Vec::new(),
             console,
+            init_listener: None,
             stdin: None,
         };
         for disk in &config.disks {
@@ -135,6 +137,11 @@ impl Host {
         ControlPort(self.inbox.lane())
     }
 
+    /// Sets who hears the answers.
+    pub fn listen_to_init(&mut self, listener: InitListener) {
+        self.init_listener = Some(listener);
+    }
+
     /// A way for another thread to ask an installed system to shut down.
     pub fn power_button(&mut self) -> PowerButton {
         PowerButton(self.inbox.lane())
@@ -149,6 +156,11 @@ impl Host {
     /// Acts on an output of the board. The answer may be ready for [`poll`](Self::poll) at once,
     /// without a call of the waker.
     pub fn submit(&mut self, output: Output) {
+        if let (Output::Console(console), Some(listen)) = (&output, &mut self.init_listener)
+            && console.port == ConsolePort::Control
+        {
+            listen(&console.bytes);
+        }
         match output {
             Output::Disk(request) => {
                 if let Some(done) = self.disks[usize::from(request.disk)].submit(request) {

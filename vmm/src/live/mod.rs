@@ -17,7 +17,7 @@ use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use relog_cpu::{Cpu, DirtySet, Exit, Profile, Trap, Unobserved};
+use relog_cpu::{Cpu, DirtySet, Exit, Profile, Trap, Unobserved, VirtAddr};
 use relog_devices::{Board, Ending, Input, Output};
 use relog_recording::wire::{ToWire, v1};
 use relog_recording::{Activity, Header, encoded};
@@ -56,6 +56,9 @@ pub enum Accel {
     Soft,
 }
 
+/// Is shown the processor at a breakpoint, and the guest's time. It must not wait.
+pub type BreakpointHandler = Box<dyn FnMut(&Cpu, u64) + Send>;
+
 /// A guest with its devices and the host behind them.
 pub struct Machine {
     kvm: Option<KvmRunner>,
@@ -79,6 +82,7 @@ pub struct Machine {
     end: u64,
     rotation: Rotation,
     account: Account,
+    on_breakpoint: BreakpointHandler,
 }
 
 impl Machine {
@@ -126,6 +130,7 @@ impl Machine {
             end: u64::MAX,
             rotation: Rotation::default(),
             account: Account::default(),
+            on_breakpoint: Box::new(|_, _| {}),
         })
     }
 
@@ -149,6 +154,12 @@ impl Machine {
     /// Lets the recording say by name which processes were kept out of KVM.
     pub fn name_processes(&mut self, namer: ProcessNamer) {
         self.account.namer = namer;
+    }
+
+    /// Calls `handler` whenever the kernel is at one of these addresses. The guest cannot tell.
+    pub fn set_breakpoints(&mut self, addresses: Vec<VirtAddr>, handler: BreakpointHandler) {
+        self.vm.cpu.set_breakpoints(addresses);
+        self.on_breakpoint = handler;
     }
 
     /// What ends the run from another thread.
@@ -216,6 +227,7 @@ impl Machine {
             }
             Exit::Write(..) => self.pass_outputs(),
             Exit::Returned => {}
+            Exit::Breakpoint => return (self.on_breakpoint)(&self.vm.cpu, self.vm.time()),
             _ => return,
         }
         if self.vm.is_user() {

@@ -1,9 +1,11 @@
 //! The flight recorder: keeps the end of a run, and saves it on request while the guest runs on.
 
+use std::fs::File;
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use relog_recording::{Header, Result};
@@ -36,6 +38,32 @@ impl KeepLast {
     }
 }
 
+/// How far a saved window must reach.
+#[derive(Clone, Copy, Debug)]
+pub enum WindowEnd {
+    /// To the moment of the request, unless the recorder is stuck.
+    Present,
+    /// To this guest time, or to the end of the run.
+    At(u64),
+}
+
+/// While this lives, a flight recorder forgets nothing.
+pub struct Hold {
+    _in_use: Option<Arc<()>>,
+}
+
+/// Tells those who wait for more of the window, when it is dropped, that no more will come.
+pub(super) struct Closer(pub(super) Saver);
+
+impl Drop for Closer {
+    fn drop(&mut self) {
+        let Self(Saver(shared)) = self;
+        let _spool = lock(&shared.spool);
+        shared.is_closed.store(true, Ordering::Relaxed);
+        shared.written.notify_all();
+    }
+}
+
 /// Saves a flight recorder's window, from any thread.
 #[derive(Clone)]
 pub struct Saver(Arc<Shared>);
@@ -45,6 +73,8 @@ struct Shared {
     folder: PathBuf,
     spool: Mutex<Spool>,
     written: Condvar,
+    is_closed: AtomicBool,
+    in_use: Weak<()>,
     /// The time of the last batch that ended. It may still be on its way to the spool.
     ended: AtomicU64,
     /// Held during each save, so that the spool can forget between two of them.
@@ -64,35 +94,56 @@ enum LastWindow {
 
 impl Saver {
     pub(super) fn new(keep: KeepLast, header: &Header, frame_limit: usize) -> Result<Self> {
+        let folder = keep.folder.clone();
+        let spool = Spool::new(keep, header, frame_limit)?;
         Ok(Self(Arc::new(Shared {
             header: header.clone(),
-            folder: keep.folder.clone(),
-            spool: Mutex::new(Spool::new(keep, header, frame_limit)?),
+            folder,
+            in_use: spool.in_use(),
+            spool: Mutex::new(spool),
             written: Condvar::new(),
+            is_closed: AtomicBool::new(false),
             ended: AtomicU64::new(0),
             last_window: Mutex::new(LastWindow::InSpool),
             lookout: Mutex::default(),
         })))
     }
 
-    /// Writes the window that ends now into the empty `output`, as a recording that stands alone.
-    /// This blocks the calling thread, and not the guest.
-    pub fn save(&self, output: impl Write) -> Result<()> {
+    /// Keeps what the window has now for a later [save](Self::save). This never waits.
+    pub fn hold(&self) -> Hold {
+        Hold { _in_use: self.0.in_use.upgrade() }
+    }
+
+    /// Writes the window into the empty `output`, as a recording that stands alone, and returns the
+    /// guest time at its end. This blocks the calling thread, and not the guest.
+    pub fn save(&self, output: &File, end: WindowEnd) -> Result<u64> {
+        self.wait_for(end);
         let last_window = lock(&self.0.last_window);
         if *last_window == LastWindow::Moved {
             return Err(io::Error::other("recording has ended").into());
         }
-        // The present moment is in the batch that has yet to end.
-        let (asked, spool) = (self.0.ended.load(Ordering::Relaxed), lock(&self.0.spool));
-        let waited = self.0.written.wait_timeout_while(spool, BATCH_WAIT, |s| s.now() <= asked);
-        let window = waited.unwrap_or_else(PoisonError::into_inner).0.window()?;
+        let mut spool = lock(&self.0.spool);
+        let (window, end) = (spool.window()?, spool.now());
+        drop(spool);
         let encoder = Encoder::new(output, &self.0.header)?;
         // Trying would fill the disk, and so stop the recording.
-        if self.fit(&window)? != Fit::Beside {
+        let shares_disk = output.metadata()?.dev() == window.pages.metadata()?.dev();
+        if shares_disk && self.fit(&window)? != Fit::Beside {
             let problem = "the disk has no room for a copy of the window, which is still kept";
             return Err(io::Error::new(io::ErrorKind::StorageFull, problem).into());
         }
-        window.encode(encoder, &mut |_, _| {})
+        window.encode(encoder, &mut |_, _| {}).map(|()| end)
+    }
+
+    fn wait_for(&self, end: WindowEnd) {
+        let (time, patience) = match end {
+            // The present moment is in the batch that has yet to end.
+            WindowEnd::Present => (self.0.ended.load(Ordering::Relaxed) + 1, BATCH_WAIT),
+            WindowEnd::At(time) => (time, Duration::MAX),
+        };
+        let is_short =
+            |spool: &mut Spool| spool.now() < time && !self.0.is_closed.load(Ordering::Relaxed);
+        drop(self.0.written.wait_timeout_while(lock(&self.0.spool), patience, is_short));
     }
 
     /// Whether the run is over, and its output holds all that is left of the last window.

@@ -27,7 +27,7 @@ use relog_cpu::{Frame, Page};
 use relog_machine::event::{Batch, MachineState};
 use relog_recording::Costs;
 
-pub use flight::{KeepLast, Saver};
+pub use flight::{Hold, KeepLast, Saver, WindowEnd};
 pub use folder::holds_window;
 pub use window::{RecoveryError, recover};
 pub use writer::{Copying, Options, Writer};

@@ -8,7 +8,7 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::{io, mem};
 
@@ -91,6 +91,11 @@ impl Spool {
         self.now
     }
 
+    /// Nothing is forgotten while anyone has upgraded this.
+    pub fn in_use(&self) -> Weak<()> {
+        Arc::downgrade(&self.in_use)
+    }
+
     /// The room that the pages and the segments take.
     pub fn disk_bytes(&self) -> u64 {
         let closed: u64 = self.closed.iter().map(|segment| segment.bytes).sum();
@@ -152,14 +157,12 @@ impl Spool {
 
     /// Moves the start up to the last checkpoint that leaves a whole window.
     fn forget(&mut self) -> Result<()> {
-        // A window that is being saved needs all its slots.
-        if Arc::strong_count(&self.in_use) > 1 {
-            return Ok(());
-        }
-        let horizon = self.now.saturating_sub(self.window);
+        // A window that is held or being saved needs all its slots.
+        let horizon =
+            (Arc::strong_count(&self.in_use) == 1).then(|| self.now.saturating_sub(self.window));
         let (old_first, mut old_slots) = (self.first_segment, Vec::new());
         while let Some(segment) = self.closed.front()
-            && (self.start.is_none() || segment.end.time() <= horizon)
+            && (self.start.is_none() || Some(segment.end.time()) <= horizon)
         {
             for (frame, slot) in slots_in(&segment.file)? {
                 old_slots.push(mem::replace(&mut self.base[frame.0 as usize], slot));

@@ -282,9 +282,9 @@ fn a_flight_recorder_saves_its_window_in_bounded_space() {
     let mut run = Run::new(0, disk.clone(), Options { keep_last, ..options() });
     let saver = run.writer.saver().unwrap();
     (0..50).for_each(|_| run.step());
-    let saved = Disk::with_room(usize::MAX);
+    let saved = tempfile::tempfile().unwrap();
     thread::scope(|scope| {
-        let saving = scope.spawn(|| saver.save(saved.clone()).unwrap());
+        let saving = scope.spawn(|| saver.save(&saved, WindowEnd::Present).unwrap());
         for _ in (0..10).take_while(|_| !saving.is_finished()) {
             run.step();
             thread::sleep(Duration::from_millis(2));
@@ -301,8 +301,25 @@ fn a_flight_recorder_saves_its_window_in_bounded_space() {
     assert_eq!(last.summary().kvm_nanos, last.summary().duration());
     assert_eq!(last.summary().kvm_entries, Some(last.summary().duration()));
     run.expected.check(&last);
-    assert!(saved.open().is_complete());
-    run.expected.check(&saved.open());
+    let saved = Reader::from_file(saved).unwrap();
+    assert!(saved.is_complete());
+    run.expected.check(&saved);
+}
+
+#[test]
+fn a_held_window_keeps_its_start_and_is_saved_even_if_the_run_ends_first() {
+    let (folder, window) = (tempfile::tempdir().unwrap(), Duration::from_secs(1));
+    let keep_last = Some(KeepLast { window, folder: folder.path().into() });
+    let mut run = Run::new(0, io::sink(), Options { keep_last, ..options() });
+    let (saver, saved) = (run.writer.saver().unwrap(), tempfile::tempfile().unwrap());
+    let _hold = saver.hold();
+    (0..30).for_each(|_| run.step());
+    thread::scope(|scope| {
+        let saving = scope.spawn(|| saver.save(&saved, WindowEnd::At(u64::MAX)).unwrap());
+        run.writer.finish().unwrap();
+        assert_eq!(saving.join().unwrap(), run.now);
+    });
+    assert_eq!(Reader::from_file(saved).unwrap().summary().extent(), 0..run.now);
 }
 
 #[test]

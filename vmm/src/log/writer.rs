@@ -14,6 +14,7 @@ use relog_machine::log::memory_bytes;
 use relog_recording::{Costs, Error, Header, Result};
 
 use super::encoder::Encoder;
+use super::flight::Closer;
 use super::schedule::Schedule;
 use super::{KeepLast, Message, Saver, nanos, queue};
 
@@ -246,10 +247,12 @@ struct LogThread<W> {
 
 impl<W: Write> LogThread<W> {
     fn run(mut self, messages: queue::Receiver) -> Result<()> {
+        let closer = self.saver.clone().map(Closer);
         let written = messages.iter().try_for_each(|(message, _share)| match &self.saver {
             Some(saver) => saver.write(message),
             None => self.encoder.write(message),
         });
+        drop(closer);
         if let Err(error) = &written {
             self.stopped.store(true, Ordering::Relaxed);
             drop(messages);
