@@ -12,7 +12,9 @@ use relog_introspect::Selector;
 
 use crate::{
     error::{About, Error, Result},
-    input, sandbox, units,
+    input,
+    sandbox::{self, Needs},
+    units,
 };
 
 /// Where the client is.
@@ -73,7 +75,7 @@ pub fn serve(file: &Path, endpoint: Endpoint, args: ServerArgs) -> Result {
         })?),
     };
     let files = Files::new(args.sysroot);
-    sandbox::enter()?;
+    sandbox::enter(Needs::of_reader(file).reads_programs())?;
 
     let budget = args.checkpoint_memory as usize;
     let session = Session::open(&input::open(file)?, process.as_ref(), budget).about(file)?;

@@ -1,6 +1,10 @@
 //! Who replays the segments of a recording, and where answers are kept.
 
-use std::{num::NonZeroUsize, path::Path, thread};
+use std::{
+    num::NonZeroUsize,
+    path::{Path, PathBuf},
+    thread,
+};
 
 use relog_analysis::{CachedAnswer, segments::Workers};
 use relog_recording::Reader;
@@ -37,6 +41,10 @@ impl JobsArgs {
 
 /// The place in the user's cache of the answer to `question`.
 pub fn cached_answer(recording: &Reader, question: &str) -> Option<CachedAnswer> {
-    let folder = relog_images::Cache::from_environment().ok()?.path().join("answers");
-    CachedAnswer::new(folder, recording, &question)
+    CachedAnswer::new(answers_folder()?, recording, &question)
+}
+
+/// The folder of all answers, if the user has a cache.
+pub fn answers_folder() -> Option<PathBuf> {
+    Some(relog_images::Cache::from_environment().ok()?.path().join("answers"))
 }

@@ -10,6 +10,7 @@ mod gdb_server;
 mod guest;
 mod input;
 mod jobs;
+mod leftovers;
 mod logging;
 mod output;
 mod processes;
@@ -58,7 +59,9 @@ fn main() -> ExitCode {
         error.exit()
     });
     logging::start(cli.verbose);
-    let Err(Error { status, message }) = cli.verb.run() else { return ExitCode::SUCCESS };
+    let result = cli.verb.run();
+    leftovers::lock().remove();
+    let Err(Error { status, message }) = result else { return ExitCode::SUCCESS };
     if let Some(message) = message {
         _ = writeln!(io::stderr(), "relog: {}", text::escape_lines(&message));
     }

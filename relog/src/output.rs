@@ -2,21 +2,23 @@
 
 use std::{
     fs::{self, File},
+    hash::{BuildHasher, RandomState},
     io::{self, ErrorKind},
     os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
-    sync::{Mutex, Once, PoisonError},
-    thread,
+    sync::LazyLock,
 };
 
 use rustix::{
     fs::{Stat, fstat, stat},
     stdio::{stderr, stdout},
 };
-use signal_hook::iterator::Signals;
 use tempfile::{NamedTempFile, TempPath};
 
-use crate::error::{About, Error, Result};
+use crate::{
+    error::{About, Error, Result},
+    leftovers,
+};
 
 /// The options of a verb that writes a file.
 #[derive(clap::Args, Clone)]
@@ -33,16 +35,16 @@ impl OutputArgs {
     /// Starts the output as a hidden draft beside its place. Dropping the draft removes it, and so
     /// does a signal that ends relog.
     pub fn create(&self, inputs: &[&Path]) -> Result<Draft> {
-        remove_drafts_on_signals();
-        let mut drafts = DRAFTS.lock().unwrap_or_else(PoisonError::into_inner);
+        leftovers::Guard::new().start();
+        let mut leftovers = leftovers::lock();
         let draft = self.create_unguarded(inputs)?;
-        drafts.push(draft.path().into());
+        leftovers.drafts.push(draft.path().into());
         Ok(draft)
     }
 
     /// Like [`Self::create`], for a verb that handles signals itself.
     pub fn create_unguarded(&self, inputs: &[&Path]) -> Result<Draft> {
-        self.create_unguarded_in(self.folder(), inputs)
+        self.create_unguarded_in(&self.drafts_folder(), inputs)
     }
 
     /// Like [`Self::create_unguarded`], with the draft in another folder on the same disk.
@@ -56,7 +58,19 @@ impl OutputArgs {
 
     /// The folder that the output goes into.
     pub fn folder(&self) -> &Path {
-        self.path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."))
+        folder_of(&self.path)
+    }
+
+    /// A hidden folder beside the output, which the sandbox makes for the draft. A verb can then
+    /// be kept from the files beside its output.
+    pub fn private_folder(&self) -> PathBuf {
+        static RANDOM: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        self.folder().join(format!(".relog-{:016x}", RANDOM.hash_one(&self.path)))
+    }
+
+    /// Where the draft goes: in that folder if it has been made.
+    pub fn drafts_folder(&self) -> PathBuf {
+        Some(self.private_folder()).filter(|it| it.is_dir()).unwrap_or(self.folder().into())
     }
 
     /// Refuses an output that must not be replaced.
@@ -101,6 +115,11 @@ impl OutputArgs {
     fn exists(&self) -> Error {
         Error::failure(format_args!("{} exists; replace it with --force", self.path.display()))
     }
+}
+
+/// The folder that holds a path.
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."))
 }
 
 /// An output that is being written.
@@ -148,26 +167,12 @@ impl Finished {
         } else {
             file.persist_noclobber(&target.path)
         };
+        _ = fs::remove_dir(target.private_folder());
         match moved.map_err(io::Error::from) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Err(target.exists()),
             moved => moved.about(&target.path).map(|()| target.path),
         }
     }
-}
-
-static DRAFTS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
-
-fn remove_drafts_on_signals() {
-    static STARTED: Once = Once::new();
-    STARTED.call_once(|| {
-        let Ok(mut signals) = Signals::new(crate::signals::ending()) else { return };
-        thread::spawn(move || {
-            let Some(signal) = signals.forever().next() else { return };
-            let drafts = DRAFTS.lock().unwrap_or_else(PoisonError::into_inner);
-            drafts.iter().for_each(|draft| _ = fs::remove_file(draft));
-            _ = signal_hook::low_level::emulate_default_handler(signal);
-        });
-    });
 }
 
 #[cfg(test)]

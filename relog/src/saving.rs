@@ -64,13 +64,15 @@ pub struct Report {
 pub struct Windows<'a> {
     saver: Saver,
     output: &'a Path,
+    /// The folder in which they are written first.
+    drafts: &'a Path,
     /// The last number that was tried.
     number: Mutex<u64>,
 }
 
 impl<'a> Windows<'a> {
-    pub fn new(saver: Saver, output: &'a Path) -> Self {
-        Self { saver, output, number: Mutex::new(0) }
+    pub fn new(saver: Saver, output: &'a Path, drafts: &'a Path) -> Self {
+        Self { saver, output, drafts, number: Mutex::new(0) }
     }
 
     /// Makes `machine` report incidents, until it ends.
@@ -133,7 +135,8 @@ impl<'a> Windows<'a> {
                 break path;
             }
         };
-        let draft = OutputArgs { path: path.clone(), force: false }.create_unguarded(&[])?;
+        let output = OutputArgs { path: path.clone(), force: false };
+        let draft = output.create_unguarded_in(self.drafts, &[])?;
         let end = self.saver.save(&draft.file()?, end).about(&path)?;
         draft.commit().map(|()| (path, end))
     }

@@ -6,8 +6,10 @@ use std::{
     os::unix::{
         fs::FileTypeExt,
         net::{UnixListener, UnixStream},
+        process::CommandExt,
     },
-    path::{Path, PathBuf},
+    path::Path,
+    process::{Child, Command, Stdio},
     sync::Arc,
     thread,
     time::Duration,
@@ -33,7 +35,7 @@ const RETRY: Duration = Duration::from_millis(100);
 
 /// The control socket. Dropping this removes its file.
 pub struct Server {
-    path: PathBuf,
+    remover: Child,
     listener: Arc<UnixListener>,
     /// Absent if the guest runs an init of its own.
     sessions: Option<Arc<Sessions>>,
@@ -44,7 +46,7 @@ impl Server {
     pub fn bind(path: &Path) -> Result<Self> {
         remove_if_stale(path)?;
         let listener = Arc::new(listen_privately(path).about(path)?);
-        Ok(Self { path: path.into(), listener, sessions: None })
+        Ok(Self { remover: start_remover(path).about(path)?, listener, sessions: None })
     }
 
     /// Lets clients run commands through the init of this host's guest.
@@ -75,11 +77,21 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        _ = fs::remove_file(&self.path);
+        // This closes its input first.
+        _ = self.remover.wait();
     }
 }
 
-/// Removes a socket that a killed relog has left, and refuses to replace anything else.
+/// Starts a process that removes the socket when its input ends, as it does however relog ends. The
+/// sandbox could allow that only along with the removal of every file beside the socket.
+fn start_remover(path: &Path) -> std::io::Result<Child> {
+    let mut shell = Command::new("/bin/sh");
+    shell.args(["-c", r#"read -r line; command -p rm -f -- "$0""#]).arg(path);
+    // Ctrl-C must not reach it.
+    shell.process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()
+}
+
+/// Removes a socket that a host's crash has left, and refuses to replace anything else.
 fn remove_if_stale(path: &Path) -> Result {
     let Ok(file) = path.symlink_metadata() else { return Ok(()) };
     let refusal = |why| Error::usage(format_args!("{} {why}; choose another", path.display()));

@@ -2,6 +2,7 @@
 
 mod ending;
 mod environment;
+mod needs;
 mod options;
 mod shutdown;
 pub mod terminal;
@@ -27,6 +28,7 @@ use shutdown::{Listener, Presses, Shutdown};
 use crate::{
     control::Server,
     error::{Error, GUEST_VERB_FAILURE, Result, signal_status},
+    sandbox::{self, Filter, Needs},
     signals,
 };
 
@@ -38,25 +40,28 @@ pub struct Session {
     /// What `relog save` reaches.
     pub saver: Option<Saver>,
     control: Option<Server>,
+    filter: Filter,
     signals: Signals,
     stdin_target: StdinTarget,
     shutdown: Shutdown,
 }
 
 impl Session {
-    /// Prepares the guest, and lets `inspect` see what it boots from.
-    pub fn open(args: &GuestArgs, inspect: impl FnOnce(&Boot)) -> Result<Self> {
+    /// Prepares the guest, and confines relog to its files. Before that, `prepare` sees what it boots
+    /// from, and says what else the verb needs.
+    pub fn open(args: &GuestArgs, prepare: impl FnOnce(&Boot) -> Result<Needs>) -> Result<Self> {
         // A file that grows past its limit must fail the write, and not end the guest.
         let signals = Signals::new([SIGUSR1, SIGXFSZ])?;
         let boot = args.describe()?.prepare(&Cache::from_environment()?)?;
         boot.check_memory(args.memory)?;
-        inspect(&boot);
+        let needs = prepare(&boot)?;
 
         let config = host_config(args, &boot)?;
         let stdin_target = config.stdin_target;
         let image =
             BootImage { kernel: &boot.vmlinux, initrd: &boot.initrd, cmdline: &boot.cmdline };
         let mut control = args.control.as_deref().map(Server::bind).transpose()?;
+        let filter = sandbox::enter_in_part(needs::of_host(&config, needs))?;
         let mut host = Host::open(config)?;
         let listener = match boot.start {
             Start::Command(_) | Start::Shell => Listener::Init(host.control_port()),
@@ -70,13 +75,14 @@ impl Session {
         let timeout = Duration::from_nanos(args.stop_timeout);
         let shutdown = Shutdown { listener, stopper: machine.stopper(), timeout };
         signals::ending().into_iter().try_for_each(|signal| signals.add_signal(signal))?;
-        Ok(Self { machine, saver: None, control, signals, stdin_target, shutdown })
+        Ok(Self { machine, saver: None, control, filter, signals, stdin_target, shutdown })
     }
 
     /// Runs the guest to its end or to a signal, and returns its status or why it has none.
     /// Meanwhile another thread calls `on_request` for each SIGUSR1.
     pub fn run(self, mut on_request: impl FnMut() + Send) -> Result<u8> {
-        let Self { machine, saver, control, mut signals, stdin_target, shutdown } = self;
+        let Self { machine, saver, control, filter, mut signals, stdin_target, shutdown } = self;
+        filter.apply()?;
         control.as_ref().map(|control| control.serve(saver)).transpose()?;
         let has_command = stdin_target == StdinTarget::Command;
         let terminal = if has_command { None } else { terminal::Raw::enter(CONSOLE) };

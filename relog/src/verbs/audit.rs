@@ -8,6 +8,7 @@ use serde_json::json;
 use crate::{
     error::{About, Error, FAILURE, Result},
     input,
+    sandbox::{Confined, Needs},
     secrets::{SearchArgs, SecretArgs, describe, searched_forms},
     stage::Bars,
     text,
@@ -26,6 +27,12 @@ pub struct Args {
     secrets: SecretArgs,
     #[command(flatten)]
     search: SearchArgs,
+}
+
+impl Confined for Args {
+    fn needs(&self) -> Needs {
+        Needs::of_reader(&self.file).reads_all(self.secrets.files())
+    }
 }
 
 pub fn run(args: Args) -> Result {

@@ -12,7 +12,7 @@ use crate::{
     output::OutputArgs,
     processes,
     progress::Progress,
-    sandbox,
+    sandbox::{self, Confined, Needs},
     text::seconds,
     units,
 };
@@ -37,9 +37,15 @@ pub struct Args {
     sysroot: Option<PathBuf>,
 }
 
+impl Confined for Args {
+    fn needs(&self) -> Needs {
+        Needs::of_reader(&self.file).reads_programs().writes(&self.output)
+    }
+}
+
 pub fn run(args: Args) -> Result {
-    let (file, mut files) = (&args.file, Files::new(args.sysroot));
-    sandbox::enter()?;
+    let (file, mut files) = (&args.file, Files::new(args.sysroot.clone()));
+    sandbox::enter(args.needs())?;
     let recording = input::open(file)?;
     let at = args.at.map(|when| when.within(&recording)).transpose().usage_about(file)?;
     let draft = args.output.create(&[file])?;

@@ -8,6 +8,7 @@ use std::{
 use crate::{
     error::{About, Error, Result},
     input,
+    sandbox::{Confined, Needs},
 };
 
 /// Print every stored byte, decompressed, for grep and secret scanners
@@ -16,6 +17,12 @@ use crate::{
 pub struct Args {
     /// The recording
     file: PathBuf,
+}
+
+impl Confined for Args {
+    fn needs(&self) -> Needs {
+        Needs::of_reader(&self.file)
+    }
 }
 
 pub fn run(Args { file }: Args) -> Result {

@@ -9,6 +9,7 @@ use crate::{
     input,
     output::OutputArgs,
     progress::Progress,
+    sandbox::{Confined, Needs},
 };
 
 /// Index a process slice's history of writes and calls, for `relog query`
@@ -19,6 +20,12 @@ pub struct Args {
     file: PathBuf,
     #[command(flatten)]
     output: OutputArgs,
+}
+
+impl Confined for Args {
+    fn needs(&self) -> Needs {
+        Needs::of_reader(&self.file).temporary_files().writes(&self.output)
+    }
 }
 
 pub fn run(args: Args) -> Result {

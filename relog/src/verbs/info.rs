@@ -15,6 +15,7 @@ use crate::{
     costs,
     error::Result,
     input,
+    sandbox::{Confined, Needs},
     text::{escape, print_json, seconds},
 };
 
@@ -27,6 +28,12 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+}
+
+impl Confined for Args {
+    fn needs(&self) -> Needs {
+        Needs::of_reader(&self.file)
+    }
 }
 
 pub fn run(args: Args) -> Result {

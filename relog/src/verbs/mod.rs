@@ -29,7 +29,7 @@ use signal_hook::consts::SIGPIPE;
 
 use crate::{
     error::{Result, signal_status},
-    sandbox,
+    sandbox::{self, Confined},
 };
 
 #[derive(clap::Subcommand)]
@@ -97,8 +97,8 @@ fn plain<A>(run: fn(A) -> Result, args: A) -> Result {
 }
 
 /// Runs a verb that reads a recording, in the sandbox.
-fn confined<A>(run: fn(A) -> Result, args: A) -> Result {
-    sandbox::enter()?;
+fn confined<A: Confined>(run: fn(A) -> Result, args: A) -> Result {
+    sandbox::enter(args.needs())?;
     plain(run, args)
 }
 

@@ -6,6 +6,7 @@ use crate::{
     error::Result,
     input,
     output::OutputArgs,
+    sandbox::{Confined, Needs},
     stage::{Bars, explain},
 };
 
@@ -17,6 +18,12 @@ pub struct Args {
     file: PathBuf,
     #[command(flatten)]
     output: OutputArgs,
+}
+
+impl Confined for Args {
+    fn needs(&self) -> Needs {
+        Needs::of_reader(&self.file).writes(&self.output)
+    }
 }
 
 pub fn run(Args { file, output }: Args) -> Result {

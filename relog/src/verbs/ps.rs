@@ -12,6 +12,7 @@ use crate::{
     input,
     jobs::JobsArgs,
     processes,
+    sandbox::{Confined, Needs},
     text::{print_json, seconds},
 };
 
@@ -37,6 +38,12 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     jobs: JobsArgs,
+}
+
+impl Confined for Args {
+    fn needs(&self) -> Needs {
+        Needs::of_reader(&self.file).keeps_answers()
+    }
 }
 
 pub fn run(args: Args) -> Result {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{
     error::{About, Result},
-    sandbox,
+    sandbox::{self, Confined, Needs},
     text::{Results, escape, seconds},
     units,
 };
@@ -51,9 +51,15 @@ enum Question {
     Calls,
 }
 
+impl Confined for Args {
+    fn needs(&self) -> Needs {
+        Needs::of_reader(&self.file).reads_programs().temporary_files()
+    }
+}
+
 pub fn run(args: Args) -> Result {
     let files = Files::new(args.sysroot.clone());
-    sandbox::enter()?;
+    sandbox::enter(args.needs())?;
     let mut index = Index::open(&args.file, files).about(&args.file)?;
     let (mut results, mut all_located) = (Results::new(args.json), true);
     let asked = ask(&mut index, &args, &mut |answer| {

@@ -16,6 +16,7 @@ use crate::{
     error::{About, Error, Result},
     guest::{self, GuestArgs, Session},
     output::{Draft, OutputArgs},
+    sandbox::Needs,
     saving::{Trigger, Windows, incident_watch},
     units,
     window_folder::WindowFolder,
@@ -58,6 +59,7 @@ fn record(args: &Args) -> Result<u8> {
         output.check(&inputs)?;
     }
     let mut header = Header::new(Level::Machine, Origin::Original);
+    let mut folder = None;
     let mut session = Session::open(&args.guest, |boot| {
         if let relog_images::Start::Command(words) = &boot.start {
             header.command = words.iter().map(|word| word.as_encoded_bytes().into()).collect();
@@ -65,6 +67,8 @@ fn record(args: &Args) -> Result<u8> {
         let kernel = relog_introspect::describe(&boot.vmlinux);
         (header.kernel_profile, header.kernel_symbols) = (kernel.profile, kernel.symbols);
         header.kernel_btf = kernel.btf;
+        folder = args.keep_last.map(|_| window_folder(&output.path)).transpose()?;
+        Ok(needs(output, folder.as_ref()))
     })?;
 
     if let Ok(profile) = Profile::decode(&header.kernel_profile) {
@@ -75,10 +79,10 @@ fn record(args: &Args) -> Result<u8> {
     let watch = (!args.save_on.is_empty()).then(|| incident_watch(&header, &args.save_on));
     let watch = watch.transpose()?;
 
-    let folder = args.keep_last.map(|_| window_folder(&output.path)).transpose()?;
-    let drafts = folder.as_ref().map_or(output.folder(), WindowFolder::path);
+    let window = folder.as_ref().filter(|_| !streaming);
+    let drafts = window.map_or_else(|| output.drafts_folder(), |window| window.path().into());
     let mut draft =
-        (!streaming).then(|| output.create_unguarded_in(drafts, &inputs)).transpose()?;
+        (!streaming).then(|| output.create_unguarded_in(&drafts, &inputs)).transpose()?;
     let file = match &draft {
         Some(draft) => draft.file()?,
         None => open_stream(&output.path)?,
@@ -89,7 +93,7 @@ fn record(args: &Args) -> Result<u8> {
     draft.take_if(|_| saver.is_none()).map(|draft| draft.commit()).transpose()?;
 
     session.saver.clone_from(&saver);
-    let windows = saver.clone().map(|saver| Windows::new(saver, &output.path));
+    let windows = saver.clone().map(|saver| Windows::new(saver, &output.path, &drafts));
     let status = thread::scope(|scope| {
         if let Some((windows, watch)) = windows.as_ref().zip(watch) {
             let reports = windows.watch(&mut session.machine, watch);
@@ -105,6 +109,18 @@ fn record(args: &Args) -> Result<u8> {
         None => Ok(()),
     };
     status.and_then(|status| committed.map(|()| status))
+}
+
+/// What the recorder needs beside its guest's devices.
+fn needs(output: &OutputArgs, window: Option<&WindowFolder>) -> Needs {
+    let needs = window.iter().fold(Needs::nothing(), |needs, window| needs.fills(window.path()));
+    match (is_stream(&output.path), window) {
+        (false, None) => needs.writes(output),
+        (false, Some(_)) => needs.commits(output),
+        (true, None) => needs.changes(&output.path),
+        // Windows are saved beside it, and their folder may be on another disk.
+        (true, Some(_)) => needs.changes(&output.path).writes(output),
+    }
 }
 
 fn window_folder(output: &Path) -> Result<WindowFolder> {

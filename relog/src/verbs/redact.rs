@@ -13,6 +13,7 @@ use crate::{
     error::{Error, Result},
     input,
     output::OutputArgs,
+    sandbox::{Confined, Needs},
     secrets::{SearchArgs, SecretArgs, describe, searched_forms},
     stage::{self, Bars},
     text,
@@ -57,6 +58,15 @@ fn fraction(text: &str) -> std::result::Result<f64, &'static str> {
         .ok()
         .filter(|number| (0.0..=1.0).contains(number))
         .ok_or("give a number from 0 to 1")
+}
+
+impl Confined for Args {
+    fn needs(&self) -> Needs {
+        Needs::of_reader(&self.file)
+            .reads_all(self.secrets.files())
+            .writes(&self.output)
+            .keeps_answers()
+    }
 }
 
 pub fn run(args: Args) -> Result {

@@ -12,6 +12,7 @@ use crate::{
     input,
     output::{Draft, OutputArgs},
     progress::Progress,
+    sandbox::{Confined, Needs},
     window_folder::{WindowFolder, mention},
 };
 
@@ -25,6 +26,12 @@ pub struct Args {
     file: PathBuf,
     #[command(flatten)]
     output: OutputArgs,
+}
+
+impl Confined for Args {
+    fn needs(&self) -> Needs {
+        Needs::of_reader(&self.file).reads_all(WindowFolder::find(&self.file)).writes(&self.output)
+    }
 }
 
 pub fn run(Args { file, output }: Args) -> Result {
@@ -56,7 +63,7 @@ fn source(file: PathBuf) -> PathBuf {
 
 /// The window as a recording that has yet to be checked, in a nameless file beside the output.
 fn read_window(folder: &Path, output: &OutputArgs) -> Result<Reader> {
-    let file = tempfile::tempfile_in(output.folder()).about(&output.path)?;
+    let file = tempfile::tempfile_in(output.drafts_folder()).about(&output.path)?;
     match recover(folder, &file) {
         Ok(()) => Reader::from_file(file).about(folder),
         Err(RecoveryError::Folder(error)) => Err(error).about(folder),

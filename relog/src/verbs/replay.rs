@@ -11,6 +11,7 @@ use crate::{
     error::{About, Error, FAILURE, Result},
     gdb_server::{self, Endpoint, ServerArgs},
     input::{self, Course},
+    sandbox::{Confined, Needs},
     text,
 };
 
@@ -29,6 +30,12 @@ pub struct Args {
     pub gdb: Option<Endpoint>,
     #[command(flatten)]
     server: ServerArgs,
+}
+
+impl Confined for Args {
+    fn needs(&self) -> Needs {
+        Needs::of_reader(&self.file)
+    }
 }
 
 pub fn run(Args { file, console, gdb, server }: Args) -> Result {

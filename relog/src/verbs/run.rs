@@ -3,6 +3,7 @@
 use crate::{
     error::Result,
     guest::{self, GuestArgs, Session},
+    sandbox::Needs,
 };
 
 /// Run a guest without recording it
@@ -16,5 +17,6 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result {
-    guest::exit(Session::open(&args.guest, |_| ()).and_then(|session| session.run(|| ())))
+    let session = Session::open(&args.guest, |_| Ok(Needs::nothing()));
+    guest::exit(session.and_then(|session| session.run(|| ())))
 }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    fs::{self, DirBuilder, File},
+    fs::{DirBuilder, File},
     io,
     ops::Range,
     os::unix::fs::DirBuilderExt,
@@ -20,6 +20,7 @@ use crate::{
     jobs::JobsArgs,
     output::{Draft, Finished, OutputArgs},
     processes,
+    sandbox::{Confined, Needs},
     stage::{Bars, explain},
     units,
 };
@@ -83,6 +84,13 @@ impl SelectionArgs {
     }
 }
 
+impl Confined for Args {
+    fn needs(&self) -> Needs {
+        let needs = Needs::of_reader(&self.file).keeps_answers();
+        if self.each { needs.fills(&self.output.path) } else { needs.writes(&self.output) }
+    }
+}
+
 pub fn run(args: Args) -> Result {
     let Args { file, output, selection, each, whole_pages, jobs } = args;
     let recording = input::open(&file)?;
@@ -110,8 +118,8 @@ fn needs_whole_search(selection: &Selection) -> bool {
 
 /// No slice gets its name until all are whole.
 fn slice_each(file: &Path, input: &Reader, selection: &Selection, folder: &OutputArgs) -> Result {
-    let created = !folder.path.is_dir();
-    if created {
+    // The sandbox has tried to make it, so this finds out why it could not.
+    if !folder.path.is_dir() {
         DirBuilder::new().mode(0o700).create(&folder.path).about(&folder.path)?;
     }
     let (drafts, finished, names, refusal) = Default::default();
@@ -119,12 +127,7 @@ fn slice_each(file: &Path, input: &Reader, selection: &Selection, folder: &Outpu
     let sliced =
         relog_slicers::internal::slice_each(input, selection, &mut slices, &mut Bars::default());
     if let Err(error) = sliced {
-        let error = slices.refusal.take().unwrap_or_else(|| explain(error, file, &folder.path));
-        drop(slices);
-        if created {
-            _ = fs::remove_dir(&folder.path);
-        }
-        return Err(error);
+        return Err(slices.refusal.take().unwrap_or_else(|| explain(error, file, &folder.path)));
     }
     let paths = slices.finished.into_iter().map(Finished::commit).collect::<Result<Vec<_>>>()?;
     paths.iter().for_each(|path| println!("{}", path.display()));

@@ -16,7 +16,9 @@ use crate::{
     error::{About, Result},
     input,
     jobs::JobsArgs,
-    processes, stage,
+    processes,
+    sandbox::{Confined, Needs},
+    stage,
     text::{Results, seconds},
     units,
 };
@@ -49,6 +51,12 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     jobs: JobsArgs,
+}
+
+impl Confined for Args {
+    fn needs(&self) -> Needs {
+        Needs::of_reader(&self.file)
+    }
 }
 
 pub fn run(args: Args) -> Result {

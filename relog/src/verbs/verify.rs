@@ -14,6 +14,7 @@ use crate::{
     input,
     jobs::JobsArgs,
     progress::Progress,
+    sandbox::{Confined, Needs},
     text::{self, seconds},
 };
 
@@ -28,6 +29,12 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     jobs: JobsArgs,
+}
+
+impl Confined for Args {
+    fn needs(&self) -> Needs {
+        Needs::of_reader(&self.file)
+    }
 }
 
 pub fn run(Args { file, json, jobs }: Args) -> Result {

@@ -50,7 +50,7 @@ fn a_stalled_client_holds_up_no_other_and_is_hung_up(socket: &Path) {
 fn commands_run_in_a_recorded_guest_and_its_window_is_saved() {
     let folder = scratch("control");
     let (socket, saved) = (folder.join("socket"), folder.join("saved.rec"));
-    // A killed relog leaves its socket behind.
+    // A host's crash leaves the socket behind.
     drop(UnixListener::bind(&socket).unwrap());
     let mut recorder = relog!["record", "-o", folder.join("vm.rec"), "--keep-last", "1h"]
         .args([Path::new("--control"), &socket])

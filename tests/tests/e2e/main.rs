@@ -31,6 +31,7 @@ mod redact;
 mod release;
 mod rootfs;
 mod running;
+mod sandbox;
 mod segments;
 mod services;
 mod settings;
