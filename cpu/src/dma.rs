@@ -49,13 +49,22 @@ pub enum Direction {
     FromDisk,
 }
 
-/// Bytes that a disk has just taken from RAM, or put there.
+/// What keeps bytes outside the machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Medium {
+    /// The disk with this index.
+    Disk(u8),
+    /// A file in a volume, by a number that is the same in all volumes and for the whole run.
+    File(u64),
+}
+
+/// Bytes that a disk or a volume has just taken from RAM, or put there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DiskTransfer {
     /// Which way they went.
     pub direction: Direction,
-    /// The index of the disk.
-    pub disk: u8,
+    /// Where they are kept.
+    pub medium: Medium,
     /// Where on it the first byte is.
     pub offset: u64,
     /// Where in RAM the first byte is.

@@ -48,7 +48,7 @@ pub use address::{Frame, PAGE_SIZE, Page, PhysAddr, VirtAddr};
 pub use code::{CodeCache, Tiering};
 pub use coverage::PageBits;
 pub use cpu::Cpu;
-pub use dma::{DeviceRam, Direction, DiskTransfer, DmaMemory, DmaRegion};
+pub use dma::{DeviceRam, Direction, DiskTransfer, DmaMemory, DmaRegion, Medium};
 pub use error::Error;
 pub use exit::{Exception, Exit, Shutdown, Source, Target, Trap};
 pub use fpu::XsaveArea;

@@ -16,7 +16,7 @@ use crate::layout::{
 use crate::pci::PciBus;
 use crate::rtc::Rtc;
 use crate::serial::Serial;
-use crate::virtio::{Block, Bus, Console, Net, Rng, Transport, Virtio, mmio, pci};
+use crate::virtio::{Block, Bus, Console, Net, Rng, Transport, Virtio, Volume, mmio, pci};
 use crate::{BoardConfig, Dma, Input, InvalidState, Output, VirtioBus};
 
 const RTC_DATA_PORT: u16 = RTC_PORT + 1;
@@ -41,6 +41,7 @@ pub struct BoardState {
     rng: Transport<Rng>,
     networks: Vec<Transport<Net>>,
     disks: Vec<Transport<Block>>,
+    volumes: Vec<Transport<Volume>>,
     outputs: VecDeque<Output>,
     /// If there is a PCI bus, all virtio devices are on it.
     pci: Option<PciBus>,
@@ -55,9 +56,9 @@ impl Board {
     ///
     /// # Panics
     ///
-    /// If `config` has more disks or network cards than a board holds.
+    /// If `config` has more disks, volumes or network cards than a board holds.
     pub fn new(config: &BoardConfig) -> Self {
-        assert!(config.disks.len() <= BoardConfig::MAX_DISKS);
+        assert!(config.disks.len() + usize::from(config.volumes) <= BoardConfig::MAX_DISKS);
         assert!(config.networks.len() <= BoardConfig::MAX_NETWORKS);
         let mut rtc = Rtc::default();
         rtc.set(config.wall_clock, 0);
@@ -72,6 +73,7 @@ impl Board {
             rng: Transport::new(Rng::default()),
             networks: networks.map(Transport::new).collect(),
             disks: disks.map(Transport::new).collect(),
+            volumes: (0..config.volumes).map(Volume::new).map(Transport::new).collect(),
             outputs: VecDeque::new(),
             pci: (config.virtio_bus == VirtioBus::Pci).then(|| PciBus::new(virtio_slots(config))),
         })
@@ -89,7 +91,8 @@ impl Board {
 
     /// Checks a saved state and makes a board of it.
     pub fn restore(state: BoardState) -> Result<Self, InvalidState> {
-        InvalidState::unless(state.disks.len() <= BoardConfig::MAX_DISKS, "too many disks")?;
+        let stores = state.disks.len() + state.volumes.len();
+        InvalidState::unless(stores <= BoardConfig::MAX_DISKS, "too many disks and volumes")?;
         let networks = state.networks.len();
         InvalidState::unless(networks <= BoardConfig::MAX_NETWORKS, "too many network cards")?;
         let is_whole = |bus: &PciBus| bus.slots() == state.virtio_slots();
@@ -99,12 +102,14 @@ impl Board {
         state.rng.validate()?;
         state.networks.iter().try_for_each(Transport::validate)?;
         state.disks.iter().try_for_each(Transport::validate)?;
+        state.volumes.iter().try_for_each(Transport::validate)?;
         Ok(Self(state))
     }
 
     /// Like [`restore`](Self::restore), for the board of machine model 1.
     pub fn restore_model_1(state: BoardState) -> Result<Self, InvalidState> {
         InvalidState::unless(state.pci.is_none(), "machine model 1 has no PCI bus")?;
+        InvalidState::unless(state.volumes.is_empty(), "machine model 1 has no volumes")?;
         Self::restore(state)
     }
 
@@ -171,6 +176,7 @@ impl Board {
             Input::Entropy(_) => RNG_SLOT,
             Input::Frame { network, .. } => FIRST_NETWORK_SLOT + usize::from(*network),
             Input::Disk(done) => FIRST_NETWORK_SLOT + board.networks.len() + usize::from(done.disk),
+            Input::Volume(reply) => board.first_volume_slot() + usize::from(reply.volume),
         };
         self.drive(slot, dma, |device, bus| device.input(input, bus));
     }
@@ -290,17 +296,23 @@ fn mask(size: u8) -> u64 {
 
 impl BoardState {
     fn virtio_slots(&self) -> usize {
+        self.first_volume_slot() + self.volumes.len()
+    }
+
+    fn first_volume_slot(&self) -> usize {
         FIRST_NETWORK_SLOT + self.networks.len() + self.disks.len()
     }
 
     /// The virtio device in `slot`, and the place for its outputs.
     fn virtio(&mut self, slot: usize) -> Option<(&mut dyn Virtio, &mut VecDeque<Output>)> {
         let first_disk_slot = FIRST_NETWORK_SLOT + self.networks.len();
+        let first_volume_slot = self.first_volume_slot();
         let device: &mut dyn Virtio = match slot {
             CONSOLE_SLOT => &mut self.console,
             RNG_SLOT => &mut self.rng,
             _ if slot < first_disk_slot => &mut self.networks[slot - FIRST_NETWORK_SLOT],
-            _ => self.disks.get_mut(slot - first_disk_slot)?,
+            _ if slot < first_volume_slot => &mut self.disks[slot - first_disk_slot],
+            _ => self.volumes.get_mut(slot - first_volume_slot)?,
         };
         Some((device, &mut self.outputs))
     }
@@ -308,6 +320,6 @@ impl BoardState {
 
 mirror! {
     struct BoardState = v2::Board {
-        apic, ioapic, serial, rtc, console, rng, networks, disks, outputs, pci,
+        apic, ioapic, serial, rtc, console, rng, networks, disks, volumes, outputs, pci,
     }
 }

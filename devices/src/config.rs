@@ -14,6 +14,8 @@ pub struct BoardConfig {
     pub serial_is_terminal: bool,
     /// The disks, in the order of their names in the guest.
     pub disks: Vec<DiskConfig>,
+    /// The number of shared folders.
+    pub volumes: u8,
     /// The network cards, in the order of their names in the guest.
     pub networks: Vec<NetworkConfig>,
     /// Where the guest finds the virtio devices.
@@ -31,7 +33,7 @@ pub enum VirtioBus {
 }
 
 impl BoardConfig {
-    /// The most disks that a board holds. Each needs an interrupt pin of its own.
+    /// The most disks and volumes that a board holds. Each needs an interrupt pin of its own.
     pub const MAX_DISKS: usize = 15;
     /// The most network cards that a board holds.
     pub(crate) const MAX_NETWORKS: usize = 2;

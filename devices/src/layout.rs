@@ -73,7 +73,8 @@ impl VirtioSlot {
     }
 }
 
-/// The slots in use, in order: console, entropy source, network cards, disks.
+/// The slots in use, in order: console, entropy source, network cards, disks, volumes.
 pub fn virtio_slots(config: &BoardConfig) -> impl Iterator<Item = VirtioSlot> + use<> {
-    (0..FIRST_NETWORK_SLOT + config.networks.len() + config.disks.len()).map(VirtioSlot::nth)
+    let optional = config.networks.len() + config.disks.len() + usize::from(config.volumes);
+    (0..FIRST_NETWORK_SLOT + optional).map(VirtioSlot::nth)
 }

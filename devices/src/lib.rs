@@ -7,7 +7,7 @@
 //! ```text
 //!            ports, MMIO, MSRs                              Input
 //!   CPU  <---------------------->  Board  <------------------------------  host or recording
-//!        <-- apic <-- ioapic <--+-- serial, virtio (console, rng, net, block)
+//!        <-- apic <-- ioapic <--+-- serial, virtio (console, rng, net, block, volume)
 //!                               +-- pci, rtc, power   ----- Output ----->  host, Transcript
 //! ```
 //!
@@ -34,5 +34,6 @@ pub use config::{BoardConfig, DiskConfig, InvalidState, NetworkConfig, VirtioBus
 pub use dma::{Dma, PhysRange};
 pub use message::{
     ConsoleOutput, ConsolePort, DiskCompletion, DiskOperation, DiskRequest, Input, Output,
+    VolumeReply, VolumeRequest,
 };
 pub use transcript::{Ending, Stream, Transcript};

@@ -37,6 +37,8 @@ pub enum Input {
     WallClock(u64),
     /// The power button is pressed.
     PowerButton,
+    /// The answer to an [`Output::Volume`].
+    Volume(VolumeReply),
 }
 
 impl Input {
@@ -48,6 +50,7 @@ impl Input {
             | Self::Frame { bytes, .. }
             | Self::Entropy(bytes) => bytes,
             Self::Disk(completion) => &completion.data,
+            Self::Volume(reply) => &reply.data,
             Self::ConsoleClosed(_)
             | Self::ConsoleCredit(_)
             | Self::WallClock(_)
@@ -80,6 +83,8 @@ pub enum Output {
     PowerOff,
     /// The guest asked for a reboot.
     Reset,
+    /// A request to a shared folder, to be answered with an [`Input::Volume`].
+    Volume(VolumeRequest),
 }
 
 /// The ports of the virtio console, in the order of their numbers.
@@ -154,14 +159,40 @@ pub struct DiskCompletion {
     pub data: Vec<u8>,
 }
 
+/// A request to a shared folder.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct VolumeRequest {
+    /// The index of the volume.
+    pub volume: u8,
+    /// Tells the request from the others in flight on that volume.
+    pub tag: u8,
+    /// A FUSE request, or whatever else the guest sent.
+    pub message: Vec<u8>,
+}
+
+/// The answer to a [`VolumeRequest`]. It is empty where FUSE has none.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct VolumeReply {
+    /// The index of the volume.
+    pub volume: u8,
+    /// The request's tag.
+    pub tag: u8,
+    /// The start of the FUSE answer, which has a fixed size.
+    pub head: Vec<u8>,
+    /// The rest: what was read from a file, a folder or a link. Like [`DiskCompletion::data`], it
+    /// is stored by blocks.
+    pub data: Vec<u8>,
+}
+
 mirror! {
     enum Input = v2::Input {
         Serial(bytes), Console { port, bytes }, ConsoleClosed(port), ConsoleCredit(bytes),
         Disk(completion), Frame { network, bytes }, Entropy(bytes), WallClock(time), PowerButton,
+        Volume(reply),
     }
-    enum Output = v1::Output {
+    enum Output = v2::Output {
         Serial(byte), SerialTerminal(byte), Console(output), Disk(request),
-        Frame { network, bytes }, EntropyRequest(length), PowerOff, Reset,
+        Frame { network, bytes }, EntropyRequest(length), PowerOff, Reset, Volume(request),
     }
     enum ConsolePort = v1::ConsolePort { Terminal, Stdin, Stdout, Stderr, Control }
     struct ConsoleOutput = v1::ConsoleOutput { port, bytes, ranges }
@@ -170,4 +201,6 @@ mirror! {
         Read { offset, length }, Write { offset, data }, Flush,
     }
     struct DiskCompletion = v1::DiskCompletion { disk, tag, ok, data }
+    struct VolumeRequest = v2::VolumeRequest { volume, tag, message }
+    struct VolumeReply = v2::VolumeReply { volume, tag, head, data }
 }

@@ -67,7 +67,10 @@ impl Transcript {
             }
             Output::PowerOff => self.end(Some(Ending::PoweredOff)),
             Output::Reset => self.end(Some(Ending::Reset)),
-            Output::Disk(_) | Output::Frame { .. } | Output::EntropyRequest(_) => {}
+            Output::Disk(_)
+            | Output::Volume(_)
+            | Output::Frame { .. }
+            | Output::EntropyRequest(_) => {}
         }
         None
     }

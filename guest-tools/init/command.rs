@@ -141,7 +141,7 @@ fn prepare(
     Ok(command)
 }
 
-fn find_account(user: &str) -> io::Result<Account> {
+pub fn find_account(user: &str) -> io::Result<Account> {
     let [users, groups] = [USERS_PATH, GROUPS_PATH].map(|path| fs::read(path).unwrap_or_default());
     Account::find(user, &String::from_utf8_lossy(&users), &String::from_utf8_lossy(&groups))
         .map_err(io::Error::other)

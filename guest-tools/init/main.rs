@@ -19,6 +19,7 @@ mod root;
 mod sessions;
 mod supervisor;
 mod sys;
+mod volumes;
 
 use std::{
     fmt::Display,
@@ -84,10 +85,12 @@ fn boot(control: &mut Option<File>) -> Result<u8, Failure> {
     } else if let Some(system) = root::System::from_command_line()? {
         system.enter()?;
         if job.command.is_empty() {
+            volumes::mount(&job)?;
             return Err(system.exec_init().into());
         }
     }
     root::mount_conveniences()?;
+    volumes::mount(&job)?;
     if job.command.is_empty() {
         command::run_shell(&job, control)
     } else {

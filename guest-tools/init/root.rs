@@ -150,6 +150,6 @@ fn replace_file(from: &Path, to: &Path) -> io::Result<()> {
 
 fn mount(source: &str, target: &str, file_system: &str, options: &str) -> io::Result<()> {
     fs::create_dir_all(target)
-        .and_then(|()| sys::mount(source, target, file_system, options))
+        .and_then(|()| sys::mount(source, target.as_ref(), file_system, options))
         .context(format_args!("mounting {source} as {file_system}"))
 }

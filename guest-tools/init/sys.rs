@@ -7,8 +7,9 @@ use std::{
     net::Ipv4Addr,
     os::{
         fd::{AsFd, AsRawFd, FromRawFd},
-        unix::process::ExitStatusExt,
+        unix::{ffi::OsStrExt, process::ExitStatusExt},
     },
+    path::Path,
     process::ExitStatus,
     time::Duration,
 };
@@ -72,17 +73,23 @@ fn open<const N: usize>(number: c_long, arguments: [usize; N]) -> io::Result<Fil
     call(number, arguments).map(|descriptor| unsafe { File::from_raw_fd(descriptor as c_int) })
 }
 
-pub fn mount(source: &str, target: &str, file_system: &str, options: &str) -> io::Result<()> {
+pub fn mount(source: &str, target: &Path, file_system: &str, options: &str) -> io::Result<()> {
     mount_with_flags(source, target, file_system, 0, options)
 }
 
 pub fn move_mount(source: &str, target: &str) -> io::Result<()> {
     const MS_MOVE: usize = 0x2000;
-    mount_with_flags(source, target, "", MS_MOVE, "")
+    mount_with_flags(source, target.as_ref(), "", MS_MOVE, "")
 }
 
-fn mount_with_flags(from: &str, to: &str, kind: &str, flags: usize, data: &str) -> io::Result<()> {
-    let (from, to) = (CString::new(from)?, CString::new(to)?);
+pub fn make_read_only(target: &Path) -> io::Result<()> {
+    const MS_RDONLY: usize = 1;
+    const MS_REMOUNT: usize = 0x20;
+    mount_with_flags("", target, "", MS_REMOUNT | MS_RDONLY, "")
+}
+
+fn mount_with_flags(from: &str, to: &Path, kind: &str, flags: usize, data: &str) -> io::Result<()> {
+    let (from, to) = (CString::new(from)?, CString::new(to.as_os_str().as_bytes())?);
     let (kind, data) = (CString::new(kind)?, CString::new(data)?);
     call(MOUNT, [at(&*from), at(&*to), at(&*kind), flags, at(&*data)]).map(drop)
 }

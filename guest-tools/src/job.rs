@@ -15,6 +15,22 @@ pub const COPIES_DIR: &str = "/.relog/copies";
 /// Like [`COPIES_DIR`], but the root disk's own files win.
 pub const LIBRARIES_DIR: &str = "/.relog/libraries";
 
+/// Where the guest has a volume.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Mount {
+    /// The folder, which is made if it is missing.
+    pub path: PathBuf,
+    /// Whether the guest's kernel refuses writes, before the host would.
+    pub read_only: bool,
+}
+
+impl Mount {
+    /// The name that the machine gives the volume with this index.
+    pub fn tag(index: usize) -> String {
+        format!("volume{index}")
+    }
+}
+
 /// The work of one boot.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub struct Job {
@@ -22,6 +38,8 @@ pub struct Job {
     pub modules: Vec<PathBuf>,
     /// An ext4 block device that becomes the root.
     pub root: Option<PathBuf>,
+    /// The volumes, in the order of their devices.
+    pub volumes: Vec<Mount>,
     /// Whether the private network leads out, and so is the default route.
     pub gateway: bool,
     /// The command and its arguments; if empty, a shell runs on the console.
@@ -44,6 +62,10 @@ impl Job {
     pub fn encode(&self) -> Vec<u8> {
         let modules = self.modules.iter().map(|path| (b'm', path.as_os_str()));
         let root = self.root.iter().map(|path| (b'r', path.as_os_str()));
+        let volumes = self
+            .volumes
+            .iter()
+            .map(|volume| (if volume.read_only { b'v' } else { b'w' }, volume.path.as_os_str()));
         let gateway = self.gateway.then_some((b'g', OsStr::new("")));
         let command = self.command.iter().map(|word| (b'c', word.as_os_str()));
         let environment = self.environment.iter().map(|variable| (b'e', variable.as_os_str()));
@@ -52,7 +74,7 @@ impl Job {
         let process = command.chain(environment).chain(directory).chain(user);
         let mut bytes = self.window.map(u16::to_le_bytes).concat();
         bytes.push(self.stop_signal.unwrap_or(0));
-        for (tag, value) in modules.chain(root).chain(gateway).chain(process) {
+        for (tag, value) in modules.chain(root).chain(volumes).chain(gateway).chain(process) {
             bytes.push(tag);
             bytes.extend(value.as_bytes());
             bytes.push(0);
@@ -72,6 +94,9 @@ impl Job {
             match tag {
                 b'm' => job.modules.push(value.into()),
                 b'r' => job.root = Some(value.into()),
+                b'v' | b'w' => {
+                    job.volumes.push(Mount { path: value.into(), read_only: *tag == b'v' })
+                }
                 b'g' => job.gateway = true,
                 b'c' => job.command.push(value.into()),
                 b'e' => job.environment.push(value.into()),
@@ -94,6 +119,7 @@ mod tests {
         let job = Job {
             modules: vec!["/a.ko".into()],
             root: Some("/dev/vdb".into()),
+            volumes: [true, false].map(|read_only| Mount { path: "/v".into(), read_only }).into(),
             gateway: true,
             command: command.into(),
             environment: vec!["A=b=c".into(), "HOME".into()],

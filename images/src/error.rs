@@ -45,6 +45,8 @@ pub enum Error {
     NotAFolder(PathBuf),
     #[error("cannot use the image {}: {reason}", path.display())]
     Image { path: PathBuf, reason: String },
+    #[error("two volumes are at {} in the guest; give each a folder of its own", .0.display())]
+    TwoVolumes(PathBuf),
     #[error("{0}")]
     NoAccount(String),
     #[error("--env, --workdir and --user need a command, since this guest runs an init of its own")]

@@ -1,13 +1,15 @@
 //! Turns the description of a guest into what the machine boots.
 
 use std::{
+    collections::HashSet,
     ffi::OsString,
     fs,
     path::{Path, PathBuf},
 };
 
 use relog_guest_tools::{
-    Account, COPIES_DIR, GROUPS_PATH, INIT, INIT_PATH, JOB_PATH, Job, LIBRARIES_DIR, USERS_PATH,
+    Account, COPIES_DIR, GROUPS_PATH, INIT, INIT_PATH, JOB_PATH, Job, LIBRARIES_DIR, Mount,
+    USERS_PATH,
 };
 
 use crate::{
@@ -59,6 +61,8 @@ pub struct Guest {
     pub image: Option<ImageName>,
     /// How many disks the machine has, not counting [`Boot::root_image`].
     pub disks: usize,
+    /// Where the machine's volumes go, in order.
+    pub volumes: Vec<Mount>,
     /// Whether the machine has a network card.
     pub network: bool,
     /// Whether it has a card that leads out, by way of a router and a name server.
@@ -107,6 +111,11 @@ pub enum Start {
 }
 
 impl Start {
+    /// Whether relog's init runs at all, and so mounts the volumes.
+    pub fn mounts_volumes(&self) -> bool {
+        self.is_supervised() || *self == Self::System
+    }
+
     /// Whether relog's init stays, and passes signals on.
     pub fn is_supervised(&self) -> bool {
         matches!(self, Self::Command(_) | Self::Shell)
@@ -134,6 +143,7 @@ impl Guest {
             Some(folder) => Some(rootfs::image(cache, folder)?),
             None => image.as_ref().map(Image::disk),
         };
+        self.check_volumes()?;
         let job = self.job(image.as_ref())?;
         let start = self.start(&job)?;
         let own_init = start.has_relog_init();
@@ -160,6 +170,13 @@ impl Guest {
         })
     }
 
+    /// Refuses a volume that would hide another.
+    fn check_volumes(&self) -> Result<()> {
+        let mut paths = HashSet::new();
+        let repeated = self.volumes.iter().find(|volume| !paths.insert(&volume.path));
+        repeated.map_or(Ok(()), |volume| Err(Error::TwoVolumes(volume.path.clone())))
+    }
+
     /// The job, as yet without its modules.
     fn job(&self, image: Option<&Image>) -> Result<Job> {
         let mut job = Job {
@@ -168,6 +185,7 @@ impl Guest {
             environment: self.environment.clone(),
             directory: self.directory.clone(),
             user: self.user.clone(),
+            volumes: self.volumes.clone(),
             gateway: self.gateway,
             window: self.window,
             ..Job::default()
@@ -264,6 +282,7 @@ impl Guest {
             vec![if needs_pci { "virtio_pci" } else { "virtio_mmio" }, "virtio_console"];
         drivers.extend((self.disks > 0 || self.has_root_image()).then_some("virtio_blk"));
         drivers.extend((self.network || self.gateway).then_some("virtio_net"));
+        drivers.extend((!self.volumes.is_empty()).then_some("virtiofs"));
         drivers
     }
 

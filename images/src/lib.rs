@@ -29,4 +29,5 @@ pub use copy::FileCopy;
 pub use error::Error;
 pub use guest::{Boot, Guest, Start};
 pub use kernel::Kernel;
+pub use relog_guest_tools::Mount;
 pub use tool::find_program;

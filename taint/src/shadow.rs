@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use relog_cpu::{Direction, DiskTransfer, Frame, PAGE_SIZE, PhysAddr, RegisterSet};
+use relog_cpu::{Direction, DiskTransfer, Frame, Medium, PAGE_SIZE, PhysAddr, RegisterSet};
 use relog_replay::ByteSet;
 use rustc_hash::FxHashMap;
 
@@ -36,8 +36,8 @@ pub struct Shadow {
     /// Pages with nothing but clean labels.
     spare: Vec<Box<ShadowPage>>,
     registers: RegisterLabels,
-    /// By disk and sector.
-    sectors: FxHashMap<(u8, u64), Box<[Label; SECTOR]>>,
+    /// By disk or shared file, and sector.
+    sectors: FxHashMap<(Medium, u64), Box<[Label; SECTOR]>>,
     /// Frames that have gained taint which the TLB may hide.
     fresh: Vec<Frame>,
     sets: RefCell<OriginSets>,
@@ -193,7 +193,7 @@ impl Shadow {
         while done < transfer.length {
             let (at, offset) = (transfer.phys + done as u64, transfer.offset + done as u64);
             let (sector, start) =
-                ((transfer.disk, offset / SECTOR as u64), offset as usize % SECTOR);
+                ((transfer.medium, offset / SECTOR as u64), offset as usize % SECTOR);
             let length = (transfer.length - done).min(SECTOR - start).min(PAGE_SIZE - at.offset());
             match transfer.direction {
                 Direction::ToDisk => self.store_in_sector(at, sector, start..start + length),
@@ -207,7 +207,7 @@ impl Shadow {
         }
     }
 
-    fn store_in_sector(&mut self, from: PhysAddr, sector: (u8, u64), part: Range<usize>) {
+    fn store_in_sector(&mut self, from: PhysAddr, sector: (Medium, u64), part: Range<usize>) {
         let new = self.pages.get(&from.frame()).map(|page| &page.labels[from.offset()..]);
         if new.is_none() && !self.sectors.contains_key(&sector) {
             return;

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use relog_cpu::{Direction, DiskTransfer, PhysAddr};
+use relog_cpu::{Direction, Medium};
 use relog_recording::mirror;
 use relog_recording::wire::v1;
 use virtio_bindings::virtio_blk::{
@@ -97,17 +97,10 @@ impl Block {
         queues: &mut Queues,
     ) {
         let sector = header(chain, queues).ok().map(|(_, sector)| sector);
-        let Some(mut offset) = sector.and_then(|sector| self.offset(sector, length)) else {
-            return;
-        };
-        let pieces = match direction {
-            Direction::ToDisk => chain.readable.pieces(HEADER_SIZE, length),
-            Direction::FromDisk => chain.writable.pieces(0, length),
-        };
-        for (at, length) in pieces {
-            let (disk, phys) = (self.index, PhysAddr(at.0));
-            queues.dma().note_transfer(DiskTransfer { direction, disk, offset, phys, length });
-            offset += length as u64;
+        if let Some(offset) = sector.and_then(|sector| self.offset(sector, length)) {
+            let skipped = if direction == Direction::ToDisk { HEADER_SIZE } else { 0 };
+            let place = (Medium::Disk(self.index), offset);
+            chain.note_transfer(direction, skipped..skipped + length, place, queues.dma());
         }
     }
 

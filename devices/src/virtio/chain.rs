@@ -1,6 +1,8 @@
 //! A checked copy of one descriptor chain: the buffers of one request.
 
-use relog_cpu::{DmaMemory, PhysAddr};
+use std::ops::Range;
+
+use relog_cpu::{Direction, DiskTransfer, DmaMemory, Medium, PhysAddr};
 use relog_recording::wire::v1;
 use relog_recording::{mirror, mirror_newtypes};
 use virtio_queue::DescriptorChain;
@@ -52,7 +54,7 @@ impl Buffers {
     }
 
     /// The parts of the ranges that hold up to `length` bytes from `offset` on.
-    pub fn pieces(
+    fn pieces(
         &self,
         mut offset: usize,
         mut length: usize,
@@ -99,6 +101,26 @@ impl Chain {
             }
         }
         Err(Broken)
+    }
+
+    /// Tells whoever follows data that `part` of the buffers went to or came from an offset of a
+    /// medium.
+    pub fn note_transfer(
+        &self,
+        direction: Direction,
+        part: Range<usize>,
+        (medium, mut offset): (Medium, u64),
+        dma: &mut dyn Dma,
+    ) {
+        let buffers = match direction {
+            Direction::ToDisk => &self.readable,
+            Direction::FromDisk => &self.writable,
+        };
+        for (at, length) in buffers.pieces(part.start, part.len()) {
+            let phys = PhysAddr(at.0);
+            dma.note_transfer(DiskTransfer { direction, medium, offset, phys, length });
+            offset += length as u64;
+        }
     }
 
     pub fn within_limits(&self) -> bool {

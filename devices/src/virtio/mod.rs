@@ -14,6 +14,7 @@ pub(crate) mod pci;
 mod queue;
 mod rng;
 mod transport;
+mod volume;
 
 use std::collections::VecDeque;
 
@@ -22,6 +23,7 @@ pub(crate) use console::Console;
 pub(crate) use net::Net;
 pub(crate) use rng::Rng;
 pub(crate) use transport::{Transport, Virtio};
+pub(crate) use volume::Volume;
 
 use crate::{Dma, Input, InvalidState, Output};
 use queue::Queues;

@@ -17,8 +17,10 @@ pub const RNG: usize = 1;
 pub const NET: usize = 2;
 pub const DISK: usize = 3;
 pub const READ_ONLY_DISK: usize = 4;
+/// The first slot that machine model 1 lacks.
+pub const VOLUME: usize = 5;
 /// The number of queues of each device.
-pub const QUEUES: [usize; 5] = [12, 1, 2, 1, 1];
+pub const QUEUES: [usize; 6] = [12, 1, 2, 1, 1, 2];
 
 const QUEUE_SIZE: u32 = 8;
 const STATUS_FEATURES_OK: u32 = 0xb;
@@ -62,12 +64,13 @@ pub struct Driver {
     pub board: Board,
     ram: Ram,
     /// The size and the next free descriptor of each queue of each device.
-    queues: [[(u16, u16); 12]; 5],
+    queues: [[(u16, u16); 12]; QUEUES.len()],
 }
 
 pub fn config() -> BoardConfig {
     BoardConfig {
         disks: [false, true].map(|read_only| DiskConfig { size: DISK_SIZE, read_only }).into(),
+        volumes: 1,
         networks: vec![NetworkConfig { mac: [2; 6], mtu: 1500, skip_checksums: true }],
         ..BoardConfig::default()
     }
@@ -87,10 +90,14 @@ pub fn rings(slot: usize, queue: usize) -> [u64; 3] {
 impl Driver {
     /// A board on which every virtio device is set up with all its features.
     pub fn new() -> Self {
+        Self::with(&config())
+    }
+
+    pub fn with(config: &BoardConfig) -> Self {
         let memory = DmaMemory::from_ranges(&[(GuestAddress(0), RAM_SIZE as usize)]).unwrap();
         let ram = Ram { memory, before: Vec::new(), announced: Vec::new() };
-        let mut driver = Self { board: Board::new(&config()), ram, queues: Default::default() };
-        (0..QUEUES.len()).for_each(|slot| driver.set_up(slot, u32::MAX));
+        let mut driver = Self { board: Board::new(config), ram, queues: Default::default() };
+        (0..layout::virtio_slots(config).count()).for_each(|slot| driver.set_up(slot, u32::MAX));
         driver
     }
 

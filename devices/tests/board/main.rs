@@ -7,12 +7,13 @@ mod scenario;
 
 use relog_cpu::{PhysAddr, Target};
 use relog_devices::{
-    Board, ConsolePort, DiskCompletion, DiskOperation, DiskRequest, Input, Output, layout,
+    Board, ConsolePort, DiskCompletion, DiskOperation, DiskRequest, Input, Output, VolumeReply,
+    VolumeRequest, layout,
 };
 use virtio_bindings::virtio_mmio as register;
 
 use driver::{
-    BUFFERS, CONSOLE, DISK, DISK_SIZE, Driver, NET, RAM_SIZE, READ_ONLY_DISK, RNG, rings,
+    BUFFERS, CONSOLE, DISK, DISK_SIZE, Driver, NET, RAM_SIZE, READ_ONLY_DISK, RNG, VOLUME, rings,
 };
 
 const DATA: u64 = BUFFERS + 0x1000;
@@ -68,6 +69,26 @@ fn an_answer_that_comes_after_a_reset_is_dropped() {
     driver.set_up(DISK, u32::MAX);
     driver.input(&sector_of(9));
     assert_eq!((driver.peek(DATA), used(&driver, DISK, 0)), ([0; 512], 0));
+}
+
+#[test]
+fn a_request_to_a_volume_survives_a_restore_but_not_a_reset() {
+    let mut driver = Driver::new();
+    let reply = |byte| VolumeReply { volume: 0, tag: 0, head: vec![1], data: vec![byte; 3] };
+    let chain = [(BUFFERS, 3, false), (DATA, 4, true)];
+    driver.poke(BUFFERS, b"ask");
+    driver.offer(VOLUME, 1, &chain);
+    let request = VolumeRequest { volume: 0, tag: 0, message: b"ask".into() };
+    assert_eq!(driver.outputs(), [Output::Volume(request)]);
+    assert!(Board::restore_model_1(driver.board.state()).is_err());
+    driver.board = scenario::restore(&scenario::save(&driver.board)).unwrap();
+    driver.input(&Input::Volume(reply(2)));
+    assert_eq!((driver.peek(DATA), used(&driver, VOLUME, 1)), ([1, 2, 2, 2], 1));
+
+    driver.offer(VOLUME, 1, &chain);
+    driver.set_up(VOLUME, u32::MAX);
+    driver.input(&Input::Volume(reply(3)));
+    assert_eq!((driver.peek(DATA), used(&driver, VOLUME, 1)), ([1, 2, 2, 2], 0));
 }
 
 #[test]

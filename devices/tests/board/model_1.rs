@@ -3,11 +3,11 @@
 use std::fmt::Write;
 
 use relog_cpu::{PhysAddr, Target};
-use relog_devices::{Board, BoardState, ConsolePort, DiskCompletion, Input, layout};
+use relog_devices::{Board, BoardConfig, BoardState, ConsolePort, DiskCompletion, Input, layout};
 use relog_recording::wire::{FromWire, v1, v2};
 use relog_recording::{decode, encoded};
 
-use crate::driver::{BUFFERS, CONSOLE, DISK, Driver, NET, QUEUES, RNG, mmio};
+use crate::driver::{BUFFERS, CONSOLE, DISK, Driver, NET, RNG, VOLUME, config, mmio};
 use crate::{CONTROL_TRANSMIT, DATA, READ, STDIN_RECEIVE, STDOUT_TRANSMIT, WRITE, request_sector};
 
 const PINNED: &str = include_str!("../../../tests/recordings/v1/devices.txt");
@@ -24,7 +24,7 @@ fn ioapic(offset: u64) -> Target {
 
 /// Uses every device, and leaves work pending in each, and every kind of output.
 fn script() -> Driver {
-    let mut driver = Driver::new();
+    let mut driver = Driver::with(&BoardConfig { volumes: 0, ..config() });
     let apic = [(0x80f, 0x1ff), (0x808, 0x10), (0x832, 0x2_00ec), (0x83e, 3), (0x838, 900)];
     for (msr, value) in apic.into_iter().chain([(0x830, 0x51)]) {
         driver.write(Target::Msr(msr), value, 7);
@@ -95,7 +95,7 @@ fn transcript(driver: &mut Driver) -> String {
         driver.write(port(layout::RTC_PORT), register, NOW);
         note(format!("rtc {register:#x}"), driver.board.read(port(layout::RTC_PORT + 1), NOW));
     }
-    for slot in 0..QUEUES.len() {
+    for slot in 0..VOLUME {
         for offset in (0..0x120).step_by(4) {
             note(format!("virtio {slot} {offset:#x}"), driver.board.read(mmio(slot, offset), NOW));
         }

@@ -3,14 +3,15 @@
 
 use relog_cpu::{PhysAddr, Target};
 use relog_devices::{
-    Board, BoardState, ConsolePort, DiskCompletion, DiskOperation, Input, Output, layout,
+    Board, BoardState, ConsolePort, DiskCompletion, DiskOperation, Input, Output, VolumeReply,
+    layout,
 };
 use relog_recording::wire::{FromWire, ToWire, v2};
 use relog_recording::{decode, encoded};
 
 use crate::driver::{
     BUFFERS, Buffer, CONSOLE, DISK, DISK_SIZE, Driver, NET, QUEUES, RAM_SIZE, READ_ONLY_DISK, RNG,
-    mmio, rings,
+    VOLUME, mmio, rings,
 };
 
 const PORTS: [ConsolePort; 3] = [ConsolePort::Terminal, ConsolePort::Stdin, ConsolePort::Stdout];
@@ -70,7 +71,7 @@ impl Choices<'_> {
     }
 
     fn input(&mut self) -> Input {
-        match self.below(10) {
+        match self.below(12) {
             0 => Input::Serial(self.bytes()),
             1 => Input::Console { port: self.pick(&PORTS), bytes: self.bytes() },
             2 => Input::ConsoleClosed(self.pick(&PORTS)),
@@ -79,6 +80,10 @@ impl Choices<'_> {
             5 => Input::Entropy(self.bytes()),
             6 => Input::WallClock(self.number()),
             7 => Input::PowerButton,
+            8 | 9 => {
+                let (volume, tag) = (self.pick(&[0, 0, 1, 255]), self.byte() % 3);
+                Input::Volume(VolumeReply { volume, tag, head: self.bytes(), data: self.bytes() })
+            }
             _ => {
                 let (disk, tag) = (self.pick(&[0, 0, 1, 255]), self.byte() % 3);
                 Input::Disk(DiskCompletion { disk, tag, ok: self.byte() > 20, data: self.bytes() })
@@ -127,7 +132,7 @@ fn run_from_damaged_state(driver: &mut Driver, bytes: &[u8]) {
 
 /// Performs one action, and returns what the CPU saw of it.
 fn step(driver: &mut Driver, choices: &mut Choices) -> Option<u64> {
-    let slot = choices.pick(&[CONSOLE, CONSOLE, RNG, NET, DISK, READ_ONLY_DISK]);
+    let slot = choices.pick(&[CONSOLE, CONSOLE, RNG, NET, DISK, READ_ONLY_DISK, VOLUME]);
     let queue = choices.below(QUEUES[slot]);
     match choices.below(16) {
         0 => driver.set_up(slot, choices.pick(&[0, u32::MAX])),

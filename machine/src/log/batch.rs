@@ -1,7 +1,7 @@
 //! The payload of an events chunk.
 //!
 //! It holds the entry flags, then the events.
-//! The data of a disk read is taken out of the action, and follows it as a length and
+//! The data of a read from a disk or a volume is taken out of the action, and follows it as a length and
 //! the id of each block.
 
 use std::io::Write;
@@ -25,6 +25,7 @@ pub fn memory_bytes(event: &Event) -> usize {
         Progress::Kernel | Progress::Read | Progress::Count(_) => 0,
     };
     let action = match &event.action {
+        Action::Input(Input::Volume(reply)) => reply.head.len() + reply.data.len(),
         Action::Input(input) => input.data().len(),
         Action::Check(check) => {
             let system = check.system.as_ref().map_or(0, |system| size_of_val(&*system.buckets));
@@ -38,6 +39,7 @@ pub fn memory_bytes(event: &Event) -> usize {
 fn disk_data(action: &mut Action) -> Option<&mut Vec<u8>> {
     match action {
         Action::Input(Input::Disk(completion)) => Some(&mut completion.data),
+        Action::Input(Input::Volume(reply)) => Some(&mut reply.data),
         _ => None,
     }
 }

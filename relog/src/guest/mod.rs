@@ -6,6 +6,7 @@ mod needs;
 mod options;
 mod shutdown;
 pub mod terminal;
+mod volumes;
 
 use std::{fs::File, io, os::fd::AsFd, sync::mpsc, thread, time::Duration};
 
@@ -55,6 +56,9 @@ impl Session {
         let boot = args.describe()?.prepare(&Cache::from_environment()?)?;
         boot.check_memory(args.memory)?;
         let needs = prepare(&boot)?;
+        if !boot.start.mounts_volumes() {
+            volumes::explain_mounting(&args.volume);
+        }
 
         let config = host_config(args, &boot)?;
         let stdin_target = config.stdin_target;
@@ -160,6 +164,7 @@ fn host_config(args: &GuestArgs, boot: &Boot) -> Result<HostConfig> {
         memory: args.memory,
         virtio_bus: if boot.needs_pci { VirtioBus::Pci } else { VirtioBus::Mmio },
         disks: args.disk.iter().cloned().chain(root).collect(),
+        volumes: args.volume.iter().map(|shared| shared.host.clone()).collect(),
         publish: args.publish.clone(),
         allow: args.allow.clone(),
         private_network: false,

@@ -10,7 +10,10 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use relog_images::{FileCopy, Guest, ImageName};
 use relog_vmm::host::{Allow, Disk, DiskMode, Publish};
 
-use super::environment;
+use super::{
+    environment,
+    volumes::{self, SharedFolder},
+};
 use crate::{error, units};
 
 const MIB: u64 = 1 << 20;
@@ -60,6 +63,9 @@ pub struct GuestArgs {
     /// Attach a raw image, as /dev/vda, /dev/vdb and so on
     #[arg(long, value_name = "FILE[:ro]", value_parser = OsStringValueParser::new().map(disk))]
     pub(super) disk: Vec<Disk>,
+    /// Share a folder with the guest, live and in both directions
+    #[arg(long, value_name = "HOST:GUEST[:ro]", value_parser = OsStringValueParser::new().try_map(volumes::parse))]
+    pub(super) volume: Vec<SharedFolder>,
     /// Forward a TCP port, by default from 127.0.0.1
     #[arg(long, value_name = "[ADDR:]HOSTPORT:GUESTPORT", value_parser = publish)]
     pub(super) publish: Vec<Publish>,
@@ -134,6 +140,7 @@ impl GuestArgs {
             image: self.image.clone(),
             disks: self.disk.len(),
             network: !self.publish.is_empty() || self.tap.is_some(),
+            volumes: self.volume.iter().map(|shared| shared.guest.clone()).collect(),
             gateway: !self.allow.is_empty(),
             command: self.command.clone(),
             environment: variables,

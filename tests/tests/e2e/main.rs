@@ -38,4 +38,5 @@ mod settings;
 mod stages;
 mod stock_kvm;
 mod stopping;
+mod volumes;
 mod web;

@@ -17,6 +17,8 @@ pub struct HostConfig {
     pub virtio_bus: VirtioBus,
     /// The disks, which the guest sees as `/dev/vda`, `/dev/vdb` and so on.
     pub disks: Vec<Disk>,
+    /// The shared folders, which the guest knows as `volume0`, `volume1` and so on.
+    pub volumes: Vec<Volume>,
     /// The TCP ports to forward to the guest, over its private network.
     pub publish: Vec<Publish>,
     /// What the guest may reach from its private network.
@@ -45,6 +47,7 @@ impl HostConfig {
             memory,
             virtio_bus: VirtioBus::default(),
             disks: Vec::new(),
+            volumes: Vec::new(),
             publish: Vec::new(),
             allow: Vec::new(),
             private_network: false,
@@ -87,6 +90,15 @@ pub enum DiskMode {
     Writable,
     /// They go to a temporary file, and the image stays as it is.
     Scratch,
+}
+
+/// A folder of the host that the guest can use.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Volume {
+    /// Its path on the host, which the guest never learns.
+    pub folder: PathBuf,
+    /// Whether changes are refused.
+    pub read_only: bool,
 }
 
 /// A TCP port of the host that leads to one of the guest.

@@ -12,6 +12,17 @@ use relog_devices::BoardConfig;
 pub enum Error {
     #[error("a guest can have at most {} disks", BoardConfig::MAX_DISKS)]
     TooManyDisks,
+    #[error(
+        "a guest can have at most {} disks and volumes together, its root included",
+        BoardConfig::MAX_DISKS
+    )]
+    TooManyVolumes,
+    #[error("cannot share the folder {path}: {cause}")]
+    OpenVolume { path: PathBuf, cause: io::Error },
+    #[error("cannot share {0}, which is not a folder; share its folder, or use --copy")]
+    NotAFolder(PathBuf),
+    #[error("volumes need the system call openat2, which this host lacks; Linux has it since 5.6")]
+    VolumesNeedNewerKernel,
     #[error("cannot open the disk image {path}: {cause}")]
     OpenImage { path: PathBuf, cause: io::Error },
     #[error("the disk image {0} is neither a file nor a block device")]

@@ -3,6 +3,7 @@
 //! ```text
 //!                  +--> console: a thread that writes, one that reads stdin --+
 //!  Host::submit ---+--> disk: worker threads for each image                 --+--> inbox --> Host::poll
+//!                  +--> volume: a FUSE server for each folder               --+
 //!                  +--> network: a thread with a TCP stack; tap: a reader   --+
 //! ```
 //!
@@ -21,6 +22,7 @@ mod stdin;
 mod tap;
 #[cfg(test)]
 mod tests;
+mod volume;
 mod wakeup;
 
 use std::sync::mpsc::Receiver;
@@ -31,7 +33,7 @@ use std::time::SystemTime;
 use relog_devices::{Board, BoardConfig, ConsolePort, Ending, Input, NetworkConfig, Output};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-pub use config::{Disk, DiskMode, HostConfig, Publish, StdinTarget};
+pub use config::{Disk, DiskMode, HostConfig, Publish, StdinTarget, Volume};
 pub use control::{ControlPort, InitListener, PowerButton};
 pub use error::Error;
 pub use image::scratch_folder;
@@ -43,6 +45,7 @@ use inbox::Inbox;
 use network::PrivateNetwork;
 use stdin::StdinReader;
 use tap::Tap;
+use volume::VolumeWorker;
 
 /// What is known once the guest has stopped.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -66,6 +69,7 @@ pub struct Host {
     inbox: Inbox,
     board: BoardConfig,
     disks: Vec<DiskWorkers>,
+    volumes: Vec<VolumeWorker>,
     links: Vec<Box<dyn Link>>,
     console: Console,
     init_listener: Option<InitListener>,
@@ -77,6 +81,9 @@ impl Host {
     pub fn open(config: HostConfig) -> Result<Self, Error> {
         if config.disks.len() > BoardConfig::MAX_DISKS {
             return Err(Error::TooManyDisks);
+        }
+        if config.disks.len() + config.volumes.len() > BoardConfig::MAX_DISKS {
+            return Err(Error::TooManyVolumes);
         }
         let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let mut inbox = Inbox::default();
@@ -93,9 +100,11 @@ impl Host {
                 wall_clock: since_1970.as_nanos() as u64,
                 serial_is_terminal: config.stdin_target == StdinTarget::Serial,
                 virtio_bus: config.virtio_bus,
+                volumes: config.volumes.len() as u8,
                 ..BoardConfig::default()
             },
             disks: Vec::new(),
+            volumes: Vec::new(),
             links: Vec::new(),
             console,
             init_listener: None,
@@ -103,6 +112,10 @@ impl Host {
         };
         for disk in &config.disks {
             host.disks.push(DiskWorkers::start(disk, host.inbox.lane())?);
+        }
+        for volume in &config.volumes {
+            let max_open = descriptor_limit() / 3 / config.volumes.len();
+            host.volumes.push(VolumeWorker::start(volume, max_open, host.inbox.lane())?);
         }
         if config.private_network || !config.publish.is_empty() || !config.allow.is_empty() {
             let (sockets, post) = (descriptor_limit() / 2, host.inbox.lane());
@@ -167,6 +180,7 @@ impl Host {
                     self.inbox.push(Input::Disk(done));
                 }
             }
+            Output::Volume(request) => self.volumes[usize::from(request.volume)].submit(request),
             Output::Frame { network, bytes } => self.links[usize::from(network)].send(bytes),
             Output::EntropyRequest(length) => self.inbox.push(Input::Entropy(entropy(length))),
             Output::Serial(_)
@@ -195,8 +209,8 @@ impl Host {
     /// Completes disk writes, hands clients what the guest sent them, and writes the remaining
     /// output. That waits for whoever reads the output, so finish the recording first.
     pub fn finish(self) -> Result<Report, Error> {
-        let Self { inbox, disks, links, console, stdin, .. } = self;
-        drop((inbox, stdin, disks, links));
+        let Self { inbox, disks, volumes, links, console, stdin, .. } = self;
+        drop((inbox, stdin, disks, volumes, links));
         let report = Report {
             ending: console.transcript().ending().cloned(),
             kernel_tail: String::from_utf8_lossy(console.transcript().kernel_tail()).into_owned(),
@@ -220,7 +234,7 @@ fn entropy(length: u32) -> Vec<u8> {
 }
 
 /// Raises this process's limit on open descriptors as far as it may, and returns it. The guest's
-/// sockets get a share of it, so that they cannot leave the recorder without any.
+/// sockets and files get a share of it, so that they cannot leave the recorder without any.
 fn descriptor_limit() -> usize {
     let maximum = getrlimit(Resource::Nofile).maximum;
     // If this fails, the lower limit is the one that is returned.

@@ -1,6 +1,8 @@
-//! The board and its input, which have more than version 1's.
+//! The board and its input and output, which have more than version 1's.
 
 #![expect(missing_docs, reason = "the live types document their fields")]
+
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -17,7 +19,8 @@ pub struct Board {
     pub rng: v1::Mmio<v1::Rng>,
     pub networks: Vec<v1::Mmio<v1::Net>>,
     pub disks: Vec<v1::Mmio<v1::Block>>,
-    pub outputs: Vec<v1::Output>,
+    pub volumes: Vec<v1::Mmio<Volume>>,
+    pub outputs: Vec<Output>,
     pub pci: Option<PciBus>,
 }
 
@@ -35,6 +38,34 @@ pub struct PciFunction {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Volume {
+    pub index: u8,
+    pub in_flight: BTreeMap<u8, VolumeInFlight>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct VolumeInFlight {
+    pub queue: u8,
+    pub chain: v1::Chain,
+    pub abandoned: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct VolumeRequest {
+    pub volume: u8,
+    pub tag: u8,
+    pub message: ByteBuf,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct VolumeReply {
+    pub volume: u8,
+    pub tag: u8,
+    pub head: ByteBuf,
+    pub data: ByteBuf,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Input {
     Serial(ByteBuf),
     Console { port: v1::ConsolePort, bytes: ByteBuf },
@@ -45,12 +76,54 @@ pub enum Input {
     Entropy(ByteBuf),
     WallClock(u64),
     PowerButton,
+    Volume(VolumeReply),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Output {
+    Serial(u8),
+    SerialTerminal(u8),
+    Console(v1::ConsoleOutput),
+    Disk(v1::DiskRequest),
+    Frame { network: u8, bytes: ByteBuf },
+    EntropyRequest(u32),
+    PowerOff,
+    Reset,
+    Volume(VolumeRequest),
 }
 
 impl From<v1::Board> for Board {
     fn from(old: v1::Board) -> Self {
         let v1::Board { apic, ioapic, serial, rtc, console, rng, networks, disks, outputs } = old;
-        Self { apic, ioapic, serial, rtc, console, rng, networks, disks, outputs, pci: None }
+        let (volumes, outputs) = (Vec::new(), outputs.into_iter().map(Output::from).collect());
+        Self {
+            apic,
+            ioapic,
+            serial,
+            rtc,
+            console,
+            rng,
+            networks,
+            disks,
+            volumes,
+            outputs,
+            pci: None,
+        }
+    }
+}
+
+impl From<v1::Output> for Output {
+    fn from(old: v1::Output) -> Self {
+        match old {
+            v1::Output::Serial(byte) => Self::Serial(byte),
+            v1::Output::SerialTerminal(byte) => Self::SerialTerminal(byte),
+            v1::Output::Console(output) => Self::Console(output),
+            v1::Output::Disk(request) => Self::Disk(request),
+            v1::Output::Frame { network, bytes } => Self::Frame { network, bytes },
+            v1::Output::EntropyRequest(length) => Self::EntropyRequest(length),
+            v1::Output::PowerOff => Self::PowerOff,
+            v1::Output::Reset => Self::Reset,
+        }
     }
 }
 

@@ -62,8 +62,19 @@ impl List<'_> {
     }
 
     fn board(&mut self, board: &Board) {
-        let Board { apic, ioapic, serial, rtc, console, rng, networks, disks, outputs: _, pci } =
-            board;
+        let Board {
+            apic,
+            ioapic,
+            serial,
+            rtc,
+            console,
+            rng,
+            networks,
+            disks,
+            volumes,
+            outputs: _,
+            pci,
+        } = board;
         fields!(
             self,
             "apic.",
@@ -112,6 +123,12 @@ impl List<'_> {
             let owner = format!("disk{number}.");
             self.transport(&owner, &disk.registers);
             fields!(self, owner, Block { index, config, in_flight } = &disk.device);
+        }
+        for (number, v1::Mmio { registers, device }) in volumes.iter().enumerate() {
+            let (owner, super::Volume { index, in_flight }) = (format!("volume{number}."), device);
+            self.transport(&owner, registers);
+            self.add(format_args!("{owner}index"), index);
+            self.add(format_args!("{owner}in_flight"), in_flight);
         }
         if let Some(pci) = pci {
             self.add(format_args!("pci.address"), &pci.address);

@@ -6,6 +6,7 @@ mod groups;
 mod hiding;
 mod leaks;
 mod search;
+mod volumes;
 
 use std::path::{Path, PathBuf};
 
