@@ -17,6 +17,7 @@ const APT_CACHE: Tool = Tool { program: "apt-cache", package: "apt" };
 const DPKG_DEB: Tool = Tool { program: "dpkg-deb", package: "dpkg" };
 
 /// Since Linux 6.19, `linux-image-VERSION` is empty, and depends on these with the same ending.
+/// Ubuntu's has the kernel, and depends on the second for its modules.
 const KERNEL_PARTS: [&str; 3] = ["linux-binary-", "linux-modules-", "linux-base-"];
 const KERNEL_PREFIX: &str = "linux-image-";
 
@@ -25,6 +26,7 @@ const KERNEL_PREFIX: &str = "linux-image-";
 pub(crate) fn fetch(
     cache: &Cache,
     package: &str,
+    options: &[OsString],
     wanted: &'static str,
     find: impl Fn(&Path) -> Option<PathBuf>,
 ) -> Result<PathBuf> {
@@ -36,9 +38,9 @@ pub(crate) fn fetch(
         tracing::info!("fetching {package} through apt, once, into {}", cache.path().display());
         let work = draft.join(".apt");
         fs::create_dir(&work).at("create", &work)?;
-        let archives = download(package, &work, &[]).or_else(|error| {
+        let archives = download(package, &work, options).or_else(|error| {
             tracing::debug!("the host's package lists are missing or old: {error}");
-            download(package, &work, &private_lists(&work)?)
+            download(package, &work, &private_lists(&work, options)?)
         })?;
         for archive in archives {
             DPKG_DEB.run(|dpkg| dpkg.arg("--extract").arg(archive).arg(draft))?;
@@ -54,9 +56,13 @@ pub(crate) fn fetch(
     })
 }
 
+pub(crate) fn is_cached(cache: &Cache, package: &str) -> bool {
+    cache.path().join("packages").join(package).exists()
+}
+
 /// Fetches package lists into `work`, and returns the options that make apt use them.
-fn private_lists(work: &Path) -> Result<Vec<OsString>> {
-    let mut options = Vec::new();
+fn private_lists(work: &Path, options: &[OsString]) -> Result<Vec<OsString>> {
+    let mut options = options.to_vec();
     for (setting, name) in [("-oDir::State::Lists=", "lists"), ("-oDir::Cache=", "cache")] {
         let folder = work.join(name);
         fs::create_dir_all(folder.join("partial")).at("create", &folder)?;

@@ -50,6 +50,6 @@ pub fn find_busybox(cache: &Cache) -> Result<PathBuf> {
             .into_iter()
             .find(|path| path.exists())
     };
-    apt::fetch(cache, "busybox-static", "busybox", program)
+    apt::fetch(cache, "busybox-static", &[], "busybox", program)
         .or_else(|error| find_program("busybox").ok_or(Error::NoBusybox(error.into())))
 }

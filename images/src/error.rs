@@ -47,6 +47,12 @@ pub enum Error {
     Image { path: PathBuf, reason: String },
     #[error("two volumes are at {} in the guest; give each a folder of its own", .0.display())]
     TwoVolumes(PathBuf),
+    #[error(transparent)]
+    Disk(#[from] relog_disk::Error),
+    #[error("cannot boot {}: {reason}", path.display())]
+    Unbootable { path: PathBuf, reason: String },
+    #[error("no --disk has the partition of root=PARTUUID={0}")]
+    NoPartition(String),
     #[error("{0}")]
     NoAccount(String),
     #[error("--env, --workdir and --user need a command, since this guest runs an init of its own")]

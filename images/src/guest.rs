@@ -17,6 +17,7 @@ use crate::{
     container::Image,
     error::{At, Error, Result},
     initramfs::Initramfs,
+    installed::{self, Installed},
     kernel,
     modules::{Module, Modules},
     rootfs,
@@ -43,6 +44,9 @@ const KERNEL_MEMORY: u64 = 96 << 20;
 /// A guest to boot. The default is Debian's cloud kernel with a busybox shell.
 #[derive(Debug, Default, Clone)]
 pub struct Guest {
+    /// Whether the first disk holds the kernel and the initramfs. Then only
+    /// [`cmdline`](Self::cmdline) and [`verbose`](Self::verbose) apply.
+    pub boots_from_disk: bool,
     /// A bzImage or vmlinux.
     pub kernel: Option<PathBuf>,
     /// The kernel's modules, if they are not beside it.
@@ -59,8 +63,8 @@ pub struct Guest {
     pub rootfs: Option<PathBuf>,
     /// A container image that becomes the root, and gives defaults for the command.
     pub image: Option<ImageName>,
-    /// How many disks the machine has, not counting [`Boot::root_image`].
-    pub disks: usize,
+    /// The machine's disks, not counting [`Boot::root_image`].
+    pub disks: Vec<PathBuf>,
     /// Where the machine's volumes go, in order.
     pub volumes: Vec<Mount>,
     /// Whether the machine has a network card.
@@ -89,6 +93,8 @@ pub struct Boot {
     pub cmdline: String,
     /// The root's image, to attach after the other disks. The guest's writes must not reach it.
     pub root_image: Option<PathBuf>,
+    /// The folder that has the same files as that image.
+    pub root_folder: Option<PathBuf>,
     /// What the guest runs.
     pub start: Start,
     /// Whether the virtio devices must be on a PCI bus.
@@ -130,6 +136,9 @@ impl Start {
 impl Guest {
     /// Finds, fetches or builds everything that this guest boots from.
     pub fn prepare(&self, cache: &Cache) -> Result<Boot> {
+        if let Some(disk) = self.disks.first().filter(|_| self.boots_from_disk) {
+            return self.prepare_installed(cache, disk);
+        }
         let kernel = match &self.kernel {
             Some(image) => Kernel::open(cache, image)?,
             None => Kernel::find_default(cache)?,
@@ -163,7 +172,8 @@ impl Guest {
         Ok(Boot {
             vmlinux,
             initrd,
-            cmdline: self.kernel_command_line(own_init, needs_pci),
+            cmdline: self.kernel_command_line(own_init, needs_pci, &[])?,
+            root_folder: self.root_folder(image.as_ref()).and_then(|root| root.canonicalize().ok()),
             root_image,
             start,
             needs_pci,
@@ -177,10 +187,30 @@ impl Guest {
         repeated.map_or(Ok(()), |volume| Err(Error::TwoVolumes(volume.path.clone())))
     }
 
+    /// An initramfs that was made for any virtual machine has the drivers for virtio on PCI.
+    fn prepare_installed(&self, cache: &Cache, disk: &Path) -> Result<Boot> {
+        let system = Installed::open(disk)?;
+        let vmlinux = system.vmlinux(cache, disk)?;
+        let is_kept = |word: &&str| !word.starts_with("console=") && *word != "quiet";
+        let mut options: Vec<_> =
+            system.options.iter().map(String::as_str).filter(is_kept).collect();
+        // systemd would offer a second login, which prints on the same terminal.
+        options.insert(0, "systemd.mask=serial-getty@hvc0.service");
+        Ok(Boot {
+            vmlinux,
+            cmdline: self.kernel_command_line(false, true, &options)?,
+            initrd: system.initrd,
+            root_image: None,
+            root_folder: None,
+            start: Start::InitrdSystem,
+            needs_pci: true,
+        })
+    }
+
     /// The job, as yet without its modules.
     fn job(&self, image: Option<&Image>) -> Result<Job> {
         let mut job = Job {
-            root: self.has_root_image().then(|| disk_device(self.disks)),
+            root: self.has_root_image().then(|| disk_device(self.disks.len())),
             command: self.command.clone(),
             environment: self.environment.clone(),
             directory: self.directory.clone(),
@@ -208,7 +238,7 @@ impl Guest {
         if paths.into_iter().any(is_replaced) {
             return None;
         }
-        let Some(root) = self.rootfs.as_ref().or(image.map(|image| &image.folder)) else {
+        let Some(root) = self.root_folder(image) else {
             let is_busybox = self.initrd.is_none() && !self.names_root_disk();
             return is_busybox.then(|| [busybox::USERS, busybox::GROUPS].map(Into::into));
         };
@@ -237,6 +267,10 @@ impl Guest {
         let has_settings =
             !job.environment.is_empty() || job.directory.is_some() || job.user.is_some();
         if has_settings && !start.is_supervised() { Err(Error::NoCommand) } else { Ok(start) }
+    }
+
+    fn root_folder<'a>(&'a self, image: Option<&'a Image>) -> Option<&'a PathBuf> {
+        self.rootfs.as_ref().or(image.map(|image| &image.folder))
     }
 
     fn has_root_image(&self) -> bool {
@@ -280,7 +314,7 @@ impl Guest {
     fn drivers(&self, needs_pci: bool) -> Vec<&'static str> {
         let mut drivers =
             vec![if needs_pci { "virtio_pci" } else { "virtio_mmio" }, "virtio_console"];
-        drivers.extend((self.disks > 0 || self.has_root_image()).then_some("virtio_blk"));
+        drivers.extend((!self.disks.is_empty() || self.has_root_image()).then_some("virtio_blk"));
         drivers.extend((self.network || self.gateway).then_some("virtio_net"));
         drivers.extend((!self.volumes.is_empty()).then_some("virtiofs"));
         drivers
@@ -300,14 +334,35 @@ impl Guest {
         ["virtio_rng"].into_iter().chain(file_system).chain(button).collect()
     }
 
-    fn kernel_command_line(&self, own_init: bool, needs_pci: bool) -> String {
+    fn kernel_command_line(
+        &self,
+        own_init: bool,
+        needs_pci: bool,
+        from_disk: &[&str],
+    ) -> Result<String> {
+        let root = if own_init { self.root_by_partition_uuid()? } else { None };
         let init = format!("rdinit={INIT_PATH}");
         let mut words = KERNEL_OPTIONS.to_vec();
         words.extend((!needs_pci).then_some("pci=off"));
         words.extend((!self.verbose).then_some("quiet"));
         words.extend(own_init.then_some(init.as_str()));
+        words.extend(from_disk);
         words.extend(self.cmdline.as_deref());
-        words.join(" ")
+        // Init takes the last root that is named.
+        words.extend(root.as_deref());
+        Ok(words.join(" "))
+    }
+
+    /// `root=DEVICE` for `root=PARTUUID=`, which relog's init cannot look up.
+    fn root_by_partition_uuid(&self) -> Result<Option<String>> {
+        let uuid = self.kernel_option("root=").and_then(|root| root.strip_prefix("PARTUUID="));
+        let Some(uuid) = uuid else { return Ok(None) };
+        for (index, disk) in self.disks.iter().enumerate() {
+            if let Some(number) = installed::partition_with_uuid(disk, uuid)? {
+                return Ok(Some(format!("root={}{number}", disk_device(index).display())));
+            }
+        }
+        Err(Error::NoPartition(uuid.into()))
     }
 }
 

@@ -1,12 +1,16 @@
 //! Finds a kernel, its ELF image and its modules.
 
 use std::{
+    borrow::Cow,
+    ffi::OsString,
+    fmt::Display,
     fs::{self, File},
     io::Read,
     path::{Path, PathBuf},
 };
 
 use object::{Architecture, Object, ObjectKind, ObjectSegment};
+use sha2::{Digest, Sha256};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
@@ -16,6 +20,7 @@ use crate::{
     modules::Modules,
 };
 
+const UBUNTU_PACKAGE: &str = "linux-image-virtual";
 /// No kernel file is larger, even with debugging information.
 const MAX_FILE_SIZE: u64 = 2 << 30;
 
@@ -34,9 +39,20 @@ impl Kernel {
     /// The package that stands for the stock cloud kernel of the host's Debian release.
     pub const DEFAULT_PACKAGE: &str = "linux-image-cloud-amd64";
 
-    /// Debian's stock cloud kernel, or else the host's own.
+    /// Debian's stock cloud kernel, or Ubuntu's for virtual machines, or else the host's own.
     pub fn find_default(cache: &Cache) -> Result<Self> {
-        Self::from_package(cache, Self::DEFAULT_PACKAGE).or_else(|error| {
+        // To learn that apt lacks a package takes an update of its lists.
+        let is_ubuntu =
+            apt::is_cached(cache, UBUNTU_PACKAGE) && !apt::is_cached(cache, Self::DEFAULT_PACKAGE);
+        let first = if is_ubuntu { UBUNTU_PACKAGE } else { Self::DEFAULT_PACKAGE };
+        let packaged = match Self::from_package(cache, first) {
+            Err(error @ Error::NoPackage(_)) => match Self::from_package(cache, UBUNTU_PACKAGE) {
+                Err(Error::NoPackage(_)) => Err(error),
+                ubuntu => ubuntu,
+            },
+            found => found,
+        };
+        packaged.or_else(|error| {
             let Some(image) = host_image() else { return Err(Error::NoKernel(error.into())) };
             tracing::warn!("using {}, for want of Debian's kernel: {error}", image.display());
             Self::open(cache, &image)
@@ -45,7 +61,12 @@ impl Kernel {
 
     /// The kernel that a Debian package such as `linux-image-6.12-cloud-amd64` stands for.
     pub fn from_package(cache: &Cache, package: &str) -> Result<Self> {
-        Self::open(cache, &apt::fetch(cache, package, "kernel", packaged_image)?)
+        Self::from_package_with(cache, package, &[])
+    }
+
+    /// The same, with options for apt, such as a configuration that names another suite.
+    pub fn from_package_with(cache: &Cache, package: &str, options: &[OsString]) -> Result<Self> {
+        Self::open(cache, &apt::fetch(cache, package, options, "kernel", packaged_image)?)
     }
 
     /// The kernel in a bzImage or an ELF file.
@@ -56,7 +77,10 @@ impl Kernel {
         }
         let real = image.canonicalize().at("open the kernel", image)?;
         let key = xxh3_64(&[real.as_os_str().as_encoded_bytes(), &stamp(&metadata)].concat());
-        let entry = cache.entry("kernels", &format!("{key:016x}"), |draft| unpack(image, draft))?;
+        let entry = cache.entry("kernels", &format!("{key:016x}"), |draft| {
+            let bytes = fs::read(image).at("read the kernel", image)?;
+            unpack(&bytes, draft, |reason| not_a_kernel(image, reason))
+        })?;
 
         let version = fs::read_to_string(entry.join("version")).ok();
         let modules = version.zip(real.parent()).and_then(|(version, folder)| {
@@ -65,6 +89,19 @@ impl Kernel {
         });
         let vmlinux = Some(entry.join("vmlinux")).filter(|path| path.exists()).unwrap_or(real);
         Ok(Self { image: image.into(), vmlinux, modules })
+    }
+
+    /// The ELF file of a bzImage or an ELF file that is in memory. `refuse` words a bad one's error.
+    pub(crate) fn unpack_cached(
+        cache: &Cache,
+        image: &[u8],
+        refuse: impl Fn(&dyn Display) -> Error,
+    ) -> Result<Vec<u8>> {
+        // The image is a stranger's, who must not be able to choose the entry of another.
+        let name = data_encoding::HEXLOWER.encode(&Sha256::digest(image));
+        let vmlinux =
+            cache.entry("kernels", &name, |draft| unpack(image, draft, refuse))?.join("vmlinux");
+        if vmlinux.exists() { fs::read(&vmlinux).at("read", &vmlinux) } else { Ok(image.into()) }
     }
 }
 
@@ -79,19 +116,19 @@ pub(crate) fn has_only_virtio_pci(vmlinux: &[u8], modules: Option<&Modules>) -> 
 }
 
 /// Checks an image, and puts its `version` and, if it is packed, its `vmlinux` into `folder`.
-fn unpack(image: &Path, folder: &Path) -> Result<()> {
-    let mut bytes = fs::read(image).at("read the kernel", image)?;
+fn unpack(image: &[u8], folder: &Path, refuse: impl Fn(&dyn Display) -> Error) -> Result<()> {
+    let mut bytes = Cow::from(image);
     if !bytes.starts_with(&object::elf::ELFMAG) {
-        bytes = bzimage::unpack(&bytes).map_err(|error| not_a_kernel(image, error))?;
+        bytes = bzimage::unpack(image).map_err(|error| refuse(&error))?.into();
         fs::write(folder.join("vmlinux"), &bytes).at("write to", folder)?;
     }
-    let elf = object::File::parse(&*bytes).map_err(|error| not_a_kernel(image, error))?;
+    let elf = object::File::parse(&*bytes).map_err(|error| refuse(&error))?;
     if elf.architecture() != Architecture::X86_64 {
-        return Err(not_a_kernel(image, "it is for another processor"));
+        return Err(refuse(&"it is for another processor"));
     }
     let dynamic = elf.section_by_name(".interp").is_some();
     if elf.kind() != ObjectKind::Executable || dynamic || elf.segments().all(|s| s.size() == 0) {
-        return Err(not_a_kernel(image, "it is an ordinary program or library"));
+        return Err(refuse(&"it is an ordinary program or library"));
     }
     match version(&bytes) {
         Some(version) => fs::write(folder.join("version"), version).at("write to", folder),

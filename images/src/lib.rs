@@ -3,7 +3,8 @@
 //! [`Guest::prepare`] is the way in. It takes a [`Kernel`] (`kernel`, unpacked by `bzimage`), picks
 //! the drivers it needs (`modules`), and packs them with init, busybox and the copied files (`copy`)
 //! into an `initramfs`. `rootfs` turns a folder into a disk image, and `container` a container
-//! image. What is slow to make, including the packages that `apt` fetches, is kept in the [`Cache`].
+//! image. A system that is `installed` on a disk brings its own kernel and initramfs.
+//! What is slow to make, including the packages that `apt` fetches, is kept in the [`Cache`].
 
 #![forbid(unsafe_code)]
 
@@ -17,6 +18,7 @@ mod copy;
 mod error;
 mod guest;
 mod initramfs;
+mod installed;
 mod kernel;
 mod modules;
 mod rootfs;

@@ -25,7 +25,10 @@ pub mod strace;
 pub mod symbols;
 mod tracker;
 
-pub use image::{Description, KernelLayout, Profile, ProfileError, Symbol, Symbols, describe};
+pub use image::{
+    Description, KernelInfo, KernelLayout, Profile, ProfileError, SupplementError, Symbol, Symbols,
+    describe,
+};
 pub use live::{Incident, IncidentKind, IncidentWatch, running_process_name};
 pub use process::*;
 pub use tracker::Tracker;

@@ -1,6 +1,9 @@
 //! What a recording says about itself at its start.
 
+use std::ffi::OsStr;
 use std::fmt;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use relog_cpu::MachineModel;
 
@@ -65,6 +68,8 @@ pub struct Header {
     pub started: Option<u64>,
     /// The words of the command that the guest ran. Empty if it had none, or if that is not kept.
     pub command: Vec<Vec<u8>>,
+    /// The folder on the recording host that the guest's root was made from, if that is kept.
+    pub root: Option<PathBuf>,
     /// The stages that made this file from the original, oldest first, as in `slice --time 1..2`.
     pub stages: Vec<String>,
 }
@@ -87,6 +92,7 @@ impl Header {
             kernel_btf: Vec::new(),
             started: None,
             command: Vec::new(),
+            root: None,
             stages: Vec::new(),
         }
     }
@@ -108,9 +114,10 @@ impl Header {
     }
 
     /// Adds what `input` tells of its run to an excerpt's header. The command may hold a secret, so
-    /// this is not for redaction. A process slice gets only the clock time.
+    /// this is not for redaction. A process slice gets only the clock time and the root.
     pub fn add_background(&mut self, input: &Self) {
         self.started = input.started;
+        self.root.clone_from(&input.root);
         if self.level == Level::Machine {
             self.command.clone_from(&input.command);
             self.kernel_btf.clone_from(&input.kernel_btf);
@@ -169,6 +176,7 @@ impl Header {
                 field::KERNEL_BTF => header.kernel_btf = value.to_vec(),
                 field::STARTED => header.started = Some(decode(value)?),
                 field::COMMAND => header.command = split_words(value)?,
+                field::ROOT => header.root = Some(OsStr::from_bytes(value).into()),
                 _ => {}
             }
         }
@@ -189,6 +197,7 @@ impl Header {
             kernel_btf,
             started,
             command,
+            root,
             stages,
         } = self;
         Error::check_limit("the number of stages", stages.len() as u64, v1::MOST_STAGES as u64)?;
@@ -206,12 +215,15 @@ impl Header {
         });
         let started = started.as_ref().map(encoded).unwrap_or_default();
         let command = command.iter().flat_map(|word| word.iter().copied().chain([0])).collect();
+        let root =
+            root.as_ref().map(|root| root.as_os_str().as_bytes().to_vec()).unwrap_or_default();
         let fields = [
             (field::KERNEL_PROFILE, kernel_profile),
             (field::KERNEL_SYMBOLS, kernel_symbols),
             (field::KERNEL_BTF, kernel_btf),
             (field::STARTED, &started),
             (field::COMMAND, &command),
+            (field::ROOT, &root),
         ];
         for (tag, value) in fields.into_iter().filter(|(_, value)| !value.is_empty()) {
             encode(&Field { tag, value }, &mut payload)?;

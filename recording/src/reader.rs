@@ -100,6 +100,11 @@ impl Reader {
         &self.0.header
     }
 
+    /// The header, to change it for this reader and not in the file, unless the reader has clones.
+    pub fn header_mut(&mut self) -> Option<&mut Header> {
+        Arc::get_mut(&mut self.0).map(|opened| &mut opened.header)
+    }
+
     /// Whether the writer finished. If not, the recording ends at its last whole chunk.
     pub fn is_complete(&self) -> bool {
         self.0.body.complete

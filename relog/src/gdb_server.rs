@@ -78,7 +78,9 @@ pub fn serve(file: &Path, endpoint: Endpoint, args: ServerArgs) -> Result {
     sandbox::enter(Needs::of_reader(file).reads_programs())?;
 
     let budget = args.checkpoint_memory as usize;
-    let session = Session::open(&input::open(file)?, process.as_ref(), budget).about(file)?;
+    let recording = input::open(file)?;
+    let files = files.with_root_of(recording.header());
+    let session = Session::open(&recording, process.as_ref(), budget).about(file)?;
     let client = match listener {
         None => Connection::new(io::stdin(), io::stdout()),
         Some((listener, address)) => {

@@ -10,6 +10,7 @@ mod gdb_server;
 mod guest;
 mod input;
 mod jobs;
+mod kernel_info;
 mod leftovers;
 mod logging;
 mod output;

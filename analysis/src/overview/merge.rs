@@ -81,6 +81,11 @@ impl Merge {
                 Note::Divergence(message) => self.overview.divergences.push(message),
             }
         }
+        for (id, area) in part.argument_areas {
+            if let Some(&index) = self.index.get(&id) {
+                self.overview.processes[index].argument_area = Some(area);
+            }
+        }
         self.overview.lines.append(part.lines);
     }
 
@@ -98,6 +103,7 @@ impl Merge {
                 parent,
                 name: Text::default(),
                 program: Program::default(),
+                argument_area: None,
                 start,
                 position: now.position,
                 end: None,
@@ -299,7 +305,13 @@ mod tests {
             let start = now();
             let note = |change| (now(), Note::Event(ProcessEvent { process: ID, change }));
             let notes = changes.into_iter().map(note).collect();
-            merge.add(Part { start, found, notes, lines: Lines::default() });
+            merge.add(Part {
+                argument_areas: FxHashMap::default(),
+                start,
+                found,
+                notes,
+                lines: Lines::default(),
+            });
         }
         merge.finish().processes.remove(0)
     }

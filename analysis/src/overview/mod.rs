@@ -12,7 +12,8 @@ mod scan;
 use std::ops::Range;
 
 use relog_introspect::{
-    Change, ExitStatus, ProcessEvent, ProcessId, ProcessTable, Program, Signal, Text, Tid,
+    ArgumentArea, Change, ExitStatus, ProcessEvent, ProcessId, ProcessTable, Program, Signal, Text,
+    Tid,
 };
 use relog_recording::Reader;
 use relog_replay::{Position, Result, Timestamp};
@@ -48,6 +49,8 @@ pub struct Life {
     pub name: Text,
     /// Its last program.
     pub program: Program,
+    /// What it had last made of its arguments. Only an original shows that.
+    pub argument_area: Option<ArgumentArea>,
     /// When it was created.
     pub start: u64,
     /// Where it first appears in the recording.
@@ -64,6 +67,13 @@ pub struct Life {
     pub signals: Vec<(Timestamp, Signal)>,
     /// How many came before those.
     pub earlier_signals: u64,
+}
+
+impl Life {
+    /// The last title that it gave itself.
+    pub fn title(&self) -> Option<Text> {
+        self.program.title(self.argument_area.as_ref())
+    }
 }
 
 /// A thread, from its start to its end.

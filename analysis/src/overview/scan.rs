@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
-use relog_cpu::Unobserved;
-use relog_introspect::{Change, Process, ProcessEvent, ProcessId, Program, SpaceId, Text, Tid};
+use relog_cpu::{Trap, Unobserved};
+use relog_introspect::{
+    ArgumentArea, Change, Process, ProcessEvent, ProcessId, Program, SpaceId, Text, Tid,
+};
 use relog_recording::{Level, Reader, Version};
 use relog_replay::{Replay, Result, Stop, Timestamp, segment};
 use rustc_hash::FxHashMap;
@@ -18,6 +20,8 @@ pub(super) struct Part {
     pub found: Vec<Found>,
     pub notes: Vec<(Timestamp, Note)>,
     pub lines: Lines,
+    /// Each as it was last seen.
+    pub argument_areas: FxHashMap<ProcessId, ArgumentArea>,
 }
 
 /// A process as it was found at the start of a segment.
@@ -46,6 +50,12 @@ pub(super) enum Note {
     Gap(Range<u64>),
     Stitched,
     Divergence(String),
+}
+
+impl Part {
+    fn look_at(&mut self, replay: &Replay, process: ProcessId) {
+        self.argument_areas.extend(replay.argument_area(process).map(|area| (process, area)));
+    }
 }
 
 impl Found {
@@ -92,13 +102,31 @@ impl Analysis for Scan {
         progress: &mut dyn FnMut(u64),
     ) -> Result<(Part, Option<usize>)> {
         let found = replay.processes().processes().iter().map(Found::new).collect();
-        let mut part =
-            Part { start: replay.now(), found, notes: Vec::new(), lines: Lines::default() };
+        let mut part = Part {
+            start: replay.now(),
+            found,
+            notes: Vec::new(),
+            lines: Lines::default(),
+            argument_areas: FxHashMap::default(),
+        };
+        replay.processes().processes().iter().for_each(|process| part.look_at(replay, process.id));
         let mut spaces = FxHashMap::default();
         loop {
             let note = match replay.run(u64::MAX, &mut Unobserved) {
                 Ok(Stop::End) => return Ok((part, replay.next_segment())),
-                Ok(Stop::Process(event)) => note_event(event, replay, &mut spaces),
+                Ok(Stop::Process(event)) => {
+                    if let Change::Started { .. } | Change::Exec { .. } = event.change {
+                        part.look_at(replay, event.process);
+                    }
+                    note_event(event, replay, &mut spaces)
+                }
+                Ok(Stop::Entering(Trap::Syscall)) => {
+                    if let Some(running) = replay.processes().running() {
+                        part.look_at(replay, running.process);
+                    }
+                    progress(replay.time());
+                    None
+                }
                 Ok(Stop::Gap(gap)) => Some(Note::Gap(gap)),
                 Ok(Stop::Stitched) => Some(Note::Stitched),
                 Ok(Stop::Output(output)) => {

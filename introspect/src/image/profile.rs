@@ -17,7 +17,7 @@ pub enum ProfileError {
     NotLinux,
     /// The kernel has no `.BTF` section.
     #[error(
-        "its kernel has no BTF type information; record with one built with CONFIG_DEBUG_INFO_BTF, such as Debian's"
+        "its kernel has no BTF type information; give its BTF file to `record` or `repair` with --kernel-info, or build it with CONFIG_DEBUG_INFO_BTF"
     )]
     NoBtf,
     /// The `.BTF` section cannot be parsed.
@@ -25,16 +25,16 @@ pub enum ProfileError {
     BadBtf,
     /// The symbol tables were not found.
     #[error(
-        "its kernel has no symbol table; record with one built with CONFIG_KALLSYMS_ALL, such as Debian's"
+        "its kernel has no symbol table; give its unstripped vmlinux to `record` or `repair` with --kernel-info, or build it with CONFIG_KALLSYMS_ALL"
     )]
     NoSymbols,
     /// A symbol is missing.
     #[error(
-        "its kernel has no symbol {0}; record with Linux 6.1 or later, built with CONFIG_KALLSYMS_ALL"
+        "its kernel has no symbol {0}; give its unstripped vmlinux to `record` or `repair` with --kernel-info, or build it with CONFIG_KALLSYMS_ALL"
     )]
     NoSymbol(Text),
     /// A struct or field is missing.
-    #[error("its kernel has no {0}; Linux 6.1, 6.12 and 7.2 are known to work")]
+    #[error("its kernel has no {0}; Linux 5.10, 6.1, 6.12 and 7.2 are known to work")]
     NoField(Text),
     /// The stored profile cannot be decoded.
     #[error("its kernel profile is damaged")]
@@ -135,6 +135,31 @@ offsets! {
     clock_shift: "tk_read_base.shift",
 }
 
+/// Where the tree of mappings is in a kernel before Linux 6.1, which has no maple trees.
+#[derive(Clone, Copy, Debug)]
+pub struct RedBlackTree {
+    pub root: u32,
+    /// The node within a `vm_area_struct`.
+    pub link: u32,
+    pub left: u32,
+    pub right: u32,
+}
+
+impl RedBlackTree {
+    const PATHS: [&str; 4] =
+        ["mm_struct.mm_rb.rb_node", "vm_area_struct.vm_rb", "rb_node.rb_left", "rb_node.rb_right"];
+
+    /// Each offset with its path.
+    pub fn named(self) -> impl Iterator<Item = (&'static str, u32)> {
+        Self::PATHS.into_iter().zip([self.root, self.link, self.left, self.right])
+    }
+
+    pub fn find(offset: impl FnMut(&str) -> Option<u32>) -> Option<Self> {
+        let [root, link, left, right] = Self::PATHS.map(offset);
+        Some(Self { root: root?, link: link?, left: left?, right: right? })
+    }
+}
+
 /// The kernel's variables, as virtual addresses.
 #[derive(Clone, Debug, Default)]
 pub struct Variables {
@@ -176,6 +201,8 @@ pub struct Profile {
     pub(crate) page_struct_size: u32,
     /// The size of a thread's kernel stack, up to the end of its saved user registers.
     pub(crate) stack_size: Option<u64>,
+    /// If there is one, the offsets of maple trees are zero.
+    pub(crate) red_black_tree: Option<RedBlackTree>,
 }
 
 impl Profile {
@@ -188,8 +215,13 @@ impl Profile {
         let hot = || optional("pcpu_hot")?.checked_add(btf.offset("pcpu_hot.current_task")?.into());
         let stack_end = optional("__end_init_stack").or(optional("__end_init_task"));
         let padding = optional("asm_fred_entrypoint_user").map_or(0, |_| FRED_STACK_PADDING);
+        let red_black_tree = RedBlackTree::find(|path| btf.offset(path));
+        let is_unused = |path: &str| {
+            red_black_tree.is_some() && (path.starts_with("maple_") || path.contains(".mm_mt."))
+        };
         Ok(Self {
-            offsets: Offsets::new(|path| btf.offset(path))?,
+            offsets: Offsets::new(|path| if is_unused(path) { Some(0) } else { btf.offset(path) })?,
+            red_black_tree,
             variables: Variables {
                 init_task: required("init_task")?,
                 init_top_pgt: required("init_top_pgt")?,

@@ -7,10 +7,10 @@ use relog_recording::wire::{FromWire, ToWire, v1, v2};
 use relog_recording::{Header, decode, encoded, mirror};
 
 use super::btf::Btf;
-use super::profile::{Hooks, Offsets, Profile, ProfileError, Variables};
+use super::profile::{Hooks, Offsets, Profile, ProfileError, RedBlackTree, Variables};
 
 /// The most bytes of BTF after decompression. Debian's kernels have under a tenth of this.
-const MOST_BTF_BYTES: usize = 128 << 20;
+pub(super) const MOST_BTF_BYTES: usize = 128 << 20;
 
 mirror! {
     enum ProfileError = v1::ProfileError {
@@ -78,6 +78,7 @@ impl<'a> KernelLayout<'a> {
             image_base: required("image_base")?,
             page_struct_size: page_struct_size.try_into().map_err(|_| ProfileError::Damaged)?,
             stack_size: optional("stack_size"),
+            red_black_tree: RedBlackTree::find(|path| self.stored.offsets.get(path).copied()),
         })
     }
 }
@@ -91,8 +92,15 @@ impl Profile {
 
 impl ToWire<v2::KernelProfile> for Profile {
     fn to_wire(&self) -> v2::KernelProfile {
-        let Self { offsets, variables, hooks, image_base, page_struct_size, stack_size } =
-            self.clone();
+        let Self {
+            offsets,
+            variables,
+            hooks,
+            image_base,
+            page_struct_size,
+            stack_size,
+            red_black_tree,
+        } = self.clone();
         let Variables {
             init_task,
             init_top_pgt,
@@ -122,8 +130,10 @@ impl ToWire<v2::KernelProfile> for Profile {
             ("stack_size", stack_size),
         ];
         let present = values.into_iter().filter_map(|(name, value)| Some((name.into(), value?)));
+        let offsets =
+            offsets.named().chain(red_black_tree.into_iter().flat_map(RedBlackTree::named));
         v2::KernelProfile {
-            offsets: offsets.named().map(|(path, offset)| (path.into(), offset)).collect(),
+            offsets: offsets.map(|(path, offset)| (path.into(), offset)).collect(),
             values: BTreeMap::from_iter(present),
         }
     }
@@ -146,7 +156,10 @@ mod tests {
     fn a_real_profile_of_version_1_means_what_it_did() {
         let upgraded = v2::upgrade_kernel_profile(STORED);
         let profile = Profile::decode(&upgraded).unwrap();
-        assert_eq!(format!("{profile:#x?}\n"), UNDERSTOOD);
+        assert_eq!(
+            format!("{profile:#x?}\n").replace("    red_black_tree: None,\n", ""),
+            UNDERSTOOD
+        );
         assert_eq!(encode(&Ok(profile)), upgraded);
     }
 

@@ -3,8 +3,6 @@
 use relog_recording::wire::{FromWire, ToWire, v1};
 use relog_recording::{decode, encoded, mirror};
 
-use super::kallsyms::Kallsyms;
-
 /// Symbols that only mark padding or export tables, and would double the table's size.
 const NOISE: [&[u8]; 4] = [b"__pfx_", b"__ksymtab_", b"__kstrtab", b"__crc_"];
 
@@ -34,11 +32,12 @@ pub struct Symbol<'a> {
 }
 
 impl Symbols {
-    pub(super) fn new(kallsyms: &Kallsyms, build_id: &[u8]) -> Self {
+    /// `list` must give each symbol's address, type letter and name, in address order.
+    pub(super) fn new(build_id: &[u8], list: impl FnOnce(&mut dyn FnMut(u64, u8, &[u8]))) -> Self {
         const MAX_TEXT: usize = 12 << 20;
         let (mut symbols, mut previous) =
             (Self { build_id: build_id.to_vec(), ..Self::default() }, 0);
-        kallsyms.for_each(|address, letter, name| {
+        list(&mut |address, letter, name| {
             let wanted = name.iter().all(u8::is_ascii_graphic)
                 && !NOISE.iter().any(|prefix| name.starts_with(prefix))
                 && symbols.lines.len() < MAX_TEXT;
@@ -51,6 +50,11 @@ impl Symbols {
             }
         });
         symbols
+    }
+
+    /// Whether it has more than functions, which is all that kallsyms has by default.
+    pub(super) fn has_variables(&self) -> bool {
+        self.iter().any(|symbol| symbol.name == "init_task")
     }
 
     /// Reads [`Description::symbols`](crate::Description::symbols). The table is empty if the

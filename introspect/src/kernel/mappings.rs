@@ -5,7 +5,8 @@ use std::ops::Range;
 use relog_cpu::{PAGE_SIZE, PhysAddr, VirtAddr};
 
 use super::{Kernel, Task};
-use crate::{Mapping, Program, Rights, SpaceId, Text};
+use crate::image::profile::RedBlackTree;
+use crate::{ArgumentArea, Mapping, Program, Rights, SpaceId, Text};
 
 const VM_READ: u64 = 1;
 const VM_WRITE: u64 = 2;
@@ -18,6 +19,8 @@ const MAPLE_RANGE: u64 = 2;
 const MAPLE_ALLOCATION_RANGE: u64 = 3;
 const MAPLE_TAG: u64 = 0xff;
 const MAPLE_HEIGHT: u32 = 31;
+/// Such a tree is at most twice as high as a balanced one.
+const RED_BLACK_HEIGHT: u32 = 64;
 
 /// Longer command lines are cut.
 const MAX_ARGUMENT_BYTES: u64 = 128 << 10;
@@ -81,10 +84,23 @@ impl Kernel<'_> {
         Some(bytes.split_inclusive(|&byte| byte == 0).map(Text::until_nul).collect())
     }
 
+    /// What the process has made of its arguments.
+    pub fn argument_area(&self, mm: Mm) -> Option<ArgumentArea> {
+        let (start, end) =
+            (self.u64(mm.0, self.at.mm_arg_start)?, self.u64(mm.0, self.at.mm_arg_end)?);
+        let (root, mut bytes) = (self.page_tables(mm)?, [0; ArgumentArea::MOST_BYTES]);
+        // The stack may end first, and then the rest stays zero.
+        self.read_through(|at| Some(self.ram.translate(root, at)?.phys), start, &mut bytes);
+        ArgumentArea::new(&bytes, end.checked_sub(start)?)
+    }
+
     /// The mappings that overlap `range`, in address order.
     pub fn mappings(&self, task: Task, mm: Mm, range: &Range<u64>) -> Vec<Mapping> {
         let mut areas = Vec::new();
-        if let Some(root) = self.pointer(mm.0, self.at.mm_tree) {
+        if let Some(tree) = self.profile.red_black_tree {
+            let root = self.pointer(mm.0, tree.root);
+            self.descend_red_black(tree, root, RED_BLACK_HEIGHT, range, &mut areas);
+        } else if let Some(root) = self.pointer(mm.0, self.at.mm_tree) {
             self.descend(root, 0, u64::MAX, MAPLE_HEIGHT, range, &mut areas);
         }
         let mut end = 0;
@@ -100,7 +116,34 @@ impl Kernel<'_> {
             .collect()
     }
 
-    /// Collects the `vm_area_struct`s under a node that covers `first..=max`. Slot i reaches up to
+    /// Collects the `vm_area_struct`s at and under a node that overlap `wanted`.
+    fn descend_red_black(
+        &self,
+        tree: RedBlackTree,
+        node: Option<u64>,
+        height: u32,
+        wanted: &Range<u64>,
+        areas: &mut Vec<u64>,
+    ) -> Option<()> {
+        let Some(node) = node else { return Some(()) };
+        let (area, height) = (node.wrapping_sub(tree.link.into()), height.checked_sub(1)?);
+        let (start, end) = (self.u64(area, self.at.vma_start)?, self.u64(area, self.at.vma_end)?);
+        if wanted.start < start {
+            self.descend_red_black(tree, self.pointer(node, tree.left), height, wanted, areas)?;
+        }
+        if wanted.start < end && start < wanted.end {
+            if areas.len() == MAX_MAPPINGS {
+                return None;
+            }
+            areas.push(area);
+        }
+        if end < wanted.end {
+            self.descend_red_black(tree, self.pointer(node, tree.right), height, wanted, areas)?;
+        }
+        Some(())
+    }
+
+    /// Collects the `vm_area_struct`s under a maple tree's node that covers `first..=max`. Slot i reaches up to
     /// pivot i; the last slot in use has the node's maximum, no pivot, or a pivot of zero.
     fn descend(
         &self,

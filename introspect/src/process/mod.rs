@@ -5,6 +5,7 @@ mod select;
 mod signal;
 mod table;
 mod text;
+mod title;
 mod wire;
 
 pub use event::{Change, Mapping, ProcessEvent, ProcessId, Program, Rights, SpaceId, Tid};
@@ -13,3 +14,4 @@ pub use signal::{ExitStatus, Signal, signal_name};
 pub(crate) use table::replace_mappings;
 pub use table::{Process, ProcessTable, RunningThread};
 pub use text::Text;
+pub use title::ArgumentArea;

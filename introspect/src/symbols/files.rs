@@ -6,6 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use relog_recording::Header;
+
 use crate::{Mapping, Process, Program, Text};
 
 use super::Module;
@@ -64,6 +66,7 @@ fn hex(build_id: &[u8]) -> String {
 #[derive(Debug, Default)]
 pub struct Files {
     sysroot: Option<PathBuf>,
+    recorded_root: Option<PathBuf>,
     debuginfod: Option<Debuginfod>,
     searched: HashMap<(Text, Vec<u8>), Option<Rc<Elf>>>,
     warnings: Vec<Warning>,
@@ -75,6 +78,11 @@ impl Files {
     /// Asking debuginfod takes a process, so call this before entering a sandbox.
     pub fn new(sysroot: Option<PathBuf>) -> Self {
         Self { sysroot, debuginfod: Debuginfod::start(), ..Self::default() }
+    }
+
+    /// Also looks, after the sysroot, in the folder that a recording's root was made from.
+    pub fn with_root_of(self, header: &Header) -> Self {
+        Self { recorded_root: header.root.clone(), ..self }
     }
 
     /// The program and the libraries of `process` that were found, in address order.
@@ -142,7 +150,7 @@ impl Files {
     }
 
     fn roots(&self) -> impl Iterator<Item = &Path> {
-        self.sysroot.as_deref().into_iter().chain([Path::new("/")])
+        self.sysroot.iter().chain(&self.recorded_root).map(PathBuf::as_path).chain([Path::new("/")])
     }
 
     fn candidates(&self, path: &Text, build_id: &[u8]) -> impl Iterator<Item = PathBuf> {

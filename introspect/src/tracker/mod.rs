@@ -13,7 +13,7 @@ use std::sync::Arc;
 use relog_cpu::{PhysAddr, Ram, Registers, VirtAddr, gpr};
 
 use crate::kernel::{Kernel, Task};
-use crate::{ProcessEvent, ProcessId, Profile, Tid};
+use crate::{ArgumentArea, ProcessEvent, ProcessId, Profile, Tid};
 use watch::Watch;
 
 /// Turns the stops of a machine's replay into [`ProcessEvent`]s.
@@ -106,6 +106,14 @@ impl Tracker {
     pub fn page_tables(&self, ram: &Ram, process: ProcessId) -> Option<PhysAddr> {
         let kernel = Kernel::new(&self.profile, ram);
         self.watch.tasks(process).find_map(|(task, _)| kernel.page_tables(kernel.mm(task)?))
+    }
+
+    /// What a live process has made of its arguments.
+    pub fn argument_area(&self, ram: &Ram, process: ProcessId) -> Option<ArgumentArea> {
+        let kernel = Kernel::new(&self.profile, ram);
+        let running = kernel.current().filter(|&task| kernel.process_id(task) == Some(process));
+        let mut tasks = running.into_iter().chain(self.watch.tasks(process).map(|(task, _)| task));
+        tasks.find_map(|task| kernel.argument_area(kernel.mm(task)?))
     }
 
     /// The general registers, flags and segment bases of a thread that is asleep in the kernel. The

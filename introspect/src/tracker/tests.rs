@@ -3,7 +3,7 @@
 use relog_cpu::Cpu;
 
 use super::*;
-use crate::image::profile::{Hooks, Offsets, Variables};
+use crate::image::profile::{Hooks, Offsets, RedBlackTree, Variables};
 use crate::{Change, ProcessTable};
 
 const RAM: u64 = 8192;
@@ -40,6 +40,7 @@ fn profile(rng: &mut fastrand::Rng) -> Profile {
         image_base: 0xffff_ffff_8000_0000,
         page_struct_size: rng.u32(..2) * 64,
         stack_size: Some(word(rng)),
+        red_black_tree: RedBlackTree::find(|_| Some(8 * rng.u32(..16))).filter(|_| rng.bool()),
     }
 }
 

@@ -163,11 +163,11 @@ fn host_config(args: &GuestArgs, boot: &Boot) -> Result<HostConfig> {
     Ok(HostConfig {
         memory: args.memory,
         virtio_bus: if boot.needs_pci { VirtioBus::Pci } else { VirtioBus::Mmio },
-        disks: args.disk.iter().cloned().chain(root).collect(),
+        disks: args.disks().cloned().chain(root).collect(),
         volumes: args.volume.iter().map(|shared| shared.host.clone()).collect(),
         publish: args.publish.clone(),
         allow: args.allow.clone(),
-        private_network: false,
+        private_network: args.boot.is_some() && args.tap.is_none(),
         tap: args.tap.clone(),
         stdin: stdin.transpose()?,
         stdin_target: match boot.start {

@@ -28,6 +28,10 @@ pub fn of_host(config: &HostConfig, needs: Needs) -> Needs {
             DiskMode::Scratch => needs.reads(&disk.path).temporary_files_in(scratch_folder()),
         };
     }
+    for volume in &config.volumes {
+        let folder = &volume.folder;
+        needs = if volume.read_only { needs.reads(folder) } else { needs.changes(folder) };
+    }
     if config.tap.is_some() {
         needs = needs.changes("/dev/net/tun");
     }

@@ -17,10 +17,19 @@ use super::{
 use crate::{error, units};
 
 const MIB: u64 = 1 << 20;
+/// What a system that starts by itself has no use for.
+const NEED_RELOG_INIT: &[&str] = &[
+    "kernel", "initrd", "modules", "copy", "rootfs", "image", "env", "env_file", "workdir", "user",
+    "command",
+];
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Guest")]
 pub struct GuestArgs {
+    /// Start an installed system, raw or qcow2, with its own kernel; with :ro its writes are dropped
+    #[arg(long, value_name = "FILE[:ro]", value_parser = OsStringValueParser::new().map(boot_disk))]
+    #[arg(conflicts_with_all = NEED_RELOG_INIT)]
+    pub(super) boot: Option<Disk>,
     /// A bzImage or vmlinux [default: Debian's cloud kernel, fetched once]
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
@@ -60,9 +69,9 @@ pub struct GuestArgs {
     /// How long the command or the installed system has to end after a signal
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::time)]
     pub(super) stop_timeout: u64,
-    /// Attach a raw image, as /dev/vda, /dev/vdb and so on
+    /// Attach a raw or qcow2 image, as /dev/vda, /dev/vdb and so on
     #[arg(long, value_name = "FILE[:ro]", value_parser = OsStringValueParser::new().map(disk))]
-    pub(super) disk: Vec<Disk>,
+    disk: Vec<Disk>,
     /// Share a folder with the guest, live and in both directions
     #[arg(long, value_name = "HOST:GUEST[:ro]", value_parser = OsStringValueParser::new().try_map(volumes::parse))]
     pub(super) volume: Vec<SharedFolder>,
@@ -114,13 +123,18 @@ impl GuestArgs {
     /// The host's files that the guest is made from.
     pub fn inputs(&self) -> Vec<&Path> {
         let images = self.kernel.iter().chain(&self.initrd).chain(&self.env_file);
-        let disks = self.disk.iter().map(|disk| &disk.path);
+        let disks = self.disks().map(|disk| &disk.path);
         images
             .chain(self.image.iter().map(|image| &image.path))
             .chain(disks)
             .chain(self.copy.iter().map(|copy| &copy.host))
             .map(AsRef::as_ref)
             .collect()
+    }
+
+    /// The disks, in the order of their names in the guest.
+    pub(super) fn disks(&self) -> impl Iterator<Item = &Disk> {
+        self.boot.iter().chain(&self.disk)
     }
 
     pub(super) fn describe(&self) -> error::Result<Guest> {
@@ -130,6 +144,7 @@ impl GuestArgs {
         }
         variables.extend_from_slice(&self.env);
         Ok(Guest {
+            boots_from_disk: self.boot.is_some(),
             kernel: self.kernel.clone(),
             modules: self.modules.clone(),
             initrd: self.initrd.clone(),
@@ -138,7 +153,7 @@ impl GuestArgs {
             copies: self.copy.clone(),
             rootfs: self.rootfs.clone(),
             image: self.image.clone(),
-            disks: self.disk.len(),
+            disks: self.disks().map(|disk| disk.path.clone()).collect(),
             network: !self.publish.is_empty() || self.tap.is_some(),
             volumes: self.volume.iter().map(|shared| shared.guest.clone()).collect(),
             gateway: !self.allow.is_empty(),
@@ -202,6 +217,14 @@ fn disk(text: OsString) -> Disk {
     match text.as_bytes().strip_suffix(b":ro") {
         Some(path) => Disk { path: OsStr::from_bytes(path).into(), mode: DiskMode::ReadOnly },
         None => Disk { path: text.into(), mode: DiskMode::Writable },
+    }
+}
+
+/// A system needs to write, so its writes are kept apart from an image that must not change.
+fn boot_disk(text: OsString) -> Disk {
+    match disk(text) {
+        Disk { path, mode: DiskMode::ReadOnly } => Disk { path, mode: DiskMode::Scratch },
+        writable => writable,
     }
 }
 

@@ -44,9 +44,10 @@ impl Confined for Args {
 }
 
 pub fn run(args: Args) -> Result {
-    let (file, mut files) = (&args.file, Files::new(args.sysroot.clone()));
+    let (file, files) = (&args.file, Files::new(args.sysroot.clone()));
     sandbox::enter(args.needs())?;
     let recording = input::open(file)?;
+    let mut files = files.with_root_of(recording.header());
     let at = args.at.map(|when| when.within(&recording)).transpose().usage_about(file)?;
     let draft = args.output.create(&[file])?;
     let progress = Progress::over("replaying", &recording);

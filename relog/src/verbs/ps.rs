@@ -75,7 +75,8 @@ fn to_json(process: &Life, clock: Option<&Clock>) -> Value {
         "pid": process.id.pid,
         "ppid": process.parent.map_or(0, |parent| parent.pid),
         "name": process.name.lossy(),
-        "argv": process.program.argv.iter().map(Text::lossy).collect::<Vec<_>>(),
+        "argv": process.program.arguments().iter().map(Text::lossy).collect::<Vec<_>>(),
+        "title": process.title().as_ref().map(Text::lossy),
         "path": process.program.path.lossy(),
         "start": seconds(process.start),
         "end": process.end.map(|end| seconds(end.time)),
@@ -137,7 +138,7 @@ fn table_lines(tree: &[(String, &Life)], clock: Option<&Clock>) -> Vec<String> {
             length(process.cpu_time),
             process.status.map_or_else(unknown, |status| status.to_string()),
             format!("{branches}{}", process.name),
-            command_line(&process.program.argv),
+            command_line(process),
         ]
     }));
     let width =
@@ -164,12 +165,15 @@ fn prefix_positions(lines: &mut [String], tree: &[(String, &Life)]) {
     }
 }
 
-fn command_line(argv: &[Text]) -> String {
+fn command_line(process: &Life) -> String {
     let quoted = |argument: &Text| match argument.0.is_empty() || argument.0.contains(&b' ') {
         true => format!("'{argument}'"),
         false => argument.to_string(),
     };
-    let mut line = argv.iter().map(quoted).collect::<Vec<_>>().join(" ");
+    let mut line = match process.title() {
+        Some(title) => title.to_string(),
+        None => process.program.argv.iter().map(quoted).collect::<Vec<_>>().join(" "),
+    };
     if let Some((cut, _)) = line.char_indices().nth(MAX_COMMAND) {
         line.replace_range(cut.., "...");
     }

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use relog_introspect::{Profile, running_process_name};
+use relog_introspect::{KernelInfo, Profile, running_process_name};
 use relog_recording::{Header, Level, Origin};
 use relog_vmm::{
     host::scratch_folder,
@@ -15,6 +15,7 @@ use relog_vmm::{
 use crate::{
     error::{About, Error, Result},
     guest::{self, GuestArgs, Session},
+    kernel_info::KernelInfoArgs,
     output::{Draft, OutputArgs},
     sandbox::Needs,
     saving::{Trigger, Windows, incident_watch},
@@ -40,6 +41,8 @@ pub struct Args {
     #[arg(long, value_name = "WHAT", value_enum, value_delimiter = ',', requires = "keep_last")]
     save_on: Vec<Trigger>,
     #[command(flatten)]
+    kernel_info: KernelInfoArgs,
+    #[command(flatten)]
     guest: GuestArgs,
 }
 
@@ -48,7 +51,8 @@ pub fn run(args: Args) -> Result {
 }
 
 fn record(args: &Args) -> Result<u8> {
-    let (output, inputs) = (&args.output, args.guest.inputs());
+    let (output, mut inputs) = (&args.output, args.guest.inputs());
+    inputs.extend(args.kernel_info.files.iter().map(|file| file.as_path()));
     let streaming = is_stream(&output.path);
     if streaming {
         output.check_apart_from_standard_streams()?;
@@ -64,9 +68,8 @@ fn record(args: &Args) -> Result<u8> {
         if let relog_images::Start::Command(words) = &boot.start {
             header.command = words.iter().map(|word| word.as_encoded_bytes().into()).collect();
         }
-        let kernel = relog_introspect::describe(&boot.vmlinux);
-        (header.kernel_profile, header.kernel_symbols) = (kernel.profile, kernel.symbols);
-        header.kernel_btf = kernel.btf;
+        header.root.clone_from(&boot.root_folder);
+        args.kernel_info.describe(KernelInfo::of_image(&boot.vmlinux), &mut header)?;
         folder = args.keep_last.map(|_| window_folder(&output.path)).transpose()?;
         Ok(needs(output, folder.as_ref()))
     })?;

@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use relog_recording::Reader;
+use relog_introspect::KernelInfo;
+use relog_recording::{Origin, Reader};
 use relog_replay::Report;
 use relog_vmm::log::{RecoveryError, recover};
 
@@ -10,6 +11,7 @@ use super::verify::print_faults;
 use crate::{
     error::{About, Result},
     input,
+    kernel_info::KernelInfoArgs,
     output::{Draft, OutputArgs},
     progress::Progress,
     sandbox::{Confined, Needs},
@@ -26,19 +28,30 @@ pub struct Args {
     file: PathBuf,
     #[command(flatten)]
     output: OutputArgs,
+    #[command(flatten)]
+    kernel_info: KernelInfoArgs,
 }
 
 impl Confined for Args {
     fn needs(&self) -> Needs {
-        Needs::of_reader(&self.file).reads_all(WindowFolder::find(&self.file)).writes(&self.output)
+        let needs = Needs::of_reader(&self.file).reads_all(WindowFolder::find(&self.file));
+        needs.reads_all(&self.kernel_info.files).writes(&self.output)
     }
 }
 
-pub fn run(Args { file, output }: Args) -> Result {
+pub fn run(Args { file, output, kernel_info }: Args) -> Result {
     let file = source(file);
-    let draft = output.create(&[&file])?;
-    let recording =
+    let inputs: Vec<_> = kernel_info.files.iter().chain([&file]).map(PathBuf::as_path).collect();
+    let draft = output.create(&inputs)?;
+    let mut recording =
         if file.is_dir() { read_window(&file, &output)? } else { input::open_to_examine(&file)? };
+    if !kernel_info.files.is_empty() {
+        let header = recording.header_mut().filter(|header| header.origin == Origin::Original);
+        let header = header
+            .ok_or("--kernel-info needs the original that this was made from")
+            .usage_about(&file)?;
+        kernel_info.describe(KernelInfo::of_recording(header), header)?;
+    }
     let report = write(&recording, &file, &draft, &output.path)?;
     print_faults(&file, &report);
 

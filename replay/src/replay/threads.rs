@@ -1,10 +1,10 @@
 //! What a replay shows of processes and their threads.
 
 use relog_cpu::{RegisterSet, Registers};
-use relog_introspect::{ProcessTable, Profile, RunningThread, Tid};
+use relog_introspect::{ArgumentArea, ProcessId, ProcessTable, Profile, RunningThread, Tid};
 use relog_recording::{Level, Reader};
 
-use super::Replay;
+use super::{Player, Replay};
 use crate::registers::still_hidden;
 use crate::thread_table::Parked;
 use crate::{Error, Result};
@@ -18,6 +18,12 @@ impl Replay {
     /// Every process since the replay was opened, with its mappings.
     pub fn processes(&self) -> &ProcessTable {
         self.state.threads.table()
+    }
+
+    /// What a live process has made of its arguments. Only an original shows that.
+    pub fn argument_area(&self, process: ProcessId) -> Option<ArgumentArea> {
+        let Player::Original(original) = &self.player else { return None };
+        original.tracker()?.argument_area(self.cpu().ram(), process)
     }
 
     /// The thread whose registers the processor has: from a return up to and including the next

@@ -4,10 +4,11 @@ use std::{
     fs,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
+    sync::Mutex,
 };
 
 use relog_images::{Cache, Kernel};
-use relog_tests::{Mode, Recording, Run, compile, relog, scratch};
+use relog_tests::{Mode, Recording, Run, busybox_tree, compile, release, relog, scratch, source};
 
 use crate::processes;
 
@@ -83,31 +84,84 @@ fn an_installed_system_may_be_on_xfs() {
     assert!(run.args(["--copy", &copy, "--", "/report"]).succeeds().text().starts_with("user 0:0"));
 }
 
-/// Makes apt, and so relog's default kernel, that of Debian's unstable suite on the host's mirror.
-fn with_unstable_suite(run: Run) -> Run {
-    let folder = scratch("unstable");
-    let mirrors =
-        Run::new("apt-get").args(["indextargets", "--format=$(REPO_URI)", "Label: Debian"]);
-    let mirrors = mirrors.succeeds().text();
-    let source = format!("deb {} unstable main\n", mirrors.lines().next().unwrap());
-    fs::write(folder.join("sources.list"), source).unwrap();
+/// Writes a configuration that gives apt this one source and lists of its own, and returns its path.
+fn private_apt(folder: &Path, source: &str) -> PathBuf {
     fs::create_dir_all(folder.join("lists/partial")).unwrap();
+    fs::write(folder.join("sources.list"), format!("deb {source}\n")).unwrap();
     let here = folder.display();
     let settings = format!(
         r#"Dir::Etc::SourceList "{here}/sources.list"; Dir::Etc::SourceParts "/dev/null";
            Dir::State::Lists "{here}/lists"; Dir::State::Status "/dev/null"; Dir::Cache "{here}";"#
     );
     fs::write(folder.join("apt.conf"), settings).unwrap();
-    Run::new("apt-get").arg("update").env("APT_CONFIG", folder.join("apt.conf")).succeeds();
-    run.env("APT_CONFIG", folder.join("apt.conf")).env("XDG_CACHE_HOME", folder)
+    folder.join("apt.conf")
 }
 
-/// Its packages are split, its kallsyms count from themselves, and it is built with FRED.
+/// The repository has Ubuntu's names and dependencies, and the files of the default kernel.
 #[test]
-#[ignore = "fetches the package lists and the kernel of Debian's unstable suite"]
-fn the_newest_kernel_is_fetched_and_followed() {
-    let recording =
-        Recording::with(Mode::Auto, |run| processes::workload(with_unstable_suite(run)));
+fn where_apt_lacks_debians_kernel_it_fetches_ubuntus_once() {
+    let stock = Kernel::find_default(&Cache::from_environment().unwrap()).unwrap();
+    let folder = scratch("ubuntu");
+    Run::new("sh")
+        .arg(source("guests/installed/ubuntu.sh"))
+        .args([stock.image.clone(), virtio_modules_without("rng")])
+        .arg(release(&stock))
+        .within(&folder)
+        .succeeds();
+    let settings = private_apt(&folder, &format!("[trusted=yes] copy:{} ./", folder.display()));
+    let root = busybox_tree("bin/hello", "echo hello");
+    let run = || {
+        let run = relog!["run", "--rootfs", root, "--", "/bin/hello"];
+        run.env("APT_CONFIG", &settings).env("XDG_CACHE_HOME", &folder).succeeds()
+    };
+    let (first, second) = (run(), run());
+    assert!(first.stderr.contains("fetching linux-image-virtual"), "{first}");
+    assert!(second.text() == "hello\n" && !second.stderr.contains("fetching"), "{second}");
+}
+
+/// A kernel from another of Debian's suites, on the host's mirror.
+fn fetch(suite: &str, flavour: &str) -> Kernel {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock();
+    let mirrors =
+        Run::new("apt-get").args(["indextargets", "--format=$(REPO_URI)", "Label: Debian"]);
+    let mirrors = mirrors.succeeds().text();
+    let folder = Cache::from_environment().unwrap().path().join("test-suites").join(suite);
+    let settings =
+        private_apt(&folder, &format!("{} {suite} main", mirrors.lines().next().unwrap()));
+    let (package, options) = (format!("linux-image-{flavour}"), ["-c".into(), settings.into()]);
+    Kernel::from_package_with(&Cache::at(folder), &package, &options).unwrap()
+}
+
+macro_rules! follow {
+    ($($test:ident: $suite:literal $flavour:literal $version:literal,)*) => {$(
+        #[test]
+        #[ignore = "fetches a kernel from one of Debian's suites"]
+        fn $test() {
+            let kernel = fetch($suite, $flavour);
+            assert!(release(&kernel).starts_with($version), "{kernel:?}");
+            is_followed(&kernel);
+        }
+    )*};
+}
+
+// 5.10 keeps mappings in a red-black tree. In 7, the packages are split, kallsyms count from
+// themselves, and the stack has room for FRED.
+follow! {
+    follows_5_10_cloud: "bullseye" "cloud-amd64" "5.10.",
+    follows_5_10_generic: "bullseye" "amd64" "5.10.",
+    follows_6_1_cloud: "bookworm" "cloud-amd64" "6.1.",
+    follows_6_1_generic: "bookworm" "amd64" "6.1.",
+    follows_6_12_cloud: "trixie" "cloud-amd64" "6.12.",
+    follows_6_12_generic: "trixie" "amd64" "6.12.",
+    follows_6_12_rt: "trixie" "rt-amd64" "6.12.",
+    follows_7_cloud: "unstable" "cloud-amd64" "7.",
+    follows_7_generic: "unstable" "amd64" "7.",
+}
+
+/// `ps`, `strace`, a slice, and the core of a sleeping thread.
+fn is_followed(kernel: &Kernel) {
+    let recording = processes::record(kernel);
     processes::check_all(&recording);
 
     // A replay from a late checkpoint has only the kernel's stack to tell a sleeper's registers.
@@ -115,6 +169,7 @@ fn the_newest_kernel_is_fetched_and_followed() {
     let sleeper = all.as_array().unwrap().iter().find(|one| one["argv"][0] == "sleep").unwrap();
     let (pid, at) = (sleeper["pid"].to_string(), sleeper["end"].as_f64().unwrap() - 0.05);
     let slice = recording.stage(&["slice", "--process", &pid]);
+    relog!["verify", slice].succeeds();
     let [found, watched] = [&recording.path, &slice].map(|file| {
         let core = scratch("core").join("core");
         relog!["core", file, "--process", pid, "--at", format!("{at:.6}"), "-o", core].succeeds();

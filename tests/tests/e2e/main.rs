@@ -20,6 +20,7 @@ mod history;
 mod hot_heap;
 mod images;
 mod incidents;
+mod installed;
 mod kernels;
 mod large_memory;
 mod network;

@@ -1,16 +1,21 @@
 //! `ps`, `strace` and the tracker behind them, on both kernels and at both levels.
 
-use std::{path::Path, sync::LazyLock};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::LazyLock,
+};
 
 use relog_cpu::{Trap, Unobserved, gpr};
 use relog_images::{Cache, Kernel};
-use relog_introspect::{Mapping, Process};
+use relog_introspect::{Mapping, Process, Symbols};
 use relog_recording::Reader;
 use relog_replay::{Replay, Stop};
 use relog_tests::{Mode, Recording, Run, compile, newer_kernel, relog, scratch};
 use serde_json::{Value, json};
 
-const SCRIPT: &str = "family; calls; mappings >&2; many_mappings || exit; sleep 0.3; true";
+const SCRIPT: &str =
+    "family; calls; titles --in a-db; mappings >&2; many_mappings || exit; sleep 0.3; true";
 
 static LINUX_6_1: LazyLock<Recording> = LazyLock::new(|| record(&default_kernel()));
 static LINUX_6_12: LazyLock<Recording> = LazyLock::new(|| record(&newer_kernel()));
@@ -19,17 +24,17 @@ fn default_kernel() -> Kernel {
     Kernel::from_package(&Cache::from_environment().unwrap(), Kernel::DEFAULT_PACKAGE).unwrap()
 }
 
-fn record(kernel: &Kernel) -> Recording {
+/// Records the guest that [`check_all`] expects.
+pub fn record(kernel: &Kernel) -> Recording {
     Recording::with(Mode::Auto, |run| workload(run.arg("--kernel").arg(&kernel.image)))
 }
 
-/// Adds the guest that [`check_all`] expects.
-pub fn workload(record: Run) -> Run {
+fn workload(record: Run) -> Run {
     let copy = |name| {
         let program = compile(&format!("processes/{name}"));
         format!("--copy={}:/usr/local/bin/{name}", program.display())
     };
-    let copies = ["family", "calls", "mappings", "many_mappings"].map(copy);
+    let copies = ["family", "calls", "titles", "mappings", "many_mappings"].map(copy);
     let options = ["--memory", "256M", "--checkpoint-every", "100ms"];
     record.args(copies).args(options).args(["--", "sh", "-c", SCRIPT])
 }
@@ -95,6 +100,15 @@ fn check_ps(recording: &Recording) {
     );
     assert!(find("name", json!("spins"))["cpu"].as_f64().unwrap() >= 0.05);
     find("name", json!("\x1b[2J\n\u{fffd}"));
+
+    let titled = processes.iter().filter(|process| !process["title"].is_null());
+    let titles: Vec<_> = titled.map(|process| json!([process["title"], process["argv"]])).collect();
+    let expected = json!([
+        ["db: main", ["titles", "--in", "a-db"]],
+        ["db: writer, which has a long title", ["db: main"]],
+        ["db: main", ["db: main"]],
+    ]);
+    assert_eq!(json!(titles), expected);
 }
 
 /// Compares the tracked mappings with what the guest read from /proc/self/maps.
@@ -175,6 +189,15 @@ fn follows_linux_6_1() {
 #[test]
 fn follows_linux_6_12() {
     check_all(&LINUX_6_12);
+}
+
+#[test]
+fn a_title_takes_the_place_of_the_command() {
+    let tree = relog!["ps", LINUX_6_1.path].succeeds().text();
+    assert!(
+        tree.contains("  db: writer, which has a long title\n") && !tree.contains("''"),
+        "{tree}"
+    );
 }
 
 #[test]
@@ -281,23 +304,50 @@ fn a_process_slice_has_the_same_trace_as_its_machine() {
     relog!["strace", slice, "--time", "1h.."].fails(2, "within");
 }
 
-#[test]
-fn a_kernel_without_btf_records_and_replays_and_ps_says_why_it_cannot_work() {
-    let stock = default_kernel();
-    let mut image = std::fs::read(stock.vmlinux).unwrap();
-    let name = image.windows(6).rposition(|name| name == b"\0.BTF\0").unwrap();
-    image[name + 2] = b'X';
-    let vmlinux = scratch("no-btf").join("vmlinux");
-    std::fs::write(&vmlinux, image).unwrap();
+/// The default kernel with its BTF and its kallsyms out of sight, a BTF file, and an ELF file with
+/// its symbols.
+fn kernel_in_parts() -> [PathBuf; 3] {
+    let (stock, folder) = (default_kernel(), scratch("parts"));
+    let [kernel, btf, symbols] = ["vmlinux", "btf", "symbols"].map(|name| folder.join(name));
+    let section = ["-O", "binary", "--only-section=.BTF"];
+    Run::new("objcopy").args(section).args([&stock.vmlinux, &btf]).succeeds();
 
-    let recording = Recording::with(Mode::Auto, |run| {
-        run.arg("--kernel")
-            .arg(&vmlinux)
-            .arg("--modules")
-            .arg(stock.modules.unwrap())
-            .args(["--", "echo", "hello"])
-    });
+    let mut image = fs::read(stock.vmlinux).unwrap();
+    let table = Symbols::decode(&relog_introspect::describe(&image).symbols);
+    let lines =
+        table.iter().map(|symbol| format!(".set \"{}\", {}\n", symbol.name, symbol.address));
+    Run::new("as").arg("-o").arg(&symbols).input(lines.collect::<String>()).succeeds();
+
+    for section in [&b"\0.BTF\0"[..], b"\0.rodata\0"] {
+        let name = image.windows(section.len()).rposition(|name| name == section).unwrap();
+        image[name + 2] = b'X';
+    }
+    fs::write(&kernel, image).unwrap();
+    [kernel, btf, symbols]
+}
+
+#[test]
+fn a_kernel_without_btf_and_kallsyms_shows_processes_once_they_are_supplied() {
+    let [vmlinux, btf, symbols] = kernel_in_parts();
+    let guest = |record: Run| {
+        let record = record.arg("--kernel").arg(&vmlinux);
+        record.arg("--modules").arg(default_kernel().modules.unwrap()).args(["--", "echo", "hello"])
+    };
+    let recording = Recording::with(Mode::Auto, guest);
     assert!(recording.output.stderr.contains("will show no processes"), "{}", recording.output);
     recording.assert_replays();
     relog!["ps", recording.path].fails(1, "CONFIG_DEBUG_INFO_BTF");
+
+    let (repaired, again) =
+        (vmlinux.with_file_name("repaired.rec"), vmlinux.with_file_name("again.rec"));
+    let repair =
+        |file: &Path| relog!["repair", recording.path, "-o", repaired, "--kernel-info", file];
+    repair(&btf).fails(1, "would still show no processes: its kernel has no symbol table");
+    repair(&recording.path).fails(1, "neither a vmlinux");
+    repair(&newer_kernel().vmlinux).fails(1, "of another build");
+    repair(&btf).arg("--kernel-info").arg(&symbols).succeeds();
+    guest(relog!["record", "-o", again, "--kernel-info", btf, "--kernel-info", symbols]).succeeds();
+    for file in [repaired, again] {
+        assert!(ps(&file).iter().any(|process| process["argv"] == json!(["echo", "hello"])));
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf, thread, time::Duration};
 
-use relog_tests::{Running, Signal, busybox_tree, disk_image, relog, scratch};
+use relog_tests::{Running, Signal, relog, scratch};
 
 /// Records a script that has a disk as descriptor 3. Another session keeps the disk open, since
 /// closing it would write it out.
@@ -59,21 +59,4 @@ fn a_signal_hangs_up_the_console() {
     shell.signal(Signal::INT);
     let output = shell.wait().with_status(128 + 2);
     assert!(!output.stderr.contains("shut down"), "{output}");
-}
-
-/// The system begins to listen only after the signal, so the first press is lost.
-#[test]
-fn a_signal_presses_the_power_button_of_an_installed_system() {
-    let init = "exec >/dev/hvc0; echo ready; sleep 0.5
-        head -c 1 /dev/input/event0 >/dev/null; echo bye; poweroff -f";
-    let disk = disk_image(&busybox_tree("sbin/init", init));
-    let file = disk.with_file_name("vm.rec");
-    let mut recorder = relog!["record", "-o", file, "--disk", disk, "--stop-timeout", "1h"]
-        .arg("--cmdline=root=/dev/vda")
-        .spawn();
-    recorder.wait_for("ready");
-    recorder.signal(Signal::TERM);
-    let output = recorder.wait().with_status(128 + 15);
-    assert!(output.text().contains("bye") && !output.stderr.contains("shut down"), "{output}");
-    assert_eq!(relog!["replay", file].succeeds().stdout, output.stdout);
 }

@@ -72,7 +72,7 @@ pub enum StdinTarget {
     Serial,
 }
 
-/// A raw disk image.
+/// A disk image, raw or qcow2.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Disk {
     /// A file or a block device.

@@ -23,18 +23,13 @@ pub enum Error {
     NotAFolder(PathBuf),
     #[error("volumes need the system call openat2, which this host lacks; Linux has it since 5.6")]
     VolumesNeedNewerKernel,
-    #[error("cannot open the disk image {path}: {cause}")]
-    OpenImage { path: PathBuf, cause: io::Error },
-    #[error("the disk image {0} is neither a file nor a block device")]
-    NotAnImage(PathBuf),
+    #[error(transparent)]
+    Image(#[from] relog_disk::Error),
     #[error(
-        "the disk image {0} is in use; guests can share an image only if all attach it with :ro"
+        "the guest's writes cannot be kept apart from {0}, which has more than {most} GiB; boot a copy of it",
+        most = super::image::LARGEST_SCRATCH_DISK >> 30
     )]
-    ImageInUse(PathBuf),
-    #[error(
-        "{0} is a qcow2 image; convert it to a raw one with: qemu-img convert -O raw {0:?} disk.raw"
-    )]
-    Qcow2(PathBuf),
+    ScratchTooLarge(PathBuf),
     #[error(
         "cannot create a file for the guest's writes in {folder} (TMPDIR chooses where): {0}",
         folder = super::scratch_folder().display()

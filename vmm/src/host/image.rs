@@ -1,18 +1,20 @@
-//! One raw disk image: opening and locking it, and the I/O itself.
+//! One disk of a guest: its image, and the guest's writes where they must not reach that.
 
-use std::fs::{File, TryLockError};
-use std::io::{self, IoSliceMut, Seek, SeekFrom};
-use std::os::unix::fs::{FileExt, FileTypeExt};
+use std::fs::File;
+use std::io::{self, IoSliceMut};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use relog_devices::DiskConfig;
+use relog_disk::DiskFile;
 use rustix::io::{ReadWriteFlags, preadv2};
 
 use super::{Disk, DiskMode, Error};
 
-const QCOW2_MAGIC: [u8; 4] = *b"QFI\xfb";
 const SECTOR: usize = 512;
+/// An overlay takes a bit of memory for each sector, and a small qcow2 file can claim any size.
+pub(super) const LARGEST_SCRATCH_DISK: u64 = 1 << 40;
 
 /// Where large temporary files go. Not /tmp, which is often RAM.
 pub fn scratch_folder() -> PathBuf {
@@ -24,35 +26,20 @@ pub fn scratch_folder() -> PathBuf {
 pub(super) struct Image {
     pub path: PathBuf,
     pub config: DiskConfig,
-    file: File,
+    file: DiskFile,
     overlay: Option<Overlay>,
 }
 
 impl Image {
     pub fn open(disk: &Disk) -> Result<Self, Error> {
-        let path = || disk.path.clone();
-        let failed = |cause| Error::OpenImage { path: path(), cause };
-        // Looked at first, because opening a named pipe would wait for a writer.
-        let kind = disk.path.metadata().map_err(failed)?.file_type();
-        if !kind.is_file() && !kind.is_block_device() {
-            return Err(Error::NotAnImage(path()));
+        let file = DiskFile::open(&disk.path, disk.mode == DiskMode::Writable)?;
+        let size = file.size();
+        if disk.mode == DiskMode::Scratch && size > LARGEST_SCRATCH_DISK {
+            return Err(Error::ScratchTooLarge(disk.path.clone()));
         }
-        let writable = disk.mode == DiskMode::Writable;
-        let mut file =
-            File::options().read(true).write(writable).open(&disk.path).map_err(failed)?;
-        match if writable { file.try_lock() } else { file.try_lock_shared() } {
-            Ok(()) => {}
-            Err(TryLockError::WouldBlock) => return Err(Error::ImageInUse(path())),
-            Err(TryLockError::Error(cause)) => return Err(failed(cause)),
-        }
-        let mut magic = [0; 4];
-        if file.read_exact_at(&mut magic, 0).is_ok() && magic == QCOW2_MAGIC {
-            return Err(Error::Qcow2(path()));
-        }
-        let size = file.seek(SeekFrom::End(0)).map_err(failed)?;
         let overlay = (disk.mode == DiskMode::Scratch).then(|| Overlay::new(size));
         Ok(Self {
-            path: path(),
+            path: disk.path.clone(),
             config: DiskConfig { size, read_only: disk.mode == DiskMode::ReadOnly },
             file,
             overlay: overlay.transpose().map_err(Error::Scratch)?,
@@ -60,12 +47,16 @@ impl Image {
     }
 
     pub fn read(&self, offset: u64, length: u32) -> io::Result<Vec<u8>> {
-        self.read_with(offset, length, File::read_exact_at)
+        self.read_with(offset, length, |overlay, bytes, offset| match overlay {
+            Some(overlay) => overlay.read_exact_at(bytes, offset),
+            None => self.file.read(offset, bytes),
+        })
     }
 
-    /// Like [`read`](Self::read), but only if the host has all of it in memory.
+    /// Like [`read`](Self::read), but only if the host has all of it in memory, as it is.
     pub fn read_cached(&self, offset: u64, length: u32) -> Option<Vec<u8>> {
-        let read = self.read_with(offset, length, |file, bytes, offset| {
+        let read = self.read_with(offset, length, |overlay, bytes, offset| {
+            let file = overlay.or(self.file.as_raw()).ok_or(io::ErrorKind::WouldBlock)?;
             let wanted = bytes.len();
             let got = preadv2(file, &mut [IoSliceMut::new(bytes)], offset, ReadWriteFlags::NOWAIT)?;
             if got == wanted { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) }
@@ -76,20 +67,20 @@ impl Image {
     pub fn write(&self, offset: u64, data: &[u8]) -> io::Result<()> {
         match &self.overlay {
             Some(overlay) => overlay.write(offset, data),
-            None => self.file.write_all_at(data, offset),
+            None => self.file.write(offset, data),
         }
     }
 
     pub fn flush(&self) -> io::Result<()> {
-        if self.overlay.is_some() || self.config.read_only { Ok(()) } else { self.file.sync_data() }
+        if self.overlay.is_some() || self.config.read_only { Ok(()) } else { self.file.flush() }
     }
 
-    /// Reads each run of sectors from the file that holds it.
+    /// Reads each run of sectors from the overlay's file if that holds it, and else from the image.
     fn read_with(
         &self,
         offset: u64,
         length: u32,
-        read: impl Fn(&File, &mut [u8], u64) -> io::Result<()>,
+        read: impl Fn(Option<&File>, &mut [u8], u64) -> io::Result<()>,
     ) -> io::Result<Vec<u8>> {
         let overlay_at = |start: usize| {
             self.overlay.as_ref().filter(|overlay| overlay.holds(offset + start as u64))
@@ -102,8 +93,11 @@ impl Image {
                 .step_by(SECTOR)
                 .find(|&next| overlay_at(next).is_some() != overlay.is_some())
                 .unwrap_or(data.len());
-            let file = overlay.map_or(&self.file, |overlay| &overlay.file);
-            read(file, &mut data[start..end], offset + start as u64)?;
+            read(
+                overlay.map(|overlay| &overlay.file),
+                &mut data[start..end],
+                offset + start as u64,
+            )?;
             start = end;
         }
         Ok(data)

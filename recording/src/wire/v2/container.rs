@@ -43,6 +43,8 @@ pub mod header_field {
     pub const STARTED: u32 = 4;
     /// The command's words, each followed by a zero byte.
     pub const COMMAND: u32 = 5;
+    /// The absolute path of the host's folder that the guest's root was made from.
+    pub const ROOT: u32 = 6;
 }
 
 /// The tags of a summary's fields.

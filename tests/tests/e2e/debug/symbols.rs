@@ -6,7 +6,8 @@ use std::{
     sync::LazyLock,
 };
 
-use relog_tests::{Run, compile, relog, scratch};
+use relog_recording::Reader;
+use relog_tests::{Mode, Recording, Run, compile, relog, scratch};
 
 use super::{RECORDING, assert_shows, converse, transcript};
 
@@ -49,6 +50,22 @@ fn a_sysroot_is_searched_by_path_and_by_name() {
             ],
         );
     }
+}
+
+#[test]
+fn the_folder_of_the_root_is_searched_but_a_redacted_file_does_not_name_it() {
+    let root = scratch("root");
+    place(&root, "guest-only/report", &compile("image/report"));
+    let recording = Recording::with(Mode::Auto, |record| {
+        record.arg("--rootfs").arg(&root).args(["--", "/guest-only/report"])
+    });
+    let slice = recording.stage(&["slice", "--process", "report"]);
+    converse(relog!["debug", slice, "--"], &[("break main", ""), ("continue", "report.c:")]);
+
+    let redacted = slice.with_file_name("redacted.rec");
+    relog!["redact", slice, "-o", redacted, "--string", "no-such-secret"].succeeds();
+    let roots = [slice, redacted].map(|file| Reader::open(file).unwrap().header().root.clone());
+    assert_eq!(roots, [Some(root.canonicalize().unwrap()), None]);
 }
 
 #[test]

@@ -1,0 +1,35 @@
+//! `--kernel-info`, for a kernel whose image does not describe it.
+
+use std::{fs, path::PathBuf};
+
+use relog_introspect::KernelInfo;
+use relog_recording::Header;
+
+use crate::error::{About, Error, Result};
+
+#[derive(clap::Args)]
+pub struct KernelInfoArgs {
+    /// The unstripped vmlinux or the BTF file of a kernel that lacks symbols or types; repeatable
+    #[arg(long = "kernel-info", value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+}
+
+impl KernelInfoArgs {
+    /// Adds the files to `info`, and stores it all in `header`. With any files, that must be enough.
+    pub fn describe(&self, mut info: KernelInfo, header: &mut Header) -> Result {
+        for file in &self.files {
+            if !file.metadata().about(file)?.is_file() {
+                return Err("it is not a regular file").about(file);
+            }
+            info.supplement(&fs::read(file).about(file)?).about(file)?;
+        }
+        if !self.files.is_empty() {
+            let lack = |reason| {
+                Error::failure(format_args!("the guest would still show no processes: {reason}"))
+            };
+            info.profile().map_err(lack)?;
+        }
+        info.describe().store(header);
+        Ok(())
+    }
+}
