@@ -1,5 +1,6 @@
 //! Whatever answers a question about a recording. Each analysis is an observer in a folder.
 //!
+//! - [`files`] and [`network`]: what happened to files and connections. [`io`] watches for both.
 //! - `index`: who wrote what, and who called what.
 //! - [`overview`]: the processes, their CPU time and the output.
 //! - [`verify()`]: whether all of it replays.
@@ -9,7 +10,10 @@
 #![forbid(unsafe_code)]
 
 mod cache;
+pub mod files;
 mod index;
+pub mod io;
+pub mod network;
 pub mod overview;
 pub mod segments;
 mod verify;

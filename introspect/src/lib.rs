@@ -10,6 +10,7 @@
 //! - `kernel` reads the running kernel's structures with them, and `tracker` reports what changes.
 //! - `live` has the few looks at a guest that the recorder can afford.
 //! - `process` is plain data. Slices store the events, so their processes are known without a kernel.
+//! - [`io`] reads descriptors, files, the page cache and packets.
 //! - [`strace`] decodes system calls from user registers and memory alone.
 //! - [`abi`] has the conventions of user code, which other crates need too.
 
@@ -29,6 +30,7 @@ pub use image::{
     Description, KernelInfo, KernelLayout, Profile, ProfileError, SupplementError, Symbol, Symbols,
     describe,
 };
+pub use kernel::io;
 pub use live::{Incident, IncidentKind, IncidentWatch, running_process_name};
 pub use process::*;
 pub use tracker::Tracker;

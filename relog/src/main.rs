@@ -5,6 +5,7 @@
 mod clock;
 mod control;
 mod costs;
+mod descriptors;
 mod error;
 mod gdb_server;
 mod guest;
@@ -23,6 +24,7 @@ mod signals;
 mod stage;
 mod text;
 mod units;
+mod unseen;
 mod verbs;
 mod window_folder;
 

@@ -72,6 +72,18 @@ impl When {
     }
 }
 
+/// Offsets `A..B`, from one byte up to another. Either may be left out.
+pub fn bytes(text: &str) -> Result<Range<u64>, String> {
+    let offset = |text: &str, open| if text.is_empty() { Some(open) } else { text.parse().ok() };
+    let range = text.split_once("..").and_then(|(a, b)| Some(offset(a, 0)?..offset(b, u64::MAX)?));
+    match range.ok_or("bytes look like 0..100, 4096.. or ..100")? {
+        Range { start, end } if start >= end => {
+            Err(format!("that range is empty; {start}..{} is one byte", start.saturating_add(1)))
+        }
+        range => Ok(range),
+    }
+}
+
 /// A TIME of any kind.
 pub fn when(text: &str) -> Result<When, String> {
     if !text.contains(':') {

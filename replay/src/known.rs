@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use relog_cpu::{Frame, PAGE_SIZE, PhysAddr};
+use relog_introspect::io::KnownMemory;
 use rustc_hash::FxHashMap;
 
 use crate::ByteSet;
@@ -17,6 +18,12 @@ pub struct Known {
     /// Frames that are out of date. They keep their bytes, so that a small patch can renew them.
     hidden: Frames,
     partial: FxHashMap<Frame, Arc<ByteSet>>,
+}
+
+impl KnownMemory for Known {
+    fn holds(&self, at: PhysAddr, length: usize) -> bool {
+        self.prefix(at, length) == length
+    }
 }
 
 impl Known {

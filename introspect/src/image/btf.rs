@@ -97,6 +97,14 @@ impl<'a> Btf<'a> {
         Some(total)
     }
 
+    /// The value of a constant of some enum.
+    pub fn constant(&self, name: &str) -> Option<u32> {
+        let enums = self.types.iter().filter(|entry| entry.kind == kind::ENUM);
+        let mut constants = enums.flat_map(|entry| entry.tail.as_chunks::<8>().0);
+        let own_name = |constant: &[u8]| self.name(u32_at(constant, 0)?);
+        u32_at(constants.find(|constant| own_name(*constant) == Some(name.as_bytes()))?, 4)
+    }
+
     /// Finds a member, looking inside anonymous structs and unions as C does.
     fn member(&self, outer: Type<'a>, name: &[u8], steps: &mut u32) -> Option<(u32, Type<'a>)> {
         if !matches!(outer.kind, kind::STRUCT | kind::UNION) {

@@ -1,7 +1,7 @@
 //! What a kernel image says about itself, through its BTF types and its kallsyms tables.
 //! For a kernel that lacks them, the user can supply other files.
 
-mod btf;
+pub(crate) mod btf;
 pub(crate) mod bytes;
 mod kallsyms;
 pub(crate) mod profile;

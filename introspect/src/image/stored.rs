@@ -47,7 +47,8 @@ impl<'a> KernelLayout<'a> {
         self.stored.offsets.get(path).copied().or_else(|| Btf::parse(self.btf())?.offset(path))
     }
 
-    fn btf(&self) -> &[u8] {
+    /// The BTF that the recording stores, which may be none.
+    pub(crate) fn btf(&self) -> &[u8] {
         let decompress = || zstd::bulk::decompress(self.compressed_btf, MOST_BTF_BYTES);
         self.btf.get_or_init(|| decompress().unwrap_or_default())
     }

@@ -14,20 +14,25 @@ const LONGEST_BUILD_ID: usize = 64;
 /// Where the `struct page`s are if the kernel cannot move them.
 const DEFAULT_VMEMMAP: u64 = 0xffff_ea00_0000_0000;
 /// The low bits of an xarray entry that is a node of the tree, not a page.
-const XARRAY_NODE: u64 = 2;
+pub(super) const XARRAY_NODE: u64 = 2;
 
 impl Kernel<'_> {
     /// A `struct path`, as its `vfsmount` and its `dentry`.
-    fn location(&self, path: u64) -> Option<(u64, u64)> {
+    pub(super) fn location(&self, path: u64) -> Option<(u64, u64)> {
         Some((self.pointer(path, self.at.path_mount)?, self.pointer(path, self.at.path_dentry)?))
     }
 
     /// The file's absolute path, from the root directory that `task` has.
     pub(super) fn path(&self, file: u64, task: Task) -> Option<Text> {
+        let (vfsmount, dentry) = self.location(field(file, self.at.file_path))?;
+        self.path_at(vfsmount, dentry, task)
+    }
+
+    /// The same for a name within a mount.
+    pub(super) fn path_at(&self, mut vfsmount: u64, mut dentry: u64, task: Task) -> Option<Text> {
         let at = self.at;
         let root =
             self.pointer(task.0, at.task_fs).and_then(|fs| self.location(field(fs, at.fs_root)));
-        let (mut vfsmount, mut dentry) = self.location(field(file, at.file_path))?;
         let mut path = Vec::new();
         for _ in 0..PATH_MAX {
             if root == Some((vfsmount, dentry)) || path.len() > PATH_MAX {
@@ -73,13 +78,21 @@ impl Kernel<'_> {
         while entry & 3 == XARRAY_NODE {
             entry = self.pointer(entry - XARRAY_NODE, self.at.xarray_slots)?;
         }
-        let vmemmap = self
-            .profile
-            .variables
-            .vmemmap_base
-            .map_or(Some(DEFAULT_VMEMMAP), |at| self.u64(at, 0))?;
-        let frame =
-            entry.checked_sub(vmemmap)?.checked_div(self.profile.page_struct_size.into())?;
-        self.ram.page(Frame(frame.try_into().ok()?))
+        self.ram.page(self.frame_of(entry)?)
+    }
+
+    fn vmemmap(&self) -> Option<u64> {
+        self.profile.variables.vmemmap_base.map_or(Some(DEFAULT_VMEMMAP), |at| self.u64(at, 0))
+    }
+
+    /// The frame that a `struct page` describes.
+    pub(super) fn frame_of(&self, page: u64) -> Option<Frame> {
+        let distance = page.checked_sub(self.vmemmap()?)?;
+        distance.checked_div(self.profile.page_struct_size.into())?.try_into().ok().map(Frame)
+    }
+
+    /// The `struct page` of a frame.
+    pub(super) fn page_of(&self, frame: Frame) -> Option<u64> {
+        self.vmemmap()?.checked_add(u64::from(frame.0) * u64::from(self.profile.page_struct_size))
     }
 }

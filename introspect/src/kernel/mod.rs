@@ -4,6 +4,7 @@
 //! every read uses up fuel, which ends all loops.
 
 mod files;
+pub mod io;
 mod mappings;
 mod tasks;
 
@@ -33,6 +34,8 @@ pub struct Kernel<'a> {
     at: &'a Offsets,
     direct_map: u64,
     fuel: Cell<usize>,
+    /// Which bytes of RAM are the guest's, if not all are.
+    known: Option<&'a dyn io::KnownMemory>,
 }
 
 impl<'a> Kernel<'a> {
@@ -40,7 +43,11 @@ impl<'a> Kernel<'a> {
         let in_image = |address: u64| ram.word(PhysAddr(address.wrapping_sub(profile.image_base)));
         let direct_map = profile.variables.page_offset_base.and_then(in_image);
         let direct_map = direct_map.unwrap_or(DEFAULT_DIRECT_MAP);
-        Self { ram, profile, at: &profile.offsets, direct_map, fuel: FUEL.into() }
+        Self { ram, profile, at: &profile.offsets, direct_map, fuel: FUEL.into(), known: None }
+    }
+
+    fn if_known(&self, at: PhysAddr, length: usize) -> Option<PhysAddr> {
+        self.known.is_none_or(|known| known.holds(at, length)).then_some(at)
     }
 
     /// Only stacks and modules need a page walk; the rest is at a fixed distance from its frames.
@@ -65,7 +72,9 @@ impl<'a> Kernel<'a> {
     ) -> Option<()> {
         self.fuel.set(self.fuel.get().checked_sub(bytes.len().max(SMALLEST_READ))?);
         let mut pieces = VirtAddr(address).pieces(bytes.len());
-        pieces.try_for_each(|(at, range)| self.ram.read(translate(at)?, &mut bytes[range]))
+        pieces.try_for_each(|(at, range)| {
+            self.ram.read(self.if_known(translate(at)?, range.len())?, &mut bytes[range])
+        })
     }
 
     fn read(&self, address: u64, bytes: &mut [u8]) -> Option<()> {
@@ -84,7 +93,7 @@ impl<'a> Kernel<'a> {
     /// Reads an aligned word. This is the tracker's inner loop, so it copies nothing.
     fn u64(&self, base: u64, offset: u32) -> Option<u64> {
         self.fuel.set(self.fuel.get().checked_sub(SMALLEST_READ)?);
-        self.ram.word(self.translate(VirtAddr(field(base, offset)))?)
+        self.ram.word(self.if_known(self.translate(VirtAddr(field(base, offset)))?, 8)?)
     }
 
     fn pointer(&self, base: u64, offset: u32) -> Option<u64> {

@@ -6,6 +6,7 @@
 mod call;
 mod constants;
 mod decode;
+mod descriptors;
 mod signatures;
 #[cfg(test)]
 mod tests;
@@ -20,6 +21,7 @@ use crate::{Change, ExitStatus, ProcessEvent, ProcessId, RunningThread, Signal, 
 use call::Pending;
 pub use call::{Call, Outcome};
 use decode::Decoder;
+pub use descriptors::given_descriptors;
 pub use value::Value;
 
 /// Reads the running process's memory, and returns how many of the leading bytes are known.

@@ -1,15 +1,19 @@
 //! The verbs. The doc comment of each one's `Args` is its help.
 
 mod audit;
+mod cat;
+mod connections;
 mod core;
 mod debug;
 mod demo;
 mod doctor;
 mod dump;
 mod exec;
+mod files;
 mod index;
 mod info;
 mod manual;
+mod pcap;
 mod prune;
 mod ps;
 mod query;
@@ -46,6 +50,10 @@ pub enum Verb {
     Info(info::Args),
     Ps(ps::Args),
     Strace(strace::Args),
+    Files(files::Args),
+    Cat(cat::Args),
+    Connections(connections::Args),
+    Pcap(pcap::Args),
     Dump(dump::Args),
     Slice(slice::Args),
     Prune(prune::Args),
@@ -74,6 +82,10 @@ impl Verb {
             Self::Repair(args) => confined(repair::run, args),
             Self::Ps(args) => confined(ps::run, args),
             Self::Strace(args) => confined(strace::run, args),
+            Self::Files(args) => confined(files::run, args),
+            Self::Cat(args) => confined(cat::run, args),
+            Self::Connections(args) => confined(connections::run, args),
+            Self::Pcap(args) => confined(pcap::run, args),
             Self::Slice(args) => confined(slice::run, args),
             Self::Prune(args) => confined(prune::run, args),
             Self::Core(args) => plain(core::run, args),

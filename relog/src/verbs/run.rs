@@ -17,10 +17,6 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result {
-<<<<<<< HEAD
     let session = Session::open(&args.guest, |_| Ok(Needs::nothing()));
     guest::exit(session.and_then(|session| session.run(|| ())))
-=======
-    guest::exit(Session::open(&args.guest, |_| Ok(())).and_then(|session| session.run(|| ())))
->>>>>>> faa2bff (wip)
 }

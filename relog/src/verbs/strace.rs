@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use crate::{
     clock::Clock,
+    descriptors::Descriptors,
     error::{About, Result},
     input,
     jobs::JobsArgs,
@@ -82,6 +83,7 @@ pub fn run(args: Args) -> Result {
     let mut replay = Replay::open(&recording, from).about(file)?;
     replay.require_processes().about(file)?;
     let mut tracer = Tracer::new(args.buffer_limit.into());
+    let mut descriptors = Descriptors::new(&replay);
     let mut results = Results::new(args.json);
     let mut course = input::Course::default();
     let last = loop {
@@ -90,12 +92,16 @@ pub fn run(args: Args) -> Result {
         if ended {
             tracer.interrupt();
         } else {
-            trace(&mut tracer, &replay, &stop, selected.as_ref());
+            trace(&mut tracer, &mut descriptors, &replay, &stop, selected.as_ref());
         }
         for line in tracer.lines() {
+            let described = descriptors.take(&replay, &line);
             if line.began.has_reached(range.start) && !line.began.has_reached(range.end) {
                 let clock = clock.as_ref();
-                results.print(|| to_text(&line, args.positions, clock), || to_json(&line, clock));
+                results.print(
+                    || to_text(&line, args.positions, clock) + &described.comment(),
+                    || described.add_to(to_json(&line, clock)),
+                );
             }
         }
         if ended {
@@ -135,6 +141,7 @@ fn is_past(now: Timestamp, moment: Moment) -> bool {
 /// Tells the tracer about a stop, if it concerns a selected process.
 fn trace(
     tracer: &mut Tracer<Timestamp>,
+    descriptors: &mut Descriptors,
     replay: &Replay,
     stop: &Stop,
     selected: Option<&BTreeSet<ProcessId>>,
@@ -148,6 +155,7 @@ fn trace(
     let registers = replay.cpu().registers();
     match (stop, running) {
         (Stop::Entering(Trap::Syscall), Some(who)) => {
+            descriptors.enter(replay, who.thread);
             tracer.enter(replay.now(), who, registers, &memory)
         }
         (Stop::Returned, Some(who)) => tracer.resume(who, registers, &memory),

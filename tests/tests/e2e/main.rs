@@ -13,6 +13,7 @@ mod doctor;
 mod durability;
 mod exact;
 mod failures;
+mod files;
 mod flight;
 mod format;
 mod guest_text;

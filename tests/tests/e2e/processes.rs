@@ -162,7 +162,8 @@ fn run_to_mark(replay: &mut Replay) -> Option<Process> {
 
 #[track_caller]
 fn assert_trace_of_calls(trace: &str) {
-    let mut lines = trace.lines();
+    let mut lines =
+        trace.lines().map(|line| line.split_once("  # ").map_or(line, |(call, _)| call));
     for expected in [
         r#"openat(AT_FDCWD, "/no/such file", O_RDONLY|O_CLOEXEC) = -1 ENOENT (No such file or directory)"#,
         "pipe2([3, 4], O_NONBLOCK) = 0",
@@ -278,10 +279,11 @@ fn a_process_slice_has_the_same_trace_as_its_machine() {
 
     let lines = relog!["strace", slice, "--json"].json();
     let of_machine = relog!["strace", LINUX_6_1.path, "--process", "calls", "--json"].json();
-    // Each file numbers its own positions.
+    // Each file numbers its own positions, and only a machine has descriptors.
     let without_positions = |mut lines: Value| {
         for line in lines.as_array_mut().unwrap() {
             assert!(line.as_object_mut().unwrap().remove("position").is_some());
+            line.as_object_mut().unwrap().remove("descriptors");
         }
         lines
     };
