@@ -1,8 +1,9 @@
 //! Watching memory accesses.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::{PhysAddr, Ram, VirtAddr};
+use crate::{PAGE_SIZE, PhysAddr, Ram, VirtAddr};
 
 /// What an access does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +66,18 @@ pub enum Verdict {
     /// Stop before the instruction, with [`Exit::Stopped`](crate::Exit::Stopped). It counts as
     /// `Once` for the walker and devices, and while a trap is being delivered.
     Stop,
+}
+
+impl Verdict {
+    /// Caches the page of `virt`, but goes on reporting the accesses that touch `ranges` of addresses.
+    pub fn around(virt: VirtAddr, ranges: impl Iterator<Item = Range<u64>>) -> Self {
+        let page = virt.page().0;
+        let offset = |at: u64| at.saturating_sub(page).min(PAGE_SIZE as u64) as u16;
+        let holes = ranges.map(|range| offset(range.start)..offset(range.end));
+        let hole = (holes.filter(|hole| !hole.is_empty()))
+            .reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
+        hole.map_or(Self::Cache, |Range { start, end }| Self::CacheAround { start, end })
+    }
 }
 
 /// Stands for the accesses that an observer wants to see. What it let the TLB cache stays hidden

@@ -12,6 +12,7 @@
 //! - `process` is plain data. Slices store the events, so their processes are known without a kernel.
 //! - [`io`] reads descriptors, files, the page cache and packets.
 //! - [`strace`] decodes system calls from user registers and memory alone.
+//! - [`scripts`] reads Python's and Perl's interpreters, from the same.
 //! - [`abi`] has the conventions of user code, which other crates need too.
 
 #![forbid(unsafe_code)]
@@ -22,6 +23,7 @@ mod image;
 mod kernel;
 mod live;
 mod process;
+pub mod scripts;
 pub mod strace;
 pub mod symbols;
 mod tracker;

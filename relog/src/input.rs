@@ -68,8 +68,18 @@ impl Course {
 
     /// Runs to the next stop.
     pub fn run(&mut self, replay: &mut Replay, file: &Path) -> Result<Stop> {
+        self.run_with(replay, file, |replay| replay.run(u64::MAX, &mut Unobserved))
+    }
+
+    /// The same, with another way to `run`.
+    pub fn run_with(
+        &mut self,
+        replay: &mut Replay,
+        file: &Path,
+        mut run: impl FnMut(&mut Replay) -> relog_replay::Result<Stop>,
+    ) -> Result<Stop> {
         loop {
-            let error = match replay.run(u64::MAX, &mut Unobserved) {
+            let error = match run(replay) {
                 Ok(stop) => return Ok(stop),
                 Err(error) => error,
             };

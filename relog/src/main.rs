@@ -7,6 +7,7 @@ mod control;
 mod costs;
 mod descriptors;
 mod error;
+mod frames;
 mod gdb_server;
 mod guest;
 mod input;

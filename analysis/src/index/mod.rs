@@ -13,7 +13,6 @@ mod player;
 mod query;
 mod sources;
 mod target;
-mod unwind;
 
 use std::path::PathBuf;
 

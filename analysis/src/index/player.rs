@@ -6,13 +6,13 @@ use std::ops::Range;
 use relog_cpu::{
     Access, AccessKind, Accessor, Observer, PAGE_SIZE, Ram, Unobserved, Verdict, VirtAddr, gpr,
 };
+use relog_introspect::symbols::Frame;
 use relog_introspect::{RunningThread, SpaceId};
 use relog_recording::Reader;
 use relog_replay::{Replay, Stop};
 use rusqlite::Connection;
 
 use super::query::Before;
-use super::unwind::Frame;
 use super::{Action, Result};
 
 /// A write is reported whole up to this length, and otherwise only where it meets the target.

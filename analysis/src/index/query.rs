@@ -88,7 +88,7 @@ impl Index {
 
     /// The files whose symbols are missing or doubtful.
     pub fn take_warnings(&mut self) -> Vec<Warning> {
-        self.sources.files.take_warnings()
+        self.sources.code.files.take_warnings()
     }
 
     /// The last write to any byte of the target.

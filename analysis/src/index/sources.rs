@@ -1,46 +1,22 @@
 //! The programs and libraries of the indexed processes: addresses for names, and lines for hits.
 
-use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::PathBuf;
 
 use relog_introspect::{Mapping, Program, Rights, SpaceId, Text};
 use rusqlite::Connection;
 use rustc_hash::FxHashMap;
 
 use super::Result;
-use super::unwind::{Frame, ReadWord, Unwinder};
-use relog_introspect::symbols::{Files, Location, Module, Symbols};
+use relog_introspect::symbols::{Files, Frame, Location, Module, NativeCode, ReadWord};
 
 /// How far up the stack to look for the user's own code.
 const MAX_CALLERS: usize = 16;
 
-/// What one file says, however many address spaces have it.
-struct Source {
-    symbols: Symbols,
-    unwinder: OnceCell<Option<Unwinder>>,
-    locations: FxHashMap<u64, Location>,
-}
-
-impl Source {
-    /// What is at an address of `module`, which is this file at any of its places.
-    fn locate(&mut self, module: &Module, address: u64) -> Location {
-        let address = address.wrapping_sub(module.bias).wrapping_add(self.symbols.module().bias);
-        // The C library's lines help nobody, and unpacking them takes longer than a query.
-        let locate = || match is_c_library(module) {
-            true => Location { function: self.symbols.name_at(address), ..Location::default() },
-            false => self.symbols.locate(address),
-        };
-        self.locations.entry(address).or_insert_with(locate).clone()
-    }
-}
-
 pub struct Sources {
-    pub files: Files,
+    pub code: NativeCode,
     /// The program first, because its symbols take precedence.
     modules: BTreeMap<SpaceId, Vec<Module>>,
-    loaded: FxHashMap<PathBuf, Source>,
 }
 
 impl Sources {
@@ -58,15 +34,7 @@ impl Sources {
                 .or_default()
                 .extend(files.module(&mapping, &Program::default()));
         }
-        Ok(Self { files, modules, loaded: FxHashMap::default() })
-    }
-
-    fn source(&mut self, module: &Module) -> &mut Source {
-        self.loaded.entry(module.path().into()).or_insert_with(|| Source {
-            symbols: Symbols::new(module.clone(), &self.files),
-            unwinder: OnceCell::new(),
-            locations: FxHashMap::default(),
-        })
+        Ok(Self { code: NativeCode::new(files), modules })
     }
 
     /// Where each address space that has the symbol has it.
@@ -74,7 +42,7 @@ impl Sources {
         let (modules, mut unbiased) = (self.modules.clone(), FxHashMap::default());
         let mut find_in = |module: &Module| {
             let found = unbiased.entry(module.path().to_owned()).or_insert_with(|| {
-                let symbols = &self.source(module).symbols;
+                let symbols = self.code.symbols(module);
                 let range = symbols.find(name)?;
                 Some((range.start.wrapping_sub(symbols.module().bias), range.end - range.start))
             });
@@ -102,8 +70,7 @@ impl Sources {
             else {
                 break;
             };
-            let source = self.source(&module);
-            let location = source.locate(&module, frame.pc);
+            let location = self.code.locate(&module, frame.pc);
             if location.line.is_some() {
                 return (location, innermost.map(|(_, name)| name));
             }
@@ -111,21 +78,9 @@ impl Sources {
                 let file = || module.path().file_name().unwrap_or_default().display().to_string();
                 (location.clone(), location.function.unwrap_or_else(file))
             });
-            let unwinder = source.unwinder.get_or_init(|| Unwinder::open(module.path())).as_ref();
-            let Some(caller) =
-                unwinder.and_then(|unwinder| unwinder.caller(frame, module.bias, read))
-            else {
-                break;
-            };
+            let Some(caller) = self.code.caller(&module, frame, read) else { break };
             frame = caller;
         }
         (innermost.map(|(location, _)| location).unwrap_or_default(), None)
     }
-}
-
-fn is_c_library(module: &Module) -> bool {
-    let name = module.path().file_name().unwrap_or_default().as_encoded_bytes();
-    [&b"libc.so"[..], b"libc-", b"ld-linux", b"ld-musl"]
-        .iter()
-        .any(|prefix| name.starts_with(prefix))
 }

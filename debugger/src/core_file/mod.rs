@@ -44,6 +44,16 @@ pub struct Core {
 }
 
 impl Core {
+    /// The replay, at that moment.
+    pub fn replay(&self) -> &Replay {
+        &self.replay
+    }
+
+    /// The process.
+    pub fn process(&self) -> ProcessId {
+        self.process
+    }
+
     /// Writes the core file. `files` finds the libraries if the recording lacks the loader's list.
     pub fn write(&self, files: &mut Files, out: impl Write) -> io::Result<()> {
         let replay = &self.replay;

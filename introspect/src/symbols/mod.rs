@@ -5,11 +5,15 @@ mod elf;
 mod files;
 mod kernel;
 mod module;
+mod native;
 mod source;
 mod tls;
+mod unwind;
 
 pub use files::{Files, Warning};
 pub use kernel::kernel_elf;
 pub use module::Module;
+pub use native::NativeCode;
 pub use source::{Location, Symbols};
 pub use tls::tls_block;
+pub use unwind::{Frame, ReadWord};

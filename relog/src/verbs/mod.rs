@@ -12,6 +12,7 @@ mod exec;
 mod files;
 mod index;
 mod info;
+mod lines;
 mod manual;
 mod pcap;
 mod prune;
@@ -24,6 +25,7 @@ mod replay;
 mod run;
 mod save;
 mod slice;
+mod stack;
 mod strace;
 mod verify;
 
@@ -54,6 +56,8 @@ pub enum Verb {
     Cat(cat::Args),
     Connections(connections::Args),
     Pcap(pcap::Args),
+    Stack(stack::Args),
+    Lines(lines::Args),
     Dump(dump::Args),
     Slice(slice::Args),
     Prune(prune::Args),
@@ -81,11 +85,13 @@ impl Verb {
             Self::Verify(args) => confined(verify::run, args),
             Self::Repair(args) => confined(repair::run, args),
             Self::Ps(args) => confined(ps::run, args),
-            Self::Strace(args) => confined(strace::run, args),
+            Self::Strace(args) => plain(strace::run, args),
             Self::Files(args) => confined(files::run, args),
             Self::Cat(args) => confined(cat::run, args),
             Self::Connections(args) => confined(connections::run, args),
             Self::Pcap(args) => confined(pcap::run, args),
+            Self::Stack(args) => plain(stack::run, args),
+            Self::Lines(args) => confined(lines::run, args),
             Self::Slice(args) => confined(slice::run, args),
             Self::Prune(args) => confined(prune::run, args),
             Self::Core(args) => plain(core::run, args),

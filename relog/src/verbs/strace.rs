@@ -15,10 +15,11 @@ use crate::{
     clock::Clock,
     descriptors::Descriptors,
     error::{About, Result},
+    frames::{CallStacks, SysrootArgs},
     input,
     jobs::JobsArgs,
     processes,
-    sandbox::{Confined, Needs},
+    sandbox::{self, Confined, Needs},
     stage,
     text::{Results, seconds},
     units,
@@ -47,6 +48,11 @@ pub struct Args {
     /// Print clock times, in UTC, in place of seconds
     #[arg(long)]
     clock: bool,
+    /// Show the stack of each call, with Python, Perl and native frames
+    #[arg(long)]
+    stack: bool,
+    #[command(flatten)]
+    sysroot: SysrootArgs,
     /// Print an array of objects
     #[arg(long)]
     json: bool,
@@ -62,6 +68,8 @@ impl Confined for Args {
 
 pub fn run(args: Args) -> Result {
     let file = &args.file;
+    let mut stacks = CallStacks::new(args.stack.then(|| args.sysroot.stacks()).transpose()?);
+    sandbox::enter()?;
     let recording = input::open(file)?;
     let clock = args.clock.then(|| Clock::of(&recording)).transpose().usage_about(file)?;
     let range = args.time.as_ref().map(|range| units::range_within(range, &recording));
@@ -96,13 +104,17 @@ pub fn run(args: Args) -> Result {
         }
         for line in tracer.lines() {
             let described = descriptors.take(&replay, &line);
+            let stack = stacks.take(&line);
             if line.began.has_reached(range.start) && !line.began.has_reached(range.end) {
                 let clock = clock.as_ref();
                 results.print(
-                    || to_text(&line, args.positions, clock) + &described.comment(),
-                    || described.add_to(to_json(&line, clock)),
+                    || to_text(&line, args.positions, clock) + &described.comment() + &stack.text(),
+                    || stack.add_to(described.add_to(to_json(&line, clock))),
                 );
             }
+        }
+        if replay.now().has_reached(range.start) {
+            stacks.note(&replay, &stop, selected.as_ref());
         }
         if ended {
             break stop;
@@ -117,7 +129,7 @@ pub fn run(args: Args) -> Result {
 }
 
 /// Fails if it is plain without a replay that `range` lies outside the recording.
-fn check_range(recording: &Reader, range: &Range<Moment>) -> relog_replay::Result<()> {
+pub(super) fn check_range(recording: &Reader, range: &Range<Moment>) -> relog_replay::Result<()> {
     let time = |moment, open| match moment {
         Moment::Time(time) => Ok(time),
         Moment::Position(position) => check_position(recording, position).map(|()| open),

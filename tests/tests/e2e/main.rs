@@ -34,6 +34,7 @@ mod release;
 mod rootfs;
 mod running;
 mod sandbox;
+mod scripts;
 mod segments;
 mod services;
 mod settings;

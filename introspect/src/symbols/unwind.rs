@@ -18,11 +18,13 @@ pub type ReadWord<'a> = &'a dyn Fn(u64) -> Option<u64>;
 pub struct Frame {
     /// An address inside the current instruction, which for a caller is the call.
     pub pc: u64,
-    rsp: u64,
+    /// The stack pointer.
+    pub rsp: u64,
     rbp: u64,
 }
 
 impl Frame {
+    /// The innermost frame of a thread.
     pub fn of(registers: &Registers) -> Self {
         Self { pc: registers.rip, rsp: registers.gpr[gpr::RSP], rbp: registers.gpr[gpr::RBP] }
     }
@@ -36,7 +38,7 @@ impl Frame {
 }
 
 /// The unwinding tables of one file.
-pub struct Unwinder {
+pub(super) struct Unwinder {
     header: Vec<u8>,
     frames: Vec<u8>,
     bases: BaseAddresses,

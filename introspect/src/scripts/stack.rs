@@ -1,0 +1,115 @@
+//! A thread's stack, with native and script frames together.
+
+use std::collections::BTreeSet;
+use std::iter;
+
+use relog_cpu::Registers;
+
+use super::{Language, MAX_FRAMES, Memory, Place, Runtimes, Thread, Unsupported};
+use crate::symbols::{self, Files, NativeCode};
+use crate::{Process, Text};
+
+/// A frame in any language.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StackFrame {
+    /// The language.
+    pub language: Language,
+    /// What is known of its function, source file and line.
+    pub place: Place,
+    /// For native code, the path of its mapping and its offset in that file.
+    pub code: Option<(Text, u64)>,
+}
+
+/// Reads stacks, and remembers what it has learnt of the guest's files.
+pub struct Stacks {
+    native: NativeCode,
+    runtimes: Runtimes,
+    unsupported: BTreeSet<Unsupported>,
+}
+
+impl Stacks {
+    /// `files` finds the programs and libraries, which only native frames need.
+    pub fn new(files: Files) -> Self {
+        let (runtimes, unsupported) = Default::default();
+        Self { native: NativeCode::new(files), runtimes, unsupported }
+    }
+
+    /// The stack of the thread with these registers, innermost first. Script frames take the place
+    /// of their interpreter's, except for those that the innermost has called.
+    pub fn read(
+        &mut self,
+        process: &Process,
+        registers: &Registers,
+        memory: Memory,
+    ) -> Vec<StackFrame> {
+        let natives = self.unwind(process, symbols::Frame::of(registers), memory);
+        let runtime = self.runtimes.of(process).cloned();
+        let thread = Thread { memory, control_block: registers.fs_base };
+        let found = runtime.as_ref().map_or(Ok(None), |runtime| runtime.find(thread));
+        let found = found.map_err(|version| self.unsupported.insert(version));
+        let (Some(runtime), Ok(Some(interpreter))) = (runtime, found) else {
+            return natives.iter().map(|frame| self.describe(process, frame.pc)).collect();
+        };
+
+        let language = interpreter.language();
+        let scripted =
+            |frame: super::Frame| StackFrame { language, place: frame.place, code: None };
+        let frames = interpreter.frames(memory, natives.first().map(|frame| frame.rsp));
+        let (mut pending, mut stack) = (frames.into_iter().peekable(), Vec::new());
+        let mut is_in_script = false;
+        for (index, native) in natives.iter().enumerate() {
+            let is_interpreter =
+                process.mapping_at(native.pc).is_some_and(|it| it.path == runtime.path);
+            let end = natives.get(index + 1).map_or(native.rsp, |caller| caller.rsp);
+            let is_here = |frame: &super::Frame| is_interpreter && frame.anchor < Some(end);
+            while let Some(frame) = pending.next_if(is_here) {
+                stack.push(scripted(frame));
+                is_in_script = true;
+            }
+            if !(is_interpreter && is_in_script) {
+                stack.push(self.describe(process, native.pc));
+            }
+        }
+        stack.extend(pending.map(scripted));
+        stack
+    }
+
+    /// What has made stacks less than whole. Each cause is named once.
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        let files = self.native.files.take_warnings().into_iter().map(|it| it.to_string());
+        let versions = std::mem::take(&mut self.unsupported).into_iter().map(|it| it.to_string());
+        versions.chain(files).collect()
+    }
+
+    fn unwind(
+        &mut self,
+        process: &Process,
+        innermost: symbols::Frame,
+        memory: Memory,
+    ) -> Vec<symbols::Frame> {
+        let frames = iter::successors(Some(innermost), |&frame| {
+            let module = self.module_at(process, frame.pc)?;
+            let caller = self.native.caller(&module, frame, &|at| memory.u64(at, 0))?;
+            (caller.rsp > frame.rsp && process.mapping_at(caller.pc).is_some()).then_some(caller)
+        });
+        frames.take(MAX_FRAMES).collect()
+    }
+
+    fn module_at(&mut self, process: &Process, address: u64) -> Option<symbols::Module> {
+        let mapping = process.mapping_at(address).filter(|mapping| mapping.is_file())?;
+        self.native.files.module(mapping, &process.program)
+    }
+
+    fn describe(&mut self, process: &Process, address: u64) -> StackFrame {
+        let module = self.module_at(process, address);
+        let location = module.map(|module| self.native.locate(&module, address));
+        let symbols::Location { function, file, line } = location.unwrap_or_default();
+        let text = |text: String| Text(text.into_bytes());
+        let code = match process.mapping_at(address).filter(|it| !it.path.0.is_empty()) {
+            Some(it) => (it.path.clone(), it.offset.wrapping_add(address - it.range.start)),
+            None => (Text::default(), address),
+        };
+        let place = Place { function: function.map(text), file: file.map(text), line };
+        StackFrame { language: Language::Native, place, code: Some(code) }
+    }
+}

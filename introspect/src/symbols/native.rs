@@ -1,0 +1,75 @@
+//! Callers and source lines in machine code, with what each file says read only once.
+
+use std::cell::OnceCell;
+use std::path::PathBuf;
+
+use rustc_hash::FxHashMap;
+
+use super::unwind::{Frame, ReadWord, Unwinder};
+use super::{Files, Location, Module, Symbols};
+
+/// What one file says, however many address spaces have it.
+struct Loaded {
+    symbols: Symbols,
+    unwinder: OnceCell<Option<Unwinder>>,
+    locations: FxHashMap<u64, Location>,
+}
+
+/// The symbols and unwinding tables of a guest's programs and libraries.
+pub struct NativeCode {
+    /// Finds them.
+    pub files: Files,
+    loaded: FxHashMap<PathBuf, Loaded>,
+}
+
+impl NativeCode {
+    /// Nothing is read yet.
+    pub fn new(files: Files) -> Self {
+        Self { files, loaded: FxHashMap::default() }
+    }
+
+    fn load(&mut self, module: &Module) -> &mut Loaded {
+        self.loaded.entry(module.path().into()).or_insert_with(|| Loaded {
+            symbols: Symbols::new(module.clone(), &self.files),
+            unwinder: OnceCell::new(),
+            locations: FxHashMap::default(),
+        })
+    }
+
+    /// The symbols of a module's file, at the place where that was first seen.
+    pub fn symbols(&mut self, module: &Module) -> &Symbols {
+        &self.load(module).symbols
+    }
+
+    /// What is at an address of `module`.
+    pub fn locate(&mut self, module: &Module, address: u64) -> Location {
+        let Loaded { symbols, locations, .. } = self.load(module);
+        let address = address.wrapping_sub(module.bias).wrapping_add(symbols.module().bias);
+        // The C library's lines help nobody, and unpacking them takes longer than a query.
+        let locate = || match is_c_library(module) {
+            true => Location::default(),
+            false => symbols.locate(address),
+        };
+        let named = || {
+            let location = locate();
+            Location {
+                function: location.function.or_else(|| symbols.name_at(address)),
+                ..location
+            }
+        };
+        locations.entry(address).or_insert_with(named).clone()
+    }
+
+    /// The caller of `frame`, whose code is in `module`.
+    pub fn caller(&mut self, module: &Module, frame: Frame, read: ReadWord) -> Option<Frame> {
+        let unwinder = self.load(module).unwinder.get_or_init(|| Unwinder::open(module.path()));
+        unwinder.as_ref()?.caller(frame, module.bias, read)
+    }
+}
+
+fn is_c_library(module: &Module) -> bool {
+    let name = module.path().file_name().unwrap_or_default().as_encoded_bytes();
+    [&b"libc.so"[..], b"libc-", b"ld-linux", b"ld-musl"]
+        .iter()
+        .any(|prefix| name.starts_with(prefix))
+}

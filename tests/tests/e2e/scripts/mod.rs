@@ -1,0 +1,41 @@
+//! Python and Perl: `stack`, `lines`, `strace --stack` and their debuggers.
+
+mod tracers;
+
+use std::{path::Path, sync::LazyLock};
+
+use relog_tests::{Mode, Recording, debian_root, source};
+use serde_json::Value;
+
+/// Records a shell command in a root, with `guests/scripts` as /srv and as its folder.
+fn record(root: &Path, command: &str) -> Recording {
+    Recording::with(Mode::Auto, |record| {
+        let scripts = format!("--copy={}:/srv", source("guests/scripts").display());
+        let record = record.arg("--rootfs").arg(root).arg(scripts);
+        record.args(["--", "/bin/sh", "-ec", &format!("cd /srv; {command}")])
+    })
+}
+
+/// Both tours on Debian's interpreters, and a Python of a version to come.
+static TOURS: LazyLock<Recording> = LazyLock::new(|| {
+    let future = "cp /usr/bin/python3 /usr/bin/python3.99; python3.99 -Sc pass";
+    record(&debian_root(), &format!("{}; {}; {future}", tracers::PYTHON, tracers::PERL))
+});
+
+fn array(value: &Value) -> &[Value] {
+    value.as_array().unwrap_or_else(|| panic!("{value} is no array"))
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_else(|| panic!("{value} is no string"))
+}
+
+/// A frame or a line as `function:line`.
+fn place(object: &Value) -> String {
+    format!("{}:{}", text(&object["function"]), object["line"])
+}
+
+/// The places of the script's frames among some.
+fn script_places(frames: &Value) -> Vec<String> {
+    array(frames).iter().filter(|frame| frame["language"] != "native").map(place).collect()
+}
