@@ -22,6 +22,12 @@ pub enum Error {
     /// There is nothing to debug.
     #[error("the process runs no instruction in this slice")]
     NeverRuns,
+    /// No line of a script runs, perhaps for these reasons.
+    #[error("no line of Python or Perl runs in this slice{}", .0.iter().map(|it| format!("; {it}")).collect::<String>())]
+    NoScript(Vec<String>),
+    /// The editor does not speak the protocol.
+    #[error("the client does not speak the Debug Adapter Protocol ({0})")]
+    AdapterProtocol(String),
     /// The connection ended before the client said so.
     #[error("the debugger went away without detaching")]
     ClientGone(#[source] io::Error),

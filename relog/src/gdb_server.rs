@@ -58,6 +58,15 @@ impl ServerArgs {
         sysroot.chain(process).chain([memory]).collect()
     }
 
+    /// The process that was asked for.
+    pub fn process(&self) -> Result<Option<Selector>> {
+        self.process.as_deref().map(str::parse).transpose().map_err(Error::usage)
+    }
+
+    pub fn budget(&self) -> usize {
+        self.checkpoint_memory as usize
+    }
+
     pub fn check_sysroot(&self) -> Result {
         self.sysroot.iter().try_for_each(|folder| folder.read_dir().map(drop).about(folder))
     }
@@ -66,8 +75,7 @@ impl ServerArgs {
 /// Serves one client.
 pub fn serve(file: &Path, endpoint: Endpoint, args: ServerArgs) -> Result {
     args.check_sysroot()?;
-    let process = args.process.map(|process| process.parse::<Selector>()).transpose();
-    let process = process.map_err(Error::usage)?;
+    let (process, budget) = (args.process()?, args.budget());
     let listener = match endpoint {
         Endpoint::Stdio => None,
         Endpoint::Tcp(address) => Some(listen(address).map_err(|error| {
@@ -77,7 +85,6 @@ pub fn serve(file: &Path, endpoint: Endpoint, args: ServerArgs) -> Result {
     let files = Files::new(args.sysroot);
     sandbox::enter(Needs::of_reader(file).reads_programs())?;
 
-    let budget = args.checkpoint_memory as usize;
     let recording = input::open(file)?;
     let files = files.with_root_of(recording.header());
     let session = Session::open(&recording, process.as_ref(), budget).about(file)?;

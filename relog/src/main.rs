@@ -20,6 +20,7 @@ mod processes;
 mod progress;
 mod sandbox;
 mod saving;
+mod script_console;
 mod secrets;
 mod signals;
 mod stage;

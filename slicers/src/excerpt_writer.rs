@@ -9,7 +9,8 @@ use std::fs::File;
 use std::mem;
 
 use relog_cpu::Frame;
-use relog_recording::{Effort, Header, Kind, Level, Summary, Writer, encode};
+use relog_recording::wire::v2::{Field, OPTIONAL, ScriptSource};
+use relog_recording::{Effort, Header, Kind, Level, Summary, Writer, encode, encoded};
 use relog_replay::Instant;
 use relog_replay::excerpt::{Edit, MemorySum, Record, Start};
 
@@ -130,6 +131,17 @@ impl ExcerptWriter {
         }
         if self.opening.as_ref().is_some_and(|opening| opening.waiting.len() >= self.room) {
             self.seal();
+        }
+    }
+
+    /// Stores the text of a script.
+    pub fn push_source(&mut self, source: &ScriptSource) {
+        self.events.push(OPTIONAL);
+        let field = Field { tag: ScriptSource::TAG, value: &encoded(source) };
+        let result = encode(&field, &mut self.events);
+        self.note(result);
+        if self.events.len() >= CHUNK_BYTES {
+            self.end_chunk();
         }
     }
 

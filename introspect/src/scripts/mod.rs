@@ -151,5 +151,6 @@ pub trait Interpreter {
     fn current_code(&self, memory: Memory) -> Option<u64>;
 
     /// Reads all that the other methods need of the current piece of code, so that a slice keeps it.
-    fn read_current_code(&self, memory: Memory);
+    /// Returns its file.
+    fn read_current_code(&self, memory: Memory) -> Option<Text>;
 }

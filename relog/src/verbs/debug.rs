@@ -16,14 +16,20 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use crate::{
     error::{About, Error, Result},
     gdb_server::ServerArgs,
+    script_console,
 };
 
 /// Start gdb on a recording, able to run forwards and backwards
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  relog debug crash.rec -- -ex continue -ex bt")]
+#[command(
+    after_help = "Examples:\n  relog debug crash.rec -- -ex continue -ex bt\n  relog debug request.rec --script"
+)]
 pub struct Args {
     /// The recording: a process slice, or a whole machine
     file: PathBuf,
+    /// Debug the Python or Perl of a process slice, at relog's own prompt
+    #[arg(long, conflicts_with_all = ["debugger", "gdb_arguments"])]
+    script: bool,
     /// The gdb to start, such as rust-gdb
     #[arg(long, value_name = "PROGRAM", default_value = "gdb")]
     debugger: PathBuf,
@@ -34,7 +40,10 @@ pub struct Args {
     server: ServerArgs,
 }
 
-pub fn run(Args { file, debugger, gdb_arguments, server }: Args) -> Result {
+pub fn run(Args { file, script, debugger, gdb_arguments, server }: Args) -> Result {
+    if script {
+        return script_console::run(&file, server.process()?.as_ref(), server.budget());
+    }
     let level = Reader::open_tolerant(&file, |_| {}).about(&file)?.header().level;
     server.check_sysroot()?;
 

@@ -4,6 +4,7 @@ mod audit;
 mod cat;
 mod connections;
 mod core;
+mod dap;
 mod debug;
 mod demo;
 mod doctor;
@@ -64,6 +65,7 @@ pub enum Verb {
     Redact(redact::Args),
     Audit(audit::Args),
     Debug(debug::Args),
+    Dap(dap::Args),
     Core(core::Args),
     Index(index::Args),
     Query(query::Args),
@@ -98,6 +100,7 @@ impl Verb {
             Self::Index(args) => confined(index::run, args),
             Self::Query(args) => plain(query::run, args),
             Self::Debug(args) => plain(debug::run, args),
+            Self::Dap(args) => confined(dap::run, args),
             Self::Redact(args) => confined(redact::run, args),
             Self::Audit(args) => confined(audit::run, args),
             Self::Demo(args) => plain(demo::run, args),

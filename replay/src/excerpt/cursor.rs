@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use relog_introspect::Text;
 use relog_recording::wire::{FromWire, v1, v2};
 use relog_recording::{Chunk, Chunks, Kind, Reader, Version, take};
 
 use super::Record;
-use crate::Result;
+use crate::{Result, Sources};
 
 /// Clones share the present chunk.
 #[derive(Clone)]
@@ -17,6 +18,8 @@ pub(super) struct Cursor {
     offset: usize,
     /// The damage at which the stream ended early.
     pub loss: Option<Arc<str>>,
+    /// The scripts that have been passed, if they are wanted.
+    pub sources: Option<Sources>,
 }
 
 /// The record at a cursor, not yet decoded.
@@ -27,7 +30,7 @@ pub(super) struct Upcoming {
 
 impl Cursor {
     pub fn new(recording: Reader, chunks: Chunks) -> Self {
-        Self { recording, chunks, payload: Arc::default(), offset: 0, loss: None }
+        Self { recording, chunks, payload: Arc::default(), offset: 0, loss: None, sources: None }
     }
 
     /// The next record, unless the stream has ended.
@@ -44,8 +47,12 @@ impl Cursor {
                     }
                 }
                 Some(&v2::OPTIONAL) if self.recording.version() >= Version::V2 => {
-                    let mut rest = &self.payload[self.offset..];
-                    v2::skip_optional(&mut rest)?;
+                    let mut rest = &self.payload[self.offset + 1..];
+                    let mut field = take::<v2::Field>(&mut rest)?;
+                    if let (v2::ScriptSource::TAG, Some(sources)) = (field.tag, &mut self.sources) {
+                        let v2::ScriptSource { path, text } = take(&mut field.value)?;
+                        sources.insert(Text(path.into()), text.into());
+                    }
                     self.offset = self.payload.len() - rest.len();
                 }
                 Some(_) => {

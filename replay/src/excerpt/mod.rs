@@ -20,5 +20,6 @@ pub use check::{Check, MemorySum, RegisterCheck};
 pub use player::Instant;
 pub(crate) use player::{Player, Saved};
 pub use record::{Edit, OUTPUT_RANGES, Record, Start, user_system};
+pub(crate) use survey::stored_sources;
 pub use survey::survey;
 pub use tables::FIRST_DATA_FRAME;

@@ -5,7 +5,7 @@ use relog_recording::{Kind, Origin, Reader};
 
 use super::cursor::Cursor;
 use super::{Record, Start};
-use crate::{Error, Result};
+use crate::{Error, Result, Sources};
 
 /// The process table at the end of an excerpt. Nothing is replayed, so nothing is checked.
 pub fn survey(recording: &Reader) -> Result<ProcessTable> {
@@ -27,4 +27,16 @@ pub fn survey(recording: &Reader) -> Result<ProcessTable> {
         }
     }
     Ok(table)
+}
+
+/// The scripts whose text an excerpt stores.
+pub(crate) fn stored_sources(recording: &Reader) -> Result<Sources> {
+    let mut chunks = recording.chunks();
+    chunks.next().transpose()?;
+    let mut cursor = Cursor::new(recording.clone(), chunks);
+    cursor.sources = Some(Sources::new());
+    while let Some(upcoming) = cursor.peek()? {
+        cursor.skip(upcoming.decode()?.1);
+    }
+    Ok(cursor.sources.unwrap_or_default())
 }

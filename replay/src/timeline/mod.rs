@@ -6,7 +6,7 @@
 mod checkpoints;
 mod mark;
 
-use relog_cpu::{Observer, Unobserved, VirtAddr};
+use relog_cpu::{Frame, Observer, Unobserved, VirtAddr};
 
 use crate::state::RunLimit;
 use crate::{Moment, Replay, Result, Stop};
@@ -80,6 +80,11 @@ impl<F: Follower> Timeline<F> {
     /// Sets the breakpoints, until the next seek.
     pub fn set_breakpoints(&mut self, addresses: impl IntoIterator<Item = VirtAddr>) {
         self.replay.set_breakpoints(addresses);
+    }
+
+    /// Has the next accesses to a frame shown to the observer.
+    pub fn evict(&mut self, frame: Frame) {
+        self.replay.cpu_mut().memory_mut().evict(frame);
     }
 
     /// Replays to the next stop, like [`Replay::run`]. [`Stop::Limit`] also comes early, every few

@@ -39,7 +39,8 @@
 //!    The [`Filter`] says which are secret, and whether a
 //!    frame is stored whole or only where it is read. Registers pass `Input::hidden_registers`, and
 //!    events and values the filter's `scrub` methods. [`Options::context`] is the one exception: it
-//!    adds memory that a debugger wants and no kept instruction reads, such as stacks.
+//!    adds memory that a debugger wants and no kept instruction reads, such as stacks. So does
+//!    [`Options::scripts`].
 //! 4. **A cut writes no stop.** Of the events, output and values in it, the file learns only what
 //!    the next stitch restates (`gaps`).
 //! 5. **The counts add up.** Each instruction of the input is kept or cut, and the output counts
@@ -237,6 +238,9 @@ impl Relogger {
             return Err(Error::NothingKept);
         }
         debug_assert_eq!(self.output.count(), self.totals.kept + self.totals.gaps);
+        if let (Writer::Process(writer), true) = (&self.writer, self.context) {
+            writer.write_sources(&mut self.output, replay.recording())?;
+        }
         self.output.finish()?;
         Ok(self.totals)
     }

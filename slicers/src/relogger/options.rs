@@ -37,6 +37,9 @@ pub struct Options {
     /// registers. The header then keeps the input's clock time and command, so redaction must not
     /// set this.
     pub context: bool,
+    /// Whether a process slice adds what it takes to read the scripts that ran. With `context`, that
+    /// includes their text, which no filter sees.
+    pub scripts: bool,
 }
 
 impl Options {
@@ -54,6 +57,7 @@ impl Options {
             without_symbols: false,
             whole_snapshot: false,
             context: false,
+            scripts: false,
         }
     }
 

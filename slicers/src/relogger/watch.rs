@@ -26,9 +26,11 @@ impl InformedObserver for Watch<'_> {
         let input = InputMemory { ram, known, filter: self.filter };
         for relogger in &mut *self.reloggers {
             let own = relogger.observe(input, access);
-            if own == Verdict::Once {
-                verdict = own;
-            }
+            verdict = match (verdict, own) {
+                (_, Verdict::Cache) => verdict,
+                (Verdict::Cache, _) => own,
+                _ => Verdict::Once,
+            };
         }
         verdict
     }

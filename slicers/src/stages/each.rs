@@ -88,6 +88,7 @@ impl Slices<'_> {
         let options = Options {
             scope: Scope::Processes([id].into()),
             context: selection.span != TimeSelection::All,
+            scripts: true,
             ..Options::like(replay, format!("{selection} --each"))
         };
         let mut relogger = Relogger::new(replay, duplicate(&file)?, options)?;

@@ -53,7 +53,7 @@ impl ProgressSink for () {}
 /// Writes all of a recording to the empty file `output`, with only the memory that it uses.
 pub fn prune(input: &Reader, output: &File, progress: &mut dyn ProgressSink) -> Result<()> {
     let mut replay = Replay::open(input, 0)?;
-    let options = Options { context: true, ..Options::like(&replay, "prune") };
+    let options = Options { context: true, scripts: true, ..Options::like(&replay, "prune") };
     let mut relogger = Relogger::new(&replay, duplicate(output)?, options)?;
     progress.begin(Task::Writing, input.summary().extent());
     relogger.keep();

@@ -20,6 +20,8 @@ use layout::{LAYOUTS, Layout};
 const STACK_TOP: u64 = 0;
 const OP: u64 = 8;
 const STACK_BASE: u64 = 24;
+const SAVED: u64 = 40;
+const SAVED_COUNT: u64 = 48;
 const INTERPRETER_SIZE: u64 = 8192;
 
 /// The fields of a statement, a `COP`.
@@ -151,6 +153,16 @@ impl Perl {
         Some((statement, data.closest(statement, |it| Some(it) == op)))
     }
 
+    /// Whether the optimizer is walking new code, which it does by making each part current. It
+    /// begins by saving the current statement, as an old value, an address and a tag.
+    fn is_optimizing(&self, memory: Memory) -> bool {
+        let saved_address = || {
+            let index = memory.u32(self.state, SAVED_COUNT)?.checked_sub(2)?;
+            memory.u64(memory.pointer(self.state, SAVED)?, 8 * u64::from(index))
+        };
+        saved_address() == Some(self.state + self.layout.statement)
+    }
+
     fn line(&self, memory: Memory, statement: u64, closest: u64) -> Event {
         let call = self.calls(memory).next();
         let start = |call: &Call| memory.pointer(memory.pointer(call.code, 0)?, 40);
@@ -244,6 +256,9 @@ impl Interpreter for Perl {
     fn written(&mut self, memory: Memory, role: Role, old: u64, events: &mut Vec<Event>) {
         let (data, op) = (self.data(memory), memory.pointer(self.state, OP));
         let Some((op, statement)) = op.zip(self.current_code(memory)) else { return };
+        if self.is_optimizing(memory) {
+            return;
+        }
         match role {
             // A return also makes a statement current, but is not that statement.
             Role::Statement if op == statement => events.push(self.line(memory, op, op)),
@@ -287,9 +302,9 @@ impl Interpreter for Perl {
         memory.pointer(self.state, self.layout.statement)
     }
 
-    fn read_current_code(&self, memory: Memory) {
-        let Some(statement) = self.current_code(memory) else { return };
-        self.line(memory, statement, statement);
+    fn read_current_code(&self, memory: Memory) -> Option<Text> {
+        let statement = self.current_code(memory)?;
+        // This looks at every operation of the statement, and so at the lines of its bare ones.
         self.data(memory).closest(statement, |op| {
             memory.u32(op, LINE);
             false
@@ -297,5 +312,6 @@ impl Interpreter for Perl {
         if let Some(call) = self.calls(memory).next() {
             self.lexicals(memory, [call.code, call.depth, statement]);
         }
+        self.line(memory, statement, statement).place.file
     }
 }

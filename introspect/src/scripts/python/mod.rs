@@ -15,6 +15,7 @@ use super::{
     Event, Frame, Interpreter, Language, MAX_FRAMES, Memory, Place, Role, Runtime, Shape, Thread,
     Unsupported, Value, Variable,
 };
+use crate::Text;
 use events::Tracer;
 use layout::{CurrentFrame, Layout};
 use objects::Objects;
@@ -243,14 +244,12 @@ impl Interpreter for Python {
         objects.code_of(objects.current_frame()?)
     }
 
-    fn read_current_code(&self, memory: Memory) {
-        let (objects, Some(code)) = (self.objects(memory), self.current_code(memory)) else {
-            return;
-        };
-        objects.place(code, None);
+    fn read_current_code(&self, memory: Memory) -> Option<Text> {
+        let (objects, code) = (self.objects(memory), self.current_code(memory)?);
         objects.line_table(code);
         objects.first_traceable(code);
         objects.slot_names(code);
         memory.u32(code, self.layout.code.flags);
+        objects.place(code, None).file
     }
 }

@@ -13,3 +13,19 @@ pub struct ExcerptCheckpoint {
     /// The offsets of earlier Data chunks. Their payloads, in this order, are a snapshot's records.
     pub snapshot: Vec<u64>,
 }
+
+/// An optional field among the records: a script that ran, and was read before the excerpt began.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ScriptSource<'a> {
+    /// The path under which its interpreter opened it.
+    #[serde(with = "serde_bytes")]
+    pub path: &'a [u8],
+    /// What that read.
+    #[serde(with = "serde_bytes")]
+    pub text: &'a [u8],
+}
+
+impl ScriptSource<'_> {
+    /// The tag of its field.
+    pub const TAG: u32 = 1;
+}

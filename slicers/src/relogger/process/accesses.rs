@@ -4,6 +4,7 @@ use relog_cpu::{Access, AccessKind, Accessor, Ram, Verdict, VirtAddr};
 use relog_introspect::SpaceId;
 
 use super::ProcessWriter;
+use super::scripts::Keeper;
 use crate::relogger::cursor::Cursor;
 use crate::relogger::memory::{Extent, InputMemory, Need, OutputMemory};
 
@@ -27,7 +28,20 @@ impl ProcessWriter {
             }
             (Accessor::User, Some(thread)) => {
                 let (page, frame) = ((thread.space, access.virt.page()), access.phys.frame());
-                self.spaces.provide(memory, input, page, frame, Need::of(access)).verdict(access)
+                let verdict = self
+                    .spaces
+                    .provide(memory, input, page, frame, Need::of(access))
+                    .verdict(access);
+                let Some(scripts) = self.scripts.as_mut().filter(|it| it.cares_for(access)) else {
+                    return verdict;
+                };
+                let (spaces, space, page_tables) =
+                    (&mut self.spaces, thread.space, access.page_tables);
+                scripts.observe(
+                    &mut Keeper { spaces, output: memory, input, space, page_tables },
+                    access,
+                    verdict,
+                )
             }
             (Accessor::User, None) => {
                 self.note_foreign(memory, input.ram, access);

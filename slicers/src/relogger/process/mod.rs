@@ -5,10 +5,12 @@
 //! stores what has changed in the thread's registers and in the pages that the player has of it.
 //!
 //! `accesses` sorts the input's accesses, `spaces` knows where the player has each page, `calls`
-//! follows system calls for what they print, and `view` keeps memory that no instruction asked for.
+//! follows system calls for what they print, and `view` and `scripts` keep memory that no instruction
+//! asked for.
 
 mod accesses;
 mod calls;
+mod scripts;
 mod spaces;
 mod view;
 
@@ -17,14 +19,21 @@ use std::mem;
 
 use relog_cpu::{PhysAddr, System, Trap};
 use relog_introspect::{Change, ProcessEvent, ProcessId, RunningThread, Tid};
+use relog_recording::Reader;
+use relog_recording::wire::v2::ScriptSource;
 use relog_replay::excerpt::{Record, user_system};
 use relog_replay::registers::Delta;
 use rustc_hash::FxHashMap;
 
 use super::{Input, Options, Output};
+use crate::error::Result;
 use calls::Call;
+use scripts::{Keeper, Scripts};
 use spaces::Spaces;
 use view::View;
+
+/// For how many nanoseconds from its start an interpreter is replayed, to find the text of its scripts.
+const SOURCE_SEARCH: u64 = 30_000_000_000;
 
 /// The processes whose instructions are kept.
 pub(super) enum Chosen {
@@ -52,6 +61,8 @@ pub(super) struct ProcessWriter {
     chosen: Chosen,
     /// Whether to keep stacks, for [`Options::context`].
     keeps_stacks: bool,
+    /// For [`Options::scripts`].
+    scripts: Option<Scripts>,
     user_mode: UserMode,
     /// The player's system registers.
     system: System,
@@ -67,6 +78,7 @@ impl ProcessWriter {
         Self {
             chosen,
             keeps_stacks: options.context,
+            scripts: options.scripts.then(Scripts::default),
             user_mode: UserMode::Nobody,
             system: System::user(PhysAddr(0)),
             spaces: Spaces::default(),
@@ -110,6 +122,7 @@ impl ProcessWriter {
     pub fn begin_interval(&mut self, output: &mut Output, input: Input, events: Vec<ProcessEvent>) {
         self.ran_lately.clear();
         self.spaces.open();
+        self.scripts.iter_mut().for_each(Scripts::begin_interval);
         events.into_iter().for_each(|event| self.store_event(output, input, event));
     }
 
@@ -166,6 +179,16 @@ impl ProcessWriter {
             call.finish(&mut view);
         }
 
+        if let Some(scripts) = &mut self.scripts {
+            let page_tables = input.replay.cpu().system().page_tables();
+            let (spaces, output) = (&mut self.spaces, &mut output.memory);
+            let keeper = &mut Keeper { spaces, output, input: input.memory(), space, page_tables };
+            if is_first_in_interval {
+                scripts.keep_stacks(keeper, input, running);
+            }
+            scripts.resume(keeper, input, running);
+        }
+
         let system = user_system(input.replay.cpu().system(), PhysAddr(0));
         if system != self.system {
             output.push(&Record::System(Box::new(system.clone())));
@@ -215,6 +238,20 @@ impl ProcessWriter {
             self.park(output, input, running.thread);
         }
         self.user_mode = UserMode::Nobody;
+    }
+
+    /// Stores the text of the scripts that ran, if the output does not hold the reading of it.
+    pub fn write_sources(&self, output: &mut Output, input: &Reader) -> Result<()> {
+        let Some(Scripts { files, earlier_start: Some(start), .. }) = &self.scripts else {
+            return Ok(());
+        };
+        let start = input.summary().extent().start.max(*start);
+        let end = output.interval_start().min(start.saturating_add(SOURCE_SEARCH));
+        let sources = relog_replay::script_sources(input, start..end)?;
+        for (path, text) in sources.iter().filter(|(path, _)| files.contains(path)) {
+            output.memory.out.push_source(&ScriptSource { path: &path.0, text });
+        }
+        Ok(())
     }
 
     /// After a cut, the next return of a thread may be from another call.

@@ -11,6 +11,7 @@ mod log_rate;
 mod measure;
 mod qemu;
 mod redact;
+mod scripts;
 mod services;
 mod soak;
 mod stages;
@@ -34,6 +35,7 @@ enum Benchmark {
     Stages(stages::Args),
     Debugger(debugger::Args),
     Redact(redact::Args),
+    Scripts(scripts::Args),
 }
 
 fn main() {
@@ -49,5 +51,6 @@ fn main() {
         Benchmark::Stages(args) => stages::run(args),
         Benchmark::Debugger(args) => debugger::run(args),
         Benchmark::Redact(args) => redact::run(args),
+        Benchmark::Scripts(args) => scripts::run(args),
     }
 }

@@ -1,5 +1,6 @@
 //! Python and Perl: `stack`, `lines`, `strace --stack` and their debuggers.
 
+mod debugger;
 mod tracers;
 
 use std::{path::Path, sync::LazyLock};

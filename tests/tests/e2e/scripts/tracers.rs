@@ -11,6 +11,7 @@ use relog_images::Cache;
 use relog_tests::{Recording, Run, relog};
 use serde_json::Value;
 
+use super::debugger::{LATE, PERL_CGI, check_last_second, requests, trace_perl_attack};
 use super::{TOURS, array, place, record, script_places, text};
 
 /// Each runs its tour by itself under a name of its own, and then under its tracer.
@@ -63,8 +64,6 @@ fn check_python_lines(recording: &Recording, file: &Path) {
 fn check_perl_lines(recording: &Recording, file: &Path) {
     let lines = relog!["lines", file, "--process", "pl", "--json"].json();
     let own = array(&lines).iter().filter(|line| line["file"] == "tour.pl");
-    // The debugger does not stop while it compiles.
-    let own = own.filter(|line| line["function"] != "main::BEGIN");
     let found: Vec<_> = own.map(|line| line["line"].to_string()).collect();
     assert!(found.len() > 50);
     assert_same(&found, &printed(recording, "statement "));
@@ -77,8 +76,10 @@ fn check_stack(recording: &Recording, file: &Path, process: &str, root: &Path) {
     let traceback =
         |call: &Value| Some(call["args"][1].as_str()?.strip_prefix("stack ")?.trim().to_owned());
     let call = array(&calls).iter().find(|call| traceback(call).is_some()).unwrap();
-    assert!(printed(recording, "stack ").contains(&traceback(call).unwrap()));
-    assert_eq!(script_places(&call["frames"])[1..].join(" "), traceback(call).unwrap());
+    // Only under its debugger does Perl know the line of a call that is alone in a block.
+    let (found, tracebacks) =
+        (script_places(&call["frames"])[1..].join(" "), printed(recording, "stack "));
+    assert!(tracebacks.contains(&found), "{found} is none of {tracebacks:#?}");
     let frames = array(&call["frames"]);
     let in_libc = |frame: &Value| frame["module"].as_str().is_some_and(|it| it.contains("/lib"));
     assert!(in_libc(&frames[0]) && in_libc(frames.last().unwrap()), "{frames:#?}");
@@ -142,14 +143,16 @@ fn root_with(suite: &str, conda: Option<&str>) -> PathBuf {
 }
 
 fn check_python(root: &Path) {
-    let recording = record(root, PYTHON);
+    let recording = record(root, &format!("{PYTHON}; {LATE}"));
+    check_last_second(&recording);
     let slice = recording.stage(&["slice", "--process", "py"]);
     check_python_lines(&recording, &slice);
     check_stack(&recording, &slice, "py", root);
 }
 
 fn check_perl(root: &Path) {
-    let recording = record(root, PERL);
+    let recording = record(root, &format!("{PERL}; {}", requests(PERL_CGI, 1)));
+    trace_perl_attack(&recording);
     let slice = recording.stage(&["slice", "--process", "pl"]);
     check_perl_lines(&recording, &slice);
     check_stack(&recording, &slice, "pl", root);
