@@ -45,11 +45,8 @@ impl CachedAnswer {
     /// changes meanwhile does not get the answer. A recording in memory has no place.
     pub fn new(folder: PathBuf, recording: &Reader, question: &impl Serialize) -> Option<Self> {
         let identity = recording.identity().ok()??;
-        let program = fs::metadata("/proc/self/exe").ok()?;
-        let build = (program.size(), program.mtime(), program.mtime_nsec());
-        let name = Sha256::digest(encoded(&(identity.place, question)));
-        let key = Sha256::digest(encoded(&(identity.place, identity.contents, question, build)));
-        let name = data_encoding::HEXLOWER.encode(&name[..16]);
+        let name = file_name(&(identity.place, question));
+        let key = Sha256::digest(encoded(&(identity.place, identity.contents, question, build()?)));
         Some(Self { folder, name, cipher: XChaCha20Poly1305::new(&key) })
     }
 
@@ -90,6 +87,21 @@ impl CachedAnswer {
         draft.persist(self.folder.join(&self.name))?;
         Ok(())
     }
+}
+
+/// A name that changes with the file, the question and the build of relog, and gives no key away.
+pub fn digest(recording: &Reader, question: &impl Serialize) -> Option<String> {
+    Some(file_name(&(recording.identity().ok()??.contents, question, build()?)))
+}
+
+fn file_name(subject: &impl Serialize) -> String {
+    data_encoding::HEXLOWER.encode(&Sha256::digest(encoded(subject))[..16])
+}
+
+/// Another build may have other answers, or encode them otherwise.
+fn build() -> Option<(u64, i64, i64)> {
+    let program = fs::metadata("/proc/self/exe").ok()?;
+    Some((program.size(), program.mtime(), program.mtime_nsec()))
 }
 
 /// Removes the files that were used longest ago, until the rest take no more than `room`.

@@ -3,7 +3,9 @@
 //! - [`files`] and [`network`]: what happened to files and connections. [`io`] watches for both.
 //! - `index`: who wrote what, and who called what.
 //! - [`overview`]: the processes, their CPU time and the output.
+//! - [`profile`]: where the CPU time went.
 //! - [`verify()`]: whether all of it replays.
+//! - [`view`]: a page that shows what the others found.
 //!
 //! [`segments`] runs an analysis on many cores, and [`CachedAnswer`] keeps what it found.
 
@@ -15,9 +17,11 @@ mod index;
 pub mod io;
 pub mod network;
 pub mod overview;
+pub mod profile;
 pub mod segments;
 mod verify;
+pub mod view;
 
-pub use cache::CachedAnswer;
+pub use cache::{CachedAnswer, digest};
 pub use index::{Action, Answer, BadTarget, Index, IndexError, Target, build_index};
 pub use verify::verify;

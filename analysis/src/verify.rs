@@ -3,13 +3,17 @@
 use relog_recording::Reader;
 use relog_replay::{Examiner, Report, Result};
 
-use crate::segments::{Analysis, Workers};
+use crate::segments::{Analysis, Question, Workers};
 
-struct Verification;
+pub(crate) struct Verification;
 
 impl Analysis for Verification {
     type Part = Report;
     type Player = Examiner;
+
+    fn question(&self) -> Question {
+        Question::Verify
+    }
 
     fn open(&self, recording: &Reader, segment: usize) -> Result<(Examiner, usize)> {
         Examiner::open(recording, segment)

@@ -35,4 +35,4 @@ pub use image::{
 pub use kernel::io;
 pub use live::{Incident, IncidentKind, IncidentWatch, running_process_name};
 pub use process::*;
-pub use tracker::Tracker;
+pub use tracker::{CurrentTask, Tracker};

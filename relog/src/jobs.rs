@@ -6,12 +6,18 @@ use std::{
     thread,
 };
 
-use relog_analysis::{CachedAnswer, segments::Workers};
+use relog_analysis::{
+    CachedAnswer,
+    segments::{Cluster, Workers},
+};
 use relog_recording::Reader;
+use relog_replay::segment;
 
 use crate::{
     error::{About, Result},
     progress::Progress,
+    sandbox::{self, Needs},
+    slurm::Slurm,
 };
 
 /// The options of a verb that replays in segments.
@@ -20,12 +26,35 @@ pub struct JobsArgs {
     /// Replay this many segments at once, if memory allows [default: one for each core]
     #[arg(short, long, value_name = "N")]
     jobs: Option<NonZeroUsize>,
+    /// Replay the segments on a Slurm cluster, perhaps with options for sbatch
+    #[arg(long, value_name = "SBATCH-OPTIONS", require_equals = true, num_args = 0..=1, default_missing_value = "")]
+    slurm: Option<String>,
+    /// Where the cluster's nodes leave their results [default: the recording's folder]
+    #[arg(long, value_name = "DIR", requires = "slurm")]
+    slurm_folder: Option<PathBuf>,
+}
+
+/// Those who replay segments for this process.
+pub struct Jobs {
+    count: NonZeroUsize,
+    slurm: Option<Slurm>,
 }
 
 impl JobsArgs {
-    /// The most segments to replay at once.
-    pub fn count(&self) -> NonZeroUsize {
-        self.jobs.or_else(|| thread::available_parallelism().ok()).unwrap_or(NonZeroUsize::MIN)
+    /// Starts what the jobs for `file` need outside the sandbox, and then enters that.
+    pub fn start_and_confine(&self, file: &Path, needs: Needs) -> Result<Jobs> {
+        let start = |options| Slurm::start(file, options, self.slurm_folder.as_deref());
+        let slurm = self.slurm.as_deref().map(start).transpose()?;
+        sandbox::enter(slurm.iter().fold(needs, |needs, slurm| slurm.needs(needs)))?;
+        let cores = || thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+        Ok(Jobs { count: self.jobs.unwrap_or_else(cores), slurm })
+    }
+}
+
+impl Jobs {
+    /// Whether they replay a recording faster than one core does.
+    pub fn split(&self, recording: &Reader) -> bool {
+        segment::count(recording) > 1 && (self.count.get() > 1 || self.slurm.is_some())
     }
 
     /// Runs an analysis of `file` under a progress bar.
@@ -35,7 +64,9 @@ impl JobsArgs {
         bar: Progress,
         analyse: impl FnOnce(Workers) -> relog_replay::Result<T>,
     ) -> Result<T> {
-        analyse(Workers::new(self.count(), &|length| bar.add(length))).about(file)
+        let cluster = self.slurm.as_ref().map(|slurm| slurm as &dyn Cluster);
+        analyse(Workers { jobs: self.count, cluster, progress: &|length| bar.add(length) })
+            .about(file)
     }
 }
 

@@ -23,6 +23,7 @@ mod saving;
 mod script_console;
 mod secrets;
 mod signals;
+mod slurm;
 mod stage;
 mod text;
 mod units;

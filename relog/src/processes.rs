@@ -10,14 +10,14 @@ use relog_replay::require_processes;
 use crate::{
     error::{About, Error, Result},
     input::Course,
-    jobs::{JobsArgs, cached_answer},
+    jobs::{Jobs, cached_answer},
     progress::Progress,
 };
 
 const QUESTION: &str = "overview";
 
 /// Every process that a recording had, and whether a divergence hid some. It reports those.
-pub fn scan(file: &Path, recording: &Reader, jobs: &JobsArgs) -> Result<(Overview, Course)> {
+pub fn scan(file: &Path, recording: &Reader, jobs: &Jobs) -> Result<(Overview, Course)> {
     require_processes(recording).about(file)?;
     let overview = overview(file, recording, jobs)?;
     let course = Course::after(file, &overview.divergences);
@@ -25,7 +25,7 @@ pub fn scan(file: &Path, recording: &Reader, jobs: &JobsArgs) -> Result<(Overvie
 }
 
 /// What happened in a recording, from the cache or else from a replay.
-pub fn overview(file: &Path, recording: &Reader, jobs: &JobsArgs) -> Result<Overview> {
+pub fn overview(file: &Path, recording: &Reader, jobs: &Jobs) -> Result<Overview> {
     let answer = cached_answer(recording, QUESTION);
     if let Some(overview) = answer.as_ref().and_then(|answer| answer.load()) {
         return Ok(overview);
@@ -49,7 +49,7 @@ pub fn cached(recording: &Reader) -> Option<ProcessTable> {
 }
 
 /// The processes, unless something is wrong with the recording.
-pub fn table(file: &Path, recording: &Reader, jobs: &JobsArgs) -> Result<Option<ProcessTable>> {
+pub fn table(file: &Path, recording: &Reader, jobs: &Jobs) -> Result<Option<ProcessTable>> {
     require_processes(recording).about(file)?;
     let overview = overview(file, recording, jobs)?;
     Ok(is_sound(&overview, recording).then(|| overview.table()))

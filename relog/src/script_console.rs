@@ -16,7 +16,7 @@ use signal_hook::consts::SIGINT;
 
 use crate::{
     error::{About, Result},
-    input, sandbox,
+    input, sandbox::{self, Needs},
     text::escape_lines,
     units,
 };
@@ -36,7 +36,7 @@ impl User for Terminal {
 
 /// Carries out the commands on standard input.
 pub fn run(file: &Path, process: Option<&Selector>, budget: usize) -> Result {
-    sandbox::enter()?;
+    sandbox::enter(Needs::of_reader(file))?;
     let session = ScriptSession::open(&input::open(file)?, process, budget).about(file)?;
     let mut console = Console::new(session, units::time_within);
     let mut terminal = Terminal(Arc::default());

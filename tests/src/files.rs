@@ -31,9 +31,10 @@ pub fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
-/// This process's files. They stay for a look after a failure, until the next run.
+/// This process's files. They stay for a look after a failure, until the next run. A process in another
+/// pid namespace cannot tell which runs are over, and needs `RELOG_TEST_RUNS` to name its own folder.
 static WORK: LazyLock<PathBuf> = LazyLock::new(|| {
-    let runs = build_folder().join("e2e");
+    let runs = env::var_os("RELOG_TEST_RUNS").map_or(build_folder().join("e2e"), PathBuf::from);
     for run in fs::read_dir(&runs).into_iter().flatten().flatten() {
         if !Path::new("/proc").join(run.file_name()).exists() {
             _ = fs::remove_dir_all(run.path());

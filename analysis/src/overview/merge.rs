@@ -14,7 +14,7 @@ use relog_introspect::{Change, ProcessEvent, ProcessId, Program, SpaceId, Text, 
 use relog_replay::Timestamp;
 use rustc_hash::FxHashMap;
 
-use super::scan::{Found, Note, Part};
+use super::scan::{Charge, Found, Note, Part};
 use super::{Life, Overview, ThreadLife};
 
 /// CPU time is summed in at most this many steps, each at least so long.
@@ -73,9 +73,7 @@ impl Merge {
         for (now, note) in part.notes {
             match note {
                 Note::Event(event) => self.apply(now, event),
-                Note::CpuTime { process, thread, total } => {
-                    self.charge(now.time, process, thread, total);
-                }
+                Note::Charge(charge) => self.charge(now.time, charge),
                 Note::Gap(gap) => self.overview.gaps.push(gap),
                 Note::Stitched => self.end_leaving(now),
                 Note::Divergence(message) => self.overview.divergences.push(message),
@@ -134,7 +132,10 @@ impl Merge {
             process.alive.found = Some((found.name, found.program));
             // What it has used since it was last charged is in no event of this segment.
             if found.cpu_time > process.life.cpu_time {
-                self.charge(now.time, found.id, None, found.cpu_time);
+                let (process, total) = (found.id, found.cpu_time);
+                let charge =
+                    Charge { process, total, thread: None, left: None, was_switched: false };
+                self.charge(now.time, charge);
             }
         }
     }
@@ -200,8 +201,8 @@ impl Merge {
         }
     }
 
-    /// Takes in a process's CPU time, of which what is new was used just before `time`.
-    fn charge(&mut self, time: u64, id: ProcessId, thread: Option<Tid>, total: u64) {
+    fn charge(&mut self, now: u64, charge: Charge) {
+        let Charge { process: id, total, thread, left, was_switched } = charge;
         let (Range { start, end }, step) = (self.extent.clone(), self.overview.step);
         let Some(Living { life, alive }) = self.living(id) else { return };
         let used = total.saturating_sub(life.cpu_time);
@@ -211,8 +212,11 @@ impl Merge {
         }
         let index = thread.and_then(|thread| alive.threads.get(&thread));
         if let Some(&index) = index.or(alive.threads.values().next()) {
-            let to = time.min(end).saturating_sub(start);
+            // A charge is seen when its thread is back. One that was away used the time before that.
+            let was_away = |&left: &u64| was_switched || now.saturating_sub(left) / 2 > used;
+            let to = left.filter(was_away).unwrap_or(now).min(end).saturating_sub(start);
             let from = to.saturating_sub(used).max(life.start.saturating_sub(start));
+            let to = from.saturating_add(used).min(now.min(end).saturating_sub(start));
             spread(&mut life.threads[index].activity, from..to, step);
         }
     }

@@ -21,6 +21,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::segments::Workers;
 pub use lines::{Line, Lines, Stream};
+pub(crate) use scan::Scan;
 
 /// What happened in a recording. Times are guest nanoseconds.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -95,7 +96,7 @@ impl Overview {
     /// Replays a recording. If its kernel does not show its processes, there are none.
     pub fn of(recording: &Reader, workers: Workers) -> Result<Self> {
         let mut merge = merge::Merge::new(recording.summary().extent());
-        workers.replay(recording, &scan::Scan, |part| merge.add(part))?;
+        workers.replay(recording, &Scan, |part| merge.add(part))?;
         Ok(merge.finish())
     }
 

@@ -12,10 +12,10 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::Lines;
-use crate::segments::Analysis;
+use crate::segments::{Analysis, Question};
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Part {
+pub(crate) struct Part {
     pub start: Timestamp,
     pub found: Vec<Found>,
     pub notes: Vec<(Timestamp, Note)>,
@@ -26,7 +26,7 @@ pub(super) struct Part {
 
 /// A process as it was found at the start of a segment.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Found {
+pub(crate) struct Found {
     pub id: ProcessId,
     pub parent: Option<ProcessId>,
     pub name: Text,
@@ -37,19 +37,27 @@ pub(super) struct Found {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Note {
+pub(crate) enum Note {
     /// Any event but of mappings and CPU time. A process is only said to run when it first does so
     /// in an address space.
     Event(ProcessEvent),
-    /// The CPU time of a process so far, and the thread that ran last.
-    CpuTime {
-        process: ProcessId,
-        thread: Option<Tid>,
-        total: u64,
-    },
+    Charge(Charge),
     Gap(Range<u64>),
     Stitched,
     Divergence(String),
+}
+
+/// The CPU time of a process so far.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Charge {
+    pub process: ProcessId,
+    pub total: u64,
+    /// Its thread that ran last.
+    pub thread: Option<Tid>,
+    /// When that last left user mode, if it did in this segment.
+    pub left: Option<u64>,
+    /// Whether another thread has run since then.
+    pub was_switched: bool,
 }
 
 impl Part {
@@ -73,7 +81,7 @@ impl Found {
     }
 }
 
-pub(super) struct Scan;
+pub(crate) struct Scan;
 
 /// CPU time is charged in steps of a millisecond, which start over in each segment. A file of the
 /// first release is to give the very answers that it gave then, so it is not split.
@@ -84,6 +92,10 @@ fn is_split(recording: &Reader) -> bool {
 impl Analysis for Scan {
     type Part = Part;
     type Player = Replay;
+
+    fn question(&self) -> Question {
+        Question::Overview
+    }
 
     fn segments(&self, recording: &Reader) -> Range<usize> {
         0..if is_split(recording) { segment::count(recording) } else { 1 }
@@ -110,7 +122,7 @@ impl Analysis for Scan {
             argument_areas: FxHashMap::default(),
         };
         replay.processes().processes().iter().for_each(|process| part.look_at(replay, process.id));
-        let mut spaces = FxHashMap::default();
+        let mut turns = Turns::default();
         loop {
             let note = match replay.run(u64::MAX, &mut Unobserved) {
                 Ok(Stop::End) => return Ok((part, replay.next_segment())),
@@ -118,10 +130,11 @@ impl Analysis for Scan {
                     if let Change::Started { .. } | Change::Exec { .. } = event.change {
                         part.look_at(replay, event.process);
                     }
-                    note_event(event, replay, &mut spaces)
+                    turns.note(event, replay)
                 }
-                Ok(Stop::Entering(Trap::Syscall)) => {
-                    if let Some(running) = replay.processes().running() {
+                Ok(Stop::Entering(trap)) => {
+                    (turns.left, turns.was_switched) = (Some(replay.time()), false);
+                    if let (Trap::Syscall, Some(running)) = (trap, replay.processes().running()) {
                         part.look_at(replay, running.process);
                     }
                     progress(replay.time());
@@ -151,23 +164,40 @@ impl Analysis for Scan {
     }
 }
 
-/// `spaces` has the address space in which each process last ran.
-fn note_event(
-    event: ProcessEvent,
-    replay: &Replay,
-    spaces: &mut FxHashMap<ProcessId, SpaceId>,
-) -> Option<Note> {
-    let process = event.process;
-    match event.change {
-        Change::Mappings { .. } => None,
-        Change::CpuTime(total) => {
-            let running = replay.processes().running().filter(|it| it.process == process);
-            Some(Note::CpuTime { process, thread: running.map(|it| it.thread), total })
+/// Who has run, and until when.
+#[derive(Default)]
+struct Turns {
+    /// The address space in which each process last ran.
+    spaces: FxHashMap<ProcessId, SpaceId>,
+    /// The thread that user mode belongs to, and the rest of its next [`Charge`].
+    thread: Option<Tid>,
+    left: Option<u64>,
+    was_switched: bool,
+    /// When each other thread last left user mode.
+    others: FxHashMap<Tid, u64>,
+}
+
+impl Turns {
+    fn note(&mut self, event: ProcessEvent, replay: &Replay) -> Option<Note> {
+        let process = event.process;
+        match event.change {
+            Change::Mappings { .. } => None,
+            Change::CpuTime(total) => {
+                let running = replay.processes().running().filter(|it| it.process == process);
+                let (thread, left) = (running.map(|it| it.thread), running.and(self.left));
+                let was_switched = self.was_switched;
+                Some(Note::Charge(Charge { process, total, thread, left, was_switched }))
+            }
+            Change::Running { thread, space } => {
+                if self.thread != Some(thread) {
+                    self.others.extend(self.thread.zip(self.left));
+                    (self.thread, self.was_switched) = (Some(thread), true);
+                    self.left = self.others.remove(&thread);
+                }
+                let before = self.spaces.insert(process, space);
+                (before != Some(space)).then_some(Note::Event(event))
+            }
+            _ => Some(Note::Event(event)),
         }
-        Change::Running { space, .. } => {
-            let before = spaces.insert(process, space);
-            (before != Some(space)).then_some(Note::Event(event))
-        }
-        _ => Some(Note::Event(event)),
     }
 }

@@ -13,9 +13,10 @@
 //!   So the answer does not depend on the number of jobs.
 //! - Each part names the segment that follows it, and the merge takes only the parts on that chain.
 //!   A gap or a damaged checkpoint takes a segment off the chain.
-//! - Other threads only work ahead. Whatever they fail to deliver, the merge plays itself, and so it
+//! - Threads and clusters only work ahead. Whatever they fail to deliver, the merge plays itself, and so it
 //!   meets every error that matters at first hand.
 
+mod cluster;
 mod plan;
 mod threads;
 
@@ -27,15 +28,21 @@ use relog_replay::{Result, segment};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use cluster::Question;
+pub use cluster::{Cluster, Order, Results, lacks_features};
+
 /// Progress is told in steps of at least this much guest time, since all threads share its counter.
 const PROGRESS_STEP: u64 = 10_000_000;
 
 /// A question that each segment answers in part.
-pub trait Analysis: Sync {
+pub(crate) trait Analysis: Sync {
     /// What one segment yields.
     type Part: Serialize + DeserializeOwned + Send;
     /// A replay that stands at the start of a segment.
     type Player;
+
+    /// How another process is told of this analysis.
+    fn question(&self) -> Question;
 
     /// The segments that have anything to say.
     fn segments(&self, recording: &Reader) -> Range<usize> {
@@ -59,6 +66,8 @@ pub trait Analysis: Sync {
 pub struct Workers<'a> {
     /// The most segments to replay at once. Fewer are if memory is short.
     pub jobs: NonZeroUsize,
+    /// Replays them instead of this process's threads.
+    pub cluster: Option<&'a dyn Cluster>,
     /// Is told of each stretch of guest time that has been replayed, by its length.
     pub progress: &'a (dyn Fn(u64) + Sync),
 }
@@ -74,21 +83,22 @@ struct Played<P> {
 impl<'a> Workers<'a> {
     /// Up to `jobs` threads of this process.
     pub fn new(jobs: NonZeroUsize, progress: &'a (dyn Fn(u64) + Sync)) -> Self {
-        Self { jobs, progress }
+        Self { jobs, cluster: None, progress }
     }
 
     /// Gives `merge` the part of each segment, in order.
-    pub fn replay<A: Analysis>(
+    pub(crate) fn replay<A: Analysis>(
         self,
         recording: &Reader,
         analysis: &A,
         merge: impl FnMut(A::Part),
     ) -> Result<()> {
         let segments = analysis.segments(recording);
-        let jobs = plan::jobs(recording, self.jobs.get().min(segments.len()));
         let work = Work { recording, analysis, progress: self.progress };
         let mut chain = Chain { work, expected: Some(segments.start), own: None, merge };
-        if jobs > 1 {
+        if let Some(cluster) = self.cluster {
+            cluster::delegate(work, segments.clone(), cluster, |played| chain.take(played))?;
+        } else if let jobs @ 2.. = plan::jobs(recording, self.jobs.get().min(segments.len())) {
             let runs = plan::shrinking_runs(segments.clone(), jobs);
             threads::play(work, &runs, jobs, |played| chain.take(played))?;
         }

@@ -16,4 +16,4 @@ pub use module::Module;
 pub use native::NativeCode;
 pub use source::{Location, Symbols};
 pub use tls::tls_block;
-pub use unwind::{Frame, ReadWord};
+pub use unwind::{Frame, ReadWord, Unwinder};

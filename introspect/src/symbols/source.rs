@@ -75,6 +75,27 @@ impl Symbols {
         })
     }
 
+    /// Every function, with its addresses in the file, in their order. Of several names for one, this
+    /// has the shortest.
+    pub fn functions(&self) -> Vec<(Range<u64>, String)> {
+        let mut functions = Vec::new();
+        for elf in [&*self.module.elf].into_iter().chain(&self.separate) {
+            elf.with_tables(|file| {
+                let symbols = file.symbols().chain(file.dynamic_symbols());
+                let code = symbols.filter(|it| it.kind() == SymbolKind::Text && it.size() > 0);
+                functions.extend(code.filter_map(|symbol| {
+                    let name = addr2line::demangle_auto(symbol.name().ok()?.into(), None);
+                    let end = symbol.address().checked_add(symbol.size())?;
+                    Some((symbol.address()..end, name.into_owned()))
+                }));
+                Some(())
+            });
+        }
+        functions.sort_by_key(|(range, name)| (range.start, name.len()));
+        functions.dedup_by_key(|(range, _)| range.start);
+        functions
+    }
+
     /// What is known about the instruction at `address`.
     pub fn locate(&self, address: u64) -> Location {
         let path = &self.separate.as_ref().unwrap_or(&self.module.elf).path;

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use relog_cpu::{PhysAddr, Ram, Registers, VirtAddr, gpr};
 
 use crate::kernel::{Kernel, Task};
-use crate::{ArgumentArea, ProcessEvent, ProcessId, Profile, Tid};
+use crate::{ArgumentArea, ProcessEvent, ProcessId, Profile, Text, Tid};
 use watch::Watch;
 
 /// Turns the stops of a machine's replay into [`ProcessEvent`]s.
@@ -25,6 +25,17 @@ use watch::Watch;
 pub struct Tracker {
     profile: Arc<Profile>,
     watch: Watch,
+}
+
+/// The thread on the CPU, be it in user mode or in the kernel, or one of the kernel's own.
+#[derive(Clone, Debug)]
+pub struct CurrentTask {
+    /// Its process.
+    pub process: ProcessId,
+    /// Its id.
+    pub thread: Tid,
+    /// Its name.
+    pub name: Text,
 }
 
 impl Tracker {
@@ -99,6 +110,14 @@ impl Tracker {
             _ => return false,
         };
         true
+    }
+
+    /// The thread on the CPU. The tracker need not have been started for this.
+    pub fn current_task(&self, ram: &Ram) -> Option<CurrentTask> {
+        let kernel = Kernel::new(&self.profile, ram);
+        let task = kernel.current()?;
+        let name = Text::until_nul(&kernel.comm(task)?);
+        Some(CurrentTask { process: kernel.process_id(task)?, thread: kernel.tid(task)?, name })
     }
 
     /// The top page table of a live process. Under page-table isolation this is the kernel's copy,

@@ -11,7 +11,7 @@ use std::{
 use relog_analysis::{files::recall, io::ranges_text};
 use relog_introspect::Text;
 
-use crate::{
+use crate::{sandbox::{Confined, Needs},
     error::{About, Result},
     input,
     progress::Progress,
@@ -33,6 +33,12 @@ pub struct Args {
     /// Only these bytes, such as 0..100 or 4096..
     #[arg(long, value_name = "A..B", value_parser = units::bytes)]
     bytes: Option<Range<u64>>,
+}
+
+impl Confined for Args {
+    fn needs(&self) -> Needs {
+        Needs::of_reader(&self.file)
+    }
 }
 
 pub fn run(args: Args) -> Result {

@@ -3,13 +3,13 @@
 use std::{
     env, fs,
     os::unix::process::CommandExt,
-    path::{Path, PathBuf},
+    path::{self, Path, PathBuf},
     process::{Command, Stdio},
 };
 
 use crate::error::{About, Error, Result};
 
-/// Record the default guest, then run the stages on it
+/// Record the default guest, run the stages on it, and write its page
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  relog demo -o tour")]
 pub struct Args {
@@ -24,7 +24,8 @@ pub struct Args {
 const SECRET: &str = "hunter2-4711";
 const SCRIPT: &str = "echo \"lucky number $(od -An -N2 -tu2 /dev/urandom)\"; \
                       echo password=hunter2-4711 >/tmp/login; seq 100000 | sha256sum";
-const FILES: [&str; 4] = ["vm.rec", "slice.rec", "pruned.rec", "redacted.rec"];
+const PAGE: &str = "vm.html";
+const FILES: [&str; 5] = ["vm.rec", "slice.rec", "pruned.rec", "redacted.rec", PAGE];
 
 /// What to say, and the arguments of the command that shows it.
 const STEPS: &[(&str, &[&str])] = &[
@@ -37,6 +38,7 @@ const STEPS: &[(&str, &[&str])] = &[
     ("Take the password out.", &["redact", "pruned.rec", "--string", SECRET, "-o", "redacted.rec"]),
     ("Check that it is gone.", &["audit", "redacted.rec", "--string", SECRET]),
     ("What is left still replays exactly.", &["verify", "redacted.rec"]),
+    ("Draw the run as a page that stands alone.", &["view", "vm.rec", "-o", PAGE]),
 ];
 
 pub fn run(args: Args) -> Result {
@@ -63,12 +65,20 @@ pub fn run(args: Args) -> Result {
     for name in FILES {
         println!("{:>9} KB  {name}", folder.join(name).metadata()?.len().div_ceil(1000));
     }
-    match &args.output {
+    let page = match &args.output {
         Some(folder) => {
             println!("\nNext: relog debug {}", quote(&folder.join("slice.rec").to_string_lossy()));
+            path::absolute(folder.join(PAGE))?
         }
-        None => println!("\nTo keep these files: relog demo -o DIR"),
-    }
+        None => {
+            println!("\nTo keep the recordings: relog demo -o DIR");
+            // The page outlives the folder.
+            let kept = folder.with_extension("html");
+            fs::hard_link(folder.join(PAGE), &kept).about(&kept)?;
+            kept
+        }
+    };
+    println!("Open the page in a browser: {}", page.display());
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use relog_analysis::files::{FileChange, FileEvent, file_events};
 use serde_json::{Value, json};
 
-use crate::{
+use crate::{sandbox::{Confined, Needs},
     clock::Clock,
     error::{About, Result},
     input,
@@ -26,6 +26,12 @@ pub struct Args {
     /// Print an array of objects, with one for every write
     #[arg(long)]
     json: bool,
+}
+
+impl Confined for Args {
+    fn needs(&self) -> Needs {
+        Needs::of_reader(&self.file)
+    }
 }
 
 pub fn run(args: Args) -> Result {

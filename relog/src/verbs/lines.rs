@@ -10,7 +10,7 @@ use relog_replay::{Moment, Replay, ScriptFollower, Stop, Timestamp};
 use serde_json::Value;
 
 use super::strace::check_range;
-use crate::{
+use crate::{sandbox::{Confined, Needs},
     error::{About, Result},
     frames, input,
     jobs::JobsArgs,
@@ -38,6 +38,12 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     jobs: JobsArgs,
+}
+
+impl Confined for Args {
+    fn needs(&self) -> Needs {
+        Needs::of_reader(&self.file).keeps_answers()
+    }
 }
 
 pub fn run(args: Args) -> Result {

@@ -16,6 +16,7 @@ mod info;
 mod lines;
 mod manual;
 mod pcap;
+mod profile;
 mod prune;
 mod ps;
 mod query;
@@ -29,6 +30,7 @@ mod slice;
 mod stack;
 mod strace;
 mod verify;
+mod view;
 
 use std::sync::Arc;
 
@@ -37,6 +39,7 @@ use signal_hook::consts::SIGPIPE;
 use crate::{
     error::{Result, signal_status},
     sandbox::{self, Confined},
+    slurm,
 };
 
 #[derive(clap::Subcommand)]
@@ -59,6 +62,8 @@ pub enum Verb {
     Pcap(pcap::Args),
     Stack(stack::Args),
     Lines(lines::Args),
+    Profile(profile::Args),
+    View(view::Args),
     Dump(dump::Args),
     Slice(slice::Args),
     Prune(prune::Args),
@@ -70,6 +75,8 @@ pub enum Verb {
     Index(index::Args),
     Query(query::Args),
     Manual(manual::Args),
+    SlurmDriver(slurm::driver::Args),
+    SlurmTask(slurm::task::Args),
 }
 
 impl Verb {
@@ -84,28 +91,33 @@ impl Verb {
             // It enters the sandbox once it listens, and reports a closed connection itself.
             Self::Replay(args) if args.gdb.is_some() => replay::run(args),
             Self::Replay(args) => confined(replay::run, args),
-            Self::Verify(args) => confined(verify::run, args),
             Self::Repair(args) => confined(repair::run, args),
-            Self::Ps(args) => confined(ps::run, args),
-            Self::Strace(args) => plain(strace::run, args),
             Self::Files(args) => confined(files::run, args),
             Self::Cat(args) => confined(cat::run, args),
             Self::Connections(args) => confined(connections::run, args),
             Self::Pcap(args) => confined(pcap::run, args),
             Self::Stack(args) => plain(stack::run, args),
             Self::Lines(args) => confined(lines::run, args),
-            Self::Slice(args) => confined(slice::run, args),
             Self::Prune(args) => confined(prune::run, args),
             Self::Core(args) => plain(core::run, args),
             Self::Index(args) => confined(index::run, args),
             Self::Query(args) => plain(query::run, args),
             Self::Debug(args) => plain(debug::run, args),
-            Self::Dap(args) => confined(dap::run, args),
+            Self::Dap(args) => plain(dap::run, args),
             Self::Redact(args) => confined(redact::run, args),
             Self::Audit(args) => confined(audit::run, args),
             Self::Demo(args) => plain(demo::run, args),
             Self::Doctor(args) => plain(doctor::run, args),
             Self::Manual(args) => plain(manual::run, args),
+            // These enter the sandbox once their jobs have what they need from outside it.
+            Self::Verify(args) => plain(verify::run, args),
+            Self::Ps(args) => plain(ps::run, args),
+            Self::Strace(args) => plain(strace::run, args),
+            Self::Slice(args) => plain(slice::run, args),
+            Self::Profile(args) => plain(profile::run, args),
+            Self::View(args) => plain(view::run, args),
+            Self::SlurmDriver(args) => slurm::driver::run(args),
+            Self::SlurmTask(args) => confined(slurm::task::run, args),
         }
     }
 }

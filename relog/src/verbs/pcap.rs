@@ -4,7 +4,7 @@ use std::{io::BufWriter, path::PathBuf};
 
 use relog_analysis::network::{PcapError, write_pcap};
 
-use crate::{
+use crate::{sandbox::{Confined, Needs},
     error::{About, Result},
     input,
     output::OutputArgs,
@@ -20,6 +20,12 @@ pub struct Args {
     file: PathBuf,
     #[command(flatten)]
     output: OutputArgs,
+}
+
+impl Confined for Args {
+    fn needs(&self) -> Needs {
+        Needs::of_reader(&self.file).writes(&self.output)
+    }
 }
 
 pub fn run(args: Args) -> Result {

@@ -47,9 +47,10 @@ impl Confined for Args {
 }
 
 pub fn run(args: Args) -> Result {
+    let jobs = args.jobs.start_and_confine(&args.file, args.needs())?;
     let recording = input::open(&args.file)?;
     let clock = args.clock.then(|| Clock::of(&recording)).transpose().usage_about(&args.file)?;
-    let (overview, course) = processes::scan(&args.file, &recording, &args.jobs)?;
+    let (overview, course) = processes::scan(&args.file, &recording, &jobs)?;
     let mut processes: Vec<&Life> = overview.processes.iter().collect();
     processes.sort_by_key(|process| (process.id.birth, process.id.pid));
     if args.json {

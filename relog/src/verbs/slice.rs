@@ -11,7 +11,7 @@ use std::{
 
 use relog_introspect::{Process, ProcessId, Selector};
 use relog_recording::Reader;
-use relog_replay::{Seconds, segment};
+use relog_replay::Seconds;
 use relog_slicers::internal::{Outputs, Selection, TimeSelection};
 
 use crate::{
@@ -92,13 +92,14 @@ impl Confined for Args {
 }
 
 pub fn run(args: Args) -> Result {
-    let Args { file, output, selection, each, whole_pages, jobs } = args;
+    let jobs = args.jobs.start_and_confine(&args.file, args.needs())?;
+    let Args { file, output, selection, each, whole_pages, .. } = args;
     let recording = input::open(&file)?;
     let mut selection = Selection { whole_pages, ..selection.selection(&file, &recording)? };
     if !each {
         output.check(&[&file])?;
     }
-    if needs_whole_search(&selection) && jobs.count().get().min(segment::count(&recording)) > 1 {
+    if needs_whole_search(&selection) && jobs.split(&recording) {
         selection.known = processes::table(&file, &recording, &jobs)?;
     }
     if each {

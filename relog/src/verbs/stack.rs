@@ -12,7 +12,7 @@ use crate::{
     frames::{self, SysrootArgs},
     input, processes,
     progress::Progress,
-    sandbox,
+    sandbox::{self, Confined, Needs},
     text::Results,
     units,
 };
@@ -38,9 +38,15 @@ pub struct Args {
     json: bool,
 }
 
+impl Confined for Args {
+    fn needs(&self) -> Needs {
+        Needs::of_reader(&self.file).reads_programs()
+    }
+}
+
 pub fn run(args: Args) -> Result {
     let (file, mut stacks) = (&args.file, args.sysroot.stacks()?);
-    sandbox::enter()?;
+    sandbox::enter(args.needs())?;
     let recording = input::open(file)?;
     let at = args.at.map(|when| when.within(&recording)).transpose().usage_about(file)?;
     let progress = Progress::over("replaying", &recording);

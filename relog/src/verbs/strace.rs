@@ -19,7 +19,7 @@ use crate::{
     input,
     jobs::JobsArgs,
     processes,
-    sandbox::{self, Confined, Needs},
+    sandbox::{Confined, Needs},
     stage,
     text::{Results, seconds},
     units,
@@ -62,14 +62,15 @@ pub struct Args {
 
 impl Confined for Args {
     fn needs(&self) -> Needs {
-        Needs::of_reader(&self.file)
+        let needs = Needs::of_reader(&self.file).keeps_answers();
+        if self.stack { needs.reads_programs() } else { needs }
     }
 }
 
 pub fn run(args: Args) -> Result {
     let file = &args.file;
     let mut stacks = CallStacks::new(args.stack.then(|| args.sysroot.stacks()).transpose()?);
-    sandbox::enter()?;
+    let jobs = args.jobs.start_and_confine(file, args.needs())?;
     let recording = input::open(file)?;
     let clock = args.clock.then(|| Clock::of(&recording)).transpose().usage_about(file)?;
     let range = args.time.as_ref().map(|range| units::range_within(range, &recording));
@@ -81,9 +82,7 @@ pub fn run(args: Args) -> Result {
     let selected = match &args.process[..] {
         [] => None,
         // A process goes by its last name, which is known only at the end.
-        selectors => {
-            Some(processes::scan(file, &recording, &args.jobs)?.0.table().select(selectors))
-        }
+        selectors => Some(processes::scan(file, &recording, &jobs)?.0.table().select(selectors)),
     };
     let selected = selected.transpose().map_err(|error| processes::select_error(file, error))?;
 

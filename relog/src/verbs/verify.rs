@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::{
     error::{Error, Result},
     input,
-    jobs::JobsArgs,
+    jobs::{Jobs, JobsArgs},
     progress::Progress,
     sandbox::{Confined, Needs},
     text::{self, seconds},
@@ -37,7 +37,9 @@ impl Confined for Args {
     }
 }
 
-pub fn run(Args { file, json, jobs }: Args) -> Result {
+pub fn run(args: Args) -> Result {
+    let jobs = args.jobs.start_and_confine(&args.file, args.needs())?;
+    let Args { file, json, .. } = args;
     let examined = examine(&file, &jobs);
     if json {
         text::print_json(&to_json(&file, &examined))?;
@@ -57,7 +59,7 @@ pub fn run(Args { file, json, jobs }: Args) -> Result {
     )))
 }
 
-fn examine(file: &Path, jobs: &JobsArgs) -> Result<Report> {
+fn examine(file: &Path, jobs: &Jobs) -> Result<Report> {
     let recording = input::open_to_examine(file)?;
     let bar = Progress::over("verifying", &recording);
     jobs.run(file, bar, |workers| relog_analysis::verify(&recording, workers))

@@ -29,6 +29,8 @@ fn the_demo_runs_for_an_ordinary_user_with_an_empty_cache() {
     assert_eq!(printed(checksum.trim()).len(), 3, "{output}");
     assert!(matches!(printed("lucky number")[..], [recorded, replayed] if recorded == replayed));
     assert!(home.path().join("a tour/redacted.rec").is_file());
+    let page = text.trim_end().rsplit_once("Open the page in a browser: ").unwrap().1;
+    assert!(fs::read_to_string(page).unwrap().contains(r#""name":"sha256sum""#));
 }
 
 #[test]

@@ -12,6 +12,7 @@ mod measure;
 mod qemu;
 mod redact;
 mod scripts;
+mod segments;
 mod services;
 mod soak;
 mod stages;
@@ -36,6 +37,7 @@ enum Benchmark {
     Debugger(debugger::Args),
     Redact(redact::Args),
     Scripts(scripts::Args),
+    Segments(segments::Args),
 }
 
 fn main() {
@@ -52,5 +54,6 @@ fn main() {
         Benchmark::Debugger(args) => debugger::run(args),
         Benchmark::Redact(args) => redact::run(args),
         Benchmark::Scripts(args) => scripts::run(args),
+        Benchmark::Segments(args) => segments::run(args),
     }
 }
