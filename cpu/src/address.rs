@@ -84,6 +84,7 @@ impl VirtAddr {
 
 impl PhysAddr {
     /// The frame that holds this address. Addresses from 16 TiB up share a frame that is never RAM.
+    #[inline]
     pub fn frame(self) -> Frame {
         Frame(u32::try_from(self.0 >> PAGE_SHIFT).unwrap_or(u32::MAX))
     }

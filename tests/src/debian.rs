@@ -22,6 +22,11 @@ pub fn debian_root() -> PathBuf {
     debian_root_with(PACKAGES)
 }
 
+/// A tree with Python, PHP, node, Perl and nginx. Do not change it.
+pub fn scripts_root() -> PathBuf {
+    debian_root_with("python3-minimal,php-cli,nodejs,perl,nginx-light,apache2-utils")
+}
+
 /// A tree with the essential packages and those of a comma-separated list. Do not change it.
 pub fn debian_root_with(packages: &str) -> PathBuf {
     let mut key = DefaultHasher::new();

@@ -18,7 +18,7 @@ mod web;
 pub mod workloads;
 
 pub use client::{connect, free_address, http_get};
-pub use debian::{busybox_tree, chroot, debian_root, debian_root_with};
+pub use debian::{busybox_tree, chroot, debian_root, debian_root_with, scripts_root};
 pub use files::{compile, relog_binary, scratch, source, target_folder};
 pub use kernels::{newer_kernel, release};
 pub use process::status_bytes;

@@ -62,7 +62,10 @@ impl GuestRam {
         match caching {
             Caching::Page => self.tlb.fill_data(group, virt, frame, host, write),
             Caching::Around(hole) => self.tlb.fill_around(group, virt, frame, host, write, hole),
-            Caching::Nothing => {}
+            Caching::Walk if self.tlb.watched(group, virt, write).is_none() => {
+                self.tlb.fill_watched(group, virt, frame, write)
+            }
+            Caching::Walk | Caching::Nothing => {}
         }
         Ok(phys)
     }
@@ -78,7 +81,11 @@ impl GuestRam {
         observer: &mut dyn Observer,
     ) -> Result<(PhysAddr, Caching), Exit> {
         let Need { kind, reads } = need;
-        let phys = self.walk(virt, kind, user, observer)?;
+        let watched = self.tlb.watched(self.group(user, virt), virt, kind == AccessKind::Write);
+        let phys = match watched.filter(|_| kind != AccessKind::Fetch) {
+            Some(frame) => frame.address() + virt.offset() as u64,
+            None => self.walk(virt, kind, user, observer)?,
+        };
         if !self.ram.contains(phys.frame()) {
             return Ok((phys, Caching::Nothing));
         }
@@ -100,7 +107,7 @@ impl GuestRam {
             _ if generation != self.tables.generation => Caching::Nothing,
             Verdict::Cache => Caching::Page,
             Verdict::CacheAround { start, end } => Caching::Around([start, end]),
-            Verdict::Once | Verdict::Stop => Caching::Nothing,
+            Verdict::Once | Verdict::Stop => Caching::Walk,
         };
         Ok((phys, caching))
     }
@@ -231,6 +238,8 @@ impl GuestRam {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Caching {
     Nothing,
+    /// Only where the page is. Each access is still reported.
+    Walk,
     Page,
     /// The page, but for the offsets from the first up to the second.
     Around([u16; 2]),

@@ -16,8 +16,11 @@ pub(crate) const MARKS: usize = 16_384;
 /// The tag of a page that is cached around a hole is this many pages off, so that its checks miss
 /// in a way that translated code can tell.
 pub(crate) const HOLED: u16 = 2;
-/// Up to this entry, a tag of zero could pass for a hit or a hole.
-const LAST_EDGE: u16 = HOLED + 1;
+/// The tag of a page whose every access is reported is this many pages off. Its checks all miss,
+/// and the entry only spares them a walk.
+const WATCHED: u16 = HOLED + 1;
+/// Up to this entry, a tag of zero could pass for one of those, or for a hit.
+const LAST_EDGE: u16 = WATCHED + 1;
 /// The pages that can have a hole at once. The low 16 bits of an address index their room.
 const HOLES: usize = (1 << 16) / PAGE_SIZE;
 
@@ -131,6 +134,10 @@ pub(super) fn tag(address: VirtAddr) -> u64 {
 
 pub(super) fn holed_tag(address: VirtAddr) -> u64 {
     tag(address).wrapping_add(u64::from(HOLED) << PAGE_SHIFT)
+}
+
+pub(super) fn watched_tag(address: VirtAddr) -> u64 {
+    tag(address).wrapping_add(u64::from(WATCHED) << PAGE_SHIFT)
 }
 
 /// A tag that no address hits.

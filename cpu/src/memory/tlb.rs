@@ -1,6 +1,6 @@
 //! The software TLB: fills and drops the entries of its sets, and knows which point at a frame.
 
-use super::set::{DATA_ENTRIES, FETCH_ENTRIES, Set, empty_tag, holed_tag, tag};
+use super::set::{DATA_ENTRIES, FETCH_ENTRIES, Set, empty_tag, holed_tag, tag, watched_tag};
 use crate::address::PAGE_SHIFT;
 use crate::jit::JitContext;
 use crate::mapping::{self, Mapping};
@@ -194,6 +194,38 @@ impl Tlb {
         }
     }
 
+    /// The frame of a page that [`Self::fill_watched`] has noted.
+    #[inline]
+    pub(crate) fn watched(&self, group: Group, address: VirtAddr, write: bool) -> Option<Frame> {
+        let entry = Entry::new(group, Lane::Data, address);
+        let data = &self.sets[entry.set()].data;
+        let tags = if write { &data.write } else { &data.read };
+        (tags.0[entry.index()] == watched_tag(address))
+            .then(|| Frame(data.frames[entry.index()] - 1))
+    }
+
+    /// Notes where a walk has led, but lets no access hit. Reads that are cached stay so.
+    pub(crate) fn fill_watched(
+        &mut self,
+        group: Group,
+        address: VirtAddr,
+        frame: Frame,
+        write: bool,
+    ) {
+        let entry = Entry::new(group, Lane::Data, address);
+        if self.data(group, address, false) != Some(frame) {
+            self.use_stripe(entry);
+            self.claim(group, entry, frame);
+            let data = &mut self.sets[entry.set()].data;
+            data.frames[entry.index()] = frame.0 + 1;
+            data.read.0[entry.index()] = watched_tag(address);
+            data.write.0[entry.index()] = empty_tag(entry.index());
+        }
+        if write {
+            self.sets[entry.set()].data.write.0[entry.index()] = watched_tag(address);
+        }
+    }
+
     /// Caches a page for fetching; `blocks` is where the host has its table of blocks.
     pub(crate) fn fill_fetch(
         &mut self,
@@ -265,7 +297,7 @@ impl Tlb {
     pub(crate) fn drop_page(&mut self, group: Group, address: VirtAddr) {
         let entry = Entry::new(group, Lane::Data, address);
         let found = self.sets[entry.set()].data.read.0[entry.index()];
-        if found == tag(address) || found == holed_tag(address) {
+        if [tag(address), holed_tag(address), watched_tag(address)].contains(&found) {
             self.clear(entry);
         }
         if self.fetch(group, address).is_some() {

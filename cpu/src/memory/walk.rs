@@ -98,6 +98,11 @@ impl Ram {
             .filter(|_| address.is_canonical())
     }
 
+    /// Where the entries are that translate an address.
+    pub fn entries_for(&self, page_tables: PhysAddr, address: VirtAddr) -> Vec<PhysAddr> {
+        Path::follow(self, page_tables, address, true).entries().iter().map(|&(at, _)| at).collect()
+    }
+
     /// Fills `bytes` from virtual memory, with no side effects and whatever the rights are.
     pub fn read_virtual(
         &self,

@@ -102,6 +102,12 @@ pub struct ProcessTable {
 }
 
 impl ProcessTable {
+    /// Whether a process runs what its parent does, as it does from its fork until an exec.
+    pub fn is_plain_fork(&self, process: &Process) -> bool {
+        let parent = process.parent.and_then(|parent| self.get(parent));
+        parent.is_some_and(|parent| parent.program == process.program)
+    }
+
     /// Takes in an event that happened at guest time `now`. Any sequence of events is safe; those
     /// of a process that never started are ignored.
     pub fn apply(&mut self, now: u64, event: &ProcessEvent) {

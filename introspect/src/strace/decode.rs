@@ -21,6 +21,8 @@ pub struct Decoder<'a> {
     pub memory: ReadMemory<'a>,
     /// How many bytes of a buffer to show.
     pub buffer_limit: usize,
+    /// Whether the unknown bytes of a buffer are shown as asterisks, rather than end it.
+    pub masks: bool,
 }
 
 impl Decoder<'_> {
@@ -70,8 +72,19 @@ impl Decoder<'_> {
         (known > 0 || length == 0).then_some(bytes)
     }
 
+    /// The first `length` bytes, with an asterisk for each that is unknown.
+    fn masked(&self, address: u64, length: usize) -> Vec<u8> {
+        let (mut bytes, mut done) = (vec![b'*'; length], 0);
+        while done < length {
+            done += (self.memory)(VirtAddr(address) + done as u64, &mut bytes[done..]) + 1;
+        }
+        bytes
+    }
+
     fn buffer(&self, address: u64, length: u64) -> Option<Value> {
-        let bytes = self.prefix(address, length.min(self.buffer_limit as u64) as usize)?;
+        let shown = length.min(self.buffer_limit as u64) as usize;
+        let bytes =
+            if self.masks { self.masked(address, shown) } else { self.prefix(address, shown)? };
         Some(Value::Bytes { cut: (bytes.len() as u64) < length, bytes })
     }
 

@@ -71,6 +71,8 @@ impl fmt::Display for What {
 #[derive(Debug)]
 pub struct Tracer<T> {
     buffer_limit: usize,
+    /// Whether the recording is redacted, and has the entry and the return of each call in its cuts.
+    is_redacted: bool,
     pending: BTreeMap<(ProcessId, Tid), (T, Pending)>,
     /// Signals whose lines wait for that of the call which they interrupted.
     signals: Vec<Line<T>>,
@@ -80,19 +82,38 @@ pub struct Tracer<T> {
 impl<T> Tracer<T> {
     /// A tracer that shows up to `buffer_limit` bytes of each buffer.
     pub fn new(buffer_limit: usize) -> Self {
-        Self { buffer_limit, pending: BTreeMap::new(), signals: Vec::new(), lines: Vec::new() }
+        Self {
+            buffer_limit,
+            is_redacted: false,
+            pending: BTreeMap::new(),
+            signals: Vec::new(),
+            lines: Vec::new(),
+        }
+    }
+
+    /// Says that the recording is redacted. Calls then go on across a [`skip`](Self::skip), and the
+    /// bytes that are missing from their buffers are shown as asterisks.
+    pub fn expect_redaction(&mut self) {
+        self.is_redacted = true;
+    }
+
+    /// Reports a gap that leaves out instructions and no time.
+    pub fn skip(&mut self) {
+        if !self.is_redacted {
+            self.interrupt();
+        }
     }
 
     /// Reports that a thread is about to make a system call.
     pub fn enter(&mut self, now: T, who: RunningThread, registers: &Registers, memory: ReadMemory) {
-        let decoder = Decoder { memory, buffer_limit: self.buffer_limit };
+        let decoder = Decoder { memory, buffer_limit: self.buffer_limit, masks: false };
         self.end(who.process, who.thread, |pending| pending.call);
         self.pending.insert((who.process, who.thread), (now, Pending::new(registers, &decoder)));
     }
 
     /// Reports a return to user mode, after the events that came with it.
     pub fn resume(&mut self, who: RunningThread, registers: &Registers, memory: ReadMemory) {
-        let decoder = Decoder { memory, buffer_limit: self.buffer_limit };
+        let decoder = Decoder { memory, buffer_limit: self.buffer_limit, masks: self.is_redacted };
         self.end(who.process, who.thread, |pending| pending.finish(registers, &decoder));
     }
 

@@ -38,7 +38,7 @@ impl Frame {
 }
 
 /// The unwinding tables of one file.
-pub(super) struct Unwinder {
+pub struct Unwinder {
     header: Vec<u8>,
     frames: Vec<u8>,
     bases: BaseAddresses,

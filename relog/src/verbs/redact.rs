@@ -137,6 +137,9 @@ fn advice(error: &RedactError) -> &'static str {
         RedactError::Limit(Limit::Rounds) => {
             "; nothing was written. Name what it was made from too"
         }
+        RedactError::Limit(Limit::Match) => {
+            "; nothing was written. Name that secret with --string-file instead, or bound the pattern, as in {16,4000}"
+        }
         RedactError::Limit(Limit::Streams) => "; nothing was written. Slice a shorter time first",
         RedactError::Leak(_) => "; --every-write may find where it comes from",
         _ => "",

@@ -7,7 +7,7 @@ use relog_introspect::{
     ProcessId, Selector, signal_name,
     strace::{Line, Outcome, Tracer, What},
 };
-use relog_recording::Reader;
+use relog_recording::{Reader, Version};
 use relog_replay::{Moment, Replay, Stop, Timestamp, check_position, opening_time};
 use serde_json::{Value, json};
 
@@ -90,6 +90,11 @@ pub fn run(args: Args) -> Result {
     let mut replay = Replay::open(&recording, from).about(file)?;
     replay.require_processes().about(file)?;
     let mut tracer = Tracer::new(args.buffer_limit.into());
+    // Redaction kept no calls in its cuts before format version 2.
+    let is_redacted = recording.header().stages.iter().any(|stage| stage.starts_with("redact "));
+    if is_redacted && recording.version() != Version::V1 {
+        tracer.expect_redaction();
+    }
     let mut descriptors = Descriptors::new(&replay);
     let mut results = Results::new(args.json);
     let mut course = input::Course::default();
@@ -169,8 +174,9 @@ fn trace(
             descriptors.enter(replay, who.thread);
             tracer.enter(replay.now(), who, registers, &memory)
         }
-        (Stop::Returned, Some(who)) => tracer.resume(who, registers, &memory),
+        (Stop::Returned | Stop::Stitched, Some(who)) => tracer.resume(who, registers, &memory),
         (Stop::Process(event), _) if wanted(event.process) => tracer.event(replay.now(), event),
+        (Stop::Gap(times), _) if times.is_empty() => tracer.skip(),
         (Stop::Gap(_), _) => tracer.interrupt(),
         _ => {}
     }

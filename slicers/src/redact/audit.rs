@@ -86,6 +86,9 @@ pub(super) fn audit_with(
     if matcher.is_full() {
         return Err(Limit::Data.into());
     }
+    if findings.list.is_empty() {
+        matcher.check_overruns()?;
+    }
     for process in findings.list.iter_mut().filter_map(|finding| finding.process.as_mut()) {
         process.name = masked(matcher, &process.name);
     }

@@ -72,6 +72,9 @@ pub enum Limit {
         origins::MOST_ROUNDS
     )]
     Rounds,
+    /// A match may go on where the search does not see it.
+    #[error("a pattern matches more than 4 KiB in a row, and the end of that match was not found")]
+    Match,
     /// There are too many connections and descriptors to remember the end of each.
     #[error("it has too many connections to search for secrets that arrive in pieces")]
     Streams,
@@ -146,6 +149,7 @@ pub fn redact(
             }
         };
 
+        matcher.check_overruns()?;
         let named = secrets.list.iter().enumerate();
         report.secrets =
             named.map(|(n, secret)| (secret.name.clone(), matcher.presence(n))).collect();

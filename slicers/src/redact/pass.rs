@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use relog_cpu::Trap;
+use relog_cpu::{Cpu, PAGE_SIZE, Trap, VirtAddr};
 use relog_introspect::Text;
 use relog_recording::{Level, Reader};
 use relog_replay::{Replay, Stop};
@@ -24,6 +24,9 @@ const CUT_MARGIN: u64 = 500;
 const REPORT_DISTANCE: u64 = 100_000;
 /// After this many cut instructions, a pass that keeps too little gives up.
 const GIVE_UP_AFTER: u64 = 100_000_000;
+
+/// How much of each buffer of a system call is stored for `strace`, where a cut would hide it.
+const SHOWN_BYTES: usize = PAGE_SIZE;
 
 /// How a pass ended.
 pub(super) enum Outcome {
@@ -59,6 +62,9 @@ pub(super) struct Pass<'a> {
     /// Whether a process slice is between a system call of its threads and a return to one. Both
     /// are kept even in a cut: they run no instruction, and show what the process read and printed.
     sparing: bool,
+    /// Whether a machine has just returned from a system call in a cut. That instant is kept, and so
+    /// is the entry, for the same reason.
+    has_returned: bool,
     report: Report,
     instructions_cut: u64,
     last_cut: u64,
@@ -88,6 +94,7 @@ impl<'a> Pass<'a> {
             next: NextStep::Instruction,
             cut_end: 0,
             sparing: false,
+            has_returned: false,
             report: Report::default(),
             instructions_cut: 0,
             last_cut: 0,
@@ -122,6 +129,7 @@ impl<'a> Pass<'a> {
         let options = crate::relogger::Options {
             scope: self.selected.scope(),
             earlier_stages: Some(stages),
+            commands: self.job.plan.commands.clone(),
             without_symbols: !self.filter.finder.matcher.peek(symbols).is_empty(),
             ..crate::relogger::Options::like(&self.replay, stage)
         };
@@ -152,10 +160,29 @@ impl<'a> Pass<'a> {
             if self.selected.level() == Level::Process {
                 let calls = stop == Stop::Entering(Trap::Syscall);
                 self.sparing |= calls || !self.selected.has_thread(&self.replay);
+            } else if stop == Stop::Returned && self.replay.count() < self.cut_end {
+                self.has_returned = follows_system_call(self.replay.cpu());
             }
+            self.show_transfer();
             if stop == Stop::End {
                 return self.finish();
             }
+        }
+    }
+
+    /// Stores all but the secret bytes of what a system call has moved, if a cut may have hidden it.
+    fn show_transfer(&mut self) {
+        let (Some(transfer), Some(relogger)) =
+            (self.filter.finder.transfer.take(), &mut self.relogger)
+        else {
+            return;
+        };
+        let mut ranges = transfer.ranges;
+        ranges.iter_mut().for_each(|(_, length)| *length = SHOWN_BYTES.min(*length));
+        let (cpu, shadow) = (self.replay.cpu(), &self.filter.tracker.shadow);
+        let is_tainted = |&(at, length): &_| shadow.any(CellSpan::memory(cpu, at, length));
+        if self.cut_end > transfer.began || ranges.iter().any(is_tainted) {
+            relogger.show(ranges);
         }
     }
 
@@ -171,12 +198,13 @@ impl<'a> Pass<'a> {
     fn advance(&mut self, step: bool) -> Result<(Stop, bool), RedactError> {
         let Self { replay, filter, selected, .. } = self;
         // A return is stored only by running on, if for no instruction at all.
-        let returns =
-            self.sparing && self.next == NextStep::Instruction && selected.has_thread(replay);
+        let returns = self.next == NextStep::Instruction
+            && (self.has_returned || self.sparing && selected.has_thread(replay));
+        let calls = self.next == NextStep::Delivery(Trap::Syscall);
         let (step, counts) = (step && !returns, selected.has_instruction(replay));
         let start = replay.count();
         filter.tracker.shadow.fresh().for_each(|frame| filter.finder.note_tainted(frame));
-        let cutting = start < self.cut_end && !self.sparing;
+        let cutting = start < self.cut_end && !(self.sparing || calls || returns);
         let mut limit = filter.finder.limit().min(self.origins.next_count(start));
         if step {
             filter.tracker.begin_step(replay.cpu_mut(), self.next);
@@ -220,6 +248,7 @@ impl<'a> Pass<'a> {
         if returns && stop == Stop::Limit {
             self.sparing = false;
         }
+        self.has_returned &= stop != Stop::Limit && self.next == NextStep::Instruction;
         if counts {
             self.account(start, cutting)?;
         }
@@ -369,4 +398,11 @@ impl<'a> Pass<'a> {
         }
         Ok(Outcome::Done(self.report))
     }
+}
+
+/// Whether the instruction before the next is `syscall`.
+fn follows_system_call(cpu: &Cpu) -> bool {
+    const SYSCALL: [u8; 2] = [0x0f, 0x05];
+    let (at, mut code) = (cpu.registers().rip.wrapping_sub(SYSCALL.len() as u64), [0; _]);
+    cpu.read_virtual(VirtAddr(at), &mut code).is_some() && code == SYSCALL
 }

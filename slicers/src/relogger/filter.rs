@@ -32,7 +32,8 @@ pub trait Filter: Observer {
     }
 
     /// How much of a frame to store. `written_in_gap` says that it may hold the results of
-    /// instructions that were cut. After changing an answer, evict the frame.
+    /// instructions that were cut, or of a parent's that is not kept. After changing an answer,
+    /// evict the frame.
     fn granularity(&self, _: Frame, _written_in_gap: bool) -> Granularity {
         Granularity::Page
     }

@@ -63,6 +63,23 @@ impl MachineWriter {
         output.print(text.stream, &ranges);
     }
 
+    /// Stores the memory that the stage wants shown, and the page table entries that lead to it.
+    pub fn write_shown(&self, output: &mut Output, input: Input) {
+        let cpu = input.replay.cpu();
+        for (at, part) in output.shown.drain(..).flat_map(|(at, length)| at.pieces(length)) {
+            let Some(page) = cpu.translate(at).filter(|page| page.user) else { continue };
+            let entries = cpu.ram().entries_for(cpu.system().page_tables(), at);
+            let entries = entries.into_iter().map(|entry| (entry, size_of::<u64>()));
+            for (phys, length) in entries.chain([(page.phys, part.len())]) {
+                if cpu.ram().contains(phys.frame()) && !input.replay.known().is_hidden(phys.frame())
+                {
+                    let need = Need::Read(phys.offset()..phys.offset() + length);
+                    output.memory.provide(input.memory(), phys.frame(), need, Hint::default());
+                }
+            }
+        }
+    }
+
     /// Takes note of an access while the output is keeping.
     #[inline]
     pub fn observe(

@@ -38,9 +38,9 @@
 //!    those that the input knows and that are not secret (`InputMemory::usable`).
 //!    The [`Filter`] says which are secret, and whether a
 //!    frame is stored whole or only where it is read. Registers pass `Input::hidden_registers`, and
-//!    events and values the filter's `scrub` methods. [`Options::context`] is the one exception: it
-//!    adds memory that a debugger wants and no kept instruction reads, such as stacks. So does
-//!    [`Options::scripts`].
+//!    events and values the filter's `scrub` methods. [`Options::context`] and [`Options::scripts`]
+//!    add memory that a debugger wants and no kept instruction reads, such as stacks, and
+//!    [`Relogger::show`] adds buffers.
 //! 4. **A cut writes no stop.** Of the events, output and values in it, the file learns only what
 //!    the next stitch restates (`gaps`).
 //! 5. **The counts add up.** Each instruction of the input is kept or cut, and the output counts
@@ -68,6 +68,7 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::slice;
 
+use relog_cpu::VirtAddr;
 use relog_introspect::ProcessId;
 use relog_replay::{Motion, Replay, Stop};
 
@@ -157,6 +158,12 @@ impl Relogger {
         self.output.memory.evictions.apply(replay);
         self.assert_states_agree();
         self.output.status()
+    }
+
+    /// At a [`Stop::Returned`], stores the thread's bytes in these ranges unless they are secret,
+    /// although no kept instruction may read them.
+    pub(crate) fn show(&mut self, ranges: Vec<(VirtAddr, usize)>) {
+        self.output.shown = ranges;
     }
 
     /// Adds a process to a [`Scope::Processes`]. Do so at the stop that reports its start.

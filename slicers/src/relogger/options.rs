@@ -40,6 +40,9 @@ pub struct Options {
     /// Whether a process slice adds what it takes to read the scripts that ran. With `context`, that
     /// includes their text, which no filter sees.
     pub scripts: bool,
+    /// The processes that go on from their fork to an exec. What they have from a parent that is not
+    /// kept counts as written in a gap, until then.
+    pub commands: BTreeSet<ProcessId>,
 }
 
 impl Options {
@@ -58,6 +61,7 @@ impl Options {
             whole_snapshot: false,
             context: false,
             scripts: false,
+            commands: BTreeSet::new(),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::ops::Range;
 
-use relog_cpu::{PhysAddr, RegisterSet, Registers};
+use relog_cpu::{PhysAddr, RegisterSet, Registers, VirtAddr};
 use relog_introspect::ProcessEvent;
 use relog_recording::{Header, Summary};
 use relog_replay::excerpt::{Check, OUTPUT_RANGES, Record, RegisterCheck, Start};
@@ -25,6 +25,8 @@ pub(super) struct Output {
     pub memory: OutputMemory,
     /// The processes and threads that the player knows.
     pub threads: ThreadTable,
+    /// Memory of the returning thread that is to be stored at the present stop.
+    pub shown: Vec<(VirtAddr, usize)>,
     ram_size: u64,
     intervals: Vec<Range<u64>>,
     count_at_check: u64,
@@ -37,6 +39,7 @@ impl Output {
         Ok(Self {
             memory: OutputMemory::new(ExcerptWriter::new(file, header)?, slots),
             threads: ThreadTable::default(),
+            shown: Vec::new(),
             ram_size,
             intervals: Vec::new(),
             count_at_check: 0,

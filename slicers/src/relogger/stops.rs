@@ -53,6 +53,7 @@ impl Relogger {
     pub(super) fn arrive(&mut self, replay: &Replay, stop: &Stop) {
         let ran = replay.count() - self.cursor.count;
         self.cursor.count = replay.count();
+        self.output.shown.clear();
         self.writer.write_resumption(&mut self.output);
         let entered = self.cursor.entering.take_if(|_| ran > 0);
         // A kernel entry and a supplied value are counted by their own records. The rest is plain.
@@ -111,6 +112,9 @@ impl Relogger {
             self.output.push(&Record::Supply(stored as i64));
         }
         self.output.set_time(input.replay.time());
+        if let Writer::Machine(writer) = &self.writer {
+            writer.write_shown(&mut self.output, input);
+        }
         if let (Stop::Returned, Phase::Keeping, Writer::Machine(_)) =
             (&stop, self.phase, &self.writer)
         {

@@ -8,7 +8,7 @@ use relog_introspect::{Change, Process, ProcessId};
 use relog_recording::Reader;
 use relog_replay::{Replay, Stop};
 
-use super::survey::Survey;
+use super::survey::{Plan, Survey};
 use super::window::Window;
 use super::{ProgressSink, Selection, Task, TimeSelection, duplicate, verify_output};
 use crate::error::{Error, Result};
@@ -30,7 +30,11 @@ pub fn slice_each(
     outputs: &mut dyn Outputs,
     progress: &mut dyn ProgressSink,
 ) -> Result<()> {
-    let plan = Survey { input, selection, progress }.plan(false)?;
+    let mut survey = Survey { input, selection, progress };
+    let mut plan = survey.plan(false)?;
+    if plan.certain.is_none() {
+        plan.commands = survey.commands(&plan)?;
+    }
     let mut replay = Replay::open(input, plan.from)?;
     replay.require_processes()?;
     let mut window = Window::new(&plan.ranges, &mut replay);
@@ -61,7 +65,7 @@ pub fn slice_each(
             && !ran.contains(&running.process)
         {
             ran.insert(running.process);
-            slices.begin(running.process, selection, &replay)?;
+            slices.begin(running.process, selection, &plan, &replay)?;
         }
     }
     while let Some(&(process, _)) = slices.files.last() {
@@ -82,13 +86,20 @@ struct Slices<'a> {
 }
 
 impl Slices<'_> {
-    fn begin(&mut self, id: ProcessId, selection: &Selection, replay: &Replay) -> Result<()> {
+    fn begin(
+        &mut self,
+        id: ProcessId,
+        selection: &Selection,
+        plan: &Plan,
+        replay: &Replay,
+    ) -> Result<()> {
         let Some(process) = replay.processes().get(id) else { return Ok(()) };
         let file = self.outputs.create(process).map_err(Error::output)?;
         let options = Options {
             scope: Scope::Processes([id].into()),
             context: selection.span != TimeSelection::All,
             scripts: true,
+            commands: plan.commands.get(&id).copied().into_iter().collect(),
             ..Options::like(replay, format!("{selection} --each"))
         };
         let mut relogger = Relogger::new(replay, duplicate(&file)?, options)?;

@@ -23,6 +23,8 @@ pub(crate) struct Plan {
     /// The time at which to open the recording.
     pub from: u64,
     pub processes: BTreeSet<ProcessId>,
+    /// The processes that were seen to exec.
+    pub commands: BTreeSet<ProcessId>,
     /// The table that the processes were chosen from, unless they are a guess.
     pub certain: Option<ProcessTable>,
 }
@@ -37,7 +39,8 @@ impl Plan {
         let births = processes.iter().filter_map(|&id| table.get(id)).map(|process| process.start);
         let from = births.min().max(ranges.first().map(|first| first.start.time)).unwrap_or(0);
         // A checkpoint at the very time of a birth may lie after it.
-        Self { ranges, from: from.saturating_sub(1), processes, certain: certain.then_some(table) }
+        let (from, commands) = (from.saturating_sub(1), commands_in(&table));
+        Self { ranges, from, processes, commands, certain: certain.then_some(table) }
     }
 
     /// The times that a pass covers, from where `replay` is.
@@ -64,7 +67,8 @@ impl Survey<'_> {
         };
         let from = ranges.first().map_or(start, |first| first.start.time_before());
         if !named {
-            return Ok(Plan { ranges, from, processes: BTreeSet::new(), certain: None });
+            let (processes, commands) = Default::default();
+            return Ok(Plan { ranges, from, processes, commands, certain: None });
         }
         // The line from an ancestor to a descendant may run through processes that ended long ago.
         let scan_from = if self.selection.children { start } else { from };
@@ -77,6 +81,11 @@ impl Survey<'_> {
         }
         let processes = self.selection.choose(&table)?;
         Ok(Plan::new(ranges, processes, table, !guess || !found))
+    }
+
+    /// The processes that exec, for a plan that names none.
+    pub fn commands(&mut self, plan: &Plan) -> Result<BTreeSet<ProcessId>> {
+        Ok(commands_in(&self.scan(plan.from, horizon(&plan.ranges), false)?.1))
     }
 
     /// Looks back from the end, twice as far each time, until the processes' last moments are seen.
@@ -129,7 +138,10 @@ impl Survey<'_> {
         loop {
             let table = replay.processes();
             for process in changed.into_iter().filter_map(|id| table.get(id)) {
-                missing.retain(|selector| !selector.fits(process));
+                // The slice depends on whether a new process goes on to an exec.
+                let is_undecided =
+                    process.start > opened && process.end.is_none() && table.is_plain_fork(process);
+                missing.retain(|selector| is_undecided || !selector.fits(process));
             }
             if hurried && missing.is_empty() {
                 if self.selection.choose(table).is_ok() {
@@ -147,6 +159,11 @@ impl Survey<'_> {
         }
         Ok((opened, replay.processes().clone()))
     }
+}
+
+fn commands_in(table: &ProcessTable) -> BTreeSet<ProcessId> {
+    let processes = table.processes().iter();
+    processes.filter(|process| !table.is_plain_fork(process)).map(|process| process.id).collect()
 }
 
 fn onward(start: u64) -> Vec<Range<Edge>> {

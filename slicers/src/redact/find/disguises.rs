@@ -15,57 +15,14 @@ use rustc_hash::FxHashMap;
 
 use super::escapes::{FOREIGN, escape};
 use super::matcher::Hit;
+use super::skeleton::{Key, SHORTEST, SYMBOLS, Sieve, WINDOW};
 
-/// How many symbols of a skeleton count as the secret. One that has fewer must be whole.
-const WINDOW: usize = 10;
-/// A skeleton with fewer symbols would be met by chance, and sooner if all are digits.
-const SHORTEST: usize = 6;
+/// A skeleton of digits alone is met by chance sooner than others.
 const SHORTEST_NUMBER: usize = 8;
 /// The most bytes between two symbols that are not the secret's own.
 const WIDEST_GAP: usize = 8;
 /// The most bytes that a window may be spread over.
 pub(super) const REACH: usize = 160;
-const SYMBOL_BITS: usize = 6;
-const SIEVE_BITS: u32 = 18;
-
-/// The symbol of each byte, from 1 to 36, or 0 for a separator.
-static SYMBOLS: [u8; 256] = {
-    let (mut symbols, mut byte) = ([0; 256], 0);
-    while byte < symbols.len() {
-        if let Some(digit) = (byte as u8 as char).to_digit(36) {
-            symbols[byte] = digit as u8 + 1;
-        }
-        byte += 1;
-    }
-    symbols
-};
-
-/// The last symbols of a skeleton, the latest lowest.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-struct Key(u64);
-
-impl Key {
-    fn of(window: &[Symbol]) -> Self {
-        window.iter().fold(Self(0), |key, symbol| key.with(symbol.value))
-    }
-
-    #[inline(always)]
-    fn with(self, symbol: u8) -> Self {
-        Self(if symbol == 0 { self.0 } else { self.0 << SYMBOL_BITS | u64::from(symbol) })
-    }
-
-    #[inline(always)]
-    fn last(self, symbols: usize) -> Self {
-        Self(self.0 & ((1 << (SYMBOL_BITS * symbols)) - 1))
-    }
-
-    #[inline(always)]
-    fn sieve_bit(self) -> (usize, u64) {
-        let hash = self.last(SHORTEST).0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SIEVE_BITS);
-        (hash as usize / 64, 1 << (hash % 64))
-    }
-}
-
 /// One byte, or one escape.
 struct Character {
     /// ASCII, or [`FOREIGN`].
@@ -187,16 +144,10 @@ fn is_dull(window: &[Symbol]) -> bool {
 }
 
 /// Finds secrets by their skeletons.
+#[derive(Default)]
 pub(super) struct Disguises {
-    /// One bit for the hash of the end of each window.
-    sieve: Vec<u64>,
+    sieve: Sieve,
     windows: FxHashMap<Key, Window>,
-}
-
-impl Default for Disguises {
-    fn default() -> Self {
-        Self { sieve: vec![0; (1 << SIEVE_BITS) / 64], windows: FxHashMap::default() }
-    }
 }
 
 impl Disguises {
@@ -218,9 +169,9 @@ impl Disguises {
                     inside: Punctuation(gaps.fold(0, |all, gap| all | gap.0)),
                     after: Edge::of(reading.gap(first + length)),
                 };
-                let (word, bit) = Key::of(symbols).sieve_bit();
-                self.sieve[word] |= bit;
-                self.windows.entry(Key::of(symbols)).or_insert(window);
+                let values: Vec<_> = symbols.iter().map(|symbol| symbol.value).collect();
+                self.sieve.add(&values);
+                self.windows.entry(Key::of(values)).or_insert(window);
                 is_added = true;
             }
         }
@@ -234,34 +185,11 @@ impl Disguises {
         lengths.filter_map(move |length| Some((length, self.windows.get(&key.last(length))?)))
     }
 
-    /// Whether there may be a hit. This sees all memory that changes, so it keeps no positions.
-    fn may_be_in(&self, mut bytes: &[u8]) -> bool {
-        let mut key = Key::default();
-        while let [byte, rest @ ..] = bytes {
-            let mut symbol = SYMBOLS[*byte as usize];
-            if matches!(byte, b'%' | b'\\' | b'&')
-                && let Some((code, length)) = escape(bytes)
-            {
-                symbol = SYMBOLS[code.min(FOREIGN.into()) as usize];
-                bytes = &bytes[length..];
-            } else if let Some((&[0, 0, 0, 0, 0, 0, 0, 0], rest)) = bytes.split_first_chunk() {
-                bytes = rest;
-            } else {
-                bytes = rest;
-            }
-            key = key.with(symbol);
-            let (word, bit) = key.sieve_bit();
-            if self.sieve[word] & bit != 0 && symbol != 0 && self.ending(key).next().is_some() {
-                return true;
-            }
-        }
-        false
-    }
-
     /// The hits that overlap `focus`.
     pub fn find(&self, bytes: &[u8], focus: &Range<usize>) -> Vec<Hit> {
         let part = focus.start.saturating_sub(REACH)..bytes.len().min(focus.end + REACH);
-        if self.windows.is_empty() || !self.may_be_in(&bytes[part.clone()]) {
+        let ends_window = |key| self.ending(key).next().is_some();
+        if self.windows.is_empty() || !self.sieve.finds(&bytes[part.clone()], ends_window) {
             return Vec::new();
         }
         let reading = Reading::new(bytes, part, true);

@@ -9,8 +9,9 @@ use relog_cpu::PAGE_SIZE;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::disguises::{self, Disguises};
-use crate::redact::Secrets;
+use super::overruns::Overruns;
 use crate::redact::secrets::Form;
+use crate::redact::{Limit, Secrets};
 
 /// The length from which a piece of a secret counts as the secret.
 pub(crate) const FRAGMENT: usize = 8;
@@ -81,6 +82,8 @@ pub(crate) struct Matcher {
     /// The texts that their fragments do not cover, and the secret of each.
     wholes: Option<(AhoCorasick, Vec<usize>)>,
     patterns: Vec<(usize, Regex, usize)>,
+    /// One for each of the patterns.
+    overruns: Vec<Overruns>,
     disguises: Disguises,
     /// The texts that are found in disguise, by their secrets.
     disguisable: FxHashMap<usize, Vec<u8>>,
@@ -132,6 +135,7 @@ impl Matcher {
             spellings: Vec::new(),
             wholes: None,
             patterns: Vec::new(),
+            overruns: Vec::new(),
             disguises: Disguises::default(),
             disguisable: FxHashMap::default(),
             released: FxHashSet::default(),
@@ -154,6 +158,7 @@ impl Matcher {
                 Form::Pattern { regex, reach } => {
                     matcher.reach = matcher.reach.max(*reach);
                     matcher.patterns.push((secret, regex.clone(), *reach));
+                    matcher.overruns.push(Overruns::new(regex));
                 }
                 Form::Marked => {}
             }
@@ -250,6 +255,11 @@ impl Matcher {
         self.knowledge() >= MOST_FRAGMENTS
     }
 
+    /// Fails if a pattern has begun to match something whose end was never in view.
+    pub(crate) fn check_overruns(&self) -> Result<(), Limit> {
+        if self.overruns.iter().any(Overruns::has_open) { Err(Limit::Match) } else { Ok(()) }
+    }
+
     /// How many bytes on either side of a change can be part of a hit.
     pub(crate) fn reach(&self) -> usize {
         self.reach
@@ -264,6 +274,15 @@ impl Matcher {
 
     /// The hits that overlap `focus`. It notes what was seen, and learns what patterns matched.
     pub(crate) fn find(&mut self, bytes: &[u8], focus: Range<usize>) -> Vec<Hit> {
+        for ((_, regex, reach), overruns) in self.patterns.iter().zip(&mut self.overruns) {
+            let view =
+                focus.start.saturating_sub(reach + 1)..bytes.len().min(focus.end + reach + 1);
+            overruns.note(
+                regex,
+                &bytes[view.clone()],
+                &(focus.start - view.start..focus.end - view.start),
+            );
+        }
         let mut hits = Vec::new();
         self.find_wholes(bytes, &focus, &mut hits);
         for hit in &hits {

@@ -13,7 +13,14 @@ use super::Matcher;
 /// The most pages that wait for the next search.
 const MOST_DIRTY: usize = 2048;
 /// The unit in which pages are compared.
-const LINE: usize = 128;
+const LINE: usize = PAGE_SIZE / Lines::BITS as usize;
+/// A page is compared at this many searches after its last change, as that costs less than seeing
+/// its next write. That holds for no more pages than the host's cache has room for.
+const LINGER: u8 = 4;
+const MOST_LINGERING: usize = 64;
+
+/// One bit for each line of a page.
+type Lines = u64;
 
 /// A virtual page, and the page tables of its address space.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,8 +37,10 @@ struct Dirty {
     old: Box<Page>,
     /// Where a program last wrote to it, which decides what lies before and after it.
     virt: Option<Mapped>,
-    /// Whether bytes that look unchanged must be searched too.
-    all: bool,
+    /// The lines that must be searched even if they look unchanged.
+    forced: Lines,
+    /// How many searches in a row have found it unchanged.
+    idle: u8,
 }
 
 /// A frame, between those that come before and after it.
@@ -83,12 +92,21 @@ impl MemorySearch {
         let page = virt.map(|virt| (virt, frame));
         if page.is_none() || self.recent[usize::from(write)] != page {
             if write {
-                self.note_write(ram, frame, virt, tainted);
+                self.note_write(ram, frame, virt);
             }
             if let Some(virt) = virt.filter(Mapped::is_users) {
                 self.check_seams(ram, frame, virt, matcher);
             }
             self.recent[usize::from(write)] = page;
+        }
+        if write && tainted {
+            let (first, last) =
+                (access.phys.offset(), access.phys.offset() + access.length.max(1) - 1);
+            self.force(
+                frame,
+                Lines::MAX << (first / LINE)
+                    & Lines::MAX >> (Lines::BITS as usize - 1 - last / LINE),
+            );
         }
         if !self.torn.is_empty() || self.dirty.len() > MOST_DIRTY {
             Verdict::Stop
@@ -99,20 +117,24 @@ impl MemorySearch {
         }
     }
 
-    fn note_write(&mut self, ram: &Ram, frame: Frame, virt: Option<Mapped>, tainted: bool) {
+    fn note_write(&mut self, ram: &Ram, frame: Frame, virt: Option<Mapped>) {
         let Some(page) = ram.page(frame) else { return };
         let dirty = self.dirty.entry(frame).or_insert_with(|| {
             let mut old = self.spare.pop().unwrap_or_else(|| Box::new([0; PAGE_SIZE]));
             *old = *page;
-            Dirty { old, virt: None, all: false }
+            Dirty { old, virt: None, forced: 0, idle: 0 }
         });
-        dirty.all |= tainted;
+
         dirty.virt = virt.filter(Mapped::is_users).or(dirty.virt).or(virt);
     }
 
     /// Has the next search cover all of a frame that has gained taint, if it was written.
     pub(super) fn widen(&mut self, frame: Frame) {
-        self.dirty.entry(frame).and_modify(|dirty| dirty.all = true);
+        self.force(frame, Lines::MAX);
+    }
+
+    fn force(&mut self, frame: Frame, lines: Lines) {
+        self.dirty.entry(frame).and_modify(|dirty| dirty.forced |= lines);
     }
 
     /// Looks across the seams of a program's page. Pages from a file or a snapshot were not
@@ -147,22 +169,39 @@ impl MemorySearch {
             self.search(cpu.ram(), [Some(left), Some(right), None], 0..0, matcher, found);
         }
         let mut pages = std::mem::take(&mut self.dirty);
-        for (frame, dirty) in pages.drain() {
-            cpu.memory_mut().evict(frame);
-            let ram = cpu.ram();
-            let changed = ram.page(frame).and_then(|page| changed_part(&dirty.old, page));
-            if changed.is_some() {
+        let lingers = pages.len() <= MOST_LINGERING;
+        let settled = pages.extract_if(|&frame, dirty| {
+            self.search_page(cpu.ram(), frame, dirty, matcher, found);
+            let is_settled = !lingers || dirty.idle == LINGER;
+            if is_settled {
+                cpu.memory_mut().evict(frame);
+            }
+            is_settled
+        });
+        let spare: Vec<_> = settled.map(|(_, dirty)| dirty.old).collect();
+        self.spare.extend(spare);
+        self.spare.truncate(MOST_DIRTY);
+        self.dirty = pages;
+    }
+
+    fn search_page(
+        &mut self,
+        ram: &Ram,
+        frame: Frame,
+        dirty: &mut Dirty,
+        matcher: &mut Matcher,
+        found: Found,
+    ) {
+        let changed = ram.page(frame).map_or(0, |page| catch_up(&mut dirty.old, page));
+        dirty.idle = if changed == 0 { dirty.idle + 1 } else { 0 };
+        let reach = matcher.reach();
+        for focus in stretches(changed | std::mem::take(&mut dirty.forced), 2 * reach) {
+            if changed != 0 && is_near_edge(&focus, reach) {
                 self.seams.remove(&frame);
             }
-            if let Some(focus) = if dirty.all { Some(0..PAGE_SIZE) } else { changed } {
-                let row = row_around(ram, frame, dirty.virt, &focus, matcher.reach());
-                self.search(ram, row, focus, matcher, found);
-            }
-            if self.spare.len() < MOST_DIRTY {
-                self.spare.push(dirty.old);
-            }
+            let row = row_around(ram, frame, dirty.virt, &focus, reach);
+            self.search(ram, row, focus, matcher, found);
         }
-        self.dirty = pages;
     }
 
     fn search(
@@ -187,12 +226,38 @@ impl MemorySearch {
 /// Takes the number of a secret, and the bytes that hold it.
 pub(super) type Found<'a, 'b> = &'a mut (dyn FnMut(usize, &mut dyn Iterator<Item = Cell>) + 'b);
 
-/// The whole lines from the first that differs to the last.
-fn changed_part(old: &Page, new: &Page) -> Option<Range<usize>> {
-    let lines = old.as_chunks::<LINE>().0.iter().zip(new.as_chunks::<LINE>().0).enumerate();
-    let mut changed = lines.filter(|(_, (old, new))| old != new).map(|(index, _)| index * LINE);
-    let first = changed.next()?;
-    Some(first..changed.next_back().unwrap_or(first) + LINE)
+/// Makes `old` like `new`, and returns the lines in which they differed.
+fn catch_up(old: &mut Page, new: &Page) -> Lines {
+    if old == new {
+        return 0;
+    }
+    let mut changed = 0;
+    let lines = old.as_chunks_mut::<LINE>().0.iter_mut().zip(new.as_chunks::<LINE>().0);
+    for (index, (old, new)) in lines.enumerate() {
+        // Unlike `!=`, this compiles to a few vector instructions and no call.
+        if old.iter().zip(new).fold(0, |bits, (old, new)| bits | old ^ new) != 0 {
+            *old = *new;
+            changed |= 1 << index;
+        }
+    }
+    changed
+}
+
+/// The bytes of some lines, joined where at most `bridged` bytes lie between them.
+fn stretches(mut lines: Lines, bridged: usize) -> impl Iterator<Item = Range<usize>> {
+    let first = |lines: Lines| (lines != 0).then(|| lines.trailing_zeros() as usize * LINE);
+    std::iter::from_fn(move || {
+        let mut stretch = first(lines)?..first(lines)?;
+        while let Some(start) = first(lines).filter(|&start| start <= stretch.end + bridged) {
+            stretch.end = start + LINE;
+            lines &= lines - 1;
+        }
+        Some(stretch)
+    })
+}
+
+fn is_near_edge(focus: &Range<usize>, reach: usize) -> bool {
+    focus.start.min(PAGE_SIZE - focus.end) < reach
 }
 
 /// The frame's neighbours in virtual memory, or else in physical memory.
@@ -216,8 +281,7 @@ fn row_around(
     focus: &Range<usize>,
     reach: usize,
 ) -> Row {
-    let near_edge = focus.start.min(PAGE_SIZE - focus.end) < reach;
-    if near_edge { row(ram, frame, virt) } else { [None, Some(frame), None] }
+    if is_near_edge(focus, reach) { row(ram, frame, virt) } else { [None, Some(frame), None] }
 }
 
 /// The bytes within `reach` of `focus` in the row's middle page, and where among them it starts.

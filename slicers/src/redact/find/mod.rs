@@ -5,7 +5,9 @@ mod escapes;
 mod marks;
 mod matcher;
 mod memory;
+mod overruns;
 mod segment;
+mod skeleton;
 mod streams;
 mod tail;
 #[cfg(test)]
@@ -19,12 +21,13 @@ use relog_replay::{Replay, Stop};
 use super::Limit;
 use marks::Marks;
 pub(crate) use marks::next_mark;
+use matcher::Hit;
 pub use matcher::Presence;
 pub(crate) use matcher::{FRAGMENT, Matcher, is_distinctive};
 use memory::MemorySearch;
 use relog_taint_engine::register_bytes;
-use relog_taint_engine::{Cell, CellSpan};
-use streams::{Context, Streams};
+use relog_taint_engine::{Cell, CellSpan, layout};
+use streams::{Context, Streams, Transfer};
 
 /// The most instructions between two searches of memory.
 pub(crate) const SEARCH_INTERVAL: u64 = 100_000;
@@ -86,11 +89,15 @@ pub(crate) struct Finder<'a> {
     pub sightings: Vec<Sighting>,
     /// Bytes that the guest has declared harmless, for the caller to take.
     pub released: Vec<CellSpan>,
+    /// What the system call that returned last has moved, for the caller to take.
+    pub transfer: Option<Transfer>,
     memory: MemorySearch,
     streams: Streams,
     marks: Marks,
     /// The secret that stands for the guest's marks.
     marked: Option<usize>,
+    /// The vector and x87 registers at the last search, what the matcher knew then, and their hits.
+    vectors: (Vec<u8>, usize, Vec<Hit>),
     /// Whether the processor was stopped for a search.
     asked: bool,
     limit: u64,
@@ -108,10 +115,12 @@ impl<'a> Finder<'a> {
             matcher,
             sightings: Vec::new(),
             released: Vec::new(),
+            transfer: None,
             memory: MemorySearch::default(),
             streams: Streams::default(),
             marks: Marks::default(),
             marked,
+            vectors: Default::default(),
             asked: false,
             limit: 0,
         };
@@ -180,7 +189,7 @@ impl<'a> Finder<'a> {
         self.streams.injected(replay.injected(), context);
         match *stop {
             Stop::Entering(Trap::Syscall) => self.streams.system_call(cpu),
-            Stop::Returned => self.streams.returned(context),
+            Stop::Returned => self.transfer = self.streams.returned(context),
             Stop::Supplied(source, _) => self.streams.supplied(source, context),
             _ => {}
         }
@@ -208,7 +217,13 @@ impl<'a> Finder<'a> {
             self.memory.search_changes(replay.cpu_mut(), self.matcher, found);
         }
         let registers = register_bytes(replay.cpu().registers());
-        for hit in self.matcher.find(&registers, 0..registers.len()) {
+        let (general, vectors) = (0..layout::YMM, layout::YMM..registers.len());
+        let (seen, knew, hits) = &mut self.vectors;
+        if seen[..] != registers[vectors.clone()] || *knew != self.matcher.knowledge() {
+            *hits = self.matcher.find(&registers, vectors.clone());
+            (*seen, *knew) = (registers[vectors].to_vec(), self.matcher.knowledge());
+        }
+        for hit in self.matcher.find(&registers, general).iter().chain(&*hits) {
             found(hit.secret, &mut hit.bytes().map(Cell::register));
         }
     }

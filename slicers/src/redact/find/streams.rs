@@ -41,6 +41,15 @@ struct Call {
     buffers: Buffers,
     address: VirtAddr,
     returns_to: u64,
+    began: u64,
+}
+
+/// What a system call has just read or written.
+pub(crate) struct Transfer {
+    /// The count at which the call was made.
+    pub began: u64,
+    /// The buffers as far as they were used, and the list of them if there is one.
+    pub ranges: Vec<(VirtAddr, usize)>,
 }
 
 /// What a search of streams works with.
@@ -79,16 +88,18 @@ impl Streams {
         let [descriptor, address, ..] = abi::arguments(registers);
         let key = Key::Descriptor { page_tables, descriptor: descriptor as u32, writes };
         let returns_to = registers.rip.wrapping_add(SYSCALL_LENGTH);
-        let call = Call { key, buffers, address: VirtAddr(address), returns_to };
+        let call =
+            Call { key, buffers, address: VirtAddr(address), returns_to, began: cpu.count() };
         self.calls.insert((page_tables, registers.gpr[gpr::RSP]), call);
     }
 
-    pub(super) fn returned(&mut self, context: &mut Context) {
+    pub(super) fn returned(&mut self, context: &mut Context) -> Option<Transfer> {
         let cpu = context.cpu;
         let registers = cpu.registers();
         let call = self.calls.remove(&(cpu.system().page_tables(), registers.gpr[gpr::RSP]));
-        let Some(call) = call.filter(|call| call.returns_to == registers.rip) else { return };
-        let Ok(mut left) = u32::try_from(registers.gpr[gpr::RAX]).map(u64::from) else { return };
+        let call = call.filter(|call| call.returns_to == registers.rip)?;
+        let mut left = u64::from(u32::try_from(registers.gpr[gpr::RAX]).ok()?);
+        let mut ranges = Vec::new();
         let word = |at: VirtAddr| {
             let mut bytes = [0; 8];
             cpu.read_virtual(at, &mut bytes).map(|()| u64::from_le_bytes(bytes))
@@ -103,13 +114,16 @@ impl Streams {
                 Some(at) => word(at).map(VirtAddr).zip(word(at + 8)),
                 None => Some((call.address, left)),
             };
-            let Some((start, length)) = buffer.filter(|_| left > 0) else { return };
+            let Some((start, length)) = buffer.filter(|_| left > 0) else { break };
             let length = length.min(left);
             left -= length;
+            ranges.extend(vectors.map(|first| (first + IOVEC_SIZE * index, IOVEC_SIZE as usize)));
+            ranges.push((start, length as usize));
             self.add(call.key, length as usize, context, |part| {
                 CellSpan::memory(cpu, start + part.start as u64, part.len()).cells().collect()
             });
         }
+        Some(Transfer { began: call.began, ranges })
     }
 
     pub(super) fn supplied(&mut self, source: Source, context: &mut Context) {

@@ -128,3 +128,14 @@ fn what_a_pattern_matched_is_found_in_fragments_until_it_is_released() {
     matcher.release(0, b"cdefghij");
     assert_eq!(ranges(&mut matcher, b"..cdefghij.."), []);
 }
+
+#[test]
+fn a_disguise_is_found_at_any_depth_of_a_long_text() {
+    let matcher = matcher(SECRET);
+    for filler in [&b"q"[..], b"q-", b"%41", b"\0"] {
+        for before in 0..1100 {
+            let text = [&filler.repeat(before)[..], b" T.R.%30.U.B.4.D.O.R.3 "].concat();
+            assert_eq!(matcher.peek(&text).len(), 1, "after {before} of {filler:?}");
+        }
+    }
+}

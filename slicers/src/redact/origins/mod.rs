@@ -1,12 +1,13 @@
 //! Traces a secret that was found too late back to where its bytes came from.
 //!
 //! A password typed key by key is recognised only once the last key is in, and a token only once
-//! it has been decrypted. Each round takes two replays: `writes` finds the last write to each byte,
-//! and `window` steps through the instructions before it and walks them backwards. What was copied
-//! from elsewhere goes to the next round, until nothing is left. `characters` takes over the bytes
-//! that an interpreter may have fetched from its cache.
+//! it has been decrypted. Each round replays parts of a `history` twice: `writes` finds the last
+//! write to each byte, and `window` steps through the instructions before it and walks them
+//! backwards. What was copied from elsewhere goes to the next round, until nothing is left.
+//! `characters` takes over the bytes that an interpreter may have fetched from its cache.
 
 mod characters;
+mod history;
 mod window;
 mod writes;
 
@@ -17,8 +18,9 @@ use relog_taint_engine::{Cell, Grade, Label, Origin};
 
 use super::find::Spot;
 use super::{Limit, RedactError};
-use crate::stages::ProgressSink;
+use crate::stages::{ProgressSink, Task};
 use characters::{Characters, Clue};
+use history::History;
 use writes::Writer;
 
 /// How many instructions before a write are looked at, and are cut if they computed a secret.
@@ -94,6 +96,8 @@ impl Origins {
         let mut wanted: Vec<_> =
             suspects.iter().map(|it| Wanted::new(seed(it), Aim::Origin)).collect();
         let mut characters = Characters::default();
+        let last = suspects.iter().map(|suspect| suspect.spot.count).max();
+        let history = &mut History::new(input, last.unwrap_or(0), progress)?;
         for round in 0.. {
             wanted.extend(characters.give_back(&wanted));
             wanted.sort_by_key(|each| (each.byte.count, each.byte.cell, each.aim));
@@ -104,9 +108,10 @@ impl Origins {
                 _ if round == MOST_ROUNDS => return Err(Limit::Rounds.into()),
                 bytes => tracing::debug!("following {bytes} bytes back"),
             }
-            let writers = writes::find(input, &wanted, progress)?;
+            progress.begin(Task::Tracing, input.summary().extent());
+            let writers = writes::find(history, &wanted, progress)?;
             let written = self.rewind(wanted.into_iter().zip(writers), &mut characters);
-            wanted = window::walk(input, written, self, &mut characters, progress)?;
+            wanted = window::walk(history, written, self, &mut characters, progress)?;
         }
         self.seeds.sort_by_key(|seed| std::cmp::Reverse(seed.count));
         self.cuts.sort_by_key(|cut| std::cmp::Reverse(cut.start));

@@ -1,15 +1,16 @@
 //! Steps through the instructions before a write, and walks them backwards.
 
 use relog_cpu::Unobserved;
-use relog_recording::{Level, Reader};
-use relog_replay::{Injected, Replay, Stop};
+use relog_recording::Level;
+use relog_replay::{Injected, Stop};
 use relog_taint_engine::{Cell, CellSpan, Grade, Label, Link, NextStep, Source, Stepper};
 use rustc_hash::FxHashMap;
 
 use super::characters::{Characters, Executed};
+use super::history::History;
 use super::{Aim, Origins, Seed, WINDOW, Wanted};
 use crate::error::Error;
-use crate::stages::{ProgressSink, Task};
+use crate::stages::ProgressSink;
 
 /// The most instructions that are held at once, when windows overlap.
 const LONGEST: u64 = 100_000;
@@ -36,7 +37,7 @@ enum Role {
 
 /// Follows each wanted byte back through its window. Returns those that are older.
 pub(super) fn walk(
-    input: &Reader,
+    history: &mut History,
     mut wanted: Vec<Wanted>,
     origins: &mut Origins,
     characters: &mut Characters,
@@ -47,9 +48,7 @@ pub(super) fn walk(
         return Ok(older);
     }
     wanted.sort_by_key(|each| each.byte.count);
-    progress.begin(Task::Tracing, input.summary().extent());
-    let mut replay = Replay::open(input, 0)?;
-    let first = replay.count();
+    let first = history.start();
     let (mut stepper, mut next) = (Stepper::default(), NextStep::Instruction);
     let mut rest = &wanted[..];
     while let Some(head) = rest.first() {
@@ -61,7 +60,15 @@ pub(super) fn walk(
         (group, rest) =
             rest.split_at(1 + rest.array_windows().take_while(|pair| overlap(pair)).count());
         let starts = group.iter().map(|each| each.byte.count.saturating_sub(each.reach));
-        let start = starts.min().unwrap_or(0).max(replay.count());
+        let earliest = starts.min().unwrap_or(0);
+        let stretch = history.stretch_of(earliest);
+        let is_first = group.len() + rest.len() == wanted.len();
+        if is_first || history.stretches[stretch].start > history.replay.count() {
+            history.rewind(stretch);
+            next = NextStep::Instruction;
+        }
+        let replay = &mut history.replay;
+        let start = earliest.max(replay.count());
         let end = group[group.len() - 1].byte.count;
 
         let mut changes = Vec::new();
@@ -75,7 +82,7 @@ pub(super) fn walk(
                 false => replay.run(if count < start { start } else { end }, &mut Unobserved)?,
             };
             let now = replay.count();
-            next = next.after(&replay, &stop, now != count);
+            next = next.after(replay, &stop, now != count);
             if let Some(effect) =
                 stepper.end(replay.cpu(), replay.processes().last_running()).filter(|_| stepping)
             {

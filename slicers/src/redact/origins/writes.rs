@@ -1,14 +1,16 @@
 //! Finds the last write to each wanted byte.
 
 use relog_cpu::{Access, AccessKind, Accessor, Frame, Observer, PhysAddr, Ram, Verdict};
-use relog_recording::Reader;
+
 use relog_replay::{ByteSet, Replay, Stop};
 use relog_taint_engine::{Cell, NextStep};
 use rustc_hash::FxHashMap;
 
 use super::Wanted;
+use super::history::History;
 use crate::error::Error;
-use crate::stages::{ProgressSink, Task};
+use crate::redact::find::Spot;
+use crate::stages::ProgressSink;
 
 /// Who wrote a byte last, and the count after it.
 #[derive(Clone, Copy)]
@@ -50,25 +52,54 @@ impl Observer for Watch {
 
 /// The last writer of each wanted byte. They must be in order of count.
 pub(super) fn find(
-    input: &Reader,
+    history: &mut History,
     wanted: &[Wanted],
     progress: &mut dyn ProgressSink,
 ) -> Result<Vec<Writer>, Error> {
+    let mut writers = vec![None; wanted.len()];
+    for index in (0..history.stretches.len()).rev() {
+        let stretch = &history.stretches[index];
+        let may_be_here = |&number: &usize| {
+            let byte = wanted[number].byte;
+            let is_written =
+                byte.cell.address().is_some_and(|at| stretch.written.contains(&at.frame()));
+            is_written && writers[number].is_none() && history.stretch_of(byte.count) >= index
+        };
+        let numbers: Vec<_> = (0..wanted.len()).filter(may_be_here).collect();
+        let bytes = numbers.iter().map(|&number| wanted[number].byte);
+        let spots: Vec<_> = bytes
+            .map(|byte| Spot { cell: byte.cell, count: byte.count.min(stretch.end) })
+            .collect();
+        if !spots.is_empty() {
+            history.rewind(index);
+            let found = find_from_here(&mut history.replay, &spots, progress)?;
+            numbers.into_iter().zip(found).for_each(|(number, writer)| writers[number] = writer);
+        }
+    }
+    Ok(writers
+        .into_iter()
+        .map(|writer| writer.unwrap_or(Writer::Outside(history.start())))
+        .collect())
+}
+
+/// The last writer of each spot, unless that was before the replay's present stop.
+fn find_from_here(
+    replay: &mut Replay,
+    spots: &[Spot],
+    progress: &mut dyn ProgressSink,
+) -> Result<Vec<Option<Writer>>, Error> {
     let mut watch = Watch::default();
-    for at in wanted.iter().filter_map(|each| each.byte.cell.address()) {
+    for at in spots.iter().filter_map(|spot| spot.cell.address()) {
         watch
             .bytes
             .entry(at.frame())
             .or_insert(ByteSet::EMPTY)
             .insert(at.offset()..at.offset() + 1);
     }
-    progress.begin(Task::Tracing, input.summary().extent());
-    let mut replay = Replay::open(input, 0)?;
-    let first = replay.count();
     let mut last = FxHashMap::default();
     let (mut next, mut stop) = (NextStep::Instruction, Stop::Input);
     let mut writers = Vec::new();
-    for each in wanted.iter().map(|each| each.byte) {
+    for each in spots {
         // Until all that happens at its count has happened.
         while !(stop == Stop::End || stop == Stop::Limit && replay.count() >= each.count) {
             let start = replay.count();
@@ -79,12 +110,12 @@ pub(super) fn find(
                 false => replay.run(each.count, &mut watch)?,
             };
             let count = replay.count();
-            next = next.after(&replay, &stop, count != start);
+            next = next.after(replay, &stop, count != start);
             for (cell, outside) in watch.written.drain(..) {
                 if outside {
                     last.insert(
                         cell,
-                        source(&replay, cell)
+                        source(replay, cell)
                             .map_or(Writer::Outside(count), |from| Writer::Copy(count, from)),
                     );
                 } else if count != start {
@@ -93,7 +124,7 @@ pub(super) fn find(
             }
             progress.advance(replay.time());
         }
-        writers.push(last.get(&each.cell).copied().unwrap_or(Writer::Outside(first)));
+        writers.push(last.get(&each.cell).copied());
     }
     Ok(writers)
 }

@@ -66,7 +66,8 @@ pub(super) struct OutputMemory {
     stale_hidden: usize,
     /// Frames that have been edited or written by others since the opening.
     changed: FxHashSet<Frame>,
-    /// Frames that may hold results of instructions that this stage left out.
+    /// Frames that may hold results of instructions that this stage left out: in a gap, or in the
+    /// parent of a kept process.
     written_in_gap: FxHashSet<Frame>,
     unhashed: Vec<Frame>,
     /// Frames that kept instructions may write unseen.

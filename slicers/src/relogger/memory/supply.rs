@@ -51,6 +51,8 @@ pub(crate) struct Hint {
     pub address: Option<(SpaceId, VirtAddr)>,
     /// A frame that it may be a copy of.
     pub like: Option<Frame>,
+    /// It is being mapped, and may hold data of a parent process that the output leaves out.
+    pub is_inherited: bool,
 }
 
 impl OutputMemory {
@@ -94,6 +96,9 @@ impl OutputMemory {
         self.changed.insert(frame);
         let when = if fits_opening { When::Opening } else { When::Now };
         self.hold(frame, when);
+        if hint.is_inherited {
+            self.written_in_gap.insert(frame);
+        }
         if replaces_all {
             self.written_in_gap.remove(&frame);
             // What a current frame holds may have been read since the last stop, and must stay.
@@ -152,7 +157,7 @@ impl OutputMemory {
                 stored.set_known(ByteSet::FULL);
                 stored.before = Some(before);
             }
-            let store_changes = by_page(from_gap && (stored.hidden || in_gap));
+            let store_changes = by_page(from_gap && (stored.hidden || in_gap || hint.is_inherited));
             stored.uses = 0;
             stored.name_address(edits, hint.address);
             stored.renew(edits, usable, store_changes);

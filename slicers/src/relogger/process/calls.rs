@@ -13,6 +13,8 @@ use super::view::View;
 const MAX_WRITE: u64 = 0x7fff_f000;
 /// How many of a call's arguments are taken for pointers.
 const POINTER_ARGUMENTS: usize = 4;
+/// How many of a new program's arguments are kept at the call, which is more than `strace` shows.
+const SHOWN_ARGUMENTS: u64 = 64;
 /// The most handlers that are looked through for a call's result.
 const NESTED_HANDLERS: usize = 32;
 
@@ -40,6 +42,20 @@ impl Call {
                 start..start.saturating_add(length)
             }
             _ => 0..0,
+        }
+    }
+
+    /// Keeps the path and the arguments of an exec, which has no return at which to read them.
+    pub fn begin(&self, view: &mut View) {
+        let ((Some(Sysno::execve), [path, list, ..])
+        | (Some(Sysno::execveat), [_, path, list, ..])) = (self.number, self.arguments)
+        else {
+            return;
+        };
+        view.keep_string(path);
+        for index in 0..SHOWN_ARGUMENTS {
+            let Some([argument @ 1..=u64::MAX]) = view.words(list, [8 * index]) else { return };
+            view.keep_string(argument);
         }
     }
 

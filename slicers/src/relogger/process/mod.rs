@@ -63,6 +63,8 @@ pub(super) struct ProcessWriter {
     keeps_stacks: bool,
     /// For [`Options::scripts`].
     scripts: Option<Scripts>,
+    /// [`Options::commands`].
+    commands: BTreeSet<ProcessId>,
     user_mode: UserMode,
     /// The player's system registers.
     system: System,
@@ -79,6 +81,7 @@ impl ProcessWriter {
             chosen,
             keeps_stacks: options.context,
             scripts: options.scripts.then(Scripts::default),
+            commands: options.commands.clone(),
             user_mode: UserMode::Nobody,
             system: System::user(PhysAddr(0)),
             spaces: Spaces::default(),
@@ -169,7 +172,9 @@ impl ProcessWriter {
             output.write_own_event(ProcessEvent { process, change });
         }
         let is_first_in_interval = self.ran_lately.insert(process);
-        self.ran.insert(process);
+        if self.ran.insert(process) {
+            self.note_inheritance(input, running);
+        }
 
         let mut view = View::enter(&mut self.spaces, output, input, space);
         if is_first_in_interval && self.keeps_stacks {
@@ -177,6 +182,9 @@ impl ProcessWriter {
         }
         if let Some(call) = self.calls.remove(&thread) {
             call.finish(&mut view);
+        }
+        for (at, length) in mem::take(&mut view.output.shown) {
+            view.keep_range(at, length);
         }
 
         if let Some(scripts) = &mut self.scripts {
@@ -199,6 +207,16 @@ impl ProcessWriter {
         self.user_mode = UserMode::Resuming(running, registers);
     }
 
+    /// Notes the memory of a command that runs for the first time, if that is still its parent's.
+    fn note_inheritance(&mut self, input: Input, running: RunningThread) {
+        let table = input.replay.processes();
+        let Some(process) = table.get(running.process) else { return };
+        let is_left_out = process.parent.is_some_and(|parent| !self.is_chosen(parent));
+        if is_left_out && self.commands.contains(&process.id) && table.is_plain_fork(process) {
+            self.spaces.inherit(running.space, process.mappings.values());
+        }
+    }
+
     pub fn write_resumption(&mut self, output: &mut Output) {
         self.user_mode = match mem::replace(&mut self.user_mode, UserMode::Nobody) {
             UserMode::Resuming(thread, registers) => {
@@ -219,6 +237,7 @@ impl ProcessWriter {
             Trap::Syscall => {
                 let call = Call::new(input.replay.cpu().registers());
                 self.spaces.suspect(running.process, call.replaced_addresses());
+                call.begin(&mut View::new(&mut self.spaces, output, input, running.space));
                 self.calls.insert(running.thread, call);
             }
             _ => {}

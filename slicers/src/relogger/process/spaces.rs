@@ -50,6 +50,8 @@ struct Space {
     suspect: BTreeSet<VirtAddr>,
     /// Pages that were unmapped since the opening.
     unmapped: FxHashSet<VirtAddr>,
+    /// Where it may hold data of a process that is not kept.
+    inherited: Vec<Range<u64>>,
 }
 
 impl Spaces {
@@ -78,6 +80,13 @@ impl Spaces {
         if old.is_none_or(|old| old.space != space || !old.trusted) {
             memory.evictions.everything();
         }
+    }
+
+    /// Notes that a space began as a copy of one that is not kept, with these mappings.
+    pub fn inherit<'a>(&mut self, space: SpaceId, mappings: impl Iterator<Item = &'a Mapping>) {
+        let variable = mappings.filter(|it| it.rights.write || !it.is_file());
+        self.spaces.entry(space).or_default().inherited =
+            variable.map(|it| it.range.clone()).collect();
     }
 
     /// Notes that a thread that is not kept runs on `page_tables`, as the parent of a `vfork` does.
@@ -153,6 +162,7 @@ impl Spaces {
         if old == Some(frame) {
             return memory.provide(input, frame, need, hint);
         }
+        hint.is_inherited = pages.inherited.iter().any(|range| range.contains(&page.0));
         let at_opening = memory.is_as_at_opening(frame)
             && old.is_none()
             && !pages.unmapped.contains(&page)

@@ -30,7 +30,35 @@ impl<'a> View<'a> {
     ) -> Self {
         let page_tables = input.replay.cpu().system().page_tables();
         spaces.sync(&mut output.memory, input.memory(), space, page_tables);
+        Self::new(spaces, output, input, space)
+    }
+
+    /// The same for a thread that has been running, whose pages are up to date.
+    pub fn new(
+        spaces: &'a mut Spaces,
+        output: &'a mut Output,
+        input: Input<'a>,
+        space: SpaceId,
+    ) -> Self {
+        let page_tables = input.replay.cpu().system().page_tables();
         Self { input, output, spaces, space, page_tables }
+    }
+
+    /// Keeps as much of some bytes as the input has.
+    pub fn keep_range(&mut self, at: VirtAddr, length: usize) {
+        for (at, part) in at.pieces(length) {
+            self.keep_bytes(at, part.len());
+        }
+    }
+
+    /// Keeps up to a page of a string, and the zero that ends it.
+    pub fn keep_string(&mut self, at: u64) {
+        let mut text = [0; PAGE_SIZE];
+        let known = self.input.replay.read(self.page_tables, VirtAddr(at), &mut text);
+        self.keep_range(
+            VirtAddr(at),
+            memchr::memchr(0, &text[..known]).map_or(known, |end| end + 1),
+        );
     }
 
     /// Reads words at some offsets, and keeps them so that a slice of the output can do the same.

@@ -2,49 +2,101 @@
 
 use std::{
     fs,
+    path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
-use relog_tests::{Mode, Recording, Run, relog, scratch, status_bytes};
+use clap::ValueEnum;
+use relog_tests::{
+    Mode, Recording, Run, relog, scratch, scripts_root, status_bytes, workloads::Suite,
+};
 
 const SECRET: &str = "c8Rk2Zp0Wm7Xv4Tq9Lb1Nd6Hs3Fy5GjA";
+const MEMORY_MIB: u64 = 512;
 
-/// Time and memory of `redact`, its audit included, as multiples of a plain replay and of guest RAM
+/// Time and memory of `redact`, boot and audit included, as multiples of `verify` and of guest RAM
 #[derive(clap::Args)]
 pub struct Args {
-    /// The guest's RAM in MiB, half of which it fills
-    #[arg(long, default_value_t = 512)]
-    memory: u64,
-    /// How many lines the guest compresses, sorts and hashes
-    #[arg(long, default_value_t = 2_000_000)]
-    lines: u64,
+    /// The guests; by default all
+    guests: Vec<Guest>,
 }
 
-pub fn run(Args { memory, lines }: Args) {
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Guest {
+    /// Python, PHP, node and Perl each take the secret apart
+    Scripts,
+    /// nginx gets it in 2,001 requests
+    Nginx,
+    /// One login to PostgreSQL, with SCRAM
+    Postgres,
+    /// It is hashed once, amid much other work
+    Bulk,
+}
+
+impl Guest {
+    fn root(self) -> Option<PathBuf> {
+        match self {
+            Self::Scripts | Self::Nginx => Some(scripts_root()),
+            Self::Postgres => Some(Suite::Services.root()),
+            Self::Bulk => None,
+        }
+    }
+
+    fn script(self) -> &'static str {
+        match self {
+            Self::Scripts => {
+                r#"python3 -S -c 'print(" ".join(open("/token").read()))'
+                php -n -r '$s = file_get_contents("/token"); for ($i = strlen($s); $i--;) echo $s[$i];'
+                node -e 'console.log(fs.readFileSync("/token", "utf8").split("").reverse().join(""))'
+                perl -ne 'print join "x", split //' /token"#
+            }
+            Self::Nginx => {
+                r#"nginx; ab -q -n 2001 -H "Authorization: Bearer $(cat /token)" http://127.0.0.1/"#
+            }
+            Self::Postgres => {
+                r#"PATH=$(echo /usr/lib/postgresql/*/bin):$PATH; cd /tmp; chmod a+r /token
+                as="setpriv --reuid postgres --regid postgres --clear-groups"
+                $as initdb -N -A scram-sha-256 --pwfile /token data
+                $as pg_ctl -D data -l log -o '-k /tmp -c dynamic_shared_memory_type=sysv' -w start
+                PGPASSWORD=$(cat /token) psql -h 127.0.0.1 -U postgres -c 'SELECT 1'"#
+            }
+            Self::Bulk => {
+                "head -c 192m /dev/urandom >/fill; seq 2000000 | gzip | gunzip | sha256sum
+                base64 /token; sha256sum /token; seq 200000 | sort | md5sum"
+            }
+        }
+    }
+
+    fn record(self, token: &Path) -> Recording {
+        Recording::with(Mode::Auto, |record| {
+            record
+                .arg(format!("--memory={MEMORY_MIB}M"))
+                .arg(format!("--copy={}:/token", token.display()))
+                .args(self.root().map(|root| format!("--rootfs={}", root.display())))
+                .args(["--", "sh", "-ec", self.script()])
+        })
+    }
+}
+
+pub fn run(Args { guests }: Args) {
     let folder = scratch("redact");
-    fs::write(folder.join("token"), SECRET).expect("the folder is ours");
-    let script = format!(
-        "head -c {}m /dev/urandom >/fill; seq {lines} | gzip | gunzip | sha256sum; \
-         base64 /token; sha256sum /token; seq {} | sort | md5sum",
-        memory / 2 - memory / 8,
-        lines / 10
+    let (token, output) = (folder.join("token"), folder.join("out.rec"));
+    fs::write(&token, SECRET).expect("the folder is ours");
+    let size = |file: &Path| fs::metadata(file).expect("it was just written").len() as f64;
+    println!(
+        "{:<10}{:>10}{:>10}{:>10}{:>10}{:>10}",
+        "", "verify s", "redact s", "x verify", "x RAM", "x size"
     );
-    let recording = Recording::with(Mode::Auto, |record| {
-        record
-            .arg(format!("--memory={memory}M"))
-            .arg(format!("--copy={}:/token", folder.join("token").display()))
-            .args(["--", "sh", "-c", &script])
-    });
-    let output = folder.join("out.rec");
-    let (plain, plain_bytes) = measure(relog!["verify", recording.path]);
-    println!("{:<10}{:>10}{:>10}{:>10}", "", "seconds", "x replay", "x RAM");
-    let print = |name: &str, (seconds, bytes): (f64, u64)| {
-        let memory = bytes as f64 / (memory << 20) as f64;
-        println!("{name:<10}{seconds:>10.2}{:>10.1}{memory:>10.2}", seconds / plain);
-    };
-    print("replay", (plain, plain_bytes));
-    print("redact", measure(relog!["redact", recording.path, "-o", output, "--string", SECRET]));
-    print("audit", measure(relog!["audit", output, "--string", SECRET]));
+    for &guest in if guests.is_empty() { Guest::value_variants() } else { &guests } {
+        let input = guest.record(&token).path;
+        let (plain, _) = measure(relog!["verify", input, "--jobs=1"]);
+        let (seconds, bytes) =
+            measure(relog!["redact", input, "-o", output, "--force", "--string", SECRET]);
+        let (name, time) = (format!("{guest:?}").to_lowercase(), seconds / plain);
+        let (memory, size) =
+            (bytes as f64 / (MEMORY_MIB << 20) as f64, size(&output) / size(&input));
+        println!("{name:<10}{plain:>10.2}{seconds:>10.2}{time:>10.1}{memory:>10.2}{size:>10.2}");
+    }
 }
 
 /// The seconds that a run takes, and its peak memory.

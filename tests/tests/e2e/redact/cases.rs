@@ -59,7 +59,7 @@ fn assert_password_goes(input: &Path) -> PathBuf {
 
 #[test]
 fn a_typed_password_and_the_hashes_go_at_both_levels() {
-    let (file, login) = (&LOGIN.0.path, processes(&LOGIN.0.path, "-sh").pop().unwrap());
+    let (file, login) = (&LOGIN.0.path, processes(&LOGIN.0.path, "login").pop().unwrap());
     let machine = machine_since(file, &login);
     assert!(replay(&assert_password_goes(&machine)).contains("welcome 42"));
     assert_password_goes(&slice(&machine, &["--process", &login["pid"].to_string()]));
@@ -161,6 +161,25 @@ fn assert_token_goes(input: &Path) {
     let (output, report) = redact(input, &["--string", TOKEN]);
     Fragments::of([TOKEN]).assert_removed(input, &output);
     assert!(kept(&report) > 0.9, "{report}");
+
+    let calls = |file: &Path| {
+        let calls = relog!["strace", file, "--process", "nginx", "-s", "200", "--json"].json();
+        let shown = |call: &serde_json::Value| {
+            format!("{} {} {}", call["name"], call["args"], call["result"])
+        };
+        calls.as_array().unwrap().iter().map(shown).collect::<Vec<_>>()
+    };
+    let (before, after) = (calls(input), calls(&output));
+    let received = |calls: &[String]| {
+        let pieces =
+            calls.iter().filter_map(|call| call.strip_prefix("\"recvfrom\" [")?.split('"').nth(1));
+        pieces.filter(|piece| !piece.starts_with("0x")).collect::<String>()
+    };
+    assert!(received(&before).contains(TOKEN), "{before:#?}");
+    assert_eq!(received(&after), received(&before).replace(TOKEN, &"*".repeat(TOKEN.len())));
+    assert_eq!(after.len(), before.len());
+    let size = |file: &Path| fs::metadata(file).unwrap().len();
+    assert!(size(&output) <= size(input), "{} bytes from {}", size(&output), size(input));
 }
 
 #[test]

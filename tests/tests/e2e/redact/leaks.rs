@@ -6,7 +6,7 @@ use std::{
     sync::LazyLock,
 };
 
-use relog_tests::{Mode, Recording, debian_root, relog, scratch, source};
+use relog_tests::{Mode, Recording, debian_root, relog, scratch, scripts_root, source};
 
 use super::{kept, machine_since, processes, redact, replay, search::Fragments, slice};
 
@@ -20,6 +20,8 @@ const LATE_IN_ROT13: &str = "Zp4uWq8fJa2Gt6Sl";
 /// Each `true NAME` marks a time to slice at.
 const SCRIPT: &str = r#"
     cd /secrets
+    /bin/true long
+    cat short; dd if=long of=/dev/null bs=32k status=none
     /bin/true window
     cat disguised
     /bin/true pipe
@@ -51,9 +53,18 @@ static MACHINE: LazyLock<Recording> = LazyLock::new(|| {
     let folder = scratch("secrets");
     let disguised = disguises().map(|form| format!("<{form}>\n")).concat();
     let late = format!("{LATE_IN_ROT13}\n");
-    for (name, text) in
-        [("password", PASSWORD), ("mixed", MIXED), ("late", &late), ("disguised", &disguised)]
-    {
+    let list = |name, numbers: std::ops::Range<u32>| {
+        format!("{name}={};\n", numbers.map(|it| format!("{it},")).collect::<String>())
+    };
+    let (short, long) = (list("short", 101_000..101_851), list("long", 234_000..237_000));
+    for (name, text) in [
+        ("short", &*short),
+        ("long", &long),
+        ("password", PASSWORD),
+        ("mixed", MIXED),
+        ("late", &late),
+        ("disguised", &disguised),
+    ] {
         fs::write(folder.join(name), text).unwrap();
     }
     Recording::with(Mode::Auto, |record| {
@@ -132,6 +143,44 @@ fn a_time_is_cut_out_after_the_secret_has_been_followed_through_what_came_before
 }
 
 #[test]
+fn the_last_moments_are_cut_out_in_the_same_way() {
+    let input = between("pipe", "traced");
+    let end = relog!["ps", input, "--json"].json();
+    let ends = end.as_array().unwrap().iter().filter_map(|process| process["end"].as_f64());
+    let length = ends.fold(0.0, f64::max) - processes(&input, "sed")[0]["start"].as_f64().unwrap();
+    let (output, _) = redact(&input, &["--string", PASSWORD, "--last", &format!("{length:.6}")]);
+    let text = replay(&output);
+    assert!(text.starts_with("***x\n***x\n") && text.ends_with("after\n"), "{text}");
+}
+
+#[test]
+fn the_slice_of_a_command_lacks_the_variables_of_its_shell_and_shows_its_exec() {
+    let input = between("parent", "perl");
+    let pid = processes(&input, "/usr/bin/whoami")[0]["pid"].to_string();
+    let whole = slice(&input, &["--process", &pid, "--whole-pages"]);
+    for output in
+        [slice(&input, &["--process", "whoami"]), slice(&MACHINE.path, &["--process", &pid])]
+    {
+        Fragments::of([PASSWORD]).assert_removed(&whole, &output);
+        let calls = relog!["strace", output].succeeds().text();
+        assert!(calls.contains(r#"execve("/usr/bin/whoami", ["/usr/bin/whoami"], "#), "{calls}");
+    }
+}
+
+#[test]
+fn a_match_whose_end_is_out_of_sight_is_an_error() {
+    let (input, output) = (between("long", "window"), scratch("long").join("out.rec"));
+    for pattern in ["short=[0-9,]+", "short=[0-9,]+;"] {
+        let printed = replay(&redact(&input, &["--pattern", pattern]).0);
+        assert!(!printed.contains("101000") && !printed.contains("101850"), "{pattern}");
+    }
+    for pattern in ["long=[0-9,]+", "long=[0-9,]+;"] {
+        relog!["redact", input, "-o", output, "--pattern", pattern].fails(1, "more than 4 KiB");
+        assert!(!output.exists());
+    }
+}
+
+#[test]
 fn a_secret_is_traced_back_through_a_long_pipeline() {
     let input = between("traced", "parent");
     let (output, _) = redact(&input, &["--string", LATE]);
@@ -182,4 +231,36 @@ fn a_secret_that_python_picks_out_by_characters_goes_from_its_source() {
     assert_eq!(line(&replay(&output), "mixed"), MIXED.replace(char::is_uppercase, "*"));
     assert_masked(&PYTHON, &output, &[("filtered", "")]);
     assert_eq!(line(&replay(&output), "joined"), line(&replay(&PYTHON), "joined"));
+}
+
+/// Records a command in a root with PHP and node, and returns what its redacted machine prints.
+fn printed_without_password(command: &[&str]) -> String {
+    let secret = scratch("whole").join("secret");
+    fs::write(&secret, PASSWORD).unwrap();
+    let recording = Recording::with(Mode::Auto, |record| {
+        let copy = format!("--copy={}:/secret", secret.display());
+        record
+            .args(["--memory=256M", &copy, "--rootfs"])
+            .arg(scripts_root())
+            .arg("--")
+            .args(command)
+    });
+    let (output, report) = redact(&recording.path, &["--string", PASSWORD]);
+    assert!(kept(&report) >= 0.99, "{report}");
+    let size = |file: &Path| fs::metadata(file).unwrap().len();
+    assert!(size(&output) <= size(&recording.path));
+    replay(&output)
+}
+
+#[test]
+#[ignore = "needs a root with PHP and node, and redacts three boots"]
+fn interpreters_lose_no_character_and_the_machine_keeps_99_percent() {
+    let python = "print(''.join(list(open('/secret').read())[1::2]))";
+    let php = r#"$s = file_get_contents("/secret"); for ($i = 1; $i < 20; $i += 2) echo $s[$i]; echo "\n";"#;
+    let node = "console.log(fs.readFileSync('/secret', 'utf8').split('').filter((_, i) => i % 2).join(''))";
+    for command in
+        [&["python3", "-S", "-c", python][..], &["php", "-n", "-r", php], &["node", "-e", node]]
+    {
+        assert_eq!(printed_without_password(command), "**********\n", "{}", command[0]);
+    }
 }

@@ -5,6 +5,7 @@ mod flow;
 mod groups;
 mod hiding;
 mod leaks;
+mod pipelines;
 mod search;
 mod volumes;
 

@@ -1,6 +1,10 @@
 //! A plain search for secrets that shares no code with `relog audit`.
 
-use std::{collections::HashSet, fs, path::Path};
+use std::{
+    collections::{HashMap, HashSet},
+    fs,
+    path::Path,
+};
 
 use data_encoding::{BASE64_NOPAD, HEXLOWER, HEXUPPER};
 use relog_cpu::Unobserved;
@@ -11,14 +15,16 @@ use relog_tests::relog;
 /// The most instructions between two looks at a replay.
 const INTERVAL: u64 = 30_000;
 
-/// Every 8 bytes of some secrets, of their hex and of their base64.
+/// Runs of at least 8 bytes to look for.
 pub struct Fragments {
-    all: HashSet<[u8; 8]>,
+    /// By their first 8 bytes.
+    all: HashMap<[u8; 8], Vec<Vec<u8>>>,
     /// Which first two bytes occur.
     starts: Vec<bool>,
 }
 
 impl Fragments {
+    /// Every 8 bytes of some secrets, of their hex and of their base64.
     pub fn of(secrets: impl IntoIterator<Item: AsRef<[u8]>>) -> Self {
         let mut all = HashSet::<[u8; 8]>::new();
         for secret in secrets {
@@ -32,17 +38,27 @@ impl Fragments {
                 all.extend(form.array_windows::<8>());
             }
         }
-        let mut starts = vec![false; 1 << 16];
-        all.iter().for_each(|&[a, b, ..]| starts[usize::from(u16::from_le_bytes([a, b]))] = true);
+        Self::exactly(all)
+    }
+
+    pub fn exactly(runs: impl IntoIterator<Item: AsRef<[u8]>>) -> Self {
+        let (mut all, mut starts) = (HashMap::<_, Vec<_>>::new(), vec![false; 1 << 16]);
+        for run in runs {
+            let start: [u8; 8] = *run.as_ref().first_chunk().unwrap();
+            starts[usize::from(u16::from_le_bytes([start[0], start[1]]))] = true;
+            all.entry(start).or_default().push(run.as_ref().to_vec());
+        }
         Self { all, starts }
     }
 
-    fn first_in(&self, bytes: &[u8]) -> Option<String> {
-        let found = bytes.array_windows::<8>().find(|window| {
-            self.starts[usize::from(u16::from_le_bytes([window[0], window[1]]))]
-                && self.all.contains(*window)
+    pub fn first_in(&self, bytes: &[u8]) -> Option<String> {
+        let windows = bytes.array_windows::<8>().enumerate();
+        let mut likely =
+            windows.filter(|(_, it)| self.starts[usize::from(u16::from_le_bytes([it[0], it[1]]))]);
+        let found = likely.find_map(|(at, start)| {
+            self.all.get(start)?.iter().find(|run| bytes[at..].starts_with(run))
         });
-        found.map(|window| window.escape_ascii().to_string())
+        found.map(|run| run.escape_ascii().to_string())
     }
 
     /// Where the file, its dump or its replay has a fragment, if anywhere.
