@@ -134,6 +134,12 @@ impl Cpu {
         })?
     }
 
+    /// What the next instruction reads and writes, by its operands. It has no side effects.
+    pub fn next_accesses(&mut self) -> Vec<crate::DataAccess> {
+        let Some(instruction) = self.next_instruction() else { return Vec::new() };
+        self.code.translator.accesses_of(&instruction, &self.vcpu.state.registers)
+    }
+
     /// The six arithmetic flags: the low byte of `rflags`, with the overflow flag as bit 3.
     pub fn arithmetic_flags(&self) -> u8 {
         let flags = self.registers().rflags & flags::ARITHMETIC;
@@ -155,6 +161,18 @@ impl Cpu {
     /// Asks for [`Exit::Interruptible`](crate::Exit::Interruptible) as soon as it is true.
     pub fn set_interrupt_waiting(&mut self, waiting: bool) {
         self.vcpu.interrupt_waiting = waiting;
+    }
+
+    /// Lets translated code answer some reads of the clock, until [`Self::take_clock`].
+    #[inline]
+    pub fn lend_clock(&mut self, clock: crate::LentClock) {
+        self.vcpu.lend_clock(clock);
+    }
+
+    /// The clock that was lent, as those reads have left it.
+    #[inline]
+    pub fn take_clock(&mut self) -> crate::LentClock {
+        self.vcpu.take_clock()
     }
 
     /// Completes the instruction that gave the last [`Exit::Read`](crate::Exit::Read).
@@ -205,6 +223,11 @@ impl Cpu {
     /// Throws all translated code away. The guest cannot tell.
     pub fn flush_code(&mut self) {
         self.code.flush(&mut self.memory);
+    }
+
+    /// The same, but keeps which code is hot and how its branches go.
+    pub fn sweep_code(&mut self) {
+        self.code.sweep(&mut self.memory);
     }
 
     /// The offsets at which user-mode execution is known to have entered the frame.

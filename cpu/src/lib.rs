@@ -15,13 +15,14 @@
 //! | `coverage` | which bytes were run and written, if anyone asks |
 //! | `memory` | the MMU, and all that must change when RAM does |
 //!
-//! Guest code is untrusted. Translated code reaches memory only through a TLB entry or an answer of
-//! the dispatcher, and those point into the guest's RAM or at a copy of one operand.
+//! Guest code is untrusted. Translated code reaches memory only through a TLB entry, a window or an
+//! answer of the dispatcher, and those point into the guest's RAM or at a copy of one operand.
 //! `unsafe` is in `mapping`, `ram`, `jit`,
 //! the one call of it in `dispatch`, and two marker traits in `memory::set`.
 
 mod address;
 pub mod bits;
+mod clock;
 mod code;
 mod coverage;
 mod cpu;
@@ -45,6 +46,7 @@ mod translate;
 mod vcpu;
 
 pub use address::{Frame, PAGE_SIZE, Page, PhysAddr, VirtAddr};
+pub use clock::LentClock;
 pub use code::{CodeCache, Tiering};
 pub use coverage::PageBits;
 pub use cpu::Cpu;
@@ -57,7 +59,9 @@ pub use memory::{
     Bucket, Contents, DirtySet, GuestRam, Loan, PageHashBuckets, Revocation, Translation,
     page_fingerprint,
 };
-pub use observer::{Access, AccessKind, Accessor, Interest, Observer, Unobserved, Verdict};
+pub use observer::{
+    Access, AccessKind, Accessor, DataAccess, Interest, Observer, Unobserved, Verdict,
+};
 pub use profile::{MachineModel, Profile, host_model, host_vendor};
 pub use ram::{PinnedRam, Ram};
 pub use register_set::RegisterSet;

@@ -2,13 +2,13 @@
 
 use crate::{Error, PAGE_SIZE};
 use bytemuck::Pod;
-use std::ops::{Deref, DerefMut};
-
+use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 const MARGINS: usize = HUGE_PAGE + PAGE_SIZE;
+const ANONYMOUS: i32 = libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
 
 /// A range of host addresses, aligned for huge pages and between two guard pages.
 pub(crate) struct Reservation {
@@ -24,11 +24,10 @@ unsafe impl Send for Reservation {}
 unsafe impl Sync for Reservation {}
 
 impl Reservation {
-    /// Maps zeroed memory. `sharing` is `MAP_PRIVATE`, or `MAP_SHARED` if it will get a second view.
-    fn new(bytes: usize, sharing: i32) -> Result<Self, Error> {
-        const ANONYMOUS: i32 = libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    /// Takes addresses at which every access faults.
+    pub(crate) fn inaccessible(bytes: usize) -> Result<Self, Error> {
         let bytes = bytes.next_multiple_of(PAGE_SIZE);
-        let failed = || Error::HostMemory { bytes, source: std::io::Error::last_os_error() };
+        let failed = || refused(bytes);
         // SAFETY: a new anonymous mapping aliases nothing.
         let outer = unsafe {
             libc::mmap(
@@ -45,27 +44,47 @@ impl Reservation {
             (outer.addr().get() + PAGE_SIZE).next_multiple_of(HUGE_PAGE) - outer.addr().get();
         // SAFETY: the margins leave room for this.
         let start = unsafe { outer.byte_add(skipped) }.cast();
-        let reserved = Self { outer, start, bytes, is_shared: sharing == libc::MAP_SHARED };
+        Ok(Self { outer, start, bytes, is_shared: false })
+    }
+
+    /// Maps zeroed memory. `sharing` is `MAP_PRIVATE`, or `MAP_SHARED` if it will get a second view.
+    fn new(bytes: usize, sharing: i32) -> Result<Self, Error> {
+        let mut reserved = Self::inaccessible(bytes)?;
+        reserved.is_shared = sharing == libc::MAP_SHARED;
+        let bytes = reserved.bytes;
 
         let protection = libc::PROT_READ | libc::PROT_WRITE;
         let flags = ANONYMOUS | sharing | libc::MAP_FIXED;
         // SAFETY: this replaces only addresses that were reserved above.
         let inner = unsafe { libc::mmap(reserved.start().cast(), bytes, protection, flags, -1, 0) };
-        if inner == libc::MAP_FAILED { Err(failed()) } else { Ok(reserved) }
+        if inner == libc::MAP_FAILED { Err(refused(bytes)) } else { Ok(reserved) }
     }
 
-    /// A second view of shared memory, which can be run and not written.
-    pub(crate) fn executable_view(&self) -> Result<Self, Error> {
-        let view = Self::new(self.bytes, libc::MAP_PRIVATE)?;
-        let (from, to) = (self.start().cast(), view.start().cast::<libc::c_void>());
-        // SAFETY: an old size of zero leaves `self` mapped, and only the new view is replaced.
-        let mapped = unsafe {
-            libc::mremap(from, 0, self.bytes, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, to) == to
-                && libc::mprotect(to, self.bytes, libc::PROT_READ | libc::PROT_EXEC) == 0
-        };
-        let failed =
-            || Error::HostMemory { bytes: self.bytes, source: std::io::Error::last_os_error() };
-        if mapped { Ok(view) } else { Err(failed()) }
+    /// Makes part of an [inaccessible](Self::inaccessible) reservation a second view of `shared`,
+    /// from `offset` on. It can be read and written.
+    pub(crate) fn alias(
+        &self,
+        part: Range<usize>,
+        shared: &Self,
+        offset: usize,
+    ) -> Result<(), Error> {
+        assert!(shared.is_shared && part.end <= self.bytes && offset + part.len() <= shared.bytes);
+        let from = shared.start().wrapping_add(offset).cast();
+        let to = self.start().wrapping_add(part.start).cast::<libc::c_void>();
+        let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+        // SAFETY: an old size of zero leaves `shared` mapped. Only addresses of this reservation are
+        // replaced, and no reference points into one that was made inaccessible.
+        let mapped = unsafe { libc::mremap(from, 0, part.len(), flags, to) };
+        if mapped == to { Ok(()) } else { Err(refused(part.len())) }
+    }
+
+    /// Changes the rights to part of such a view.
+    pub(crate) fn protect(&self, part: Range<usize>, protection: i32) -> Result<(), Error> {
+        assert!(part.end <= self.bytes);
+        let start = self.start().wrapping_add(part.start).cast();
+        // SAFETY: as in `alias`.
+        let result = unsafe { libc::mprotect(start, part.len(), protection) };
+        if result == 0 { Ok(()) } else { Err(refused(part.len())) }
     }
 
     pub(crate) fn start(&self) -> *mut u8 {
@@ -83,12 +102,21 @@ impl Reservation {
         unsafe { libc::madvise(self.start().cast(), self.bytes, libc::MADV_DONTNEED) };
     }
 
-    /// Turns the huge page at `offset` into one at once, where the host can.
+    /// Turns the huge page at `offset` into one at once, where the host can. Shared memory gets
+    /// none unasked.
     pub(crate) fn collapse(&self, offset: usize) {
-        assert!(offset + HUGE_PAGE <= self.bytes);
+        if offset + HUGE_PAGE > self.bytes {
+            return;
+        }
+        // SAFETY: the byte is mapped. The host collapses only a range that has a page.
+        unsafe { self.start().add(offset).read_volatile() };
         // SAFETY: the advice covers part of this mapping and does not change its contents.
         unsafe { libc::madvise(self.start().add(offset).cast(), HUGE_PAGE, libc::MADV_COLLAPSE) };
     }
+}
+
+fn refused(bytes: usize) -> Error {
+    Error::HostMemory { bytes, source: std::io::Error::last_os_error() }
 }
 
 impl Drop for Reservation {
@@ -115,7 +143,7 @@ impl<T: Pod> Mapping<T> {
         Self::with_sharing(length, libc::MAP_PRIVATE)
     }
 
-    /// Memory that can have an [executable view](Reservation::executable_view).
+    /// Memory that can have [other views](Reservation::alias).
     pub(crate) fn shared(length: usize) -> Result<Self, Error> {
         Self::with_sharing(length, libc::MAP_SHARED)
     }
@@ -139,8 +167,8 @@ impl<T: Pod> Mapping<T> {
     }
 
     /// What keeps the memory mapped.
-    pub(crate) fn reservation(&self) -> Arc<Reservation> {
-        self.reservation.clone()
+    pub(crate) fn reservation(&self) -> &Arc<Reservation> {
+        &self.reservation
     }
 }
 

@@ -48,6 +48,17 @@ pub struct Access {
     pub length: usize,
 }
 
+/// Bytes that an instruction is about to reach, by [`Cpu::next_accesses`](crate::Cpu::next_accesses).
+#[derive(Clone, Copy, Debug)]
+pub struct DataAccess {
+    /// Where they start.
+    pub address: VirtAddr,
+    /// How many there are. For a `rep` it is just the first.
+    pub size: usize,
+    /// Whether it may write them.
+    pub writes: bool,
+}
+
 /// An observer's answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {

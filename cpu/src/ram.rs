@@ -1,6 +1,6 @@
 //! The guest's RAM.
 
-use crate::mapping::{Mapping, Reservation};
+use crate::mapping::{HUGE_PAGE, Mapping, Reservation};
 use crate::{DmaMemory, Error, Frame, PAGE_SIZE, Page, PhysAddr};
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,8 +15,11 @@ const DEVICE_HOLE: Range<u64> = 3 << 30..4 << 30;
 pub struct Ram {
     /// Points into `pages`, and touches nothing when it is dropped.
     dma: DmaMemory,
-    /// Spans the hole too, so that a physical address is an offset.
+    /// Spans the hole too, so that a physical address is an offset. It is shared memory, so that
+    /// windows can show its pages again.
     pages: Mapping<Page>,
+    /// Which of the host's huge pages have been written.
+    in_use: Vec<bool>,
     size: u64,
 }
 
@@ -29,12 +32,12 @@ impl Ram {
             return Err(Error::RamSize(size));
         }
         let span = Self::ranges_of(size).last().map_or(0, |range| range.end.0);
-        let pages = Mapping::<Page>::new(span as usize / PAGE_SIZE)?;
-        pages.prefer_huge_pages();
+        let pages = Mapping::<Page>::shared(span as usize / PAGE_SIZE)?;
+        let in_use = vec![false; (span as usize).div_ceil(HUGE_PAGE)];
         let region = |range: Range<PhysAddr>| {
             let start = pages.pointer().cast::<u8>().wrapping_add(range.start.0 as usize);
             let (protection, flags) =
-                (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+                (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_ANONYMOUS);
             // SAFETY: the range lies inside `pages`, and the region is reached only by
             // borrowing the `Ram` that owns both.
             let raw = unsafe {
@@ -48,7 +51,7 @@ impl Ram {
             GuestRegionMmap::new(raw.ok()?, GuestAddress(range.start.0))
         };
         let regions = Self::ranges_of(size).map(region).collect::<Option<_>>();
-        Ok(Self { dma: DmaMemory::new(regions.ok_or(Error::RamSize(size))?), pages, size })
+        Ok(Self { dma: DmaMemory::new(regions.ok_or(Error::RamSize(size))?), pages, in_use, size })
     }
 
     fn ranges_of(size: u64) -> impl Iterator<Item = Range<PhysAddr>> {
@@ -90,6 +93,18 @@ impl Ram {
         self.contains(frame).then(|| &mut self.pages[frame.0 as usize])
     }
 
+    /// Asks the host for a huge page before the first write in or around a frame.
+    pub(crate) fn begin_to_use(&mut self, frame: Frame) {
+        let huge_page = frame.address().0 as usize / HUGE_PAGE;
+        if !std::mem::replace(&mut self.in_use[huge_page], true) {
+            self.pages.reservation().collapse(huge_page * HUGE_PAGE);
+        }
+    }
+
+    pub(crate) fn reservation(&self) -> &Reservation {
+        self.pages.reservation()
+    }
+
     pub(crate) fn copy_within(&mut self, from: PhysAddr, to: PhysAddr, length: usize) {
         self.pages
             .as_flattened_mut()
@@ -117,7 +132,7 @@ impl Ram {
 
     /// Keeps the host's memory in place for another engine, even if the RAM is dropped.
     pub fn pin(&self) -> PinnedRam {
-        PinnedRam(self.pages.reservation())
+        PinnedRam(self.pages.reservation().clone())
     }
 
     /// Where the host has physical address `at`.

@@ -2,7 +2,7 @@
 
 use crate::bits::{cr0, flags, vector};
 use crate::interpret::Pending;
-use crate::{Exception, Exit, State};
+use crate::{Exception, Exit, LentClock, State};
 
 /// One processor, without its memory. It holds no cache, so any number can take turns on a
 /// [`GuestRam`](crate::GuestRam) and a [`CodeCache`](crate::CodeCache).
@@ -23,6 +23,8 @@ pub struct Vcpu {
     pub(crate) reported_candidate: Option<u64>,
     /// The host's register [units](crate::jit::unit) that recent code has asked for.
     pub(crate) units: u8,
+    /// Its `next` is held less `kernel_count`.
+    pub(crate) clock: LentClock,
 }
 
 /// The facts about an instruction's start that its end depends on.

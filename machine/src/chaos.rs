@@ -43,7 +43,9 @@ impl Chaos {
                 cpu.flush_code();
                 cpu.swap_check_form();
             }
-            420..440 => cpu.set_tiering(Tiering::AtOnce),
+            560 => cpu.sweep_code(),
+            420..430 => cpu.set_tiering(Tiering::AtOnce),
+            430..440 => cpu.set_tiering(Tiering::AtOnceWithWindows),
             440..460 => cpu.set_tiering(Tiering::BlocksOnly),
             460..560 => cpu.set_tiering(Tiering::WhenHot),
             1..60 => cpu.memory_mut().flush_tlb(),

@@ -13,7 +13,7 @@ mod system_check;
 mod vm;
 
 pub use chaos::Chaos;
-pub use vm::Vm;
+pub use vm::{QuietReads, Vm};
 
 /// Why a machine cannot be made from a saved state.
 #[derive(Debug, thiserror::Error)]

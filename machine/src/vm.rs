@@ -6,13 +6,31 @@
 
 use std::ops::Range;
 
-use relog_cpu::{Cpu, Exit, Frame, Observer, Shutdown, Source, Target, Trap};
+use relog_cpu::{Cpu, Exit, Frame, LentClock, Observer, Shutdown, Source, Target, Trap};
 use relog_devices::Board;
 
 use crate::Error;
 use crate::chaos::Chaos;
 use crate::event::{Action, Check, Fingerprint, MachineState, SystemCheck};
 use crate::model::{ClockRule, QUARTERS, restore_board};
+
+/// Any more would only make the kernel stop further before a timer.
+const MOST_QUIET_READS: u64 = 256;
+const _: () = assert!(QUARTERS == LentClock::UNITS_A_NANOSECOND);
+
+/// The reads of the clock that the caller need not see, because it would have nothing to add.
+#[derive(Clone, Copy, Debug)]
+pub struct QuietReads {
+    /// How many there may be.
+    pub most: u64,
+    /// The count before which they must come.
+    pub until: u64,
+}
+
+impl QuietReads {
+    /// Every read is an exit.
+    pub const NONE: Self = Self { most: 0, until: 0 };
+}
 
 /// A processor with its RAM, devices and clock. The recorder and a replay drive it alike.
 pub struct Vm {
@@ -172,23 +190,73 @@ impl Vm {
     /// Runs the translator, no further than the next timer.
     #[inline]
     pub fn run(&mut self, limit: u64, observer: &mut dyn Observer) -> Exit {
-        let limit = self.nearest_limit(limit);
-        let exit = self.cpu.run(limit, observer);
-        self.follow(exit, observer)
+        self.run_reading(limit, QuietReads::NONE, observer)
+    }
+
+    /// The same, but some reads of the clock are answered without an exit.
+    #[inline]
+    pub fn run_reading(
+        &mut self,
+        limit: u64,
+        reads: QuietReads,
+        observer: &mut dyn Observer,
+    ) -> Exit {
+        self.run_by(Cpu::run, limit, reads, observer)
     }
 
     /// The same, but user code may pass the limit a little.
     #[inline]
-    pub fn run_about(&mut self, limit: u64, observer: &mut dyn Observer) -> Exit {
-        let limit = self.nearest_limit(limit);
-        let exit = self.cpu.run_about(limit, observer);
-        self.follow(exit, observer)
+    pub fn run_about(
+        &mut self,
+        limit: u64,
+        reads: QuietReads,
+        observer: &mut dyn Observer,
+    ) -> Exit {
+        self.run_by(Cpu::run_about, limit, reads, observer)
     }
 
     #[inline]
-    fn nearest_limit(&mut self, mut limit: u64) -> u64 {
+    fn run_by(
+        &mut self,
+        run: impl FnOnce(&mut Cpu, u64, &mut dyn Observer) -> Exit,
+        limit: u64,
+        quiet: QuietReads,
+        observer: &mut dyn Observer,
+    ) -> Exit {
+        let (user, per_read) = (self.is_user(), self.clock_rule().per_read);
+        // In user mode a read is also a tick.
+        let each = per_read + u64::from(user);
+        // Reads may use up half of the time to the next timer, and instructions the rest.
+        let to_timer = self.board.deadline().map_or(u64::MAX, |deadline| {
+            deadline.saturating_mul(QUARTERS).saturating_sub(self.clock())
+        });
+        let reads = quiet.most.min(MOST_QUIET_READS).min(to_timer / 2 / each);
+        let next = self.clock().wrapping_add(per_read);
+        let limit = self.nearest_limit(limit, reads * each);
+        self.cpu.lend_clock(LentClock {
+            next,
+            per_read: each,
+            reads,
+            until: quiet.until,
+            last_read: 0,
+        });
+        let exit = run(&mut self.cpu, limit, observer);
+
+        let clock = self.cpu.take_clock();
+        let answered = reads - clock.reads;
+        self.pass(answered * each);
+        if user && answered > 0 {
+            self.tick_offset = self.tick_offset.wrapping_add(answered);
+            self.burst_start = clock.last_read;
+        }
+        self.follow(exit, observer)
+    }
+
+    /// Lowers a limit to the next timer, less `reserved` quarters of a nanosecond.
+    #[inline]
+    fn nearest_limit(&mut self, mut limit: u64, reserved: u64) -> u64 {
         if let Some(deadline) = self.board.deadline().filter(|_| !self.is_user()) {
-            limit = limit.min(self.count_at(deadline));
+            limit = limit.min(self.count_at(deadline) - reserved);
         }
         if let Some(chaos) = &mut self.chaos {
             limit = limit.min(chaos.disturb(&mut self.cpu));

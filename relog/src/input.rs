@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use relog_cpu::Unobserved;
 use relog_recording::Reader;
 use relog_replay::{Replay, Stop};
 
@@ -68,7 +67,7 @@ impl Course {
 
     /// Runs to the next stop.
     pub fn run(&mut self, replay: &mut Replay, file: &Path) -> Result<Stop> {
-        self.run_with(replay, file, |replay| replay.run(u64::MAX, &mut Unobserved))
+        self.run_with(replay, file, Replay::run_unwatched)
     }
 
     /// The same, with another way to `run`.

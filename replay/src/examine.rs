@@ -1,6 +1,5 @@
 //! Checking all of a recording, and finding out which parts of it still replay.
 
-use relog_cpu::Unobserved;
 use relog_machine::Vm;
 use relog_machine::event::Batch;
 use relog_recording::{Origin, Reader};
@@ -211,7 +210,7 @@ fn replay_all(recording: &Reader, listener: &mut Listener) -> Result<u64> {
 fn examine_excerpt(recording: &Reader, listener: &mut Listener) -> Result<u64> {
     let mut replay = Replay::plain(recording)?;
     loop {
-        let (good, reason) = match replay.run(u64::MAX, &mut Unobserved) {
+        let (good, reason) = match replay.run_unwatched() {
             Ok(Stop::End) => match replay.loss() {
                 Some(damage) => (replay.now(), damage.to_owned()),
                 None => return Ok(replay.count()),

@@ -15,11 +15,18 @@ pub(crate) struct RunLimit {
     pub position: Option<Position>,
     /// Whether to ignore guards and breakpoints. `count` is then the next one.
     pub step: bool,
+    /// Whether each read of the clock must be a stop.
+    pub reports_clock: bool,
 }
 
 impl RunLimit {
     pub fn count(count: u64) -> Self {
-        Self { count, position: None, step: false }
+        Self { count, position: None, step: false, reports_clock: true }
+    }
+
+    /// For a client that wants to see no more than it must.
+    pub fn unwatched() -> Self {
+        Self { reports_clock: false, ..Self::count(u64::MAX) }
     }
 }
 

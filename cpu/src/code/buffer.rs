@@ -12,19 +12,20 @@ use std::ops::Range;
 pub(crate) struct CodeBuffer {
     writable: Mapping<u8>,
     executable: Reservation,
+    size: usize,
     /// Which huge pages have been written.
     used: Vec<bool>,
 }
 
 impl CodeBuffer {
-    /// `size` must be a whole number of huge pages.
-    pub(crate) fn new(size: usize) -> Result<Self, Error> {
-        let writable = Mapping::shared(size)?;
-        Ok(Self {
-            executable: writable.reservation().executable_view()?,
-            writable,
-            used: vec![false; size / HUGE_PAGE],
-        })
+    /// Makes room for `size` bytes of code, and after them for `data` bytes that the code can write.
+    /// Both must be whole numbers of huge pages.
+    pub(crate) fn new(size: usize, data: usize) -> Result<Self, Error> {
+        let writable = Mapping::shared(size + data)?;
+        let executable = Reservation::inaccessible(size + data)?;
+        executable.alias(0..size + data, writable.reservation(), 0)?;
+        executable.protect(0..size, libc::PROT_READ | libc::PROT_EXEC)?;
+        Ok(Self { writable, executable, size, used: vec![false; (size + data) / HUGE_PAGE] })
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {
@@ -36,7 +37,7 @@ impl CodeBuffer {
         self.writable[offset..][..bytes.len()].copy_from_slice(bytes);
         let page = offset / HUGE_PAGE;
         if !self.used[page] && !bytes.is_empty() {
-            // Large programs overflow the host's TLB for code, and shared memory gets no huge pages unasked.
+            // Large programs overflow the host's TLB for code.
             self.used[page] = true;
             self.executable.collapse(page * HUGE_PAGE);
             // The host would count each page twice, once for each view.
@@ -47,6 +48,6 @@ impl CodeBuffer {
     /// The host addresses at which the code runs.
     pub(crate) fn bounds(&self) -> Range<usize> {
         let start = self.executable.start() as usize;
-        start..start + self.writable.len()
+        start..start + self.size
     }
 }

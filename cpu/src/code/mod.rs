@@ -7,13 +7,17 @@
 mod buffer;
 mod by_offset;
 mod entry_log;
+mod faulty;
 mod pages;
 mod probes;
+mod strays;
+mod sweep;
 mod tiers;
 
 pub(crate) use buffer::CodeBuffer;
 pub(crate) use by_offset::ByOffset;
-pub(crate) use pages::{Blocks, CodeId};
+pub(crate) use faulty::Exceptions;
+pub(crate) use pages::{Blocks, Checks, CodeId};
 pub(crate) use probes::Probes;
 
 pub use tiers::Tiering;
@@ -31,6 +35,8 @@ pub struct CodeCache {
     pub(crate) probes: Probes,
     pub(crate) entry_log: entry_log::EntryLog,
     pub(crate) sampler: Sampler,
+    pub(crate) strays: strays::Strays,
+    sweeper: sweep::Sweeper,
     /// The branches of regions that look their target up, until its virtual page is bound.
     pub(crate) waiting: FxHashMap<VirtAddr, Vec<LinkId>>,
 }
@@ -43,6 +49,8 @@ impl CodeCache {
             probes: Probes::default(),
             entry_log: Default::default(),
             sampler: Sampler::default(),
+            strays: Default::default(),
+            sweeper: Default::default(),
             waiting: FxHashMap::default(),
         })
     }
@@ -58,14 +66,7 @@ impl CodeCache {
         self.pages.forget_written(memory);
         let shared = self.pages.shared(frame, user);
         let shared = shared.unwrap_or_else(|| self.pages.add_shared(frame, user, memory));
-        let uses = &self.pages[shared].uses;
-        let id = match uses.iter().find(|it| it.address == at.page()).and_then(|it| it.bound) {
-            Some(bound) => bound,
-            None if self.sampler.tiering == Tiering::AtOnce && self.can_bind() => {
-                self.bind(shared, at.page(), memory)
-            }
-            None => shared,
-        };
+        let id = self.choose_page(shared, at.page(), user, memory);
         let known = &self.pages[id].probes;
         let wanted = self.probes.addresses().filter(|probe| probe.page() == at.page());
         let missing: Vec<VirtAddr> = wanted.filter(|probe| !known.contains(probe)).collect();
@@ -79,9 +80,13 @@ impl CodeCache {
 
     pub(crate) fn flush(&mut self, memory: &mut GuestRam) {
         self.pages.forget_all(memory);
+        self.forget_links();
+        self.translator.reset();
+    }
+
+    fn forget_links(&mut self) {
         self.pages.dangling.clear();
         self.waiting.clear();
-        self.translator.reset();
     }
 
     pub(crate) fn entry_points(&self, frame: Frame, memory: &GuestRam) -> Vec<u16> {

@@ -4,9 +4,10 @@
 //! is hot it also gets a *bound* page of regions, which runs only at one virtual address. Only bound
 //! pages are reached by direct branches from other pages, so those branches are kept track of.
 
+use super::faulty::FaultySites;
 use crate::mapping::Mapping;
 use crate::memory::MARKS;
-use crate::translate::{HostCall, LinkId};
+use crate::translate::{Branches, HostCall, LinkId};
 
 use crate::{Error, Frame, GuestRam, PAGE_SIZE, VirtAddr};
 
@@ -21,12 +22,22 @@ pub(crate) type Blocks = [u32; PAGE_SIZE];
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct CodeId(pub(crate) u16);
 
+/// How the regions of a bound page reach memory.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Checks {
+    #[default]
+    Tlb,
+    /// Only an address space whose view is open may run these.
+    Windows,
+}
+
 /// A virtual address at which a shared page has run.
 #[derive(Clone, Copy)]
 pub(super) struct Use {
     pub(super) address: VirtAddr,
     pub(super) samples: u8,
-    pub(super) bound: Option<CodeId>,
+    /// Its bound pages there, by their [`Checks`].
+    pub(super) bound: [Option<CodeId>; 2],
 }
 
 #[derive(Default)]
@@ -37,6 +48,16 @@ pub(crate) struct CodePage {
     pub(crate) calls: Vec<HostCall>,
     /// Of a bound page: its address, and its shared page.
     pub(crate) binding: Option<(VirtAddr, CodeId)>,
+    pub(crate) checks: Checks,
+    /// Of a shared page: the instructions that fault in windows.
+    pub(crate) faults: FaultySites,
+    /// Of a shared page: the counters of its branches.
+    pub(crate) branches: Branches,
+    /// Of a bound page: whether it has young regions, the samples since it got them, and how often it
+    /// has been translated again for that.
+    pub(crate) is_counting: bool,
+    pub(super) samples: u32,
+    pub(super) generation: u32,
     /// Of a bound page: the branches from other pages that lead to its regions.
     pub(crate) incoming: Vec<LinkId>,
     /// Of a shared page: where it was last seen to run.
@@ -58,8 +79,8 @@ impl CodePage {
     }
 
     /// A shared page's bound pages.
-    pub(super) fn bound(&self) -> impl Iterator<Item = CodeId> {
-        self.uses.iter().filter_map(|it| it.bound)
+    pub(crate) fn bound(&self) -> impl Iterator<Item = CodeId> {
+        self.uses.iter().flat_map(|it| it.bound).flatten()
     }
 }
 
@@ -126,9 +147,14 @@ impl CodePages {
     }
 
     /// Makes an empty bound page. There must be room for it.
-    pub(super) fn add_bound(&mut self, shared: CodeId, address: VirtAddr) -> CodeId {
+    pub(super) fn add_bound(
+        &mut self,
+        shared: CodeId,
+        address: VirtAddr,
+        checks: Checks,
+    ) -> CodeId {
         let (frame, binding) = (self[shared].frame, Some((address, shared)));
-        self.add(CodePage { frame, binding, ..CodePage::default() })
+        self.add(CodePage { frame, binding, checks, ..CodePage::default() })
     }
 
     fn add(&mut self, page: CodePage) -> CodeId {
@@ -148,12 +174,19 @@ impl CodePages {
         }
         self.dangling.append(&mut page.incoming);
         page.calls.clear();
+        (page.is_counting, page.samples) = (false, 0);
         memory.uncache_fetches(page.frame);
+    }
+
+    pub(super) fn drop_all_blocks(&mut self, memory: &mut GuestRam) {
+        (1..self.pages.len() as u16).for_each(|id| self.drop_blocks(CodeId(id), memory));
     }
 
     /// Forgets a page, and its bound pages.
     pub(super) fn remove(&mut self, id: CodeId, memory: &mut GuestRam) {
-        for bound in std::mem::take(&mut self[id].uses).into_iter().filter_map(|it| it.bound) {
+        for bound in
+            std::mem::take(&mut self[id].uses).into_iter().flat_map(|it| it.bound).flatten()
+        {
             self.remove(bound, memory);
         }
         self.drop_blocks(id, memory);

@@ -1,7 +1,7 @@
 //! Fetches guest code, and finds, makes and links its blocks.
 
 use super::Next;
-use crate::code::{CodeId, Tiering};
+use crate::code::{Checks, CodeId};
 use crate::memory::Caching;
 use crate::translate::{Binding, LinkId, LinkKind, MAX_LENGTH, Request, Translated, decode_at};
 use crate::{Cpu, Exception, Exit, Observer, PAGE_SIZE, VirtAddr};
@@ -59,11 +59,12 @@ impl Cpu {
         Err(Exception::PROTECTION.into())
     }
 
-    /// The block at `rip`, unless its page cannot be cached.
+    /// The block at `rip`, unless its page cannot be cached or the place is not worth one.
     #[inline]
     pub(super) fn find_block(
         &mut self,
         rip: VirtAddr,
+        next: Next,
         observer: &mut dyn Observer,
     ) -> Result<Option<u32>, Exit> {
         let mut cached = self.cached_code(rip);
@@ -72,10 +73,17 @@ impl Cpu {
             cached = self.cached_code(rip);
         }
         let Some(id) = cached else { return Ok(None) };
-        match self.code.pages.blocks(id)[rip.offset()] {
+        let entry = self.code.pages.blocks(id)[rip.offset()];
+        match entry {
+            0 if next == Next::Resume && self.is_stray(rip, id) => Ok(None),
             0 => self.translate_block(rip, id, observer),
             code => Ok(Some(code)),
         }
+    }
+
+    fn is_stray(&mut self, rip: VirtAddr, id: CodeId) -> bool {
+        self.code.pages[id].binding.is_some()
+            && !self.code.strays.is_worth_a_region(rip, self.vcpu.count)
     }
 
     fn translate_block(
@@ -85,7 +93,7 @@ impl Cpu {
         observer: &mut dyn Observer,
     ) -> Result<Option<u32>, Exit> {
         if self.code.translator.is_full() {
-            self.flush_code();
+            self.code.make_room(&mut self.memory);
             return Ok(None);
         }
         let offset = rip.offset();
@@ -117,11 +125,14 @@ impl Cpu {
     fn add_block(&mut self, at: VirtAddr, id: CodeId, shape: Shape) -> Translated {
         let (ram, page) = (self.memory.ram(), &self.code.pages[id]);
         let in_page = ram.page(page.frame).map_or(&[][..], |page| &page[at.offset()..]);
-        let has_history = self.code.sampler.tiering != Tiering::AtOnce;
+        let has_history = !self.code.sampler.tiering.is_at_once();
         let binding = page.binding.map(|(address, shared)| Binding {
             address,
             number: id.0,
             history: has_history.then(|| self.code.pages.blocks(shared)),
+            branches: &self.code.pages[shared].branches,
+            windows_but_for: (page.checks == Checks::Windows)
+                .then_some(&self.code.pages[shared].faults.exceptions),
         });
         let block = self.code.translator.translate(&Request {
             bytes: if let Shape::Straddler(bytes) = shape { bytes } else { in_page },
@@ -142,6 +153,10 @@ impl Cpu {
             if self.vcpu.state.system.is_user() {
                 self.code.entry_log.push(self.code.pages[id].frame, offset);
             }
+        }
+        if let Some((_, shared)) = self.code.pages[id].binding {
+            self.code.pages[shared].branches.extend(&self.code.translator.branches);
+            self.code.pages[id].is_counting |= block.is_counting;
         }
         self.code.pages[id].calls.extend(&self.code.translator.calls);
         self.memory.add_code(self.code.pages[id].frame, block.stretches);
@@ -181,7 +196,7 @@ impl Cpu {
 
         let mut entry = Some(self.code.pages.blocks(id)[rip.offset()]).filter(|&entry| entry != 0);
         if entry.is_none() && rip.offset() + MAX_LENGTH <= PAGE_SIZE {
-            let adjoins = self.code.translator.fall_through(link);
+            let adjoins = !is_bound && self.code.translator.fall_through(link);
             entry = self.translate_block(rip, id, &mut crate::Unobserved)?.filter(|_| !adjoins);
         }
         let Some(entry) = entry else { return Ok(Next::Blocks) };

@@ -2,9 +2,12 @@
 
 mod blocks;
 mod miss;
+mod window;
 
 pub(crate) use miss::Bounce;
 
+use crate::bits::vector;
+use crate::code::{Checks, CodeId};
 use crate::coverage::Coverage;
 use crate::gpr::RSP;
 use crate::interpret::{Interpreter, Outcome};
@@ -21,8 +24,12 @@ const FAILURES_BEFORE_COPY: u8 = 6;
 #[derive(Clone, Copy, PartialEq)]
 enum Next {
     Blocks,
+    /// The same, at a place that may lie in the middle of a region.
+    Resume,
     /// Run the instruction at `rip` by itself.
     Single,
+    /// The same, after it faulted in a window.
+    Faulted,
 }
 
 impl Cpu {
@@ -44,7 +51,7 @@ impl Cpu {
     /// Runs the last `margin` instructions one at a time.
     fn run_with_margin(&mut self, limit: u64, margin: u64, observer: &mut dyn Observer) -> Exit {
         self.vcpu.state.registers.sanitise();
-        let mut next = Next::Blocks;
+        let mut next = Next::Resume;
         loop {
             if self.vcpu.count >= limit {
                 return Exit::Limit;
@@ -52,13 +59,15 @@ impl Cpu {
             if let Some(exit) = self.vcpu.due().or_else(|| self.probed()) {
                 return exit;
             }
-            let careful =
-                next == Next::Single || limit - self.vcpu.count <= margin || self.vcpu.needs_care();
-            match if careful {
-                self.run_single(true, observer)
-            } else {
-                self.run_blocks(limit - margin, observer)
-            } {
+            let careful = limit - self.vcpu.count <= margin || self.vcpu.needs_care();
+            let ran = match next {
+                Next::Blocks | Next::Resume if !careful => {
+                    self.run_blocks(limit - margin, next, observer)
+                }
+                Next::Faulted => self.run_faulted(observer),
+                _ => self.run_single(true, observer),
+            };
+            match ran {
                 Ok(then) => next = then,
                 Err(exit) => return exit,
             }
@@ -110,7 +119,7 @@ impl Cpu {
             _ => {}
         }
         if self.code.translator.is_full() {
-            self.flush_code();
+            self.code.make_room(&mut self.memory);
         }
         let code = self.code.translator.single(&bytes[..instruction.len()], self.memory.ram());
         let (start, before) = (self.vcpu.begin_instruction(), self.vcpu.count);
@@ -122,17 +131,22 @@ impl Cpu {
         if self.vcpu.count != before {
             self.vcpu.end_instruction(start);
         }
-        next.map(|_| Next::Blocks)
+        next.map(|_| Next::Resume)
     }
 
     /// Runs the blocks that start before the count reaches `limit`.
     #[inline(always)]
-    fn run_blocks(&mut self, limit: u64, observer: &mut dyn Observer) -> Result<Next, Exit> {
+    fn run_blocks(
+        &mut self,
+        limit: u64,
+        next: Next,
+        observer: &mut dyn Observer,
+    ) -> Result<Next, Exit> {
         let rip = VirtAddr(self.vcpu.state.registers.rip);
         if self.code.sampler.remaining == 0 {
             self.sample(rip);
         }
-        let Some(code) = self.find_block(rip, observer)? else { return Ok(Next::Single) };
+        let Some(code) = self.find_block(rip, next, observer)? else { return Ok(Next::Single) };
         let budget = (limit - self.vcpu.count).min(self.code.sampler.remaining);
         self.enter(code, rip.page().0, budget, None, observer)
     }
@@ -153,6 +167,7 @@ impl Cpu {
         let (bounds, start) = (self.code.translator.bounds(), Budget::of(budget));
         let context = self.memory.context(user);
         jit::load(context, &self.vcpu.state, self.vcpu.units | if user { unit::VECTOR } else { 0 });
+        self.vcpu.load_clock(&mut context.clock, start);
         context.undisturbed = u64::from(!self.vcpu.interrupt_waiting);
         (context.page, context.budget, context.guarded) = (page, start, self.guarded.0);
         context.enter = bounds.start as u64 + u64::from(routines::ENTER);
@@ -162,9 +177,11 @@ impl Cpu {
 
         let mut abandoned = None;
         let (reason, detail, number) = loop {
+            self.memory.update_windows(user);
             let context = self.memory.context(user);
-            // SAFETY: `code` starts a block, and a miss is resumed only with what `resolve` gave.
-            unsafe { jit::enter(context, &mut self.vcpu.state.registers, bounds.clone()) };
+            // SAFETY: `code` starts a block, a miss is resumed only with what `resolve` gave, and
+            // the windows have just lost the rights that they should.
+            unsafe { jit::enter(context, &mut self.vcpu.state, bounds.clone()) };
             let left = Reason::split(context.reason);
             if left.0 != Reason::Miss {
                 break left;
@@ -183,6 +200,7 @@ impl Cpu {
 
         let context = self.memory.context(user);
         jit::unload(context, &mut self.vcpu.state);
+        self.vcpu.unload_clock(&context.clock);
         let (page, address, host_code, ran) =
             (context.page, context.address, context.code, context.budget.spent_since(start));
         let (write_log, link) = (context.write_log, LinkId(context.addend as u32));
@@ -197,10 +215,17 @@ impl Cpu {
             self.memory.store(reach, &self.bounce.bytes[range]);
         }
         match reason {
-            Reason::At => Ok(Next::Blocks),
+            Reason::At => Ok(Next::Resume),
             Reason::Step => Ok(Next::Single),
             Reason::Interpret => {
                 self.interpret(rebased(self.code.translator.interpreted(address), page), observer)
+            }
+            Reason::Syscall => Err(self.interpreter(observer).plain_syscall()),
+            Reason::Sysret => {
+                let start = self.vcpu.begin_instruction();
+                self.interpreter(observer).run_sysret()?;
+                self.vcpu.retire(start);
+                Err(Exit::Returned)
             }
             Reason::Link => self.link(link),
             Reason::Jump => self.jump(VirtAddr(address)),
@@ -210,8 +235,16 @@ impl Cpu {
                 Ok(Next::Blocks)
             }
             Reason::Fault => {
-                self.stop_at(page, self.code.translator.site_at(host_code));
-                Err(Exception::new(detail as u8, 0).into())
+                let site = self.code.translator.site_at(host_code);
+                self.stop_at(page, site);
+                let has_windows = self.code.pages[CodeId(site.page)].checks == Checks::Windows;
+                match detail as u8 {
+                    vector::STACK | vector::PROTECTION | vector::PAGE_FAULT if has_windows => {
+                        Ok(Next::Faulted)
+                    }
+                    vector::PAGE_FAULT => panic!("the host has no memory behind a checked access"),
+                    vector => Err(Exception::new(vector, 0).into()),
+                }
             }
             Reason::Miss => {
                 let Some((check, exit)) = abandoned else { return Ok(Next::Single) };
@@ -231,6 +264,8 @@ impl Cpu {
     fn stop_at(&mut self, page: u64, site: GuestSite) {
         self.vcpu.state.registers.rip =
             self.page_base(site.page, page).wrapping_add(site.offset.into());
+        let rsp = &mut self.vcpu.state.registers.gpr[RSP];
+        *rsp = rsp.wrapping_add_signed(site.stack_lag.into());
         self.vcpu.add_to_count(site.uncounted.into(), self.vcpu.state.system.is_user());
     }
 

@@ -16,9 +16,23 @@ const STEP_STATUS: u64 = 1 << 14;
 impl Interpreter<'_> {
     pub(super) fn syscall(&mut self, instruction: &Instruction) -> Result<Outcome> {
         // No compiler puts a prefix on it, and the trap then needs no length.
-        let allowed =
-            self.state.system.efer & efer::SCE != 0 && instruction.len() as u64 == SYSCALL_LENGTH;
-        Err(if allowed { Exit::Trap(Trap::Syscall) } else { Exception::INVALID_OPCODE.into() })
+        let is_plain = instruction.len() as u64 == SYSCALL_LENGTH;
+        Err(if is_plain { self.plain_syscall() } else { Exception::INVALID_OPCODE.into() })
+    }
+
+    /// What a `syscall` without prefixes leads to.
+    #[inline]
+    pub(crate) fn plain_syscall(&self) -> Exit {
+        let is_allowed = self.state.system.efer & efer::SCE != 0;
+        if is_allowed { Exit::Trap(Trap::Syscall) } else { Exception::INVALID_OPCODE.into() }
+    }
+
+    /// Runs the kernel's `sysretq`.
+    #[inline]
+    pub(crate) fn run_sysret(&mut self) -> Result<()> {
+        self.sysret()?;
+        self.state.registers.rip = self.next;
+        Ok(())
     }
 
     pub(super) fn sysret(&mut self) -> Result<Outcome> {

@@ -1,15 +1,15 @@
 //! Turns the host's faults in translated code into exits: a division by zero, a misaligned vector
-//! or an unmasked floating-point exception is the guest's.
+//! or an unmasked floating-point exception is the guest's, and a page fault is a miss in a window.
 
 use super::{JitContext, Reason};
-use crate::bits::vector;
+
 use libc::{REG_RCX, REG_RIP, REG_RSP, REG_TRAPNO, c_int, c_void, siginfo_t};
 use std::cell::Cell;
 use std::sync::{Once, OnceLock};
 
-const SIGNALS: [c_int; 3] = [libc::SIGSEGV, libc::SIGFPE, libc::SIGILL];
+const SIGNALS: [c_int; 4] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL];
 
-static PREVIOUS: OnceLock<[libc::sigaction; 3]> = OnceLock::new();
+static PREVIOUS: OnceLock<[libc::sigaction; 4]> = OnceLock::new();
 
 thread_local! {
     /// The bounds of the code buffer that this thread is running in.
@@ -38,7 +38,7 @@ extern "C" fn handle(signal: c_int, info: *mut siginfo_t, context: *mut c_void) 
     };
     let (start, end) = RUNNING.get();
     let (at, trap) = (registers[REG_RIP as usize] as usize, registers[REG_TRAPNO as usize] as u8);
-    if from_processor && (start..end).contains(&at) && trap != vector::PAGE_FAULT {
+    if from_processor && (start..end).contains(&at) {
         // SAFETY: translated code always has the stack pointer at its context.
         let context = unsafe { &mut *(registers[REG_RSP as usize] as *mut JitContext) };
         context.code = at as u64;

@@ -10,7 +10,9 @@ pub(crate) mod registers;
 pub(crate) use registers::Budget;
 
 use crate::bits::{MXCSR_DEFAULT, flags};
-use crate::{Registers, State, fpu};
+use crate::clock::ClockContext;
+use crate::memory::ChunkTable;
+use crate::{State, fpu};
 use bytemuck::{Pod, Zeroable};
 use std::mem::offset_of;
 use std::ops::Range;
@@ -20,6 +22,8 @@ pub(crate) mod unit {
     pub(crate) const VECTOR: u8 = 1;
     pub(crate) const X87: u8 = 2;
 }
+
+pub(crate) const SAVED_ADDENDS: usize = 6;
 
 /// What translated code keeps in memory. The host's stack pointer points here.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -35,13 +39,14 @@ pub(crate) struct JitContext {
     pub(crate) one: u32,
     /// The interrupt flag, in place.
     pub(crate) interrupt_flag: u32,
-    /// For each of the guest's registers, the addend of a check of what it points at. What lies up
-    /// to the middle of this has a short encoding.
-    pub(crate) addends: [u64; 16],
+    pub(crate) gs_base: u64,
+    /// Addends that code will need again.
+    pub(crate) addends: [u64; SAVED_ADDENDS],
+    /// What lies before this has a short encoding, and so has the table's first column.
+    pub(crate) chunks: ChunkTable,
     /// The routine that stores the guest's general registers and leaves.
     pub(crate) leave: u64,
     pub(crate) fs_base: u64,
-    pub(crate) gs_base: u64,
     pub(crate) kernel_gs_base: u64,
 
     /// The flags that are neither arithmetic nor the interrupt flag.
@@ -64,8 +69,8 @@ pub(crate) struct JitContext {
     /// The arithmetic flags, as `lahf` and `seto al` give them.
     pub(crate) arithmetic: u64,
     host_stack: u64,
-    /// The address of the guest's [`Registers`].
-    pub(crate) registers: u64,
+    /// The address of the guest's [`State`].
+    pub(crate) state: u64,
     host_mxcsr: u64,
     /// The direction flag, in place.
     pub(crate) backwards: u64,
@@ -74,7 +79,8 @@ pub(crate) struct JitContext {
     /// The routine that loads the guest's general registers, and where the one that stores them ends.
     pub(crate) enter: u64,
     pub(crate) back: u64,
-    padding: [u64; 7],
+    pub(crate) clock: ClockContext,
+    padding: [u64; 3],
     legacy: fpu::Legacy,
 }
 
@@ -106,6 +112,10 @@ pub(crate) enum Reason {
     Miss,
     /// The host faulted at `code`. The offset is the vector.
     Fault,
+    /// The instruction at the offset is a plain `syscall`.
+    Syscall,
+    /// It is the kernel's `sysretq`.
+    Sysret,
 }
 
 impl Reason {
@@ -116,7 +126,8 @@ impl Reason {
     /// The reason, the offset and the page's number.
     pub(crate) fn split(code: u64) -> (Self, u64, u16) {
         use Reason::*;
-        let all = [At, Step, Interpret, Link, Jump, NeedsVectors, NeedsX87, Miss, Fault];
+        let all =
+            [At, Step, Interpret, Link, Jump, NeedsVectors, NeedsX87, Miss, Fault, Syscall, Sysret];
         (all[code as usize % 16], code >> 4 & 0xfff, (code >> 16) as u16)
     }
 }
@@ -165,21 +176,17 @@ pub(crate) use faults::install as catch_faults;
 /// `context` must be those of a TLB set, and `context.code` the start of a block or the place of a
 /// miss within `buffer`, with `context.addend` resolving the missed access to memory of the guest's.
 #[inline(always)]
-pub(crate) unsafe fn enter(
-    context: &mut JitContext,
-    registers: &mut Registers,
-    buffer: Range<usize>,
-) {
+pub(crate) unsafe fn enter(context: &mut JitContext, state: &mut State, buffer: Range<usize>) {
     faults::RUNNING.set((buffer.start, buffer.end));
-    // SAFETY: translated code touches only the set, `registers` and guest memory that the TLB
-    // approved, and comes back through `leave`. Every register is restored or declared.
+    // SAFETY: translated code touches only the set, `state`, windows and guest memory that
+    // the TLB approved, and comes back through `leave`. Every register is restored or declared.
     unsafe {
         std::arch::asm!(
             "push rbx",
             "push rbp",
             "mov [rsi + {host_stack}], rsp",
             "mov rsp, rsi",
-            "mov [rsp + {registers}], rcx",
+            "mov [rsp + {state}], rcx",
             "lea rax, [rip + 3f]",
             "mov [rsp + {back}], rax",
             "cmp dword ptr [rsp + {vector_loaded}], 0",
@@ -206,7 +213,7 @@ pub(crate) unsafe fn enter(
             ".endr",
             "2: jmp [rsp + {enter}]",
 
-            // `rcx` points at the registers again.
+            // `rcx` points at the state again.
             "3:",
             "cmp dword ptr [rsp + {vector_loaded}], 0",
             "je 4f",
@@ -230,16 +237,16 @@ pub(crate) unsafe fn enter(
             "pop rbx",
             host_stack = const offset_of!(JitContext, host_stack),
             host_mxcsr = const offset_of!(JitContext, host_mxcsr),
-            registers = const offset_of!(JitContext, registers),
+            state = const offset_of!(JitContext, state),
             enter = const offset_of!(JitContext, enter),
             back = const offset_of!(JitContext, back),
             vector_loaded = const offset_of!(JitContext, vector_loaded),
             x87_loaded = const offset_of!(JitContext, x87_loaded),
             legacy = const offset_of!(JitContext, legacy),
-            mxcsr = const offset_of!(Registers, mxcsr),
-            ymm = const offset_of!(Registers, ymm),
+            mxcsr = const offset_of!(State, registers.mxcsr),
+            ymm = const offset_of!(State, registers.ymm),
             inout("rsi") std::ptr::from_mut(context) => _,
-            inout("rcx") std::ptr::from_mut(registers) => _,
+            inout("rcx") std::ptr::from_mut(state) => _,
             out("r12") _, out("r13") _, out("r14") _, out("r15") _,
             clobber_abi("sysv64"),
         );

@@ -77,10 +77,14 @@ pub(crate) const fn host_register(guest: usize) -> Reg {
 pub(crate) struct Budget(u64);
 
 impl Budget {
-    const SHIFT: u32 = 6;
+    pub(crate) const SHIFT: u32 = 6;
 
     pub(crate) fn of(instructions: u64) -> Self {
         Self((instructions << Self::SHIFT).wrapping_neg() + u64::from(PAGE_SHIFT))
+    }
+
+    pub(crate) fn negated(self) -> u64 {
+        self.0.wrapping_neg()
     }
 
     /// What must be added to count some instructions.

@@ -157,7 +157,7 @@ impl GuestRam {
                 self.set_entry_bits(at, bits as u8);
             }
         }
-        self.watch_path(self.group(user, virt), virt, &path);
+        self.watch_path(self.group(user || !virt.is_high(), virt), virt, &path);
         Ok(page.phys)
     }
 

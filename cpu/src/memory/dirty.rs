@@ -40,7 +40,10 @@ impl GuestRam {
         *member |= sets;
         for set in numbers(missing) {
             match set {
-                EVER => self.written.push(frame),
+                EVER => {
+                    self.ram.begin_to_use(frame);
+                    self.written.push(frame);
+                }
                 _ => self.dirty[set].insert(frame),
             }
         }
@@ -76,12 +79,7 @@ impl GuestRam {
 
     /// Empties a set, and returns the frames that may have been written since that was last done.
     pub fn take_dirty(&mut self, set: &DirtySet) -> Vec<Frame> {
-        self.take_some_dirty(set, usize::MAX)
-    }
-
-    /// The same for no more than `count` frames.
-    pub fn take_some_dirty(&mut self, set: &DirtySet, count: usize) -> Vec<Frame> {
-        let frames: Vec<_> = self.dirty[*set.0].iter_from(Frame(0)).take(count).collect();
+        let frames: Vec<_> = self.dirty[*set.0].iter_from(Frame(0)).collect();
         frames.iter().for_each(|&frame| self.leave_sets(frame, 1 << *set.0));
         frames
     }

@@ -16,6 +16,7 @@ mod set;
 mod tables;
 mod tlb;
 mod walk;
+mod windows;
 
 pub(crate) use access::{Caching, Need, Reach};
 
@@ -26,6 +27,7 @@ pub use fingerprint::{Contents, page_fingerprint};
 pub use mirror::{Loan, Revocation};
 pub(crate) use set::{HOLED, MARKS, column};
 pub use walk::Translation;
+pub(crate) use windows::{ChunkTable, REACH, chunk_of};
 
 use crate::coverage::Coverage;
 use crate::jit::JitContext;

@@ -2,6 +2,9 @@
 //!
 //! Every table that a cached entry came from is watched for writes. So the guest never sees a stale
 //! entry, accessed and dirty bits do not depend on what is cached, and `invlpg` has nothing to do.
+//!
+//! The kernel's entries for the lower half last only until the next switch, so the tables that they came
+//! from count as used by the address space.
 
 use super::tlb::{Group, SPACES};
 use super::walk::{Path, Rules, entry_shift};
@@ -39,6 +42,8 @@ pub(super) struct Tables {
     spaces: [Space; SPACES],
     switches: u64,
     uses: FxHashMap<Frame, Vec<Use>>,
+    /// An empty list that is kept for its memory.
+    spare_uses: Vec<Use>,
     epochs: [u64; Group::COUNT],
     /// Recent 2 MiB regions whose tables are known to be watched, each plus one.
     watched_regions: [[u64; 64]; Group::COUNT],
@@ -58,6 +63,7 @@ impl Default for Tables {
             spaces,
             switches: 0,
             uses: FxHashMap::default(),
+            spare_uses: Vec::new(),
             epochs: [0; Group::COUNT],
             watched_regions: [[0; 64]; Group::COUNT],
             kernel_slots: Vec::new(),
@@ -98,7 +104,7 @@ impl GuestRam {
         if self.tables.kernel_slots.iter().any(differs) {
             self.flush_group(Group::KERNEL_HIGH);
         }
-        self.flush_group(Group::KERNEL_LOW);
+        self.tlb.flush(Group::KERNEL_LOW);
         if let Some(info) = self.frames.get_mut(old.frame().0 as usize) {
             info.watch &= !watch::ROOT;
         }
@@ -127,6 +133,9 @@ impl GuestRam {
         if group == Group::KERNEL_HIGH {
             self.tables.kernel_slots.clear();
         }
+        if group.space() == Some(self.tables.space) {
+            self.tlb.flush(Group::KERNEL_LOW);
+        }
         if let Some(space) = group.space() {
             self.mirror.revoke_space(space);
         }
@@ -140,10 +149,10 @@ impl GuestRam {
             return;
         }
         for (&(at, _), level) in path.entries().iter().zip((1..=4).rev()) {
-            if level == 4 && group.space().is_none() {
+            if level == 4 && group == Group::KERNEL_HIGH {
                 // The kernel's entries outlive the top table, so `switch_space` looks after them.
                 let slot = at.offset() as u64 / 8;
-                if group == Group::KERNEL_HIGH && !self.tables.kernel_slots.contains(&slot) {
+                if !self.tables.kernel_slots.contains(&slot) {
                     self.tables.kernel_slots.push(slot);
                 }
                 self.watch(at.frame(), watch::ROOT);
@@ -167,17 +176,23 @@ impl GuestRam {
             if entry & pte::PRESENT == 0 {
                 continue;
             }
-            if frame == self.tables.root.frame() {
-                self.flush_group(if slot < 256 { Group::KERNEL_LOW } else { Group::KERNEL_HIGH });
+            if frame == self.tables.root.frame() && slot >= 256 {
+                self.flush_group(Group::KERNEL_HIGH);
             }
-            let mut index = self.tables.uses.get(&frame).map_or(0, Vec::len);
-            while index > 0 {
-                index -= 1;
-                // A table that maps itself loses uses on the way.
-                if let Some(&table) = self.tables.uses[&frame].get(index) {
-                    self.drop_entry(table, slot, entry);
+            // A table that maps itself loses uses on the way.
+            let mut uses = std::mem::take(&mut self.tables.spare_uses);
+            uses.extend(self.tables.uses.get(&frame).into_iter().flatten());
+            for table in uses.drain(..) {
+                match table {
+                    _ if table.epoch != self.tables.epochs[table.group.index()] => {}
+                    // The address space is ending, and the next in this frame starts afresh.
+                    Use { level: 4, .. } if self.is_last_entry(frame, slot) => {
+                        self.flush_group(table.group)
+                    }
+                    _ => self.drop_entry(table, slot, entry),
                 }
             }
+            self.tables.spare_uses = uses;
         }
         let epochs = &self.tables.epochs;
         let live = |table: &Use| table.epoch == epochs[table.group.index()];
@@ -189,16 +204,19 @@ impl GuestRam {
 
     fn drop_entry(&mut self, table: Use, slot: u64, entry: u64) {
         let group = table.group;
-        if table.epoch != self.tables.epochs[group.index()] {
-            return;
-        }
+        // The top table also maps the upper half, whose addresses are sign-extended.
+        let start = table.base | slot << entry_shift(table.level);
+        let start = VirtAddr(((start << 16) as i64 >> 16) as u64);
         if table.level > 2 {
-            return self.flush_group(group);
+            return self.drop_table(Use { level: table.level - 1, base: start.0, ..table }, entry);
         }
-        let start = VirtAddr(table.base + (slot << entry_shift(table.level)));
         let pages = if table.level == 2 { 512 } else { 1 };
         for page in 0..pages {
-            self.tlb.drop_page(group, start + page * PAGE_SIZE as u64);
+            let page = start + page * PAGE_SIZE as u64;
+            self.tlb.drop_page(group, page);
+            if group.space() == Some(self.tables.space) {
+                self.tlb.drop_page(Group::KERNEL_LOW, page);
+            }
         }
         if let Some(space) = group.space() {
             self.mirror.revoke_pages(space, start, pages);
@@ -212,11 +230,34 @@ impl GuestRam {
         }
     }
 
+    /// Drops what came through an upper table, which `entry` points at.
+    fn drop_table(&mut self, table: Use, entry: u64) {
+        let frame = PhysAddr(entry & pte::ADDRESS).frame();
+        let Some(uses) = self.tables.uses.get_mut(&frame).filter(|it| it.contains(&table)) else {
+            return;
+        };
+        uses.retain(|other| *other != table);
+        self.tables.generation += 1;
+        for slot in 0..512 {
+            let below = self.ram.word(frame.address() + slot * 8).unwrap_or(0);
+            if below & pte::PRESENT != 0 {
+                self.drop_entry(table, slot, below);
+            }
+        }
+    }
+
+    /// Whether a top table maps nothing in the lower half but through this entry.
+    fn is_last_entry(&self, root: Frame, slot: u64) -> bool {
+        let is_present = |other: u64| {
+            self.ram.word(root.address() + other * 8).is_some_and(|it| it & pte::PRESENT != 0)
+        };
+        !(0..256).any(|other| other != slot && is_present(other))
+    }
+
     /// Drops every entry that came through the frame, if it is a page table.
     pub(super) fn evict_table(&mut self, frame: Frame) {
         if frame == self.tables.root.frame() {
             self.flush_group(Group::KERNEL_HIGH);
-            self.flush_group(Group::KERNEL_LOW);
         }
         for table in self.tables.uses.remove(&frame).unwrap_or_default() {
             if table.epoch == self.tables.epochs[table.group.index()] {

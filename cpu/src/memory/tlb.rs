@@ -1,6 +1,7 @@
 //! The software TLB: fills and drops the entries of its sets, and knows which point at a frame.
 
 use super::set::{DATA_ENTRIES, FETCH_ENTRIES, Set, empty_tag, holed_tag, tag, watched_tag};
+use super::windows::{ChunkTable, Windows};
 use crate::address::PAGE_SHIFT;
 use crate::jit::JitContext;
 use crate::mapping::{self, Mapping};
@@ -10,6 +11,8 @@ use rustc_hash::FxHashSet;
 
 /// The number of address spaces whose user-mode entries are kept at once.
 pub(crate) const SPACES: usize = 12;
+/// The kernel has a set of entries, and so has each of those.
+pub(super) const SETS: usize = 1 + SPACES;
 /// The data entries that share a page of the host's in each column.
 const STRIPE: usize = PAGE_SIZE / size_of::<u64>();
 /// The stripes that may take host memory, beyond those that all of RAM needs in both modes.
@@ -47,7 +50,7 @@ impl Group {
         self.0.into()
     }
 
-    fn set(self) -> usize {
+    pub(super) fn set(self) -> usize {
         self.index().saturating_sub(1)
     }
 }
@@ -94,6 +97,7 @@ type Aliases = [Entry; 8];
 
 pub(crate) struct Tlb {
     sets: Mapping<Set>,
+    pub(super) windows: Windows,
     aliases: Mapping<Aliases>,
     /// What each group has filled, so that a flush costs no more than the fills did.
     filled: [Vec<Entry>; Group::COUNT],
@@ -104,10 +108,11 @@ pub(crate) struct Tlb {
 
 impl Tlb {
     pub(crate) fn new(frames: usize) -> Result<Self, Error> {
-        let mut sets = Mapping::<Set>::new(1 + SPACES)?;
+        let mut sets = Mapping::<Set>::new(SETS)?;
         sets.iter_mut().for_each(Set::mark_edges);
         Ok(Self {
             sets,
+            windows: Windows::default(),
             aliases: Mapping::new(frames)?,
             filled: Default::default(),
             stripes: FxHashSet::default(),
@@ -118,6 +123,10 @@ impl Tlb {
     /// The scratch space of the group's set.
     pub(crate) fn context(&mut self, group: Group) -> &mut JitContext {
         &mut self.sets[group.set()].context
+    }
+
+    pub(super) fn windows_with_table(&mut self, group: Group) -> (&mut Windows, &mut ChunkTable) {
+        (&mut self.windows, &mut self.sets[group.set()].context.chunks)
     }
 
     #[inline]
@@ -295,6 +304,7 @@ impl Tlb {
     }
 
     pub(crate) fn drop_page(&mut self, group: Group, address: VirtAddr) {
+        self.windows.hide_page(group.set(), address.page());
         let entry = Entry::new(group, Lane::Data, address);
         let found = self.sets[entry.set()].data.read.0[entry.index()];
         if [tag(address), holed_tag(address), watched_tag(address)].contains(&found) {
@@ -306,6 +316,9 @@ impl Tlb {
     }
 
     pub(crate) fn drop_frame(&mut self, frame: Frame, lane: Lane) {
+        if lane == Lane::Data {
+            self.windows.hide_frame(frame);
+        }
         for entry in self.aliases[frame.0 as usize] {
             if entry.lane() == lane && self.points_at(entry, frame) {
                 self.clear(entry);
@@ -315,6 +328,7 @@ impl Tlb {
 
     /// Makes the next write to the frame miss.
     pub(crate) fn protect(&mut self, frame: Frame) {
+        self.windows.protect(frame);
         for entry in self.aliases[frame.0 as usize] {
             if entry.lane() == Lane::Data && self.points_at(entry, frame) {
                 let set = &mut self.sets[entry.set()];
@@ -357,9 +371,20 @@ impl Tlb {
         })
     }
 
+    /// Drops the group's entries, and closes its view.
     pub(crate) fn flush(&mut self, group: Group) {
         while let Some(entry) = self.filled[group.index()].pop() {
             self.clear(entry);
         }
+        if group != Group::KERNEL_LOW {
+            let (windows, table) = self.windows_with_table(group);
+            windows.close(group.set(), table);
+        }
+    }
+
+    pub(super) fn flush_fetches(&mut self, group: Group) {
+        let filled = &mut self.filled[group.index()];
+        let fetches: Vec<_> = filled.extract_if(.., |entry| entry.lane() == Lane::Fetch).collect();
+        fetches.into_iter().for_each(|entry| self.clear(entry));
     }
 }

@@ -1,5 +1,7 @@
 //! Encodes the few instruction forms that surround the guest's own. None of them changes a flag.
 
+use crate::gpr::RSP;
+use crate::jit::registers::host_register;
 pub(super) use crate::jit::registers::{ADDEND, ADDRESS, BUDGET, CONTEXT, Reg, SCRATCH};
 use crate::jit::{Budget, JitContext};
 
@@ -126,6 +128,13 @@ impl Assembler {
         }
     }
 
+    /// Adds to the guest's `rsp`.
+    pub(super) fn move_stack_pointer(&mut self, bytes: i32) {
+        if bytes != 0 {
+            self.lea(host_register(RSP), Mem::at(host_register(RSP), bytes));
+        }
+    }
+
     pub(super) fn lea32(&mut self, to: Reg, mem: Mem) {
         self.with_memory(false, &[0x8d], to, mem);
     }
@@ -137,6 +146,10 @@ impl Assembler {
 
     pub(super) fn load32(&mut self, to: Reg, mem: Mem) {
         self.with_memory(false, &[0x8b], to, mem);
+    }
+
+    pub(super) fn load16(&mut self, to: Reg, mem: Mem) {
+        self.with_memory(false, &[0x0f, 0xb7], to, mem);
     }
 
     pub(super) fn load8(&mut self, to: Reg, mem: Mem) {
@@ -325,4 +338,5 @@ pub(super) const LOOP: u8 = 0xe2;
 pub(super) const JRCXZ: u8 = 0xe3;
 pub(super) const CALL: u8 = 0xe8;
 pub(super) const JUMP: u8 = 0xe9;
+pub(super) const SHORT_JUMP: u8 = 0xeb;
 pub(super) const RETURN: u8 = 0xc3;

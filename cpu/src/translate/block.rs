@@ -4,12 +4,14 @@ use super::asm::{ADDEND, ADDRESS, BUDGET, JUMP, Mem, Reg, SCRATCH};
 use super::decode::Decoded;
 use super::flow::{Flow, Label};
 use super::operand::LookUp;
+use super::touch::Touch;
 use super::{GuestSite, MAX_BLOCK, Request, Translator, leave};
 use crate::jit::registers::{HOMES, Home};
 use crate::jit::{JitContext, Reason, unit};
 use crate::memory::column;
 use crate::table::Treatment;
 use crate::{LandmarkFilter, PAGE_SIZE, PhysAddr, RegisterSet, VirtAddr};
+use iced_x86::Code;
 use std::mem::offset_of;
 
 pub(super) struct Block<'a> {
@@ -70,7 +72,7 @@ impl<'a> Block<'a> {
             self.check_straddler(decoded);
             is_reached = self.probe() && self.instruction(decoded);
             if is_reached && decoded.successors[0] != Some(index + 1) {
-                self.jump_to(decoded.instruction.next_ip());
+                self.jump_to(decoded.straight_on());
                 is_reached = false;
             }
         }
@@ -80,15 +82,19 @@ impl<'a> Block<'a> {
 
     /// Writes one instruction, and says whether execution can fall out of it.
     fn instruction(&mut self, decoded: &Decoded) -> bool {
+        if !decoded.allows_stack_lag() {
+            self.update_stack_pointer();
+        }
+        if decoded.window_page.is_some() && !matches!(decoded.memory, Touch::Nothing) {
+            self.note_fault_site();
+        }
         let handled = match decoded.treatment {
             Treatment::Ignored => true,
             Treatment::Native => {
                 self.require_units(decoded.used);
                 self.native(decoded)
             }
-            Treatment::Expanded
-                if decoded.instruction.flow_control() != iced_x86::FlowControl::Next =>
-            {
+            Treatment::Expanded if decoded.is_branch() => {
                 return self.branch(decoded);
             }
             Treatment::Expanded => self.expand(decoded),
@@ -106,6 +112,14 @@ impl<'a> Block<'a> {
 
     /// Writes a way out that hands the instruction to the interpreter.
     pub(super) fn interpreter_exit(&mut self, decoded: &Decoded) -> u32 {
+        match decoded.instruction.code() {
+            // They are the commonest by far, and the dispatcher needs nothing else to run them.
+            Code::Syscall if decoded.instruction.len() == 2 => {
+                return self.side_exit(Reason::Syscall);
+            }
+            Code::Sysretq if !self.request.user => return self.side_exit(Reason::Sysret),
+            _ => {}
+        }
         let start = self.out.cold.here();
         self.out.cold.constant(ADDRESS, self.out.interpreted.len() as u64);
         let defined = matches!(decoded.treatment, Treatment::Interpreted | Treatment::Expanded);
@@ -118,6 +132,7 @@ impl<'a> Block<'a> {
         GuestSite {
             offset: self.offset as u16,
             uncounted: self.flow.uncounted,
+            stack_lag: self.flow.stack_lag,
             page: self.page_number(),
         }
     }
@@ -127,8 +142,20 @@ impl<'a> Block<'a> {
         self.request.binding.map_or(0, |binding| binding.number)
     }
 
-    /// Adds the instructions that have run to the budget register.
+    /// Notes that a fault of the host's in the code that follows is the current instruction's.
+    pub(super) fn note_fault_site(&mut self) {
+        let (start, site) = (self.out.hot.here(), self.site());
+        self.out.area().fault_sites.push(start, site);
+    }
+
+    pub(super) fn update_stack_pointer(&mut self) {
+        self.out.hot.move_stack_pointer(self.flow.stack_lag.into());
+        self.flow.stack_lag = 0;
+    }
+
+    /// Brings the budget register and the stack pointer up to date.
     pub(super) fn count(&mut self) {
+        self.update_stack_pointer();
         self.out.hot.count(self.flow.uncounted.into());
         self.flow.uncounted = 0;
     }
@@ -139,6 +166,7 @@ impl<'a> Block<'a> {
         let cold = &mut self.out.cold;
         let start = cold.here();
         cold.count(self.flow.uncounted.into());
+        cold.move_stack_pointer(self.flow.stack_lag.into());
         leave(cold, code);
         start
     }
@@ -232,6 +260,7 @@ impl<'a> Block<'a> {
 
     /// Computes [`LandmarkFilter::digest_of`].
     fn compare_digest(&mut self, filter: &LandmarkFilter) {
+        self.update_stack_pointer();
         let add = |block: &mut Self, value| {
             block.out.hot.lea(SCRATCH, Mem::indexed(value, SCRATCH, 1, 0))
         };

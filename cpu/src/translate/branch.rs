@@ -6,13 +6,16 @@
 //! | In another page | a look-up, then a direct jump if it is the usual block | a direct jump to a head |
 //! | In a register or on the stack | a look-up | a look-up |
 
-use super::asm::{ADDEND, ADDRESS, CALL, JRCXZ, JUMP, LOOP, Mem, PREFETCH, SCRATCH};
+use super::asm::{ADDEND, ADDRESS, CALL, JRCXZ, JUMP, LOOP, Mem, PREFETCH, SCRATCH, SHORT_JUMP};
 use super::block::Block;
-use super::decode::{Decoded, Simple, index_of};
+use super::counts::{Frequency, counters_at};
+use super::decode::Decoded;
 use super::expand::KEPT;
 use super::flow::write_look_up_of;
 use super::links::{Link, LinkKind};
+use super::reach::index_of;
 use super::routines::{self, NO_BLOCK};
+use super::touch::Simple;
 use super::{Binding, HostCall, leave};
 use crate::PAGE_SIZE;
 use crate::gpr::{RCX, RSP};
@@ -51,13 +54,37 @@ impl Block<'_> {
         match instruction.code() {
             Code::Call_rm64 | Code::Call_rel32_64 => self.call(instruction),
             Code::Jmp_rm64 | Code::Retnq | Code::Retnq_imm16 => self.jump_to_address(instruction),
+            Code::Jmp_rel8_64 | Code::Jmp_rel32_64 if decoded.is_turned => {}
             Code::Jmp_rel8_64 | Code::Jmp_rel32_64 => self.jump_to(target),
-            code if code.is_jcc_short_or_near() => {
-                self.jump_if(&[0x0f, 0x80 | (instruction.condition_code() as u8 - 1)], target)
-            }
+            _ if decoded.is_plain_condition() => self.jump_on_flags(decoded),
             _ => self.jump_on_counter(instruction),
         }
-        instruction.flow_control() == FlowControl::ConditionalBranch
+        decoded.is_turned || instruction.flow_control() == FlowControl::ConditionalBranch
+    }
+
+    fn jump_on_flags(&mut self, decoded: &Decoded) {
+        let instruction = &decoded.instruction;
+        // The lowest bit of a condition gives its opposite.
+        let condition = (instruction.condition_code() as u8 - 1) ^ u8::from(decoded.is_turned);
+        let target =
+            if decoded.is_turned { instruction.next_ip() } else { instruction.near_branch64() };
+        let counters = self.request.binding.filter(|_| decoded.is_counted).map(|binding| {
+            counters_at(binding.branches, self.offset)
+                .unwrap_or_else(|| self.out.new_counters(self.offset))
+        });
+        counters.inspect(|counters| counters.count_run(&mut self.out.hot));
+        self.jump_if(&[0x0f, 0x80 | condition], target);
+        counters.inspect(|counters| counters.count_fall(&mut self.out.hot));
+    }
+
+    /// Whether the current instruction hardly ever makes the host branch to `target`.
+    fn is_rare(&self, binding: Binding, target: u64) -> bool {
+        let decoded = &self.instructions[self.index];
+        match decoded.ways {
+            Some(ways) if decoded.is_turned => ways.falls == Frequency::Rare,
+            Some(ways) => ways.jumps == Frequency::Rare,
+            None => !binding.has_run(target),
+        }
     }
 
     fn push_return_address(&mut self, instruction: &Instruction) {
@@ -88,7 +115,7 @@ impl Block<'_> {
         ) {
             self.out.hot.raw(&[0x67]);
         }
-        const SHORT_JUMP: u8 = 0xeb;
+
         let (taken, flow) = (self.out.hot.short_branch(opcode), self.flow);
         let not_taken = self.out.hot.short_branch(SHORT_JUMP);
         self.out.hot.land(taken);
@@ -208,10 +235,11 @@ impl Block<'_> {
         if let Some(index) = later.filter(|_| opcode != CALL_AT_CONTEXT) {
             return self.jump_ahead(opcode, index);
         }
+        let is_conditional = opcode[0] == 0x0f;
+        let is_rare = is_conditional && self.is_rare(binding, target);
         let entry = self.block_at(target);
-        if let Some(head) = entry.and_then(|entry| self.out.heads.get(entry)) {
+        if let Some(head) = entry.and_then(|entry| self.out.head_at(entry)).filter(|_| !is_rare) {
             self.count();
-
             return self.out.hot.relative(opcode, head);
         }
 
@@ -231,8 +259,7 @@ impl Block<'_> {
                 return self.out.hot.relative(opcode, exit);
             }
         };
-        let is_conditional = opcode[0] == 0x0f;
-        if is_conditional && !binding.has_run(target) {
+        if is_rare {
             // The usual path need not count for a branch that is hardly ever taken.
             return self.out_of_line(opcode, |block| {
                 block.count();

@@ -1,18 +1,15 @@
-//! Finds the instructions of a block or region, and what each does with registers and memory.
+//! What the translator knows about one instruction.
 
-use super::routines::NO_BLOCK;
-use super::{Request, Translator};
-use crate::gpr::{RBP, RSP};
-use crate::memory::{Need, stretches_of};
-use crate::table::{Treatment, has_memory_operand, tests_bit_string};
-use crate::{PAGE_SIZE, RegisterSet};
+use super::counts::Ways;
+use super::touch::{Derivation, Touch};
+use super::{Request, Translator, system};
+use crate::memory::stretches_of;
+use crate::table::Treatment;
+use crate::{PAGE_SIZE, RegisterSet, VirtAddr};
 use iced_x86::{
-    Code, Decoder, DecoderError, DecoderOptions, FlowControl, Instruction, Mnemonic, OpAccess,
-    OpKind, Register,
+    Code, Decoder, DecoderError, DecoderOptions, FlowControl, Instruction, OpAccess, OpKind,
 };
 
-/// The most instructions in a region.
-const MAX_REGION: usize = 512;
 /// The most instructions in a block, and between two tests of the budget.
 pub(crate) const MAX_BLOCK: u64 = 40;
 /// The most bytes in an instruction.
@@ -28,48 +25,25 @@ pub(super) struct Decoded {
     /// What it does with each operand.
     pub(super) operands: [OpAccess; 5],
     pub(super) memory: Touch,
+    pub(super) derivation: Option<Derivation>,
+    /// The general register that it leaves below 2^32.
+    pub(super) narrows: Option<usize>,
+    /// The address of its page, if it reaches memory through windows.
+    pub(super) window_page: Option<VirtAddr>,
     /// The later instructions that can run next: by falling through, and by a jump.
     pub(super) successors: [Option<usize>; 2],
     /// Whether a region can be entered here, so that nothing is known about what came before.
     pub(super) is_entry: bool,
     /// Whether direct branches come to that entry.
     pub(super) needs_head: bool,
-}
-
-/// The memory that an instruction reaches.
-#[derive(Clone, Copy)]
-pub(super) enum Touch {
-    Nothing,
-    /// One access at a constant distance from a register, which can share a TLB check.
-    Simple(Simple),
-    Other,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Simple {
-    pub(super) base: usize,
-    pub(super) displacement: i32,
-    pub(super) size: u8,
-    pub(super) need: Need,
-}
-
-impl Simple {
-    pub(super) const PUSH: Self = Self { base: RSP, displacement: -8, size: 8, need: Need::STORE };
-    pub(super) const POP: Self = Self { base: RSP, displacement: 0, size: 8, need: Need::LOAD };
-    pub(super) const LEAVE: Self = Self { base: RBP, ..Self::POP };
+    /// Of a conditional branch: how it has gone, in a mature region, or else whether it is counted.
+    pub(super) ways: Option<Ways>,
+    pub(super) is_counted: bool,
+    /// Of a direct jump: whether its target is written next, so that the host falls through to it.
+    pub(super) is_turned: bool,
 }
 
 impl Decoded {
-    /// What it does with its explicit memory operand.
-    pub(super) fn need(&self) -> Need {
-        let operand = self.instruction.op_kinds().position(|kind| kind == OpKind::Memory);
-        match operand.map(|operand| self.operands[operand]) {
-            Some(OpAccess::Read | OpAccess::CondRead) => Need::LOAD,
-            Some(OpAccess::Write) => Need::STORE,
-            _ => Need::MODIFY,
-        }
-    }
-
     /// The stretches of the page that its translation depends on.
     pub(super) fn stretches(&self) -> u64 {
         // What a `pushf` does depends on the two bytes after it.
@@ -83,70 +57,34 @@ impl Decoded {
         !matches!(self.treatment, Treatment::Interpreted | Treatment::Undefined)
     }
 
-    fn falls_through(&self) -> bool {
+    pub(super) fn is_branch(&self) -> bool {
+        self.instruction.flow_control() != FlowControl::Next
+    }
+
+    /// Whether it is a jump that depends on the flags alone.
+    pub(super) fn is_plain_condition(&self) -> bool {
+        self.is_translated() && self.instruction.is_jcc_short_or_near()
+    }
+
+    /// The offset that the guest is at when the host's code falls through.
+    pub(super) fn straight_on(&self) -> u64 {
+        if self.is_turned { self.instruction.near_branch64() } else { self.instruction.next_ip() }
+    }
+
+    pub(super) fn falls_through(&self) -> bool {
         let flow = self.instruction.flow_control();
         self.is_translated() && matches!(flow, FlowControl::Next | FlowControl::ConditionalBranch)
     }
 
-    fn is_call(&self) -> bool {
+    pub(super) fn is_call(&self) -> bool {
         matches!(self.instruction.code(), Code::Call_rel32_64 | Code::Call_rm64)
     }
 
     /// Where it leads, if it is a direct jump.
-    fn jump_target(&self) -> Option<u64> {
+    pub(super) fn jump_target(&self) -> Option<u64> {
         let is_direct = self.instruction.op0_kind() == OpKind::NearBranch64;
         (is_direct && self.is_translated() && !self.is_call())
             .then(|| self.instruction.near_branch64())
-    }
-
-    /// What it adds to a general register, if that is a small constant.
-    pub(super) fn movement(&self, guest: usize) -> Option<i32> {
-        use Code::*;
-        if self.written & 1 << guest == 0 {
-            return Some(0);
-        }
-        let (instruction, register) = (&self.instruction, Register::RAX + guest as u32);
-        let is_destination = instruction.op0_register() == register;
-        let moved = match instruction.code() {
-            Push_r64 | Pushq_imm8 | Pushq_imm32 | Pushfq => -8,
-            Pop_r64 if !is_destination => 8,
-            Add_rm64_imm8 | Add_rm64_imm32 if is_destination => instruction.immediate(1) as i64,
-            Sub_rm64_imm8 | Sub_rm64_imm32 if is_destination => -(instruction.immediate(1) as i64),
-            _ => return None,
-        };
-        i16::try_from(moved).ok().map(i32::from)
-    }
-
-    fn touch(&self) -> Touch {
-        let instruction = &self.instruction;
-        let explicit = has_memory_operand(instruction) && instruction.mnemonic() != Mnemonic::Lea;
-        match (self.treatment, explicit, instruction.stack_pointer_increment()) {
-            (Treatment::Ignored, ..) => Touch::Nothing,
-            (Treatment::Interpreted | Treatment::Undefined, ..) => Touch::Other,
-            _ if instruction.is_string_instruction() => Touch::Other,
-            _ if instruction.code() == Code::Leaveq => Touch::Simple(Simple::LEAVE),
-            (_, false, 0) if !instruction.is_stack_instruction() => Touch::Nothing,
-            (_, false, ..0) => Touch::Simple(Simple::PUSH),
-            (_, false, _) => Touch::Simple(Simple::POP),
-            (_, true, 0) => self.simple_operand().map_or(Touch::Other, Touch::Simple),
-            _ => Touch::Other,
-        }
-    }
-
-    pub(super) fn simple_operand(&self) -> Option<Simple> {
-        let instruction = &self.instruction;
-        let displacement = instruction.memory_displacement64() as i32;
-        let simple = instruction.memory_base().is_gpr64()
-            && instruction.memory_index() == Register::None
-            && !matches!(instruction.memory_segment(), Register::FS | Register::GS)
-            && displacement.unsigned_abs() < 1 << 30
-            && !tests_bit_string(instruction);
-        simple.then(|| Simple {
-            base: instruction.memory_base().number(),
-            displacement,
-            size: instruction.memory_size().size() as u8,
-            need: self.need(),
-        })
     }
 }
 
@@ -173,54 +111,7 @@ fn is_plain_fill_or_copy(instruction: &Instruction) -> bool {
 }
 
 impl Translator {
-    /// The instructions to translate, in the order of their addresses.
-    ///
-    /// A block is a straight run of them. A region is all that can be reached by going forwards,
-    /// through calls and along the branches that blocks have taken.
-    pub(super) fn decode(&mut self, request: &Request) -> Vec<Decoded> {
-        let most = if request.binding.is_some() { MAX_REGION } else { MAX_BLOCK as usize };
-        let mut decoder = Decoder::new(64, request.bytes, DecoderOptions::NONE);
-        let mut found: Vec<Decoded> = Vec::with_capacity(MAX_BLOCK as usize);
-        // In falling order.
-        let mut pending = vec![request.offset as u64];
-        while let Some(offset) = pending.pop().filter(|_| found.len() < most) {
-            decoder.set_ip(offset);
-            _ = decoder.set_position(offset as usize - request.offset);
-            let instruction = decoder.decode();
-            if decoder.last_error() == DecoderError::NoMoreBytes {
-                continue;
-            }
-            let following = request.bytes.get(decoder.position()..).unwrap_or_default();
-            let decoded = self.classify(instruction, following, request);
-            for next in Self::wanted_after(&decoded, request).into_iter().flatten() {
-                if let Err(index) = pending.binary_search_by(|other| next.cmp(other)) {
-                    pending.insert(index, next);
-                }
-            }
-            found.push(decoded);
-        }
-        connect(&mut found, request.binding.is_some());
-        found
-    }
-
-    /// The offsets after an instruction that belong in the same block or region.
-    fn wanted_after(decoded: &Decoded, request: &Request) -> [Option<u64>; 2] {
-        let Some(blocks) = request.blocks else { return [None; 2] };
-        let is_new = |offset: &u64| blocks.get(*offset as usize) == Some(&NO_BLOCK);
-        let (here, next) = (decoded.instruction.ip(), decoded.instruction.next_ip());
-        let fall_through = Some(next).filter(|next| decoded.falls_through() && is_new(next));
-        let Some(binding) = request.binding else { return [fall_through, None] };
-        if decoded.is_call() {
-            // The code after a call must lie right behind it for the host to predict the return.
-            let is_wanted =
-                next < PAGE_SIZE as u64 && request.host_call(&decoded.instruction).is_none();
-            return [is_wanted.then_some(next), None];
-        }
-        let is_wanted = |target: &u64| *target > here && is_new(target) && binding.has_run(*target);
-        [fall_through, decoded.jump_target().filter(is_wanted)]
-    }
-
-    fn classify(
+    pub(super) fn classify(
         &mut self,
         instruction: Instruction,
         following: &[u8],
@@ -231,6 +122,11 @@ impl Translator {
             && (instruction.next_ip() as usize) < PAGE_SIZE;
         let treatment = match instruction.code() {
             Code::Cli | Code::Sti | Code::Swapgs if inline => Treatment::Expanded,
+            Code::Invlpg_m if inline => Treatment::Ignored,
+            _ if inline && system::field_read_by(&instruction).is_some() => Treatment::Expanded,
+            Code::Cld | Code::Rdtsc | Code::Rdtscp if request.blocks.is_some() => {
+                Treatment::Expanded
+            }
             Code::Pushfq if inline && reads_flags_only(following) => Treatment::Expanded,
             _ if request.blocks.is_some() && is_plain_fill_or_copy(&instruction) => {
                 Treatment::Expanded
@@ -250,41 +146,19 @@ impl Translator {
                 .fold(0, |all, used| all | 1 << used.register().full_register().number()),
             operands: std::array::from_fn(|i| info.op_access(i as u32)),
             memory: Touch::Nothing,
+            derivation: None,
+            narrows: None,
+            window_page: request.binding.and_then(|it| it.window_page(instruction.ip())),
             successors: [None; 2],
             is_entry: false,
             needs_head: false,
+            ways: None,
+            is_counted: false,
+            is_turned: false,
         };
-        decoded.memory = decoded.touch();
+        decoded.memory = decoded.find_touch();
+        decoded.derivation = decoded.find_derivation();
+        decoded.narrows = decoded.find_narrowing();
         decoded
-    }
-}
-
-/// The index of the instruction at an offset.
-pub(super) fn index_of(instructions: &[Decoded], offset: u64) -> Option<usize> {
-    instructions.binary_search_by_key(&offset, |decoded| decoded.instruction.ip()).ok()
-}
-
-/// Finds each instruction's successors, and in a region its entries.
-fn connect(instructions: &mut [Decoded], is_region: bool) {
-    for index in 0..instructions.len() {
-        let decoded = &instructions[index];
-        let next = decoded.instruction.next_ip();
-        let next = match instructions.get(index + 1) {
-            Some(following) if following.instruction.ip() == next => Some(index + 1),
-            _ => index_of(instructions, next),
-        };
-        let target = decoded.jump_target().filter(|_| is_region);
-        let target = target.and_then(|target| index_of(instructions, target));
-        let after_call = next.filter(|_| decoded.is_call());
-        instructions[index].successors =
-            [next.filter(|_| decoded.falls_through()), target.filter(|&target| target > index)];
-        if let Some(after_call) = after_call {
-            instructions[after_call].is_entry = true;
-        }
-        let first = (index == 0 && is_region).then_some(0);
-        for head in [target.filter(|&target| target <= index), first].into_iter().flatten() {
-            instructions[head].is_entry = true;
-            instructions[head].needs_head = true;
-        }
     }
 }

@@ -1,17 +1,16 @@
-//! Instructions that become a few others: the stack, `lea`, strings, bit strings, and the
-//! kernel's commonest system instructions.
+//! Instructions that become a few others: the stack, `lea`, strings and bit strings.
 
 use super::asm::{ADDEND, ADDRESS, Mem, Reg, SCRATCH};
 use super::block::Block;
-use super::decode::{Decoded, Simple};
+use super::decode::Decoded;
 use super::rename::{renamed, set_memory};
-use crate::bits::flags;
+use super::touch::Simple;
+
 use crate::gpr::{RBP, RDI, RSI, RSP};
-use crate::jit::{JitContext, Reason};
+use crate::jit::JitContext;
 use iced_x86::{Code, Instruction, OpKind};
 use std::mem::offset_of;
 
-const INTERRUPT_FLAG: usize = offset_of!(JitContext, interrupt_flag);
 /// Holds a value across a TLB check.
 pub(super) const KEPT: usize = offset_of!(JitContext, scratch);
 
@@ -30,13 +29,6 @@ impl Block<'_> {
             }
             Code::Push_r64 | Code::Push_rm64 => self.push(|block| block.read(register, SCRATCH)),
             Code::Pushq_imm8 | Code::Pushq_imm32 => self.push_constant(instruction.immediate(0)),
-            Code::Pushfq => self.push(|block| {
-                let hot = &mut block.out.hot;
-                hot.load32(SCRATCH, Mem::slot(INTERRUPT_FLAG));
-                hot.load(ADDRESS, Mem::slot(offset_of!(JitContext, other_flags)));
-                hot.lea(SCRATCH, Mem::indexed(SCRATCH, ADDRESS, 0, 0));
-                SCRATCH
-            }),
             Code::Pop_r64 => self.pop(Simple::POP, register),
             Code::Leaveq => self.pop(Simple::LEAVE, RBP),
             Code::Movsq_m64_m64 if !instruction.has_rep_prefix() => self.copy_word(decoded),
@@ -47,28 +39,12 @@ impl Block<'_> {
                     .hot
                     .call(super::routines::string(copies, instruction.memory_size().size()));
                 self.out.hot.jump_unless_zero(exit);
-                self.flow.checked.loaded = None;
-            }
-            Code::Swapgs => {
-                let bases =
-                    [offset_of!(JitContext, gs_base), offset_of!(JitContext, kernel_gs_base)];
-                let ([one, other], hot) = (bases.map(Mem::slot), &mut self.out.hot);
-                hot.load(SCRATCH, one);
-                hot.load(ADDRESS, other);
-                hot.store(one, ADDRESS);
-                hot.store(other, SCRATCH);
-            }
-            Code::Cli => self.out.hot.store_constant32(Mem::slot(INTERRUPT_FLAG), 0),
-            Code::Sti => {
-                let exit = self.side_exit(Reason::Step);
-                self.out.hot.load(SCRATCH, Mem::slot(offset_of!(JitContext, undisturbed)));
-                self.out.hot.jump_if_zero(exit);
-                self.out.hot.store_constant32(Mem::slot(INTERRUPT_FLAG), flags::IF as i32);
+                self.flow.checked.displace();
             }
             Code::Lea_r16_m | Code::Lea_r32_m | Code::Lea_r64_m => {
                 return self.lea(instruction, register);
             }
-            _ => return self.test_bit(decoded),
+            _ => return self.system_instruction(decoded) || self.test_bit(decoded),
         }
         true
     }
@@ -108,8 +84,12 @@ impl Block<'_> {
         self.move_stack(RSP, -8);
     }
 
-    /// Sets the stack pointer to a register plus a constant.
+    /// Sets the stack pointer to a register plus a constant. A push or pop only adds to its lag.
     pub(super) fn move_stack(&mut self, from: usize, bytes: i32) {
+        if from == RSP && bytes.abs() == 8 {
+            self.flow.stack_lag += bytes as i16;
+            return;
+        }
         let from = self.read(from, SCRATCH);
         self.out.hot.lea(self.destination(RSP), Mem::at(from, bytes));
     }
@@ -119,13 +99,14 @@ impl Block<'_> {
         let value = if guest == access.base { SCRATCH } else { self.destination(guest) };
         self.out.hot.load(value, top);
         self.move_stack(access.base, 8);
+        if guest == RSP {
+            self.flow.stack_lag = 0;
+        }
         self.set(guest, value);
     }
 
     fn copy_word(&mut self, decoded: &Decoded) {
-        let exit = self.interpreter_exit(decoded);
-        self.out.hot.load(SCRATCH, Mem::slot(offset_of!(JitContext, backwards)));
-        self.out.hot.jump_unless_zero(exit);
+        self.require_forwards(decoded);
         let from = self.simple_access(Simple { base: RSI, ..Simple::POP });
         self.out.hot.load(SCRATCH, from);
         self.out.hot.store(Mem::slot(KEPT), SCRATCH);

@@ -20,6 +20,8 @@ pub(super) struct Flow {
     pub(super) checked: Checked,
     /// The instructions that have run and are not yet in the budget register.
     pub(super) uncounted: u16,
+    /// What pushes and pops have added to `rsp`, and is not yet in its register.
+    pub(super) stack_lag: i16,
     /// The most that have run since the budget was tested.
     pub(super) since_test: u64,
     /// The host's register units that are known to hold the guest's state.
@@ -29,11 +31,11 @@ pub(super) struct Flow {
 impl Flow {
     pub(super) fn at_entry(user: bool) -> Self {
         let units = if user { unit::VECTOR } else { 0 };
-        Self { checked: Checked::default(), uncounted: 0, since_test: 0, units }
+        Self { checked: Checked::default(), uncounted: 0, stack_lag: 0, since_test: 0, units }
     }
 
     fn meet(&mut self, other: &Self) {
-        debug_assert_eq!(self.uncounted, other.uncounted);
+        debug_assert_eq!((self.uncounted, self.stack_lag), (other.uncounted, other.stack_lag));
         self.checked.meet(&other.checked);
         self.since_test = self.since_test.max(other.since_test);
         self.units &= other.units;
@@ -50,6 +52,7 @@ pub(super) struct Label {
 impl Block<'_> {
     /// Writes a jump with the given opcode to a later instruction.
     pub(super) fn jump_ahead(&mut self, opcode: &[u8], target: usize) {
+        self.update_stack_pointer();
         let known = self.labels.iter().position(|(index, _)| *index == target);
         match known {
             Some(label) => self.leave_uncounted(self.labels[label].1.flow.uncounted),
@@ -78,6 +81,7 @@ impl Block<'_> {
         match label.map(|label| self.labels.swap_remove(label).1) {
             Some(label) => {
                 if falls_in {
+                    self.update_stack_pointer();
                     self.leave_uncounted(label.flow.uncounted);
                     self.flow.meet(&label.flow);
                 } else {
@@ -108,7 +112,7 @@ impl Block<'_> {
             since_test = 0;
             // A return is predicted only if it comes to the byte after the host's call.
             entry = if self.ends_in_call { head } else { out.hot.here() };
-            out.heads.push(entry, head);
+            out.area().heads.push(entry, head);
         }
         out.entries.push((self.offset as u16, entry));
         self.flow = Flow { since_test, ..Flow::at_entry(self.request.user) };

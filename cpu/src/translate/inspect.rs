@@ -1,6 +1,7 @@
 //! Looks at generated code: a listing for people, and a test of the translator's invariants.
 
 use super::Translator;
+use super::area::COUNTERS;
 use super::decode::Decoded;
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
 use std::fmt::Write;
@@ -32,12 +33,14 @@ impl Translator {
 
     /// Asserts that the blocks written since the last call have only instructions of safe forms.
     pub(crate) fn check_new_code(&mut self) {
-        let bytes = &self.buffer.bytes()[self.unchecked as usize..self.hot.origin as usize];
-        for instruction in instructions(bytes, self.unchecked) {
-            let is_safe = self.stays_inside(&instruction) && has_checked_operand(&instruction);
-            assert!(is_safe, "the translator wrote `{instruction}` at {:#x}", instruction.ip());
+        for area in &self.areas {
+            let bytes = &self.buffer.bytes()[area.unchecked as usize..area.end as usize];
+            for instruction in instructions(bytes, area.unchecked) {
+                let is_safe = self.stays_inside(&instruction) && has_checked_operand(&instruction);
+                assert!(is_safe, "the translator wrote `{instruction}` at {:#x}", instruction.ip());
+            }
         }
-        self.unchecked = self.hot.origin;
+        self.areas.iter_mut().for_each(|area| area.unchecked = area.end);
     }
 
     fn stays_inside(&self, instruction: &Instruction) -> bool {
@@ -48,7 +51,7 @@ impl Translator {
             IndirectBranch | IndirectCall => instruction.op0_register() == Register::RCX,
             UnconditionalBranch | ConditionalBranch | Call => {
                 instruction.op0_kind() == OpKind::NearBranch64
-                    && instruction.near_branch64() < self.buffer.bytes().len() as u64
+                    && instruction.near_branch64() < self.bounds().len() as u64
             }
             _ => false,
         }
@@ -62,5 +65,7 @@ fn has_checked_operand(instruction: &Instruction) -> bool {
         && !matches!(instruction.mnemonic(), Mnemonic::Lea | Mnemonic::Nop | Mnemonic::Prefetcht0);
     let operand = (instruction.memory_base(), instruction.memory_index());
     let is_ours = matches!(operand, (RSP | R12, _) | (_, R12) | (RBP | RCX, Register::None));
-    !accesses || is_ours && !instruction.has_segment_prefix()
+    let is_counter = instruction.is_ip_rel_memory_operand()
+        && COUNTERS.contains(&instruction.memory_displacement32());
+    !accesses || (is_ours || is_counter) && !instruction.has_segment_prefix()
 }

@@ -2,7 +2,7 @@
 
 use super::asm::JUMP;
 use super::flow::write_head;
-use super::{Translator, routines};
+use super::{Age, Translator, routines};
 use crate::VirtAddr;
 
 /// A guess that has been wrong this often is given up.
@@ -85,9 +85,14 @@ impl Translator {
         self.buffer.write(end - 4, &code.wrapping_sub(end).to_le_bytes());
     }
 
+    pub(super) fn head_at(&self, entry: u32) -> Option<u32> {
+        self.area_of(entry).heads.get(entry)
+    }
+
     /// Where direct branches come to an entry of a bound page. A head is written if it has none.
     pub(crate) fn head_of(&mut self, entry: u32, page: u16, address: VirtAddr) -> u32 {
-        self.heads.get(entry).unwrap_or_else(|| {
+        self.head_at(entry).unwrap_or_else(|| {
+            self.write_in(Age::of(entry));
             let head = self.hot.here();
             write_head(&mut self.hot, &mut self.cold, page, address);
             self.hot.jump(entry);
@@ -96,16 +101,18 @@ impl Translator {
         })
     }
 
-    /// Removes a jump if it is the last thing written, so that the next block takes its place.
+    /// Removes a jump if it is the last thing written, so that the next block takes its place. That
+    /// must not be a region, which may go to another area.
     pub(crate) fn fall_through(&mut self, id: LinkId) -> bool {
         let Link { end, kind } = self.links[id.0 as usize];
         let last = matches!(kind, LinkKind::Near)
-            && end == self.hot.origin
+            && end == self.areas[Age::Young as usize].end
             && self.buffer.bytes()[end as usize - 5] == JUMP
             && !self.is_full();
         if last {
-            self.hot.origin -= 5;
-            self.unchecked = self.unchecked.min(self.hot.origin);
+            let young = &mut self.areas[Age::Young as usize];
+            young.end -= 5;
+            young.unchecked = young.unchecked.min(young.end);
         }
         last
     }

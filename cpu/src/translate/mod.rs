@@ -53,36 +53,45 @@
 //! `rename` (instructions that run as themselves), `expand` (the stack), `branch` and `flow` (paths
 //! within a region). `links` points branches at their targets later.
 
+mod area;
 mod asm;
 mod block;
 mod branch;
 mod checked;
+mod counts;
 mod decode;
 mod expand;
 mod flow;
 mod inspect;
 mod links;
 mod operand;
+mod reach;
 mod rename;
 pub(crate) mod routines;
+mod system;
+mod touch;
+mod window;
 
+pub(crate) use area::Age;
+pub(crate) use counts::Branches;
 pub(crate) use decode::{MAX_BLOCK, MAX_LENGTH, decode_at, reads_flags_only};
 pub(crate) use links::{LinkId, LinkKind};
 
-use crate::code::{Blocks, ByOffset, CodeBuffer};
+use crate::code::{Blocks, CodeBuffer};
 use crate::jit::JitContext;
 use crate::memory::{Need, stretches_of};
-use crate::{Error, LandmarkFilter, PAGE_SIZE, Profile, Ram, RegisterSet, VirtAddr};
+use crate::{
+    DataAccess, Error, LandmarkFilter, PAGE_SIZE, Profile, Ram, RegisterSet, Registers, VirtAddr,
+};
+use area::{Area, COUNTERS, MATURE, WAYS_OUT, YOUNG};
 use asm::{Assembler, Mem, SCRATCH};
 
-use iced_x86::{Encoder, Instruction, InstructionInfoFactory};
+use iced_x86::{Encoder, Instruction, InstructionInfoFactory, OpAccess, UsedMemory};
 use links::Link;
 use rustc_hash::FxHashMap;
 use std::mem::offset_of;
 
-const HOT_SIZE: usize = 72 << 20;
-const COLD_SIZE: usize = 24 << 20;
-/// More than any block or region needs in either part.
+/// More than any block or region needs in any part of the buffer.
 const BLOCK_ROOM: u32 = 512 << 10;
 
 /// What the dispatcher needs to know about a TLB check that missed.
@@ -110,6 +119,8 @@ pub(crate) struct GuestSite {
     pub(crate) offset: u16,
     /// The instructions before it that have run and are not yet in the budget register.
     pub(crate) uncounted: u16,
+    /// What must be added to the register that holds `rsp`.
+    pub(crate) stack_lag: i16,
     /// The [number](Binding::number) of its page, or zero for the context's `page`.
     pub(crate) page: u16,
 }
@@ -122,9 +133,18 @@ pub(crate) struct Binding<'a> {
     pub(crate) number: u16,
     /// The blocks that ran before the page was hot. With `None`, any branch may be taken.
     pub(crate) history: Option<&'a Blocks>,
+    /// The branches that have counters.
+    pub(crate) branches: &'a Branches,
+    /// If its code uses windows, the offsets of the instructions that use the TLB all the same.
+    pub(crate) windows_but_for: Option<&'a [u16]>,
 }
 
 impl Binding<'_> {
+    /// The page's address, if the instruction at an offset reaches memory through windows.
+    fn window_page(&self, offset: u64) -> Option<VirtAddr> {
+        let exceptions = self.windows_but_for?;
+        (!exceptions.contains(&(offset as u16))).then_some(self.address)
+    }
     /// Whether a branch has been seen to go to an offset.
     fn has_run(&self, offset: u64) -> bool {
         let seen = |blocks: &Blocks| blocks[offset as usize] != routines::NO_BLOCK;
@@ -182,6 +202,8 @@ pub(crate) struct Translated {
     /// Whether it ends in a host call. The host then predicts the return if the block for the
     /// guest's next instruction is translated next.
     pub(crate) is_call: bool,
+    /// Whether it has branches that it counts.
+    pub(crate) is_counting: bool,
 }
 
 /// The translator and the code that it has written.
@@ -191,25 +213,27 @@ pub(crate) struct Translator {
     /// The usual paths, and the ways out of them.
     hot: Assembler,
     cold: Assembler,
-    /// The TLB checks, by where they end.
-    checks: ByOffset<Check>,
+    /// The areas by their [`Age`], and the one that `hot` writes in.
+    areas: [Area; 2],
+    age: Age,
     links: Vec<Link>,
-    /// For the entries of regions, the heads that direct branches come to.
-    heads: ByOffset<u32>,
+    /// Where the next branch's counters go, and those that the last translation made.
+    next_counters: u32,
+    pub(crate) branches: Branches,
     /// The offsets at which the last translation can be entered, and the code for each.
     pub(crate) entries: Vec<(u16, u32)>,
     /// The host calls of the last translation.
     pub(crate) calls: Vec<HostCall>,
-    /// The guest instructions that run as themselves, by where they start.
-    fault_sites: Vec<(u32, GuestSite)>,
+
+    /// The check that is to lead to the next translation.
+    diverted: Option<u64>,
     interpreted: Vec<Instruction>,
     singles: FxHashMap<[u8; MAX_LENGTH + 1], u32>,
     /// Whether blocks test for guarded registers.
     pub(crate) guards: bool,
     /// Whether blocks note their writes for [`Coverage`](crate::coverage::Coverage).
     pub(crate) logs_writes: bool,
-    /// Where the code starts that [`Self::check_new_code`] has not seen.
-    unchecked: u32,
+
     encoder: Encoder,
     info: InstructionInfoFactory,
 }
@@ -218,20 +242,23 @@ impl Translator {
     pub(crate) fn new(profile: Profile) -> Result<Self, Error> {
         let mut translator = Self {
             profile,
-            buffer: CodeBuffer::new(HOT_SIZE + COLD_SIZE)?,
+            buffer: CodeBuffer::new(WAYS_OUT.end as usize, COUNTERS.len())?,
             hot: Assembler::default(),
             cold: Assembler::default(),
-            checks: ByOffset::default(),
+            areas: Default::default(),
+            age: Age::Young,
             links: Vec::new(),
-            heads: ByOffset::default(),
+            next_counters: 0,
+            branches: Vec::new(),
             entries: Vec::new(),
             calls: Vec::new(),
-            fault_sites: Vec::new(),
+
+            diverted: None,
             interpreted: Vec::new(),
             singles: FxHashMap::default(),
             guards: false,
             logs_writes: false,
-            unchecked: 0,
+
             encoder: Encoder::new(64),
             info: InstructionInfoFactory::new(),
         };
@@ -245,19 +272,38 @@ impl Translator {
         Ok(translator)
     }
 
-    /// Throws all code away. The tables of blocks must be emptied with it.
+    /// Throws all code and counters away. Whatever leads to them must be forgotten with them.
     pub(crate) fn reset(&mut self) {
-        self.fault_sites.clear();
+        self.next_counters = COUNTERS.start;
+        self.reset_code();
+    }
+
+    /// The same for the code alone.
+    pub(crate) fn reset_code(&mut self) {
         self.interpreted.clear();
         self.singles.clear();
-        self.checks.clear();
         self.links.clear();
-        self.heads.clear();
+        self.areas = [YOUNG.start, MATURE.start].map(Area::starting_at);
 
-        (self.hot.origin, self.cold.origin) = (0, HOT_SIZE as u32);
+        (self.age, self.hot.origin, self.cold.origin) = (Age::Young, YOUNG.start, WAYS_OUT.start);
         routines::write(&mut self.hot);
-        self.unchecked = self.hot.here();
+        self.area().unchecked = self.hot.here();
         self.commit();
+    }
+
+    /// The area that is being written.
+    fn area(&mut self) -> &mut Area {
+        &mut self.areas[self.age as usize]
+    }
+
+    fn area_of(&self, offset: u32) -> &Area {
+        &self.areas[Age::of(offset) as usize]
+    }
+
+    /// Goes on at the end of an area.
+    fn write_in(&mut self, age: Age) {
+        self.age = age;
+        self.hot.origin = self.area().end;
     }
 
     /// Uses the form of the TLB check that other vendors' processors get, or this vendor's again.
@@ -268,14 +314,29 @@ impl Translator {
 
     /// Whether it must be reset before the next translation.
     pub(crate) fn is_full(&self) -> bool {
-        self.hot.origin + BLOCK_ROOM > HOT_SIZE as u32
-            || self.cold.origin + BLOCK_ROOM > (HOT_SIZE + COLD_SIZE) as u32
+        let [young, mature] = &self.areas;
+        let ends = [(young.end, YOUNG), (mature.end, MATURE), (self.cold.origin, WAYS_OUT)];
+        self.lacks_counters() || ends.into_iter().any(|(end, part)| end + BLOCK_ROOM > part.end)
+    }
+
+    pub(crate) fn lacks_counters(&self) -> bool {
+        self.next_counters + BLOCK_ROOM > COUNTERS.end
+    }
+
+    /// The bytes of all mature regions, those that have been dropped included.
+    pub(crate) fn mature_size(&self) -> u32 {
+        self.areas[Age::Mature as usize].end - MATURE.start
     }
 
     /// Translates a block.
     pub(crate) fn translate(&mut self, request: &Request) -> Translated {
-        let instructions = self.decode(request);
+        let (instructions, age) = self.decode(request);
+        self.write_in(age);
+        if let Some(diverted) = self.diverted.take() {
+            self.write_diversion(diverted);
+        }
         let start = self.hot.here();
+        self.branches.clear();
         self.entries.clear();
         self.calls.clear();
         let is_call = block::Block::new(self, request, &instructions).write();
@@ -286,6 +347,7 @@ impl Translator {
             length: instructions.iter().map(|decoded| decoded.instruction.len()).sum(),
             stretches: instructions.iter().fold(0, |all, decoded| all | decoded.stretches()),
             is_call,
+            is_counting: instructions.iter().any(|decoded| decoded.is_counted),
         }
     }
 
@@ -320,6 +382,7 @@ impl Translator {
             part.origin = part.here();
             part.bytes.clear();
         }
+        self.area().end = self.hot.origin;
     }
 
     /// The host addresses of the code buffer.
@@ -329,20 +392,29 @@ impl Translator {
 
     /// The TLB check that ends at a host address.
     pub(crate) fn check_before(&self, code: u64) -> Check {
-        self.checks.get(self.offset_of(code)).expect("only checks miss")
+        let offset = self.offset_of(code);
+        self.area_of(offset).checks.get(offset).expect("only checks miss")
     }
 
     /// Counts a failure of the check that ends at a host address, and returns how many it has had.
     pub(crate) fn count_failure(&mut self, code: u64) -> u8 {
-        let check = self.checks.get_mut(self.offset_of(code)).expect("only checks miss");
+        let offset = self.offset_of(code);
+        let check =
+            self.areas[Age::of(offset) as usize].checks.get_mut(offset).expect("only checks miss");
         check.failures = check.failures.saturating_add(1);
         check.failures
     }
 
     /// Makes the check that ends at a host address jump to the next translation when it misses.
     pub(crate) fn divert(&mut self, code: u64) {
+        self.diverted = Some(code);
+    }
+
+    fn write_diversion(&mut self, code: u64) {
         let (end, start) = (self.offset_of(code), self.hot.here());
-        self.hot.count(self.check_before(code).site.uncounted.into());
+        let site = self.check_before(code).site;
+        self.hot.count(site.uncounted.into());
+        self.hot.move_stack_pointer(site.stack_lag.into());
         self.commit();
         self.buffer.write(end - 5, &[asm::JUMP]);
         self.point(end, start);
@@ -351,7 +423,7 @@ impl Translator {
     /// The guest instruction that faulted at a host address.
     pub(crate) fn site_at(&self, code: u64) -> GuestSite {
         let code = self.offset_of(code);
-        self.fault_sites[self.fault_sites.partition_point(|&(start, _)| start <= code) - 1].1
+        self.area_of(code).fault_sites.before(code).expect("only guest instructions fault")
     }
 
     fn offset_of(&self, code: u64) -> u32 {
@@ -361,6 +433,25 @@ impl Translator {
     /// An instruction that a block left to the interpreter, decoded at its offset in the page.
     pub(crate) fn interpreted(&self, number: u64) -> Instruction {
         self.interpreted[number as usize]
+    }
+
+    /// The addresses and sizes of what an instruction reads and writes, as far as they are plain.
+    pub(crate) fn accesses_of(
+        &mut self,
+        instruction: &Instruction,
+        registers: &Registers,
+    ) -> Vec<DataAccess> {
+        let access = |used: &UsedMemory| {
+            let address =
+                used.virtual_address(0, |register, _, _| Some(registers.get(register)))?;
+            let writes = !matches!(used.access(), OpAccess::Read | OpAccess::CondRead);
+            Some(DataAccess {
+                address: VirtAddr(address),
+                size: used.memory_size().size().max(1),
+                writes,
+            })
+        };
+        self.info.info(instruction).used_memory().iter().filter_map(access).collect()
     }
 
     pub(crate) fn registers_of(&mut self, instruction: &Instruction) -> RegisterSet {

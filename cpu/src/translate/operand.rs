@@ -2,12 +2,14 @@
 
 use super::asm::{ADDEND, ADDRESS, Assembler, BUDGET, CALL, CONTEXT, Mem, Reg, SCRATCH};
 use super::block::Block;
-use super::checked::{self, Addend};
-use super::decode::{Decoded, Simple};
+use super::checked::{self, Addend, Plan};
+use super::decode::Decoded;
 use super::expand::KEPT;
+use super::touch::Simple;
 use super::{Check, stretch_of};
 use crate::PAGE_SIZE;
 use crate::coverage::WriteRecord;
+use crate::gpr::RSP;
 
 use crate::jit::JitContext;
 use crate::jit::registers::{HOMES, Home};
@@ -74,6 +76,9 @@ impl Block<'_> {
 
     /// Checks an access at `ADDRESS`, and returns where the host has it.
     pub(super) fn check_address(&mut self, size: u8, need: Need) -> Mem {
+        if let Some(page) = self.instructions[self.index].window_page {
+            return self.window_access(page);
+        }
         self.check(Check { size, ..self.plain_check(need) });
         self.noted(Mem::indexed(ADDRESS, ADDEND, 0, 0), size, need)
     }
@@ -81,46 +86,63 @@ impl Block<'_> {
     /// Checks an access, along with those that follow from the same register, unless an earlier
     /// check has covered it. Returns where the host has it.
     pub(super) fn simple_access(&mut self, access: Simple) -> Mem {
+        if let Some(page) = self.instructions[self.index].window_page {
+            return self.simple_window_access(access, page);
+        }
         let Simple { base, displacement, size, need } = access;
-        let saved = Mem::slot(offset_of!(JitContext, addends) + 8 * base);
+        // Among instructions that use windows, what is known of a base is its window.
+        let is_exception = self.request.binding.is_some_and(|it| it.windows_but_for.is_some());
         match self.flow.checked.addend(access) {
-            Addend::Loaded => {}
-            Addend::Saved => {
-                self.out.hot.load(ADDEND, saved);
-                self.flow.checked.loaded = Some(base);
-            }
-            Addend::Unknown => {
-                let merges = self.request.unmerged & stretch_of(self.offset) == 0;
+            Addend::Loaded if !is_exception => {}
+            Addend::Saved(slot) if !is_exception => self.restore_addend(slot),
+            _ => {
+                let merges = self.request.unmerged & stretch_of(self.offset) == 0 && !is_exception;
                 let plan =
                     merges.then(|| checked::plan(self.instructions, self.index, access)).flatten();
-                let low = plan.map_or(displacement, |plan| plan.low);
-                let register = self.read(base, ADDRESS);
-                self.out.hot.lea(ADDRESS, Mem::at(register, low));
+                let covered = plan.map(|plan| plan.covered);
+                let low = covered.map_or(displacement, |covered| covered.low);
+                let (register, lag) = (self.read(base, ADDRESS), self.lag_of(base));
+                if (register, low + lag) != (ADDRESS, 0) {
+                    self.out.hot.lea(ADDRESS, Mem::at(register, low + lag));
+                }
                 self.check(Check {
                     size,
                     distance: (displacement - low) as u8,
-                    span: plan.map(|plan| (plan.high - low - 1) as u8),
-                    writes: plan.map_or(need.writes(), |plan| plan.writable),
+                    span: covered.map(|covered| (covered.high - low - 1) as u8),
+                    writes: covered.map_or(need.writes(), |covered| covered.writable),
                     ..self.plain_check(need)
                 });
                 // A check of just this access may be answered for this access alone.
                 if let Some(plan) = plan {
-                    self.flow.checked.add(base, plan);
-                    if plan.saved {
-                        self.out.hot.store(saved, ADDEND);
-                    }
+                    self.follow_plan(base, plan);
                 }
                 if let Home::Slot(_) = HOMES[base] {
-                    return self.noted(
-                        Mem::indexed(ADDRESS, ADDEND, 0, displacement - low),
-                        size,
-                        need,
-                    );
+                    let mem = Mem::indexed(ADDRESS, ADDEND, 0, displacement - low);
+                    return self.noted(mem, size, need);
                 }
             }
         }
+        let displacement = displacement + self.lag_of(base);
         let mem = Mem::indexed(self.read(base, ADDRESS), ADDEND, 0, displacement);
         self.noted(mem, size, need)
+    }
+
+    /// What must be added to a base's register to give the guest's value.
+    pub(super) fn lag_of(&self, base: usize) -> i32 {
+        if base == RSP { self.flow.stack_lag.into() } else { 0 }
+    }
+
+    /// Notes what the check that was just written covers.
+    pub(super) fn follow_plan(&mut self, base: usize, plan: Plan) {
+        self.flow.checked.add(base, plan.covered);
+        if plan.saves {
+            self.out.hot.store(saved_addend(self.flow.checked.save()), ADDEND);
+        }
+    }
+
+    pub(super) fn restore_addend(&mut self, slot: usize) {
+        self.out.hot.load(ADDEND, saved_addend(slot));
+        self.flow.checked.restore(slot);
     }
 
     /// Adds a checked access to the write log, if it writes and there is one. Like a check, this uses
@@ -161,8 +183,9 @@ impl Block<'_> {
         let last = check.span.unwrap_or(check.size - 1);
         let miss = super::routines::miss(check.writes, last);
         LookUp::data(check.writes, last).write(&mut self.out.hot, CALL, miss, 0);
-        self.flow.checked.loaded = None;
-        self.out.checks.push(self.out.hot.here(), check);
+        self.flow.checked.displace();
+        let end = self.out.hot.here();
+        self.out.area().checks.push(end, check);
     }
 }
 
@@ -206,6 +229,10 @@ impl LookUp {
         code.load(ADDEND, Mem::indexed(CONTEXT, SCRATCH, 3, self.values + depth));
         code.load(SCRATCH, Mem::indexed(CONTEXT, SCRATCH, 3, self.tags + depth));
     }
+}
+
+fn saved_addend(slot: usize) -> Mem {
+    Mem::slot(offset_of!(JitContext, addends) + 8 * slot)
 }
 
 fn page_address(code: &mut Assembler, to: Reg, offset: u64) {

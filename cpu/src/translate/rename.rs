@@ -72,15 +72,16 @@ impl Block<'_> {
 
     /// Writes a host instruction that stands for the current one, and may fault for it.
     pub(super) fn encode(&mut self, instruction: &Instruction) -> bool {
-        let site = self.site();
+        let decoded = &self.instructions[self.index];
+        if decoded.may_fault() {
+            self.note_fault_site();
+        }
         let out = &mut *self.out;
-        let (start, length) = (out.hot.here(), out.hot.bytes.len());
+        let length = out.hot.bytes.len();
         out.encoder.set_buffer(std::mem::take(&mut out.hot.bytes));
         let encoded = out.encoder.encode(instruction, 0).is_ok();
         out.hot.bytes = out.encoder.take_buffer();
-        if encoded {
-            out.fault_sites.push((start, site));
-        } else {
+        if !encoded {
             out.hot.bytes.truncate(length);
         }
         encoded
@@ -119,7 +120,7 @@ impl Block<'_> {
             !borrowed.contains(&Some(host)) && memory.is_none_or(|mem| mem.base != Some(host))
         };
         [SCRATCH, ADDRESS].into_iter().find(|&host| free(host)).unwrap_or_else(|| {
-            self.flow.checked.loaded = None;
+            self.flow.checked.displace();
             *memory = memory.map(|mem| self.fold(mem));
             ADDEND
         })
@@ -151,7 +152,7 @@ fn name_slot(instruction: &mut Instruction) -> Option<Mem> {
         }
         _ => (with_memory_second(instruction.code())?, 1),
     };
-    // The same register twice would be in two fault_sites, or be an idiom that reads nothing.
+    // The same register twice would be in two places, or be an idiom that reads nothing.
     let slot = spilled[operand].filter(|_| registers[0] != registers[1])?;
     instruction.set_code(code);
     instruction.set_op_kind(operand as u32, OpKind::Memory);

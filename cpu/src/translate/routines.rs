@@ -1,15 +1,16 @@
 //! The code at the start of the buffer that all blocks share.
 
 use super::asm::{
-    self, ADDEND, ADDRESS, Assembler, BUDGET, CONTEXT, JRCXZ, Mem, RETURN, Reg, SCRATCH,
+    self, ADDEND, ADDRESS, Assembler, BUDGET, CONTEXT, JRCXZ, Mem, RETURN, Reg, SCRATCH, SHORT_JUMP,
 };
 use super::leave;
 use super::operand::LookUp;
-use crate::gpr::{RCX, RDI, RSI};
+use crate::clock::ClockContext;
+use crate::gpr::{RAX, RCX, RDI, RDX, RSI};
 use crate::jit::registers::{HOMES, Home, host_register};
-use crate::jit::{JitContext, Reason};
+use crate::jit::{Budget, JitContext, Reason};
 use crate::memory::{HOLED, column};
-use crate::{PAGE_SIZE, Registers};
+use crate::{LentClock, PAGE_SIZE, State};
 use std::mem::offset_of;
 
 /// Leaves for the guest address in `ADDRESS`. An empty entry in a table of blocks leads here.
@@ -36,7 +37,8 @@ pub(super) const LOOK_UP: u32 = RETURN_TO + ROUTINE_SIZE;
 /// The ways out of those two.
 const FAILED_CALL: u32 = LOOK_UP + ROUTINE_SIZE;
 const FAILED: u32 = FAILED_CALL + 1;
-const END: u32 = FAILED_CALL + 64;
+const CLOCKS: u32 = FAILED_CALL + 64;
+const END: u32 = CLOCKS + 2 * ROUTINE_SIZE;
 
 const POP_SCRATCH: u8 = 0x59;
 const PUSH_SCRATCH: u8 = 0x51;
@@ -48,6 +50,12 @@ const DEPTH: i32 = 8;
 /// `SCRATCH`. Otherwise it does nothing.
 pub(super) fn string(copies: bool, size: usize) -> u32 {
     STRINGS + (u32::from(copies) << 2 | size.ilog2()) * STRING_SIZE
+}
+
+/// Runs `rdtsc` if the [`LentClock`](crate::LentClock) allows. Otherwise it gives zero in `SCRATCH`.
+/// The budget register must be up to date.
+pub(super) fn clock(user: bool) -> u32 {
+    CLOCKS + u32::from(user) * ROUTINE_SIZE
 }
 
 /// Called when the check of `ADDRESS` and the `last` bytes after it has missed.
@@ -111,6 +119,10 @@ pub(super) fn write(code: &mut Assembler) {
     code.raw(&[POP_SCRATCH]);
     code.load(SCRATCH, Mem::slot(reason));
     code.jump_through(Mem::slot(offset_of!(JitContext, leave)));
+    for user in [false, true] {
+        start(code, clock(user));
+        write_clock(code, user);
+    }
     start(code, END);
 }
 
@@ -134,9 +146,9 @@ pub(super) fn write_entry_to_page(code: &mut Assembler, depth: i32) {
     code.load32(SCRATCH, Mem::indexed(ADDEND, ADDRESS, 2, 0));
 }
 
-/// Where the guest's register is stored while `SCRATCH` points at its [`Registers`].
+/// Where the guest's register is stored while `SCRATCH` points at its [`State`].
 fn stored(guest: usize) -> Mem {
-    Mem::at(SCRATCH, (offset_of!(Registers, gpr) + 8 * guest) as i32)
+    Mem::at(SCRATCH, (offset_of!(State, registers.gpr) + 8 * guest) as i32)
 }
 
 fn write_enter(code: &mut Assembler) {
@@ -171,7 +183,7 @@ fn write_leave(code: &mut Assembler) {
     code.store(Mem::slot(offset_of!(JitContext, address)), ADDRESS);
     code.store(Mem::slot(offset_of!(JitContext, addend)), ADDEND);
     code.store(Mem::slot(offset_of!(JitContext, budget)), BUDGET);
-    code.load(SCRATCH, Mem::slot(offset_of!(JitContext, registers)));
+    code.load(SCRATCH, Mem::slot(offset_of!(JitContext, state)));
     for (guest, home) in HOMES.into_iter().enumerate() {
         match home {
             Home::Register(host) => code.store(stored(guest), host),
@@ -222,6 +234,45 @@ fn write_retry(code: &mut Assembler, write: bool) {
     code.load(SCRATCH, kept);
     code.lea(SCRATCH, Mem::indexed(SCRATCH, ADDEND, 0, 1));
     code.jump_unless_zero(MISS);
+    code.raw(&[RETURN]);
+}
+
+fn write_clock(code: &mut Assembler, user: bool) {
+    let field = |offset: usize| slot(offset_of!(JitContext, clock) + offset);
+    let [low, high] = [RAX, RDX].map(host_register);
+    let give_up_if_zero = |code: &mut Assembler| code.raw(&[JRCXZ, 2, SHORT_JUMP, 1, RETURN]);
+    let sum = |code: &mut Assembler, to, one, other| code.lea(to, Mem::indexed(one, other, 0, 0));
+    // Sets `to` to the instructions that have run since translated code was entered.
+    let spent = |code: &mut Assembler, to| {
+        code.load(to, field(offset_of!(ClockContext, first_budget_negated)));
+        sum(code, to, to, BUDGET);
+        code.constant(SCRATCH, Budget::SHIFT.into());
+        code.sarx(to, to, SCRATCH);
+    };
+    spent(code, ADDRESS);
+    code.load(SCRATCH, field(offset_of!(ClockContext, instructions_negated)));
+    sum(code, ADDEND, SCRATCH, ADDRESS);
+    code.constant(SCRATCH, 63);
+    code.shrx(SCRATCH, ADDEND, SCRATCH);
+    give_up_if_zero(code);
+    code.load(SCRATCH, field(offset_of!(ClockContext, reads)));
+    give_up_if_zero(code);
+    code.lea(SCRATCH, Mem::at(SCRATCH, -1));
+    code.store(field(offset_of!(ClockContext, reads)), SCRATCH);
+    code.store(field(offset_of!(ClockContext, last_read)), ADDRESS);
+
+    code.load(low, field(offset_of!(ClockContext, next)));
+    code.load(high, field(offset_of!(ClockContext, per_read)));
+    sum(code, high, high, low);
+    code.store(field(offset_of!(ClockContext, next)), high);
+    if !user {
+        sum(code, low, low, ADDRESS);
+    }
+    code.constant(SCRATCH, LentClock::UNITS_A_NANOSECOND.ilog2().into());
+    code.shrx(low, low, SCRATCH);
+    code.constant(SCRATCH, 32);
+    code.shrx(high, low, SCRATCH);
+    code.lea32(low, Mem::at(low, 0));
     code.raw(&[RETURN]);
 }
 

@@ -122,6 +122,7 @@ fn history(seed: u64, tiering: Option<Tiering>) -> Vec<(State, u64)> {
                 guest.cpu.read_virtual(VirtAddr(at), &mut byte).unwrap();
                 guest.write(at, &byte);
             }
+            3 => guest.cpu.sweep_code(),
             _ => {}
         }
         let (cpu, limit) = (&mut guest.cpu, stops.len() as u64 * 8000 + rng.u64(1..8000));
@@ -143,7 +144,9 @@ fn history(seed: u64, tiering: Option<Tiering>) -> Vec<(State, u64)> {
 fn random_programs_run_alike_in_every_tier() {
     for seed in 0..60 {
         let stepped = history(seed, None);
-        for tiering in [Tiering::BlocksOnly, Tiering::WhenHot, Tiering::AtOnce] {
+        for tiering in
+            [Tiering::BlocksOnly, Tiering::WhenHot, Tiering::AtOnce, Tiering::AtOnceWithWindows]
+        {
             let first = history(seed, Some(tiering)).iter().zip(&stepped).position(|(a, b)| a != b);
             assert_eq!(first, None, "seed {seed}, {tiering:?}");
         }

@@ -13,9 +13,9 @@ use std::sync::Arc;
 
 use relog_cpu::{Cpu, Exit, Observer, Source, Target, Trap};
 use relog_devices::{Board, Transcript};
-use relog_machine::Vm;
 use relog_machine::event::{Action, Event, Landmark, MAX_BURST, MachineState, Progress};
 use relog_machine::log::Checkpoint;
+use relog_machine::{QuietReads, Vm};
 use relog_recording::{IndexEntry, Reader};
 
 use crate::state::RunLimit;
@@ -193,7 +193,8 @@ impl Player {
             } else if limit.step {
                 self.vm.step(observer)
             } else {
-                self.vm.run(last.min(self.vm.cpu.count().saturating_add(distance)), observer)
+                let last = last.min(self.vm.cpu.count().saturating_add(distance));
+                self.vm.run_reading(last, self.quiet_reads(limit), observer)
             };
             return Ok(match exit {
                 Exit::Write(Target::Mmio { .. }, _) => Stop::Input,
@@ -209,6 +210,24 @@ impl Player {
                 Exit::Stopped => Stop::Stopped,
                 Exit::Guarded => Stop::Guarded,
             });
+        }
+    }
+
+    /// The reads of the clock that come before the next event, if the client does not want them.
+    #[inline]
+    fn quiet_reads(&self, limit: RunLimit) -> QuietReads {
+        let event = self
+            .playback
+            .cursor
+            .peek()
+            .filter(|_| !limit.reports_clock && limit.position.is_none());
+        let ahead = event.map_or(0, |event| event.point.ticks.saturating_sub(self.vm.ticks()));
+        match self.vm.is_user() {
+            // The read that makes the event's tick must end the run.
+            true => QuietReads { most: ahead.saturating_sub(1), until: u64::MAX },
+            false => {
+                QuietReads { most: u64::MAX, until: self.vm.cpu.count().saturating_add(ahead) }
+            }
         }
     }
 

@@ -127,6 +127,11 @@ impl Replay {
         self.advance(Motion::RunTo(limit), &mut Plain(observer))
     }
 
+    /// Runs to the next stop with nothing observed, and may leave out reads of the clock.
+    pub fn run_unwatched(&mut self) -> Result<Stop> {
+        self.next_stop(RunLimit::unwatched(), &mut Plain(&mut relog_cpu::Unobserved))
+    }
+
     /// Like running to the next count, but past a guard or a breakpoint. A stop that is due first
     /// is reported without moving.
     pub fn step(&mut self, observer: &mut dyn Observer) -> Result<Stop> {

@@ -7,12 +7,16 @@ use relog_devices::Input;
 use relog_recording::Activity;
 
 use super::checks::BatchEnd;
+use super::preemption::NANOSECONDS_AN_INSTRUCTION;
 use super::{BurstEnd, Machine, landmark};
 use crate::log::Copying;
+use relog_machine::QuietReads;
 use relog_machine::event::{Action, CLOCK_STEP, Event, ExecutionPoint, Progress};
 
 /// A read of the clock is at most this far behind the host's, in nanoseconds.
 const CLOCK_LAG: u64 = 250_000;
+/// A read that has come this far is corrected, so that the next ones need not.
+const WORTH_CORRECTING: u64 = CLOCK_LAG * 3 / 4;
 /// The longest batch, which is what a killed recorder can lose.
 const BATCH_TIME: u64 = 700_000_000;
 /// The translator makes a tick at least this often, far below `MAX_BURST`.
@@ -62,7 +66,7 @@ impl Machine {
 
     /// Runs on to an instant that a landmark can name, and that may lie at any instruction.
     fn approach_landmark(&mut self) -> Result<LandmarkFilter, Exit> {
-        let mut filter = landmark::approach(&mut self.vm, &self.landmark_writes)?;
+        let mut filter = landmark::approach(&mut self.vm)?;
         match self.scatter() {
             Exit::Limit => {}
             exit => return Err(exit),
@@ -142,6 +146,16 @@ impl Machine {
         now.saturating_sub(self.vm.time())
     }
 
+    /// The reads of the clock that will find it close enough to the host's.
+    #[inline]
+    pub(super) fn quiet_reads(&self, now: u64) -> QuietReads {
+        if self.uncounted().is_some() {
+            return QuietReads::NONE;
+        }
+        let instructions = CLOCK_LAG.saturating_sub(self.lag(now)) / NANOSECONDS_AN_INSTRUCTION;
+        QuietReads { most: u64::MAX, until: self.vm.cpu.count() + instructions }
+    }
+
     /// Completes an instruction that reads from outside.
     pub(super) fn read(&mut self, source: Source) {
         let mut random = 0;
@@ -151,7 +165,7 @@ impl Machine {
                 self.act_at(Progress::Read, Action::Random(random));
             }
             Source::Clock => match self.lag(self.now()) {
-                ..CLOCK_LAG => {}
+                ..WORTH_CORRECTING => {}
                 lag => self.act_at(Progress::Read, Action::Clock(lag / CLOCK_STEP)),
             },
             Source::Device(_) => {}

@@ -1,9 +1,6 @@
 //! Names an instant in a burst that KVM has run part of, where there is no count to name it by.
 
-use relog_cpu::{
-    Access, AccessKind, Accessor, DirtySet, Exit, Frame, LandmarkFilter, Observer, Page, PhysAddr,
-    Ram, Verdict, VirtAddr,
-};
+use relog_cpu::{Cpu, Exit, Frame, LandmarkFilter, Page, PhysAddr, Ram, Unobserved, VirtAddr};
 
 use relog_machine::Vm;
 use relog_machine::event::{Fingerprint, Landmark};
@@ -18,20 +15,18 @@ const MOST_INSTRUCTIONS_A_NANOSECOND: u64 = 32;
 #[derive(Default)]
 struct Written(Vec<(Frame, Page)>);
 
-impl Observer for Written {
-    fn access(&mut self, ram: &Ram, access: &Access) -> Verdict {
-        let frame = access.phys.frame();
-        if (access.kind, access.accessor) == (AccessKind::Write, Accessor::User)
-            && self.0.len() < MOST_PAGES
-            && self.0.iter().all(|(known, _)| *known != frame)
-        {
-            self.0.extend(ram.page(frame).map(|page| (frame, *page)));
-        }
-        Verdict::Cache
-    }
-}
-
 impl Written {
+    /// Keeps the pages that the next instruction writes.
+    fn look_ahead(&mut self, cpu: &mut Cpu) {
+        for access in cpu.next_accesses().into_iter().filter(|access| access.writes) {
+            let Some(frame) = cpu.translate(access.address).map(|it| it.phys.frame()) else {
+                continue;
+            };
+            if self.0.len() < MOST_PAGES && self.0.iter().all(|(known, _)| *known != frame) {
+                self.0.extend(cpu.ram().page(frame).map(|page| (frame, *page)));
+            }
+        }
+    }
     /// Words that have changed, taking from each page in turn.
     fn changed_words(&self, ram: &Ram) -> Vec<PhysAddr> {
         let mut ranked = Vec::new();
@@ -48,13 +43,15 @@ impl Written {
 
 /// Runs on to an instant that replay passes too, and describes it by what changed on the way. If
 /// something happens first, that makes a tick and no landmark is needed.
-pub(super) fn approach(vm: &mut Vm, dirty: &DirtySet) -> Result<LandmarkFilter, Exit> {
-    vm.cpu.memory_mut().take_dirty(dirty);
+pub(super) fn approach(vm: &mut Vm) -> Result<LandmarkFilter, Exit> {
     let lanes = |vm: &Vm| bytemuck::cast::<_, [u64; 64]>(vm.cpu.registers().ymm);
     let (before, mut written) = (lanes(vm), Written::default());
-    match vm.run_about(vm.cpu.count() + RUN_ON, &mut written) {
-        Exit::Limit => {}
-        exit => return Err(exit),
+    for _ in 0..RUN_ON {
+        written.look_ahead(&mut vm.cpu);
+        match vm.run(vm.cpu.count() + 1, &mut Unobserved) {
+            Exit::Limit => {}
+            exit => return Err(exit),
+        }
     }
     let (after, cpu) = (lanes(vm), &vm.cpu);
     let mut lanes: Vec<u8> =

@@ -53,8 +53,7 @@ impl Machine {
     }
 
     fn backlog(&self) -> usize {
-        let memory = self.vm.cpu.memory();
-        memory.unhashed_frames().max(memory.dirty_frames(&self.landmark_writes))
+        self.vm.cpu.memory().unhashed_frames()
     }
 
     pub(super) fn landmark_is_too_costly(&self, now: u64) -> bool {
@@ -87,9 +86,7 @@ impl Machine {
         }
         kvm.budget.last_turn = Some((now, backlog));
         self.spend_on(Activity::Checks, |this| {
-            let memory = this.vm.cpu.memory_mut();
-            memory.hash_ahead(FRAMES_IN_TURN);
-            memory.take_some_dirty(&this.landmark_writes, FRAMES_IN_TURN);
+            this.vm.cpu.memory_mut().hash_ahead(FRAMES_IN_TURN);
         });
     }
 }

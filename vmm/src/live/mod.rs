@@ -17,7 +17,7 @@ use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use relog_cpu::{Cpu, DirtySet, Exit, Profile, Trap, Unobserved, VirtAddr};
+use relog_cpu::{Cpu, Exit, Profile, Trap, Unobserved, VirtAddr};
 use relog_devices::{Board, Ending, Input, Output};
 use relog_recording::wire::{ToWire, v1};
 use relog_recording::{Activity, Header, encoded};
@@ -65,8 +65,7 @@ pub struct Machine {
     vm: Vm,
     prompt: Prompt,
     limits: Limits,
-    /// Emptied before a landmark, so that the writes on the way to it are seen.
-    landmark_writes: DirtySet,
+
     audit: Option<Audit>,
     host: Host,
     writer: Option<Writer>,
@@ -116,7 +115,7 @@ impl Machine {
         Ok(Self {
             kvm: engine.map(KvmRunner::new),
             audit: Audit::from_environment(&mut cpu)?,
-            landmark_writes: cpu.memory_mut().new_dirty_set(),
+
             vm: Vm::new(cpu, Board::new(&config)),
             prompt: Prompt::default(),
             limits: Limits::default(),

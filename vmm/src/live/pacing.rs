@@ -4,10 +4,11 @@
 //! burst of user code starts in the translator, and moves to KVM once it has outlasted its address
 //! space's *threshold*, which grows when such moves end soon and shrinks when they last.
 
-use relog_cpu::{Cpu, GuestRam, PhysAddr};
+use relog_cpu::{Cpu, GuestRam, PhysAddr, VirtAddr};
 
 const FIRST_KVM_THRESHOLD: u64 = 400_000;
 const KVM_THRESHOLDS: std::ops::RangeInclusive<u64> = 500..=8_000_000;
+const DEARER_WITH_WINDOWS: u64 = 3;
 /// An address space that writes too much is first barred for this long, in nanoseconds.
 const FIRST_BAN: u64 = 1_000_000_000;
 
@@ -67,7 +68,11 @@ impl Pacing {
             self.trip = self.trip.min(elapsed / trips).max(1);
         }
         // A usual trip takes half as long again as the shortest.
-        let trip = self.trip * 3 / 2;
+        let mut trip = self.trip * 3 / 2;
+        // With windows the translator is so much closer to native that a stay must be longer to pay.
+        if cpu.memory().has_windows(true, VirtAddr(cpu.registers().rip)) {
+            trip *= DEARER_WITH_WINDOWS;
+        }
         let (useful, stats) = (elapsed.saturating_sub(trips * trip), self.stats(cpu));
         let kvm_threshold = match useful {
             // The translator would have taken several times as long.

@@ -16,7 +16,7 @@ use super::{Machine, QUANTUM};
 use crate::Error;
 
 /// The translator is seldom slower than this, so a stretch seldom passes the timer.
-const NANOSECONDS_AN_INSTRUCTION: u64 = 4;
+pub(super) const NANOSECONDS_AN_INSTRUCTION: u64 = 4;
 /// The longest last stretch, which is several times the longest block.
 const LAST_STRETCH: u64 = 256;
 /// Bursts count as short for this long after one ended with a timer waiting, in nanoseconds.
@@ -58,7 +58,14 @@ impl Machine {
         let wait = self.timer_due().checked_sub(now).filter(|_| self.vm.is_user());
         match wait.map_or(QUANTUM, |wait| QUANTUM.min(wait / NANOSECONDS_AN_INSTRUCTION)) {
             ..LAST_STRETCH => self.vm.run(count + fastrand::u64(1..=LAST_STRETCH), &mut Unobserved),
-            stretch => self.vm.run_about(limit.min(count + stretch), &mut Unobserved),
+            stretch => {
+                let (reads, ticks) = (self.quiet_reads(now), self.vm.ticks());
+                let exit = self.vm.run_about(limit.min(count + stretch), reads, &mut Unobserved);
+                if exit == Exit::Limit && self.vm.is_user() && self.vm.ticks() != ticks {
+                    self.start_in_translator();
+                }
+                exit
+            }
         }
     }
 
