@@ -16,7 +16,8 @@ use signal_hook::consts::SIGINT;
 
 use crate::{
     error::{About, Result},
-    input, sandbox::{self, Needs},
+    input,
+    sandbox::{self, Needs},
     text::escape_lines,
     units,
 };

@@ -45,6 +45,7 @@ pub struct Unwinder {
 }
 
 impl Unwinder {
+    /// Reads them, if the file has any.
     pub fn open(path: &Path) -> Option<Self> {
         let cache = ReadCache::new(File::open(path).ok()?);
         let file = object::File::parse(&cache).ok()?;

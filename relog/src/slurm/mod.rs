@@ -28,7 +28,10 @@ use std::{
 use relog_analysis::segments::{Cluster, Order, Results};
 use relog_recording::Reader;
 
-use crate::{error::{About, Error, Result}, sandbox::Needs};
+use crate::{
+    error::{About, Error, Result},
+    sandbox::Needs,
+};
 use folder::{Folder, Lock};
 
 /// The driver's replies, but for a failure, which is any other line.

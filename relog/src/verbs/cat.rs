@@ -11,10 +11,11 @@ use std::{
 use relog_analysis::{files::recall, io::ranges_text};
 use relog_introspect::Text;
 
-use crate::{sandbox::{Confined, Needs},
+use crate::{
     error::{About, Result},
     input,
     progress::Progress,
+    sandbox::{Confined, Needs},
     units,
 };
 

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use relog_analysis::network::{Connection, connections};
 use serde_json::{Value, json};
 
-use crate::{sandbox::{Confined, Needs},
+use crate::{
     clock::Clock,
     error::{About, Result},
     input,
     progress::Progress,
+    sandbox::{Confined, Needs},
     text::{print_json, seconds},
     unseen,
 };

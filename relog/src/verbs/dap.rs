@@ -2,7 +2,10 @@
 
 use std::io;
 
-use crate::{error::{Error, Result}, sandbox::{self, Needs}};
+use crate::{
+    error::{Error, Result},
+    sandbox::{self, Needs},
+};
 
 /// Let an editor debug Python or Perl in a slice, by the Debug Adapter Protocol
 #[derive(clap::Args)]

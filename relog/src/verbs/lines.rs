@@ -10,11 +10,13 @@ use relog_replay::{Moment, Replay, ScriptFollower, Stop, Timestamp};
 use serde_json::Value;
 
 use super::strace::check_range;
-use crate::{sandbox::{Confined, Needs},
+use crate::{
     error::{About, Result},
     frames, input,
     jobs::JobsArgs,
-    processes, stage,
+    processes,
+    sandbox::{Confined, Needs},
+    stage,
     text::{Results, seconds},
     units,
 };
@@ -48,6 +50,7 @@ impl Confined for Args {
 
 pub fn run(args: Args) -> Result {
     let file = &args.file;
+    let jobs = args.jobs.start_and_confine(file, args.needs())?;
     let recording = input::open(file)?;
     let range = args.time.as_ref().map(|range| units::range_within(range, &recording));
     let range = range.transpose().usage_about(file)?;
@@ -58,7 +61,7 @@ pub fn run(args: Args) -> Result {
     let selected = match &args.process[..] {
         [] => None,
         selectors => {
-            Some(processes::scan(file, &recording, &args.jobs)?.0.table().select(selectors))
+            Some(processes::scan(file, &recording, &jobs)?.0.table().select(selectors))
         }
     };
     let selected = selected.transpose().map_err(|error| processes::select_error(file, error))?;

@@ -4,11 +4,12 @@ use std::{io::BufWriter, path::PathBuf};
 
 use relog_analysis::network::{PcapError, write_pcap};
 
-use crate::{sandbox::{Confined, Needs},
+use crate::{
     error::{About, Result},
     input,
     output::OutputArgs,
     progress::Progress,
+    sandbox::{Confined, Needs},
     unseen,
 };
 

@@ -12,13 +12,14 @@ use relog_introspect::Selector;
 use relog_recording::Reader;
 use relog_replay::{Moment, opening_time, segment};
 
-use crate::{sandbox::{Confined, Needs},
+use crate::{
     error::{About, Error, Result},
     input::{self, Course},
     jobs::{Jobs, JobsArgs},
     output::OutputArgs,
     processes,
     progress::Progress,
+    sandbox::{Confined, Needs},
     stage, text, units,
 };
 

@@ -122,6 +122,7 @@ fn crowded_page(folder: &Path, count: u32) -> std::path::PathBuf {
             threads: vec![ThreadLife { id: Tid(pid), name: None, start, end: None, activity }],
             signals: Vec::new(),
             earlier_signals: 0,
+            argument_area: None,
         }
     };
     let processes = (1..=count).map(life).collect();

@@ -91,7 +91,8 @@ impl Scripts {
                 self.earlier_start = Some(self.earlier_start.map_or(start, |it| it.min(start)));
                 for frame in interpreter.frames(memory, None) {
                     for variable in interpreter.locals(memory, &frame) {
-                        let (parts, _) = scripts::parts(&*interpreter, memory, variable.value, PARTS_KEPT);
+                        let (parts, _) =
+                            scripts::parts(&*interpreter, memory, variable.value, PARTS_KEPT);
                         for value in parts.iter().map(|part| part.value).chain([variable.value]) {
                             scripts::show(&*interpreter, memory, value);
                         }
