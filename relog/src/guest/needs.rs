@@ -30,6 +30,7 @@ pub fn of_host(config: &HostConfig, needs: Needs) -> Needs {
     }
     for volume in &config.volumes {
         let folder = &volume.folder;
+        needs = needs.calls(Calls::Volume);
         needs = if volume.read_only { needs.reads(folder) } else { needs.changes(folder) };
     }
     if config.tap.is_some() {

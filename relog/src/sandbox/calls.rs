@@ -44,6 +44,8 @@ pub enum Calls {
     Guest,
     /// Making IP sockets, and looking names up.
     Outbound,
+    /// Serving a folder to a guest.
+    Volume,
 }
 
 /// A call that is allowed if the argument with this number compares so to a value.
@@ -73,6 +75,10 @@ impl Calls {
             Self::Outbound => &[
                 SYS_connect, SYS_bind, SYS_sendto, SYS_sendmsg, SYS_sendmmsg, SYS_uname,
             ],
+            Self::Volume => &[
+                SYS_openat2, SYS_readlinkat, SYS_mkdirat, SYS_mknodat, SYS_symlinkat, SYS_fchmod,
+                SYS_fchmodat,
+            ],
         }
     }
 
@@ -93,6 +99,7 @@ impl Calls {
                 (SYS_socket, 0, Eq, AF_NETLINK as u64),
                 (SYS_ioctl, 1, Eq, FIONREAD),
             ],
+            Self::Volume => Vec::new(),
         }
     }
 }

@@ -65,10 +65,8 @@ impl Folder {
         String::from_utf8_lossy(&log).lines().last().map(str::to_owned)
     }
 
-    /// Removes the folder, and the one around it unless that has another question's.
     pub fn remove(&self) {
         _ = fs::remove_dir_all(&self.0);
-        _ = self.0.parent().map(fs::remove_dir);
     }
 
     /// A node may die at any time, so a file is whole before it has its name.

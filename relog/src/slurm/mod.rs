@@ -17,7 +17,7 @@ mod folder;
 pub mod task;
 
 use std::{
-    env,
+    env, fs,
     io::{self, BufRead, BufReader, Write},
     os::unix::process::CommandExt,
     path::{self, Path, PathBuf},
@@ -77,12 +77,17 @@ impl Slurm {
         }
         Err(io::Error::other("the process that watches Slurm has ended"))
     }
-}
 
-impl Slurm {
     /// Adds the shared folder to what a verb needs.
     pub fn needs(&self, needs: Needs) -> Needs {
         needs.fills(&self.shared)
+    }
+}
+
+/// The sandbox could not make the folder again, so it stays until the last question is answered.
+impl Drop for Slurm {
+    fn drop(&mut self) {
+        _ = fs::remove_dir(&self.shared);
     }
 }
 

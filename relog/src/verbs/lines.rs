@@ -60,9 +60,7 @@ pub fn run(args: Args) -> Result {
     let range = range.unwrap_or(Moment::START..Moment::END);
     let selected = match &args.process[..] {
         [] => None,
-        selectors => {
-            Some(processes::scan(file, &recording, &jobs)?.0.table().select(selectors))
-        }
+        selectors => Some(processes::scan(file, &recording, &jobs)?.0.table().select(selectors)),
     };
     let selected = selected.transpose().map_err(|error| processes::select_error(file, error))?;
 
