@@ -63,7 +63,8 @@ fn the_folder_of_the_root_is_searched_but_a_redacted_file_does_not_name_it() {
     converse(relog!["debug", slice, "--"], &[("break main", ""), ("continue", "report.c:")]);
 
     let redacted = slice.with_file_name("redacted.rec");
-    relog!["redact", slice, "-o", redacted, "--string", "no-such-secret"].succeeds();
+    relog!["redact", slice, "-o", redacted, "--string", "no-such-secret", "--allow-missing"]
+        .succeeds();
     let roots = [slice, redacted].map(|file| Reader::open(file).unwrap().header().root.clone());
     assert_eq!(roots, [Some(root.canonicalize().unwrap()), None]);
 }
