@@ -38,7 +38,7 @@ pub struct Args {
 
 impl Confined for Args {
     fn needs(&self) -> Needs {
-        Needs::of_reader(&self.file)
+        Needs::of_reader(&self.file).temporary_files()
     }
 }
 

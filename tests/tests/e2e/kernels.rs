@@ -112,6 +112,7 @@ fn where_apt_lacks_debians_kernel_it_fetches_ubuntus_once() {
     let root = busybox_tree("bin/hello", "echo hello");
     let run = || {
         let run = relog!["run", "--rootfs", root, "--", "/bin/hello"];
+        let run = run.env("RUST_LOG", "relog_images=info");
         run.env("APT_CONFIG", &settings).env("XDG_CACHE_HOME", &folder).succeeds()
     };
     let (first, second) = (run(), run());
