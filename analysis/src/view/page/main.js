@@ -5,7 +5,7 @@ import { startDetails } from "#details";
 import { button, find, make } from "#dom";
 import { startFlames } from "#flame";
 import { count, duration } from "#format";
-import { choose, state, update } from "#state";
+import { announce, choose, state, update } from "#state";
 import { startTabs } from "#tabs";
 import { startTimeline, timelineKeys } from "#timeline";
 
@@ -72,6 +72,7 @@ startTimeline();
 startDetails();
 startFlames();
 startTabs();
+document.addEventListener("keydown", announce, { capture: true });
 document.addEventListener("keydown", press);
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 prefersDark.addEventListener("change", () => setTheme(prefersDark.matches));

@@ -52,7 +52,9 @@ export function update(change) {
   for (const key of Object.keys(change)) pending.add(/** @type {keyof typeof state} */ (key));
 }
 
-function announce() {
+/** Draws what has changed. A key must not act on rows that an earlier one has outdated. */
+export function announce() {
+  if (pending.size === 0) return;
   const changes = pending;
   pending = new Set();
   for (const listener of listeners) listener(changes);
