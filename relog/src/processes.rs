@@ -1,9 +1,9 @@
 //! Finds out which processes a recording has.
 
-use std::{fmt::Display, path::Path};
+use std::{collections::BTreeSet, fmt::Display, ops::Range, path::Path};
 
 use relog_analysis::overview::Overview;
-use relog_introspect::ProcessTable;
+use relog_introspect::{ProcessId, ProcessTable, Selector};
 use relog_recording::Reader;
 use relog_replay::require_processes;
 
@@ -22,6 +22,21 @@ pub fn scan(file: &Path, recording: &Reader, jobs: &Jobs) -> Result<(Overview, C
     let overview = overview(file, recording, jobs)?;
     let course = Course::after(file, &overview.divergences);
     Ok((overview, course))
+}
+
+/// The processes that `selectors` mean, and the times from the first one's start to the last one's end.
+pub fn choose(
+    file: &Path,
+    recording: &Reader,
+    jobs: &Jobs,
+    selectors: &[Selector],
+) -> Result<(BTreeSet<ProcessId>, Range<u64>)> {
+    let table = scan(file, recording, jobs)?.0.table();
+    let chosen = table.select(selectors).map_err(|error| select_error(file, error))?;
+    let lives = || chosen.iter().filter_map(|&id| table.get(id));
+    let start = lives().map(|life| life.start).min().unwrap_or(0);
+    let end = lives().map(|life| life.end.unwrap_or(u64::MAX)).max().unwrap_or(0);
+    Ok((chosen, start..end))
 }
 
 /// What happened in a recording, from the cache or else from a replay.

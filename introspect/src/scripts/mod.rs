@@ -29,7 +29,7 @@ use std::fmt;
 use crate::Text;
 pub use memory::Memory;
 pub use runtime::{Runtime, Runtimes, Thread, Unsupported};
-pub use stack::{StackFrame, Stacks};
+pub use stack::{Caller, StackFrame, Stacks};
 pub use value::{Key, Shape, Value, Variable, parts, show};
 
 /// The most frames that are read of one stack.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::iter;
 
 use relog_cpu::Registers;
+use relog_recording::Header;
 
 use super::{Language, MAX_FRAMES, Memory, Place, Runtimes, Thread, Unsupported};
 use crate::symbols::{self, Files, NativeCode};
@@ -20,6 +21,15 @@ pub struct StackFrame {
     pub code: Option<(Text, u64)>,
 }
 
+/// A frame whose native code has not been looked up.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Caller {
+    /// Machine code at this address.
+    Native(u64),
+    /// A script.
+    Script(Language, Place),
+}
+
 /// Reads stacks, and remembers what it has learnt of the guest's files.
 pub struct Stacks {
     native: NativeCode,
@@ -34,6 +44,12 @@ impl Stacks {
         Self { native: NativeCode::new(files), runtimes, unsupported }
     }
 
+    /// Also looks for those in the folder that a recording's root was made from.
+    pub fn with_root_of(mut self, header: &Header) -> Self {
+        self.native.files = self.native.files.with_root_of(header);
+        self
+    }
+
     /// The stack of the thread with these registers, innermost first. Script frames take the place
     /// of their interpreter's, except for those that the innermost has called.
     pub fn read(
@@ -42,18 +58,33 @@ impl Stacks {
         registers: &Registers,
         memory: Memory,
     ) -> Vec<StackFrame> {
-        let natives = self.unwind(process, symbols::Frame::of(registers), memory);
+        let callers = self.callers(process, registers, memory, MAX_FRAMES).into_iter();
+        let frames = callers.map(|caller| match caller {
+            Caller::Native(address) => self.describe(process, address),
+            Caller::Script(language, place) => StackFrame { language, place, code: None },
+        });
+        frames.collect()
+    }
+
+    /// Like [`read`](Self::read), but quick. It unwinds no more than `most` native frames.
+    pub fn callers(
+        &mut self,
+        process: &Process,
+        registers: &Registers,
+        memory: Memory,
+        most: usize,
+    ) -> Vec<Caller> {
+        let natives = self.unwind(process, symbols::Frame::of(registers), memory, most);
         let runtime = self.runtimes.of(process).cloned();
         let thread = Thread { memory, control_block: registers.fs_base };
         let found = runtime.as_ref().map_or(Ok(None), |runtime| runtime.find(thread));
         let found = found.map_err(|version| self.unsupported.insert(version));
         let (Some(runtime), Ok(Some(interpreter))) = (runtime, found) else {
-            return natives.iter().map(|frame| self.describe(process, frame.pc)).collect();
+            return natives.iter().map(|frame| Caller::Native(frame.pc)).collect();
         };
 
         let language = interpreter.language();
-        let scripted =
-            |frame: super::Frame| StackFrame { language, place: frame.place, code: None };
+        let scripted = |frame: super::Frame| Caller::Script(language, frame.place);
         let frames = interpreter.frames(memory, natives.first().map(|frame| frame.rsp));
         let (mut pending, mut stack) = (frames.into_iter().peekable(), Vec::new());
         let mut is_in_script = false;
@@ -67,11 +98,17 @@ impl Stacks {
                 is_in_script = true;
             }
             if !(is_interpreter && is_in_script) {
-                stack.push(self.describe(process, native.pc));
+                stack.push(Caller::Native(native.pc));
             }
         }
         stack.extend(pending.map(scripted));
         stack
+    }
+
+    /// The native function at an address, if its file was found and names it.
+    pub fn function_at(&mut self, process: &Process, address: u64) -> Option<&str> {
+        let module = self.module_at(process, address)?;
+        self.native.function(&module, address)
     }
 
     /// What has made stacks less than whole. Each cause is named once.
@@ -86,13 +123,14 @@ impl Stacks {
         process: &Process,
         innermost: symbols::Frame,
         memory: Memory,
+        most: usize,
     ) -> Vec<symbols::Frame> {
         let frames = iter::successors(Some(innermost), |&frame| {
             let module = self.module_at(process, frame.pc)?;
             let caller = self.native.caller(&module, frame, &|at| memory.u64(at, 0))?;
             (caller.rsp > frame.rsp && process.mapping_at(caller.pc).is_some()).then_some(caller)
         });
-        frames.take(MAX_FRAMES).collect()
+        frames.take(most).collect()
     }
 
     fn module_at(&mut self, process: &Process, address: u64) -> Option<symbols::Module> {

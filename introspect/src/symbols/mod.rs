@@ -3,6 +3,7 @@
 mod debuginfod;
 mod elf;
 mod files;
+mod functions;
 mod kernel;
 mod module;
 mod native;
@@ -11,6 +12,7 @@ mod tls;
 mod unwind;
 
 pub use files::{Files, Warning};
+pub use functions::Functions;
 pub use kernel::kernel_elf;
 pub use module::Module;
 pub use native::NativeCode;

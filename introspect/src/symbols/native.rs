@@ -6,12 +6,13 @@ use std::path::PathBuf;
 use rustc_hash::FxHashMap;
 
 use super::unwind::{Frame, ReadWord, Unwinder};
-use super::{Files, Location, Module, Symbols};
+use super::{Files, Functions, Location, Module, Symbols};
 
 /// What one file says, however many address spaces have it.
 struct Loaded {
     symbols: Symbols,
     unwinder: OnceCell<Option<Unwinder>>,
+    functions: OnceCell<Functions>,
     locations: FxHashMap<u64, Location>,
 }
 
@@ -32,6 +33,7 @@ impl NativeCode {
         self.loaded.entry(module.path().into()).or_insert_with(|| Loaded {
             symbols: Symbols::new(module.clone(), &self.files),
             unwinder: OnceCell::new(),
+            functions: OnceCell::new(),
             locations: FxHashMap::default(),
         })
     }
@@ -58,6 +60,14 @@ impl NativeCode {
             }
         };
         locations.entry(address).or_insert_with(named).clone()
+    }
+
+    /// The function at an address of `module`, and not one that was inlined there. This reads no
+    /// debug information.
+    pub fn function(&mut self, module: &Module, address: u64) -> Option<&str> {
+        let Loaded { symbols, functions, .. } = self.load(module);
+        let functions = functions.get_or_init(|| Functions(symbols.functions()));
+        functions.name_at(address.wrapping_sub(module.bias))
     }
 
     /// The caller of `frame`, whose code is in `module`.

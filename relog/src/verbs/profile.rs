@@ -9,7 +9,7 @@ use std::{
 
 use relog_analysis::profile::{Profile, Sampling};
 use relog_introspect::Selector;
-use relog_recording::Reader;
+use relog_recording::{Origin, Reader};
 use relog_replay::{Moment, opening_time, segment};
 
 use crate::{
@@ -129,13 +129,8 @@ fn choose(args: &Args, recording: &Reader, jobs: &Jobs) -> Result<Sampling> {
         narrow(&mut sampling.times, times_around(&sampling.range, recording).about(file)?);
     }
     if !args.process.is_empty() {
-        let table = processes::scan(file, recording, jobs)?.0.table();
-        let chosen = table.select(&args.process);
-        let chosen = chosen.map_err(|error| processes::select_error(file, error))?;
-        let lives = || chosen.iter().filter_map(|&id| table.get(id));
-        let start = lives().map(|life| life.start).min().unwrap_or(0);
-        let end = lives().map(|life| life.end.unwrap_or(u64::MAX)).max().unwrap_or(0);
-        narrow(&mut sampling.times, start..end);
+        let (chosen, lives) = processes::choose(file, recording, jobs, &args.process)?;
+        narrow(&mut sampling.times, lives);
         sampling.processes = Some(chosen);
     }
     Ok(sampling)
@@ -145,6 +140,7 @@ fn choose(args: &Args, recording: &Reader, jobs: &Jobs) -> Result<Sampling> {
 fn times_around(range: &Range<Moment>, recording: &Reader) -> relog_replay::Result<Range<u64>> {
     let end = match (range.end, opening_time(recording, range.end)?) {
         (Moment::Time(_), time) => time,
+        (Moment::Position(_), _) if recording.header().origin == Origin::Excerpt => u64::MAX,
         (Moment::Position(_), time) => {
             let next = recording.states().get(segment::at_time(recording, time) + 1);
             next.map_or(u64::MAX, |state| state.time)

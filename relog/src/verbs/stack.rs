@@ -45,9 +45,10 @@ impl Confined for Args {
 }
 
 pub fn run(args: Args) -> Result {
-    let (file, mut stacks) = (&args.file, args.sysroot.stacks()?);
+    let (file, stacks) = (&args.file, args.sysroot.stacks()?);
     sandbox::enter(args.needs())?;
     let recording = input::open(file)?;
+    let mut stacks = stacks.with_root_of(recording.header());
     let at = args.at.map(|when| when.within(&recording)).transpose().usage_about(file)?;
     let progress = Progress::over("replaying", &recording);
     let state = match at {

@@ -69,9 +69,10 @@ impl Confined for Args {
 
 pub fn run(args: Args) -> Result {
     let file = &args.file;
-    let mut stacks = CallStacks::new(args.stack.then(|| args.sysroot.stacks()).transpose()?);
+    let stacks = args.stack.then(|| args.sysroot.stacks()).transpose()?;
     let jobs = args.jobs.start_and_confine(file, args.needs())?;
     let recording = input::open(file)?;
+    let mut stacks = CallStacks::new(stacks.map(|it| it.with_root_of(recording.header())));
     let clock = args.clock.then(|| Clock::of(&recording)).transpose().usage_about(file)?;
     let range = args.time.as_ref().map(|range| units::range_within(range, &recording));
     let range = range.transpose().usage_about(file)?;
@@ -79,14 +80,17 @@ pub fn run(args: Args) -> Result {
         check_range(&recording, range).map_err(|error| stage::explain(error.into(), file, file))?;
     }
     let range = range.unwrap_or(Moment::START..Moment::END);
-    let selected = match &args.process[..] {
-        [] => None,
+    let (selected, lives) = match &args.process[..] {
+        [] => (None, 0..u64::MAX),
         // A process goes by its last name, which is known only at the end.
-        selectors => Some(processes::scan(file, &recording, &jobs)?.0.table().select(selectors)),
+        selectors => {
+            let (chosen, lives) = processes::choose(file, &recording, &jobs, selectors)?;
+            (Some(chosen), lives)
+        }
     };
-    let selected = selected.transpose().map_err(|error| processes::select_error(file, error))?;
 
     let from = opening_time(&recording, range.start).about(file)?;
+    let from = from.max(lives.start.saturating_sub(1));
     let mut replay = Replay::open(&recording, from).about(file)?;
     replay.require_processes().about(file)?;
     let mut tracer = Tracer::new(args.buffer_limit.into());
@@ -100,7 +104,8 @@ pub fn run(args: Args) -> Result {
     let mut course = input::Course::default();
     let last = loop {
         let stop = course.run(&mut replay, file)?;
-        let ended = matches!(stop, Stop::End) || is_past(replay.now(), range.end);
+        let is_over = is_past(replay.now(), range.end) || replay.time() > lives.end;
+        let ended = matches!(stop, Stop::End) || is_over;
         if ended {
             tracer.interrupt();
         } else {

@@ -3,9 +3,9 @@
 mod debugger;
 mod tracers;
 
-use std::{path::Path, sync::LazyLock};
+use std::{fs, path::Path, sync::LazyLock};
 
-use relog_tests::{Mode, Recording, debian_root, source};
+use relog_tests::{Mode, Recording, debian_root, relog, scratch, source};
 use serde_json::Value;
 
 /// Records a shell command in a root, with `guests/scripts` as /srv and as its folder.
@@ -39,4 +39,14 @@ fn place(object: &Value) -> String {
 /// The places of the script's frames among some.
 fn script_places(frames: &Value) -> Vec<String> {
     array(frames).iter().filter(|frame| frame["language"] != "native").map(place).collect()
+}
+
+#[test]
+fn a_profile_has_the_functions_of_scripts() {
+    let output = scratch("profile").join("out.folded");
+    relog!["profile", TOURS.path, "--process=py", "--process=pl", "-o", output].succeeds();
+    let stacks = fs::read_to_string(output).unwrap();
+    for part in [";<module> (tour.py);main (tour.py);", ";main::main (tour.pl);", ";Py_BytesMain"] {
+        assert!(stacks.contains(part), "no {part} in {stacks}");
+    }
 }
