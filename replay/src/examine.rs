@@ -155,14 +155,15 @@ pub struct Examiner(Subject);
 
 enum Subject {
     Original(Box<original::Examiner>),
-    Excerpt(Reader),
+    Excerpt(Box<Replay>),
 }
 
 impl Examiner {
     /// Starts at a segment, and returns its number, which is another if that checkpoint is damaged.
     pub fn open(recording: &Reader, wanted: usize) -> Result<(Self, usize)> {
         if recording.header().origin == Origin::Excerpt {
-            return Ok((Self(Subject::Excerpt(recording.clone())), 0));
+            let (replay, opened) = Replay::open_segment(recording, wanted)?;
+            return Ok((Self(Subject::Excerpt(Box::new(replay))), opened));
         }
         let original = original::Examiner::open(recording, segment::start_time(recording, wanted))?;
         let opened = segment::opened(recording, wanted, original.time());
@@ -189,7 +190,11 @@ impl Examiner {
                 let next = original.play_segment(listener)?;
                 Ok((original.count() - before, next))
             }
-            Subject::Excerpt(recording) => Ok((examine_excerpt(recording, listener)?, None)),
+            Subject::Excerpt(replay) => {
+                let before = replay.count();
+                let next = examine_excerpt(replay, listener)?;
+                Ok((replay.count() - before, next))
+            }
         }
     }
 }
@@ -206,14 +211,18 @@ fn replay_all(recording: &Reader, listener: &mut Listener) -> Result<u64> {
     }
 }
 
-/// An excerpt has no later place to start from, so its first failure costs the rest.
-fn examine_excerpt(recording: &Reader, listener: &mut Listener) -> Result<u64> {
-    let mut replay = Replay::plain(recording)?;
+/// Examines a segment, and returns the next. The first failure of an excerpt costs the rest.
+fn examine_excerpt(replay: &mut Replay, listener: &mut Listener) -> Result<Option<usize>> {
     loop {
         let (good, reason) = match replay.run_unwatched() {
-            Ok(Stop::End) => match replay.loss() {
-                Some(damage) => (replay.now(), damage.to_owned()),
-                None => return Ok(replay.count()),
+            Ok(Stop::End) => match (replay.compare_checkpoint(), replay.loss()) {
+                (Some((next, Ok(()))), _) => return Ok(Some(next)),
+                (Some((_, Err(error))), _) => {
+                    listener(Finding::Fault(error))?;
+                    continue;
+                }
+                (None, Some(damage)) => (replay.now(), damage.to_owned()),
+                (None, None) => return Ok(None),
             },
             Ok(_) => {
                 listener(Finding::Reached(replay.time()))?;
@@ -226,7 +235,7 @@ fn examine_excerpt(recording: &Reader, listener: &mut Listener) -> Result<u64> {
                 (good, reason)
             }
         };
-        listener(Finding::Lost(Loss::new(recording, Some(good), None, reason)))?;
-        return Ok(replay.count());
+        listener(Finding::Lost(Loss::new(replay.recording(), Some(good), None, reason)))?;
+        return Ok(None);
     }
 }

@@ -52,7 +52,9 @@ pub use known::Known;
 pub use observe::{Both, InformedObserver};
 pub use position::{BadPosition, Moment, Position, Timestamp};
 pub use repair::repair;
-pub use replay::{Motion, Replay, Snapshot, check_position, opening_time, require_processes};
+pub use replay::{
+    Motion, Replay, Snapshot, check_position, checkpoint_time, opening_time, require_processes,
+};
 pub use scripts::ScriptFollower;
 pub use sources::{Sources, script_sources};
 pub use stop::{Injected, Output, Stop, Stream};

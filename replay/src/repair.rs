@@ -2,7 +2,7 @@
 //!
 //! An original stays one, with its times and positions. It gets the batches that matched, and a gap
 //! for each loss. Its checkpoints are taken anew from the replay, so a damaged one is made whole.
-//! An excerpt is copied up to its first failure.
+//! An excerpt is copied up to its first failure, without its checkpoints.
 
 use std::io::Write;
 use std::ops::Range;
@@ -13,6 +13,7 @@ use relog_machine::log::LogWriter;
 use relog_recording::{Effort, Kind, Origin, Reader, Summary, Writer};
 
 use crate::examine::{Finding, examine_with};
+use crate::excerpt::is_of_checkpoint;
 use crate::{Error, Report, Result};
 
 /// Writes what replays of `recording` into the empty `output`, and says what was wrong with it.
@@ -100,7 +101,10 @@ fn repair_excerpt(
     let end = report.lost.first().map_or(u64::MAX, |loss| loss.start);
     let mut file = Writer::like(output, recording, Effort::Small).map_err(Error::Output)?;
     // The report names whatever cannot be read.
-    for chunk in recording.chunks().map_while(std::result::Result::ok) {
+    for (number, chunk) in recording.chunks().map_while(std::result::Result::ok).enumerate() {
+        if number > 0 && is_of_checkpoint(recording, &chunk) {
+            continue;
+        }
         let is_lost = chunk.kind == Kind::Events && chunk.time > end;
         let Some(payload) = recording.read(&chunk).ok().filter(|_| !is_lost) else { break };
         file.append(chunk.kind, chunk.time, &payload).map_err(Error::Output)?;

@@ -1,19 +1,21 @@
 //! Segments: the parts of a recording that can be replayed apart.
 //!
-//! A segment of an original starts at a checkpoint of the file's index, has that checkpoint's
+//! A segment starts at a checkpoint of the file's index, has that checkpoint's
 //! number, and ends at the next one that the log reaches. That need not be the next number: a
-//! segment runs on through a gap or a loss. An excerpt is one segment.
+//! segment runs on through a gap or a loss. An excerpt is one segment unless it was
+//! [given checkpoints](crate::excerpt::add_checkpoints).
 
 use relog_machine::log::Checkpoint;
-use relog_recording::{IndexEntry, Origin, Reader};
+use relog_recording::{IndexEntry, Origin, Reader, Version};
 
 use crate::Result;
+use crate::excerpt::Start;
 
 /// How many segments a recording has at most.
 pub fn count(recording: &Reader) -> usize {
-    match recording.header().origin {
-        Origin::Original => recording.states().len().max(1),
-        Origin::Excerpt => 1,
+    match (recording.header().origin, recording.version()) {
+        (Origin::Excerpt, Version::V1) => 1,
+        _ => recording.states().len().max(1),
     }
 }
 
@@ -23,11 +25,11 @@ pub fn at_time(recording: &Reader, time: u64) -> usize {
     started.clamp(1, count(recording)) - 1
 }
 
-/// The size of the guest's RAM, which a replay of a segment may fill. An excerpt does not say.
-pub fn ram_size(recording: &Reader) -> Result<Option<u64>> {
+/// The size of the guest's RAM, which a replay of a segment may fill.
+pub fn ram_size(recording: &Reader) -> Result<u64> {
     Ok(match recording.header().origin {
-        Origin::Original => Some(Checkpoint::before(recording, 0)?.state.ram_size),
-        Origin::Excerpt => None,
+        Origin::Original => Checkpoint::before(recording, 0)?.state.ram_size,
+        Origin::Excerpt => Start::of(recording)?.0.ram_size,
     })
 }
 

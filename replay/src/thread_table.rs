@@ -42,6 +42,16 @@ impl ThreadTable {
         self.parked.get(&thread)
     }
 
+    /// Those of all threads, in no order.
+    pub(crate) fn all_parked(&self) -> impl Iterator<Item = (Tid, &Parked)> {
+        self.parked.iter().map(|(&thread, parked)| (thread, parked))
+    }
+
+    /// Whether some of those threads have ended.
+    pub(crate) fn has_departed(&self) -> bool {
+        !self.departed.is_empty()
+    }
+
     /// The address space in which the process last ran, and its top page table then.
     pub fn space(&self, process: ProcessId) -> Option<(SpaceId, PhysAddr)> {
         self.spaces.get(&process).copied()

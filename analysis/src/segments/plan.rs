@@ -18,7 +18,7 @@ pub(super) fn jobs(recording: &Reader, wanted: usize) -> usize {
         return 1;
     }
     // If the snapshot cannot be read, the replay will say why.
-    let each = segment::ram_size(recording).ok().flatten().unwrap_or(0);
+    let each = segment::ram_size(recording).unwrap_or(0);
     let fitting = free_memory() / each.saturating_add(JOB_OVERHEAD);
     let jobs = wanted.min(fitting.try_into().unwrap_or(usize::MAX)).max(1);
     if jobs < wanted {

@@ -235,7 +235,7 @@ impl Session {
     fn reopen_if_better(&mut self, moment: Moment) -> Result<()> {
         let recording = self.replay().recording().clone();
         let from = opening_time(&recording, moment)?;
-        let stored = recording.state_before(from).map_or(0, |state| state.time);
+        let stored = relog_replay::checkpoint_time(&recording, from);
         let out_of_reach = stored < self.began.time && self.began.has_reached(moment);
         if out_of_reach || stored.saturating_sub(self.replay().time()) > WORTH_SKIPPING {
             let replay = Replay::open(&recording, from)?;

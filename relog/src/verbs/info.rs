@@ -75,8 +75,7 @@ fn command(recording: &Reader) -> Option<Vec<Text>> {
 
 /// The times of the checkpoints after the snapshot.
 fn checkpoints(recording: &Reader) -> Vec<f64> {
-    let states = if is_original(recording) { recording.states() } else { &[] };
-    states.iter().skip(1).map(|state| seconds(state.time)).collect()
+    recording.states().iter().skip(1).map(|state| seconds(state.time)).collect()
 }
 
 /// The parts that add up to the file.
@@ -109,6 +108,7 @@ fn to_json(recording: &Reader) -> Value {
         "command": command.map(|words| words.iter().map(Text::lossy).collect::<Value>()),
         "host_cpu": header.host_cpu,
         "file_bytes": recording.file_bytes(),
+        "checkpoints": checkpoints(recording),
         "snapshot_bytes": usage.snapshot,
         "log_bytes": usage.events + usage.data,
         "bytes": Value::from_iter(parts(recording)),
@@ -121,7 +121,6 @@ fn to_json(recording: &Reader) -> Value {
         info["landmarks"] = json!(summary.landmarks);
         info["time"] = json!(summary.costs.as_ref().map(costs::time_as_json));
         info["kept_out"] = json!(summary.costs.as_ref().map(costs::kept_out_as_json));
-        info["checkpoints"] = json!(checkpoints(recording));
     }
     info
 }
@@ -140,7 +139,8 @@ fn rows(recording: &Reader) -> [(&'static str, Vec<String>); 16] {
         .map(|[kvm, translator]| format!("{kvm:.3} s in KVM, {translator:.3} s in the translator"));
     let command = command(recording)
         .map(|words| words.iter().map(Text::to_string).collect::<Vec<_>>().join(" "));
-    let count = is_original(recording).then(|| checkpoints(recording).len().to_string());
+    let count = checkpoints(recording).len();
+    let count = (is_original(recording) || count > 0).then(|| count.to_string());
     let parts =
         parts(recording).into_iter().filter(|&(_, bytes)| bytes > 0).map(|(name, bytes)| {
             let percent = 100.0 * bytes as f64 / size as f64;

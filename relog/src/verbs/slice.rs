@@ -10,8 +10,8 @@ use std::{
 };
 
 use relog_introspect::{Process, ProcessId, Selector};
-use relog_recording::Reader;
-use relog_replay::Seconds;
+use relog_recording::{Origin, Reader};
+use relog_replay::{Seconds, excerpt::add_checkpoints};
 use relog_slicers::internal::{Outputs, Selection, TimeSelection};
 
 use crate::{
@@ -20,6 +20,7 @@ use crate::{
     jobs::JobsArgs,
     output::{Draft, Finished, OutputArgs},
     processes,
+    progress::Progress,
     sandbox::{Confined, Needs},
     stage::{Bars, explain},
     units,
@@ -48,6 +49,9 @@ pub struct Args {
     /// After a gap, store whole pages: much faster, but data of the gap may come along
     #[arg(long)]
     whole_pages: bool,
+    /// Store checkpoints this often, so that the slice replays on many cores; takes one more replay
+    #[arg(long, value_name = "TIME", value_parser = units::duration, conflicts_with = "each")]
+    checkpoint_every: Option<u64>,
     #[command(flatten)]
     jobs: JobsArgs,
 }
@@ -93,13 +97,13 @@ impl Confined for Args {
 
 pub fn run(args: Args) -> Result {
     let jobs = args.jobs.start_and_confine(&args.file, args.needs())?;
-    let Args { file, output, selection, each, whole_pages, .. } = args;
+    let Args { file, output, selection, each, whole_pages, checkpoint_every, .. } = args;
     let recording = input::open(&file)?;
     let mut selection = Selection { whole_pages, ..selection.selection(&file, &recording)? };
     if !each {
         output.check(&[&file])?;
     }
-    if needs_whole_search(&selection) && jobs.split(&recording) {
+    if needs_whole_search(&recording, &selection) && jobs.split(&recording) {
         selection.known = processes::table(&file, &recording, &jobs)?;
     }
     if each {
@@ -108,13 +112,25 @@ pub fn run(args: Args) -> Result {
     let draft = output.create(&[&file])?;
     relog_slicers::internal::slice(&recording, &selection, &draft.file()?, &mut Bars::default())
         .map_err(|error| explain(error, &file, &output.path))?;
-    draft.commit()
+    match checkpoint_every {
+        Some(period) => with_checkpoints(draft, period, &output)?.commit(),
+        None => draft.commit(),
+    }
+}
+
+fn with_checkpoints(plain: Draft, period: u64, output: &OutputArgs) -> Result<Draft> {
+    let (slice, draft) = (Reader::open(plain.path()).about(&output.path)?, output.create(&[])?);
+    let bar = Progress::over("adding checkpoints", &slice);
+    add_checkpoints(&slice, period, draft.file()?, &mut |time| bar.set(time))
+        .about(&output.path)?;
+    Ok(draft)
 }
 
 /// Whether the stage would replay all of its input, on one core, to know which processes are meant.
-fn needs_whole_search(selection: &Selection) -> bool {
+fn needs_whole_search(recording: &Reader, selection: &Selection) -> bool {
     let Selection { processes, span, known, .. } = selection;
-    !processes.is_empty() && *span == TimeSelection::All && known.is_none()
+    let is_original = recording.header().origin == Origin::Original;
+    is_original && !processes.is_empty() && *span == TimeSelection::All && known.is_none()
 }
 
 /// No slice gets its name until all are whole.

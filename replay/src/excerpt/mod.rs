@@ -7,6 +7,7 @@
 //! After the first chunk, the payloads in file order are one stream of [`Record`]s.
 
 mod check;
+mod checkpoints;
 mod cursor;
 mod inject;
 mod player;
@@ -17,8 +18,10 @@ mod tables;
 mod tests;
 
 pub use check::{Check, MemorySum, RegisterCheck};
+pub use checkpoints::add_checkpoints;
+pub(crate) use cursor::{Place, is_of_checkpoint};
 pub use player::Instant;
-pub(crate) use player::{Player, Saved};
+pub(crate) use player::{Pieces, Player, Saved};
 pub use record::{Edit, OUTPUT_RANGES, Record, Start, user_system};
 pub(crate) use survey::stored_sources;
 pub use survey::survey;

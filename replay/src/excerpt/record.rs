@@ -4,7 +4,7 @@ use relog_cpu::bits::cr4;
 use relog_cpu::{Frame, PhysAddr, Profile, System, Trap, VirtAddr};
 use relog_introspect::{ProcessEvent, SpaceId, Tid};
 use relog_recording::wire::{FromWire, ToWire, v1};
-use relog_recording::{Chunk, Reader, Result, mirror};
+use relog_recording::{Chunks, Error, Kind, Reader, Result, mirror};
 use serde::{Serialize, Serializer};
 
 use super::{Check, MemorySum};
@@ -159,14 +159,14 @@ impl Serialize for Start {
 }
 
 impl Start {
-    /// Reads an excerpt's first chunk.
-    pub(super) fn read(recording: &Reader, chunk: &Chunk) -> Result<Self> {
+    /// Reads an excerpt's first chunk, and returns the others too.
+    pub(crate) fn of(recording: &Reader) -> Result<(Self, Chunks)> {
+        let mut chunks = recording.chunks();
+        let first = chunks.next().transpose()?.filter(|chunk| chunk.kind == Kind::State);
+        let first = first.ok_or(Error::CutShort("snapshot"))?;
         recording.require_one_cpu()?;
-        let v1::Start { profile, ram_size, time } = recording.read_value(chunk)?;
-        Ok(Self {
-            profile: Profile::from_wire((recording.header().model, profile)),
-            ram_size,
-            time,
-        })
+        let v1::Start { profile, ram_size, time } = recording.read_value(&first)?;
+        let profile = Profile::from_wire((recording.header().model, profile));
+        Ok((Self { profile, ram_size, time }, chunks))
     }
 }

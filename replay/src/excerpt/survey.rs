@@ -1,7 +1,7 @@
 //! Reads the processes of an excerpt without running it.
 
 use relog_introspect::ProcessTable;
-use relog_recording::{Kind, Origin, Reader};
+use relog_recording::{Origin, Reader};
 
 use super::cursor::Cursor;
 use super::{Record, Start};
@@ -9,11 +9,10 @@ use crate::{Error, Result, Sources};
 
 /// The process table at the end of an excerpt. Nothing is replayed, so nothing is checked.
 pub fn survey(recording: &Reader) -> Result<ProcessTable> {
-    let mut chunks = recording.chunks();
-    let is_excerpt = recording.header().origin == Origin::Excerpt;
-    let first = chunks.next().transpose()?.filter(|chunk| is_excerpt && chunk.kind == Kind::State);
-    let first = first.ok_or_else(|| Error::malformed("it does not start as an excerpt does"))?;
-    let Start { mut time, .. } = Start::read(recording, &first)?;
+    if recording.header().origin != Origin::Excerpt {
+        return Err(Error::malformed("it does not start as an excerpt does"));
+    }
+    let (Start { mut time, .. }, chunks) = Start::of(recording)?;
     let (mut cursor, mut table) = (Cursor::new(recording.clone(), chunks), ProcessTable::default());
     while let Some(upcoming) = cursor.peek()? {
         let (record, length) = upcoming.decode()?;

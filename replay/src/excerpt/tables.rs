@@ -6,6 +6,7 @@ use relog_cpu::bits::pte;
 use relog_cpu::{Frame, GuestRam, PAGE_SIZE, PhysAddr, VirtAddr, page_fingerprint};
 use relog_introspect::SpaceId;
 
+use super::Edit;
 use crate::{Error, Result};
 
 /// The frames below this one are for page tables. Frame 0 stays empty.
@@ -68,6 +69,14 @@ impl Tables {
         Ok(())
     }
 
+    /// The edits that map all that these tables do.
+    pub fn edits(&self, memory: &GuestRam) -> impl Iterator<Item = Edit<'static>> {
+        self.roots.iter().flat_map(|(&space, &root)| {
+            let map = move |(page, frame)| Edit::Map { space, page, frame: Some(frame) };
+            pages(memory, root).into_iter().map(map)
+        })
+    }
+
     pub fn remove(&mut self, memory: &mut GuestRam, space: SpaceId) {
         if let Some(root) = self.roots.remove(&space) {
             self.release(memory, root, LEVELS - 1);
@@ -112,17 +121,20 @@ impl Tables {
 
 /// The lowest page at which the tables under `root` have a frame.
 pub(super) fn page_of(memory: &GuestRam, root: Frame, frame: Frame) -> Option<VirtAddr> {
-    fn search(memory: &GuestRam, table: Frame, level: u32, frame: Frame) -> Option<u64> {
-        (0..ENTRIES).find_map(|index| {
-            let next = target(memory, table.address() + index * 8)?;
-            let within = match level {
-                0 => (next == frame).then_some(0),
-                _ => search(memory, next, level - 1, frame),
-            };
-            Some(index << shift(level) | within?)
-        })
-    }
-    search(memory, root, LEVELS - 1, frame).map(VirtAddr)
+    pages(memory, root).into_iter().find_map(|(page, mapped)| (mapped == frame).then_some(page))
+}
+
+/// Every page that the tables under `root` map, in order, with its frame.
+fn pages(memory: &GuestRam, root: Frame) -> Vec<(VirtAddr, Frame)> {
+    (0..LEVELS).rev().fold(vec![(VirtAddr(0), root)], |tables, level| {
+        let entries = |(start, table): (VirtAddr, Frame)| {
+            (0..ENTRIES).filter_map(move |index| {
+                let next = target(memory, table.address() + index * 8)?;
+                Some((VirtAddr(start.0 | index << shift(level)), next))
+            })
+        };
+        tables.into_iter().flat_map(entries).collect()
+    })
 }
 
 /// The binary logarithm of what one entry maps, in a table this far above the lowest.

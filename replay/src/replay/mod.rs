@@ -21,13 +21,14 @@ use crate::original::TrackedPlayer;
 use crate::state::{ReplayState, RunLimit};
 use crate::{Error, Known, Moment, Position, Result, Stop, Timestamp, excerpt};
 use images::Images;
-pub use seek::{check_position, opening_time};
+pub use seek::{check_position, checkpoint_time, opening_time};
 pub use snapshot::Snapshot;
 pub use threads::require_processes;
 
 /// A recording that is being replayed.
 ///
-/// Its [`count`](Self::count) measures instructions, and starts at zero wherever it was opened.
+/// Its [`count`](Self::count) measures instructions, and starts at zero wherever an original was
+/// opened, and at the start of an excerpt.
 /// Its [`position`](Self::position) names an instant, and is the same in every replay.
 pub struct Replay {
     recording: Reader,
@@ -108,6 +109,15 @@ impl Replay {
                 (Player::Excerpt(Box::new(player)), state)
             }
         };
+        Ok(Self::new(recording, player, state, processes_wanted))
+    }
+
+    fn new(
+        recording: &Reader,
+        player: Player,
+        state: ReplayState,
+        processes_wanted: Processes,
+    ) -> Self {
         let mut replay = Self {
             recording: recording.clone(),
             reported: Reported { time: player.now().time, ..Reported::default() },
@@ -119,7 +129,7 @@ impl Replay {
             images: None,
         };
         replay.resume_if_in_thread();
-        Ok(replay)
+        replay
     }
 
     /// Runs until the count reaches `limit` or something happens.

@@ -24,7 +24,7 @@ impl Replay {
     pub fn seek(&mut self, moment: Moment) -> Result<()> {
         let moment = checked(&self.recording, moment)?;
         let from = opening_time(&self.recording, moment)?;
-        let checkpoint = self.recording.state_before(from).map_or(0, |state| state.time);
+        let checkpoint = checkpoint_time(&self.recording, from);
         if self.now().has_reached(moment) || checkpoint > self.time() {
             let mut reopened = Self::open_with(&self.recording, from, self.processes_wanted)?;
             reopened.set_breakpoints(self.breakpoints.iter().copied());
@@ -50,6 +50,12 @@ impl Replay {
             _ => Ok(()),
         }
     }
+}
+
+/// The time of the checkpoint at which [`Replay::open`] starts for `from`. For an excerpt it is zero.
+pub fn checkpoint_time(recording: &Reader, from: u64) -> u64 {
+    let state = recording.state_before(from);
+    state.filter(|_| recording.header().origin == Origin::Original).map_or(0, |state| state.time)
 }
 
 /// The time to give [`Replay::open`] so that it starts from the nearest checkpoint before `moment`.

@@ -122,7 +122,9 @@ impl<'a> Window<'a> {
     pub fn leap(&self, replay: &Replay) -> Result<Option<Replay>> {
         let Some(next) = self.ranges.first().filter(|_| !self.inside) else { return Ok(None) };
         let (recording, gap) = (replay.recording(), replay.time()..next.start.time);
-        if recording.states().iter().filter(|state| gap.contains(&state.time)).nth(1).is_none() {
+        let mut passed = recording.states().iter().filter(|state| gap.contains(&state.time));
+        if passed.nth(1).is_none() || recording.header().origin == relog_recording::Origin::Excerpt
+        {
             return Ok(None);
         }
         let mut later = Replay::open(recording, next.start.time - 1)?;

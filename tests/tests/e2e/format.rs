@@ -34,7 +34,10 @@ pub fn save(bytes: &[u8]) -> PathBuf {
 /// A copy of a recording with valid checksums, in which `alter` has had its way with each payload.
 pub fn forge(path: &Path, mut alter: impl FnMut(Kind, &mut Vec<u8>)) -> PathBuf {
     let original = Reader::open(path).unwrap();
-    let mut copy = Writer::like(Vec::new(), &original, Effort::Fast).unwrap();
+    // Chunks keep their offsets if they are compressed as they were.
+    let is_excerpt = original.header().origin == relog_recording::Origin::Excerpt;
+    let effort = if is_excerpt { Effort::Small } else { Effort::Fast };
+    let mut copy = Writer::like(Vec::new(), &original, effort).unwrap();
     for chunk in original.chunks().map(Result::unwrap) {
         let mut payload = original.read(&chunk).unwrap();
         alter(chunk.kind, &mut payload);

@@ -6,7 +6,7 @@ use relog_recording::Level;
 
 use super::Player;
 use crate::divergence::difference_in;
-use crate::excerpt::{Check, FIRST_DATA_FRAME, MemorySum, tables};
+use crate::excerpt::{Check, MemorySum, tables};
 use crate::state::ReplayState;
 use crate::{Divergence, Error, Result};
 
@@ -31,8 +31,7 @@ impl Player {
     /// Names pages, which costs nothing until the replay has failed. There is one name at least.
     fn differing_pages(&self, expected: &MemorySum) -> Vec<String> {
         let (ram, mut found) = (self.cpu.ram(), MemorySum::default());
-        let is_data = |frame: &&Frame| self.level == Level::Machine || **frame >= FIRST_DATA_FRAME;
-        for &frame in self.cpu.memory().written().iter().filter(is_data) {
+        for &frame in self.cpu.memory().written().iter().filter(|&&frame| self.is_data(frame)) {
             found.add(frame, ram.page(frame).map_or(0, |page| page_fingerprint(frame, page)));
         }
         let frames = found.differences(expected, ram.frame_limit());

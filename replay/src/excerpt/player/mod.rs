@@ -1,13 +1,14 @@
 //! Replays an excerpt: runs the processor from one record to the next.
 
 mod apply;
+mod checkpoint;
 mod divergence;
 
 use std::sync::Arc;
 
-use relog_cpu::{Cpu, Exit, PhysAddr, State, System, Trap, Unobserved};
+use relog_cpu::{Cpu, Exit, Frame, PhysAddr, State, System, Trap, Unobserved};
 use relog_introspect::SpaceId;
-use relog_recording::{Kind, Level, Reader};
+use relog_recording::{Level, Reader};
 
 use super::cursor::Cursor;
 use super::inject::Address;
@@ -16,6 +17,7 @@ use super::{FIRST_DATA_FRAME, MemorySum, Record, Start};
 use crate::observe::{InformedObserver, Informing, Plain};
 use crate::state::{ReplayState, RunLimit};
 use crate::{Error, Position, Result, Stop, Timestamp};
+pub(crate) use checkpoint::Pieces;
 
 /// A longer run of injections is reported in parts.
 const CHANGES_AT_ONCE: usize = 1 << 16;
@@ -83,26 +85,35 @@ enum Ran {
 impl Player {
     /// Opens an excerpt and applies its snapshot.
     pub fn open(recording: &Reader, state: &mut ReplayState) -> Result<Self> {
-        let (level, mut chunks) = (recording.header().level, recording.chunks());
-        let first = chunks.next().transpose()?.filter(|chunk| chunk.kind == Kind::State);
-        let cut_short = || relog_recording::Error::CutShort("snapshot");
-        let Start { profile, ram_size, time } =
-            Start::read(recording, &first.ok_or_else(cut_short)?)?;
+        let (start, chunks) = Start::of(recording)?;
+        let cursor = Cursor::new(recording.clone(), chunks);
+        Self::start(recording, start, Instant { count: 0, time: start.time }, cursor, state)
+    }
+
+    /// Applies the snapshot at `cursor` to a fresh processor, which is then at the instant `at`.
+    fn start(
+        recording: &Reader,
+        Start { profile, ram_size, .. }: Start,
+        at: Instant,
+        cursor: Cursor,
+        state: &mut ReplayState,
+    ) -> Result<Self> {
+        let (level, time) = (recording.header().level, at.time);
         let mut cpu = Cpu::new(profile, ram_size)?;
+        cpu.set_count(at.count);
         if level == Level::Process {
             if !cpu.ram().contains(FIRST_DATA_FRAME) {
                 return Err(Error::malformed("it has no memory for its processes"));
             }
             cpu.set_system(System::user(PhysAddr(0)));
         }
-        let start = Instant { count: 0, time };
         let playback = Playback {
-            cursor: Cursor::new(recording.clone(), chunks),
-            target: start,
+            cursor,
+            target: at,
             stops_at_target: false,
             time,
             due: None,
-            matched: start,
+            matched: at,
             bias: MemorySum::default(),
             tables: Arc::default(),
             address: None,
@@ -116,7 +127,7 @@ impl Player {
                 Stop::Stitched => return Ok(player),
                 Stop::Process(event) => state.threads.apply(time, &event),
                 Stop::Input => {}
-                Stop::End => return Err(cut_short().into()),
+                Stop::End => return Err(relog_recording::Error::CutShort("snapshot").into()),
                 _ => return Err(Error::malformed("an event comes before its snapshot")),
             }
         }
@@ -134,6 +145,11 @@ impl Player {
 
     pub fn page_tables(&self, space: SpaceId) -> Option<PhysAddr> {
         self.playback.tables.root(space)
+    }
+
+    /// Whether a frame is the guest's, and not for the page tables of a process slice.
+    fn is_data(&self, frame: Frame) -> bool {
+        self.level == Level::Machine || frame >= FIRST_DATA_FRAME
     }
 
     pub fn save(&self) -> Saved {
