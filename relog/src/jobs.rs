@@ -1,6 +1,7 @@
 //! Who replays the segments of a recording, and where answers are kept.
 
 use std::{
+    fmt::Display,
     num::NonZeroUsize,
     path::{Path, PathBuf},
     thread,
@@ -58,11 +59,11 @@ impl Jobs {
     }
 
     /// Runs an analysis of `file` under a progress bar.
-    pub fn run<T>(
+    pub fn run<T, E: Display>(
         &self,
         file: &Path,
         bar: Progress,
-        analyse: impl FnOnce(Workers) -> relog_replay::Result<T>,
+        analyse: impl FnOnce(Workers) -> std::result::Result<T, E>,
     ) -> Result<T> {
         let cluster = self.slurm.as_ref().map(|slurm| slurm as &dyn Cluster);
         analyse(Workers { jobs: self.count, cluster, progress: &|length| bar.add(length) })

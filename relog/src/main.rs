@@ -11,6 +11,7 @@ mod frames;
 mod gdb_server;
 mod guest;
 mod input;
+mod io_history;
 mod jobs;
 mod kernel_info;
 mod leftovers;

@@ -23,12 +23,10 @@ mod watcher;
 use std::ops::Range;
 
 use relog_introspect::Text;
-use relog_introspect::io::Hook;
-use relog_recording::Reader;
-use relog_replay::{Replay, Stop, Timestamp};
+use relog_replay::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::io::{Actor, IoError, Listing, Progress, Seen, Watch};
+use crate::io::Actor;
 pub use contents::Contents;
 pub use recall::{RecallError, recall};
 pub(crate) use watcher::{FileWatcher, Note};
@@ -74,17 +72,19 @@ impl FileChange {
     }
 }
 
-/// Every change to a file in a recording.
-pub fn file_events(recording: &Reader, progress: Progress) -> Result<Listing<FileEvent>, IoError> {
-    let mut watch = Watch::new(Replay::open(recording, 0)?, Hook::is_for_files)?;
-    let mut files = FileWatcher::new(&watch);
-    let mut items = Vec::new();
-    loop {
-        let seen = files.next(&mut watch)?;
-        items.extend(files.take_notes().into_iter().filter_map(Note::into_event));
-        progress(watch.replay.time());
-        if let Seen::Stop(Stop::End) = seen {
-            return Ok(Listing { items, unseen: watch.unseen() });
+/// Makes one event of the writes that follow each other in a file.
+pub fn join_writes(events: &mut Vec<FileEvent>) {
+    events.dedup_by(|later, earlier| {
+        let (FileChange::Write(first), FileChange::Write(second)) =
+            (&mut earlier.change, &later.change)
+        else {
+            return false;
+        };
+        let goes_on =
+            first.end == second.start && earlier.path == later.path && earlier.by == later.by;
+        if goes_on {
+            (first.end, earlier.at) = (second.end, later.at);
         }
-    }
+        goes_on
+    });
 }

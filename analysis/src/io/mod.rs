@@ -1,5 +1,6 @@
 //! Watching a replayed kernel's input and output, for the analyses of files and connections.
 
+mod history;
 mod watch;
 
 use std::ops::Range;
@@ -8,6 +9,8 @@ pub use relog_introspect::io::Actor;
 use relog_introspect::io::IoProfileError;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use history::IoScan;
+pub use history::{IoHistory, Topic};
 pub(crate) use watch::{Seen, Watch};
 
 /// Is told the guest time that a replay has reached.
@@ -31,15 +34,6 @@ pub struct Unseen {
     pub gaps: Vec<Range<u64>>,
     /// Whether the recording lacks some of the kernel's memory that was looked at.
     pub memory: bool,
-}
-
-/// All that a recording shows of something.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Listing<T> {
-    /// The items, oldest first.
-    pub items: Vec<T>,
-    /// Where there may have been more.
-    pub unseen: Unseen,
 }
 
 /// Ranges of bytes for a message, as `--bytes` takes them. Only the first few are spelt out.

@@ -81,6 +81,21 @@ impl Watch {
         Unseen { gaps: self.gaps.clone(), memory: self.lacks_memory.get() }
     }
 
+    /// Forgets all that it has seen, as if it had been made at the present stop.
+    pub fn start_over(&mut self) {
+        let is_fixed = |hook: &Hook| !matches!(hook, Hook::Read | Hook::Write | Hook::Clone);
+        self.hooks.retain(|_, hook| is_fixed(hook));
+        (self.return_addresses, self.unfinished, self.gaps) = Default::default();
+        (self.looked_at, self.lacks_memory) = Default::default();
+        self.set_breakpoints();
+    }
+
+    /// The calls on files that have yet to return, by their return addresses and stack pointers.
+    pub fn unfinished_on_files(&self) -> impl Iterator<Item = (VirtAddr, u64)> {
+        let on_files = self.unfinished.iter().filter(|(_, call)| **call != KernelCall::Accepts);
+        on_files.map(|(&place, _)| place)
+    }
+
     /// Runs to the next hook, return or stop. A hook at the very position of a [`Stop::Time`] comes
     /// before it.
     pub fn next(&mut self, observer: &mut dyn Observer) -> relog_replay::Result<Seen> {
@@ -121,7 +136,11 @@ impl Watch {
     }
 
     fn add_methods(&mut self, call: &KernelCall) {
-        let (&KernelCall::Uses(file), true) = (call, (self.wanted)(Hook::Write)) else { return };
+        // The kernel asks for no permission before its own writes, as of a core file.
+        let (KernelCall::Uses(file) | KernelCall::Opens(file)) = *call else { return };
+        if !(self.wanted)(Hook::Write) {
+            return;
+        }
         let is_new = |(address, _): &_| !self.hooks.contains_key(address);
         let new: Vec<_> = self.view().methods(file).filter(is_new).collect();
         if !new.is_empty() {

@@ -3,15 +3,11 @@
 //! A TCP connection begins with a SYN that the guest sends, be it the first or the answer, so a
 //! knock at a closed port is none. One that was open already begins with its first payload.
 
-use std::net::{IpAddr, SocketAddr};
-use std::ops::Range;
-
-use etherparse::{NetSlice, SlicedPacket, TcpSlice, TransportSlice};
-use relog_introspect::io::{Direction, Endpoints, KernelCall, Packet, Piece, Protocol};
-use relog_replay::Stop;
+use relog_introspect::io::{Direction, Endpoints, Piece, Protocol};
 use rustc_hash::FxHashMap;
 
-use super::{Connection, packet_bytes};
+use super::Connection;
+use super::sighting::{Headers, Sighting, Tcp, part_of};
 use crate::io::{Actor, Seen, Watch};
 
 /// Some bytes of one direction of a connection, as a packet carries them.
@@ -72,31 +68,38 @@ pub(crate) struct Flows {
 
 impl Flows {
     /// Takes in what the kernel does, and returns the payloads of its packets.
+    #[expect(dead_code, reason = "only lineage looks at payloads")]
     pub fn see(&mut self, watch: &Watch, seen: &Seen) -> Vec<Payload> {
-        match *seen {
-            Seen::Call(KernelCall::Receives(ref packet)) => {
-                return self.add_packet(watch, Direction::In, packet).into_iter().collect();
-            }
-            Seen::Call(KernelCall::Transmits(ref packets)) => {
-                let add = |packet| self.add_packet(watch, Direction::Out, packet);
-                return packets.iter().filter_map(add).collect();
-            }
-            Seen::Call(KernelCall::UsesSocket(endpoints)) => {
-                _ = self.note_user(watch, Some(endpoints));
-            }
-            Seen::Call(KernelCall::Uses(file)) => {
-                _ = self.note_user(watch, watch.view().endpoints(file));
-            }
-            Seen::Return(KernelCall::Accepts, result) => {
-                let endpoints = watch.view().accepted(result);
-                if let Some(&place) = endpoints.and_then(|endpoints| self.current.get(&endpoints)) {
-                    self.flows[place].opener = watch.view().actor();
+        let payload = |(sighting, pieces): (Sighting, Vec<Piece>)| {
+            let Sighting::Packet(packet) = sighting else {
+                self.add(sighting);
+                return None;
+            };
+            let (place, offset) = self.add_packet(&packet)?;
+            // Bytes from before the first that was seen belong to no offset.
+            let pieces = part_of(&pieces, (-offset).max(0) as usize..packet.length as usize);
+            let (direction, offset) = (packet.direction, offset.max(0) as u64);
+            (!pieces.is_empty()).then(|| Payload {
+                connection: place + 1,
+                direction,
+                offset,
+                pieces,
+            })
+        };
+        Sighting::all(watch, seen).into_iter().filter_map(payload).collect()
+    }
+
+    pub fn add(&mut self, sighting: Sighting) {
+        match sighting {
+            Sighting::Packet(packet) => _ = self.add_packet(&packet),
+            Sighting::Use(endpoints, user) => self.note_user(endpoints, user),
+            Sighting::Accept(endpoints, opener) => {
+                if let Some(&place) = self.current.get(&endpoints) {
+                    self.flows[place].opener = Some(opener);
                 }
             }
-            Seen::Stop(Stop::Gap(_)) => self.current.clear(),
-            _ => {}
+            Sighting::Gap => self.current.clear(),
         }
-        Vec::new()
     }
 
     /// The connections so far.
@@ -115,8 +118,7 @@ impl Flows {
         self.flows.iter().map(complete).collect()
     }
 
-    fn note_user(&mut self, watch: &Watch, endpoints: Option<Endpoints>) -> Option<()> {
-        let (endpoints, user) = (endpoints?, watch.view().actor()?);
+    fn note_user(&mut self, endpoints: Endpoints, user: Actor) {
         match (self.current.get(&endpoints), endpoints.protocol) {
             (Some(&place), _) => _ = self.flows[place].connection.owner.get_or_insert(user),
             (None, Protocol::Udp) => {
@@ -124,80 +126,56 @@ impl Flows {
             }
             (None, Protocol::Tcp) => _ = self.early_users.entry(endpoints).or_insert(user),
         }
-        Some(())
     }
 
-    fn add_packet(
-        &mut self,
-        watch: &Watch,
-        direction: Direction,
-        packet: &Packet,
-    ) -> Option<Payload> {
-        let (bytes, _) = packet_bytes(&watch.replay, packet);
-        let sliced = SlicedPacket::from_ethernet(&bytes).ok()?;
-        let endpoints = endpoints(&sliced, direction)?;
-        let (place, offset, payload) = match &sliced.transport? {
-            TransportSlice::Tcp(segment) => {
-                let (place, offset) = self.add_segment(watch, endpoints, direction, segment)?;
-                (place, offset, segment.payload())
+    /// Returns the place of the packet's flow, and the offset of its payload.
+    fn add_packet(&mut self, packet: &Headers) -> Option<(usize, i64)> {
+        let (place, offset) = match packet.tcp {
+            Some(tcp) => self.add_segment(packet, tcp)?,
+            None => {
+                let known = self.current.get(&packet.endpoints).copied();
+                let place = known.unwrap_or_else(|| self.begin(packet));
+                (place, self.flows[place].streams(packet.direction).0.length as i64)
             }
-            TransportSlice::Udp(datagram) => {
-                let known = self.current.get(&endpoints).copied();
-                let opener = || watch.view().actor().filter(|_| direction == Direction::Out);
-                let place = known.unwrap_or_else(|| self.begin(watch, endpoints, opener()));
-                (place, self.flows[place].streams(direction).0.length as i64, datagram.payload())
-            }
-            _ => return None,
         };
-        let payload = payload.get((-offset).max(0) as usize..).filter(|rest| !rest.is_empty())?;
-        let (offset, (stream, _)) = (offset.max(0) as u64, self.flows[place].streams(direction));
-        stream.length = stream.length.max(offset + payload.len() as u64);
-        let start = payload.as_ptr().addr() - bytes.as_ptr().addr();
-        let pieces = part_of(&packet.pieces, start..start + payload.len());
-        Some(Payload { connection: place + 1, direction, offset, pieces })
-    }
-
-    /// Returns the place of the segment's flow, and the offset of its payload.
-    fn add_segment(
-        &mut self,
-        watch: &Watch,
-        endpoints: Endpoints,
-        direction: Direction,
-        segment: &TcpSlice,
-    ) -> Option<(usize, i64)> {
-        // A SYN takes a number of its own.
-        let sequence = segment.sequence_number().wrapping_add(segment.syn().into());
-        let known = self.current.get(&endpoints).copied();
-        let place = match (segment.syn(), direction, known) {
-            (true, Direction::Out, Some(place))
-                if self.flows[place].outgoing.first == Some(sequence) =>
-            {
-                place
-            }
-            (true, Direction::Out, _) => {
-                self.early_users.remove(&endpoints);
-                self.begin(watch, endpoints, watch.view().actor().filter(|_| !segment.ack()))
-            }
-            (true, Direction::In, _) if !segment.ack() => return None,
-            (_, _, Some(place)) => place,
-            (false, _, None) if !segment.payload().is_empty() => self.begin(watch, endpoints, None),
-            (_, _, None) => return None,
-        };
-        let flow = &mut self.flows[place];
-        let (stream, opposite) = flow.streams(direction);
-        if segment.ack() && !segment.rst() {
-            opposite.first.get_or_insert(segment.acknowledgment_number());
-        }
-        stream.first.get_or_insert(sequence);
-        stream.is_closed |= segment.fin();
-        let offset = stream.offset(sequence)?;
-        if segment.rst() || stream.is_closed && opposite.is_closed {
-            flow.connection.end.get_or_insert(watch.replay.now());
+        if packet.length > 0 {
+            let (stream, _) = self.flows[place].streams(packet.direction);
+            stream.length = stream.length.max(packet.length.saturating_add_signed(offset));
         }
         Some((place, offset))
     }
 
-    fn begin(&mut self, watch: &Watch, endpoints: Endpoints, opener: Option<Actor>) -> usize {
+    fn add_segment(&mut self, packet: &Headers, tcp: Tcp) -> Option<(usize, i64)> {
+        let known = self.current.get(&packet.endpoints).copied();
+        let place = match (tcp.syn, packet.direction, known) {
+            (true, Direction::Out, Some(place))
+                if self.flows[place].outgoing.first == Some(tcp.sequence) =>
+            {
+                place
+            }
+            (true, Direction::Out, _) => {
+                self.early_users.remove(&packet.endpoints);
+                self.begin(packet)
+            }
+            (true, Direction::In, _) if tcp.acknowledged.is_none() => return None,
+            (_, _, Some(place)) => place,
+            (false, _, None) if packet.length > 0 => self.begin(packet),
+            (_, _, None) => return None,
+        };
+        let flow = &mut self.flows[place];
+        let (stream, opposite) = flow.streams(packet.direction);
+        opposite.first = opposite.first.or(tcp.acknowledged.filter(|_| !tcp.rst));
+        stream.first.get_or_insert(tcp.sequence);
+        stream.is_closed |= tcp.fin;
+        let offset = stream.offset(tcp.sequence)?;
+        if tcp.rst || stream.is_closed && opposite.is_closed {
+            flow.connection.end.get_or_insert(packet.at);
+        }
+        Some((place, offset))
+    }
+
+    fn begin(&mut self, packet: &Headers) -> usize {
+        let endpoints = packet.endpoints;
         let place = self.flows.len();
         let reversed = Endpoints { local: endpoints.remote, remote: endpoints.local, ..endpoints };
         let is_free = |&other: &usize| {
@@ -212,7 +190,7 @@ impl Flows {
             id: place + 1,
             endpoints,
             owner: self.early_users.remove(&endpoints),
-            start: watch.replay.now(),
+            start: packet.at,
             end: None,
             received: 0,
             sent: 0,
@@ -222,43 +200,11 @@ impl Flows {
             connection,
             incoming: Stream::default(),
             outgoing: Stream::default(),
-            opener,
+            opener: packet.opener.clone(),
         });
         self.current.insert(endpoints, place);
         place
     }
-}
-
-/// The addresses of a TCP or UDP packet, as the guest's socket has them.
-fn endpoints(packet: &SlicedPacket, direction: Direction) -> Option<Endpoints> {
-    let (from, to): (IpAddr, IpAddr) = match packet.net.as_ref()? {
-        NetSlice::Ipv4(ip) => (ip.header().source().into(), ip.header().destination().into()),
-        NetSlice::Ipv6(ip) => (ip.header().source().into(), ip.header().destination().into()),
-        NetSlice::Arp(_) => return None,
-    };
-    let (protocol, from_port, to_port) = match packet.transport.as_ref()? {
-        TransportSlice::Tcp(tcp) => (Protocol::Tcp, tcp.source_port(), tcp.destination_port()),
-        TransportSlice::Udp(udp) => (Protocol::Udp, udp.source_port(), udp.destination_port()),
-        _ => return None,
-    };
-    let (from, to) = (SocketAddr::new(from, from_port), SocketAddr::new(to, to_port));
-    Some(match direction {
-        Direction::In => Endpoints { protocol, local: to, remote: from },
-        Direction::Out => Endpoints { protocol, local: from, remote: to },
-    })
-}
-
-/// The pieces that hold these `bytes` of what `pieces` hold.
-fn part_of(pieces: &[Piece], bytes: Range<usize>) -> Vec<Piece> {
-    let mut start = 0;
-    let clip = |piece: &Piece| {
-        let own = start..start + piece.length;
-        start = own.end;
-        let part = own.start.max(bytes.start)..own.end.min(bytes.end);
-        (!part.is_empty())
-            .then(|| Piece { at: piece.at + (part.start - own.start) as u64, length: part.len() })
-    };
-    pieces.iter().filter_map(clip).collect()
 }
 
 #[cfg(test)]

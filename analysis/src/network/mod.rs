@@ -1,20 +1,20 @@
 //! A guest's connections and packets, on loopback and on the network alike.
 //!
 //! Packets are taken where the kernel hands them to a card and gets them from one, as `tcpdump`
-//! would. `flows` puts them together into connections.
+//! would. `sighting` reads their headers, and `flows` puts them together into connections.
 
 mod flows;
 mod pcap;
+mod sighting;
 
-use relog_cpu::Unobserved;
-use relog_introspect::io::{Endpoints, Hook, Packet};
-use relog_recording::Reader;
-use relog_replay::{Replay, Stop, Timestamp};
+use relog_introspect::io::{Endpoints, Packet};
+use relog_replay::{Replay, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::io::{Actor, IoError, Listing, Progress, Seen, Watch};
+use crate::io::Actor;
 pub(crate) use flows::Flows;
 pub use pcap::{PcapError, write_pcap};
+pub(crate) use sighting::{Sighting, Sightings};
 
 /// The guest's end of a TCP connection, or the UDP datagrams between two addresses. A connection
 /// within the guest is two of these.
@@ -36,21 +36,6 @@ pub struct Connection {
     pub sent: u64,
     /// The number of the other end, if that is in the guest too.
     pub peer: Option<usize>,
-}
-
-/// Every connection in a recording.
-pub fn connections(recording: &Reader, progress: Progress) -> Result<Listing<Connection>, IoError> {
-    let mut watch = Watch::new(Replay::open(recording, 0)?, Hook::is_for_network)?;
-    let mut flows = Flows::default();
-    loop {
-        match watch.next(&mut Unobserved)? {
-            Seen::Stop(Stop::End) => {
-                return Ok(Listing { items: flows.connections(), unseen: watch.unseen() });
-            }
-            seen => drop(flows.see(&watch, &seen)),
-        }
-        progress(watch.replay.time());
-    }
 }
 
 /// The bytes of a packet, and how many of the leading ones the recording holds. The rest are zeros.

@@ -93,14 +93,28 @@ impl Merge {
     }
 
     /// Adds a process, unless it is known.
-    fn begin(&mut self, now: Timestamp, id: ProcessId, parent: Option<ProcessId>, start: u64) {
+    fn begin(
+        &mut self,
+        now: Timestamp,
+        id: ProcessId,
+        parent: Option<ProcessId>,
+        program: &Program,
+        start: u64,
+    ) {
+        let elder = parent.and_then(|parent| self.index.get(&parent));
+        // A segment finds the arguments as they have been overwritten.
+        let is_plain_fork = elder.is_some_and(|&elder| {
+            let Program { path, auxv, .. } = &self.overview.processes[elder].program;
+            (path, auxv) == (&program.path, &program.auxv)
+        });
         self.index.entry(id).or_insert_with(|| {
             self.alive.insert(id, Alive::default());
             self.overview.processes.push(Life {
                 id,
                 parent,
                 name: Text::default(),
-                program: Program::default(),
+                program: program.clone(),
+                is_plain_fork,
                 argument_area: None,
                 start,
                 position: now.position,
@@ -117,7 +131,7 @@ impl Merge {
 
     fn find(&mut self, now: Timestamp, found: Found) {
         let is_new = !self.index.contains_key(&found.id);
-        self.begin(now, found.id, found.parent, found.start);
+        self.begin(now, found.id, found.parent, &found.program, found.start);
         let Some(mut process) = self.living(found.id) else { return };
         for (thread, name) in &found.threads {
             let thread = process.thread(if is_new { found.start } else { now.time }, *thread);
@@ -126,7 +140,7 @@ impl Merge {
         let was_found = |id: &Tid| found.threads.binary_search_by_key(id, |it| it.0).is_ok();
         process.alive.leaving.retain(|thread| !was_found(thread));
         if is_new {
-            (process.life.name, process.life.program) = (found.name, found.program);
+            process.life.name = found.name;
             process.life.cpu_time = found.cpu_time;
         } else {
             process.alive.found = Some((found.name, found.program));
@@ -141,8 +155,8 @@ impl Merge {
     }
 
     fn apply(&mut self, now: Timestamp, ProcessEvent { process: id, change }: ProcessEvent) {
-        if let Change::Started { parent, since, .. } = change {
-            self.begin(now, id, parent, since.unwrap_or(now.time).min(now.time));
+        if let Change::Started { parent, ref program, since, .. } = change {
+            self.begin(now, id, parent, program, since.unwrap_or(now.time).min(now.time));
         }
         let Some(mut process) = self.living(id) else { return };
         match change {
@@ -263,6 +277,7 @@ impl Living<'_> {
     }
 
     fn replace(&mut self, time: u64, name: Text, program: Program, threads: &[Tid]) {
+        self.life.is_plain_fork &= self.life.program == program;
         (self.life.name, self.life.program) = (name, program);
         self.alive.found = None;
         self.keep_threads(time, threads);

@@ -50,6 +50,8 @@ pub struct Life {
     pub name: Text,
     /// Its last program.
     pub program: Program,
+    /// Whether it still ran the program that it had from its parent.
+    pub is_plain_fork: bool,
     /// What it had last made of its arguments. Only an original shows that.
     pub argument_area: Option<ArgumentArea>,
     /// When it was created.
@@ -113,6 +115,7 @@ impl Overview {
                 since: None,
             };
             table.apply(life.start, &event(started));
+            table.set_plain_fork(life.id, life.is_plain_fork);
             table.apply(life.start, &event(Change::CpuTime(life.cpu_time)));
             if let Some(end) = life.end {
                 table.apply(end.time, &event(Change::Exited(life.status)));

@@ -8,6 +8,7 @@ use relog_replay::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{Analysis, Played, Work};
+use crate::io::{IoScan, Topic};
 use crate::overview::Scan;
 use crate::profile::Sampler;
 use crate::verify::Verification;
@@ -36,6 +37,7 @@ pub(crate) enum Question {
     Verify,
     Overview,
     Profile(Sampler),
+    Io(Topic),
 }
 
 /// A question, cut into tasks.
@@ -67,6 +69,7 @@ impl Order {
             Question::Verify => play(recording, &Verification, run),
             Question::Overview => play(recording, &Scan, run),
             Question::Profile(sampler) => play(recording, sampler, run),
+            Question::Io(topic) => play(recording, &IoScan(*topic), run),
         }?;
         let has_met_damage = !recording.damage().is_empty();
         Ok([encoded(&has_met_damage), parts].concat())

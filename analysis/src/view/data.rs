@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::Page;
-use super::entries::{Entries, Entry};
+use super::entries::{Entries, Entry, Pids};
 use super::flames::Flames;
 use crate::overview::{Life, ThreadLife};
 
@@ -129,7 +129,7 @@ pub(super) fn keep_last<T>(
 
 impl Data {
     pub fn new(page: &Page, limits: &Limits) -> Self {
-        let Page { path, recording, overview, profile, .. } = page;
+        let Page { path, recording, overview, io, profile, .. } = page;
         let (header, Range { start, end }) = (recording.header(), recording.summary().extent());
         let mut omissions = page.omissions.to_vec();
         let lives = most_notable(&overview.processes, limits.processes, &mut omissions);
@@ -139,7 +139,9 @@ impl Data {
         let mut entries =
             Entries { index: &index, most: limits.entries, omissions: &mut omissions };
         let (lines, signals) = (entries.lines(&overview.lines), entries.signals(&lives));
-        let (files, connections) = (Vec::new(), Vec::new());
+        let pids = Pids::new(&overview.processes);
+        let files = entries.files(&io.files, &pids);
+        let connections = entries.connections(&io.connections, &pids);
         let (cuts, gaps) = overview.gaps.iter().partition(|gap| gap.is_empty());
         let gaps = keep_last(gaps, limits.entries, "gaps", &mut omissions);
         let cuts = keep_last(cuts, limits.entries, "cuts", &mut omissions);

@@ -5,8 +5,13 @@ use relog_replay::Timestamp;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::data::{keep_last, seconds};
+use super::data::{keep_last, seconds, shortened};
+use crate::files::{FileChange, FileEvent};
+use crate::io::Actor;
+use crate::network::Connection;
 use crate::overview::{Life, Line, Lines, Stream};
+
+const PATH_CHARS: usize = 300;
 
 #[derive(Serialize)]
 pub(super) struct Entry {
@@ -20,6 +25,23 @@ pub(super) struct Entry {
     text: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     note: Option<String>,
+}
+
+/// The processes that have had each pid, oldest first.
+pub(super) struct Pids<'a>(FxHashMap<u32, Vec<&'a Life>>);
+
+impl<'a> Pids<'a> {
+    pub fn new(lives: &'a [Life]) -> Self {
+        let mut pids: FxHashMap<_, Vec<_>> = FxHashMap::default();
+        lives.iter().for_each(|life| pids.entry(life.id.pid).or_default().push(life));
+        Self(pids)
+    }
+
+    /// The process that did something at `time`. A connection may be older than its process.
+    fn find(&self, actor: &Actor, time: u64) -> Option<ProcessId> {
+        let mut lives = self.0.get(&actor.pid)?.iter();
+        Some(lives.find(|life| life.end.is_none_or(|end| end.time >= time))?.id)
+    }
 }
 
 /// Makes the entries of each kind, in order of time.
@@ -96,5 +118,36 @@ impl Entries<'_> {
             Entry { note: Some(note), ..self.entry(at, Some(process), "signal", text) }
         });
         entries.collect()
+    }
+
+    pub fn files(&mut self, events: &[FileEvent], pids: &Pids) -> Vec<Entry> {
+        let kept =
+            keep_last(events.iter().collect(), self.most, "changes to files", self.omissions);
+        let short = |path: &Text| shortened(path.to_string(), PATH_CHARS);
+        let entry = |FileEvent { path, change, at, by }: &FileEvent| {
+            let note = match change {
+                FileChange::Write(bytes) => Some(format!("bytes {bytes:?}")),
+                FileChange::Truncate(size) => Some(format!("to {size} bytes")),
+                FileChange::Rename(from) => Some(format!("from {}", short(from))),
+                FileChange::Create | FileChange::Delete => None,
+            };
+            Entry { note, ..self.entry(*at, pids.find(by, at.time), change.name(), short(path)) }
+        };
+        kept.into_iter().map(entry).collect()
+    }
+
+    pub fn connections(&mut self, all: &[Connection], pids: &Pids) -> Vec<Entry> {
+        let kept = keep_last(all.iter().collect(), self.most, "connections", self.omissions);
+        let entry = |connection: &Connection| {
+            let Connection { id, endpoints, owner, start, end, received, sent, .. } = connection;
+            let process = owner.as_ref().and_then(|owner| pids.find(owner, start.time));
+            let text = format!("{} ↔ {}", endpoints.local, endpoints.remote);
+            Entry {
+                end: end.map(|end| seconds(end.time)),
+                note: Some(format!("id {id}, {received} bytes received, {sent} sent")),
+                ..self.entry(*start, process, &endpoints.protocol.to_string(), text)
+            }
+        };
+        kept.into_iter().map(entry).collect()
     }
 }

@@ -18,6 +18,7 @@ use data_encoding::BASE64;
 use relog_recording::Reader;
 use sha2::{Digest, Sha256};
 
+use crate::io::IoHistory;
 use crate::overview::Overview;
 use crate::profile::Profile;
 use data::{Data, Limits};
@@ -52,6 +53,8 @@ pub struct Page<'a> {
     pub recording: &'a Reader,
     /// Its processes and output.
     pub overview: &'a Overview,
+    /// Its files and connections.
+    pub io: &'a IoHistory,
     /// Its profile.
     pub profile: &'a Profile,
     /// What could not be found out, each as a sentence.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Change, ExitStatus, Mapping, ProcessEvent, ProcessId, Program, SpaceId, Text, Tid};
 
@@ -99,19 +99,41 @@ pub struct ProcessTable {
     processes: Vec<Process>,
     index: FxHashMap<ProcessId, usize>,
     running: Option<RunningThread>,
+    plain_forks: FxHashSet<ProcessId>,
 }
 
 impl ProcessTable {
-    /// Whether a process runs what its parent does, as it does from its fork until an exec.
+    /// Whether a process runs what its parent did when it was first seen, as it does from its fork
+    /// until an exec.
     pub fn is_plain_fork(&self, process: &Process) -> bool {
-        let parent = process.parent.and_then(|parent| self.get(parent));
-        parent.is_some_and(|parent| parent.program == process.program)
+        self.plain_forks.contains(&process.id)
+    }
+
+    /// Says whether a process is [one](Self::is_plain_fork), in a table that missed its past.
+    pub fn set_plain_fork(&mut self, id: ProcessId, is_plain_fork: bool) {
+        match is_plain_fork {
+            true => self.plain_forks.insert(id),
+            false => self.plain_forks.remove(&id),
+        };
+    }
+
+    /// Follows whether the process of an event, which is yet to be applied, is a plain fork.
+    fn note_program(&mut self, &ProcessEvent { process: id, ref change }: &ProcessEvent) {
+        let runs = |id, program: &Program| self.get(id).is_some_and(|it| it.program == *program);
+        let is_plain_fork = match change {
+            Change::Started { program, .. } if runs(id, program) => return,
+            Change::Started { parent, program, .. } => parent.is_some_and(|it| runs(it, program)),
+            Change::Exec { .. } => false,
+            _ => return,
+        };
+        self.set_plain_fork(id, is_plain_fork);
     }
 
     /// Takes in an event that happened at guest time `now`. Any sequence of events is safe; those
     /// of a process that never started are ignored.
     pub fn apply(&mut self, now: u64, event: &ProcessEvent) {
         let id = event.process;
+        self.note_program(event);
         if let Change::Started { parent, since, .. } = event.change {
             self.insert(id, parent, since.unwrap_or(now).min(now));
         }
@@ -199,7 +221,7 @@ impl ProcessTable {
         let is_shown = |process: &&Process| process.end.is_none_or(|end| end >= time);
         let processes: Vec<_> = self.processes.iter().filter(is_shown).cloned().collect();
         let index = processes.iter().enumerate().map(|(index, one)| (one.id, index)).collect();
-        Self { processes, index, running: None }
+        Self { processes, index, running: None, plain_forks: self.plain_forks.clone() }
     }
 
     /// `roots` and every process that descends from one of them.
@@ -289,6 +311,19 @@ pub(super) mod tests {
             [at(19), at(24), at(25), at(39), at(55)],
             [Some(10), Some(20), None, Some(30), Some(50)]
         );
+    }
+
+    #[test]
+    fn a_fork_stays_plain_when_its_parent_execs() {
+        let mut table = ProcessTable::default();
+        let parent = start(&mut table, 1, 7, "sh", None);
+        let child = start(&mut table, 2, 8, "sh", Some(parent));
+        for (process, is_plain) in [(parent, true), (child, false)] {
+            let change =
+                Change::Exec { caller: Tid(7), name: "ls".into(), program: Box::default() };
+            table.apply(3, &ProcessEvent { process, change });
+            assert_eq!(table.is_plain_fork(table.get(child).unwrap()), is_plain);
+        }
     }
 
     #[test]

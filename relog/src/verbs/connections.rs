@@ -2,17 +2,16 @@
 
 use std::path::PathBuf;
 
-use relog_analysis::network::{Connection, connections};
+use relog_analysis::{io::Topic, network::Connection};
 use serde_json::{Value, json};
 
 use crate::{
     clock::Clock,
     error::{About, Result},
-    input,
-    progress::Progress,
+    input, io_history,
+    jobs::JobsArgs,
     sandbox::{Confined, Needs},
     text::{print_json, seconds},
-    unseen,
 };
 
 /// List the TCP connections and UDP flows of a recording, on loopback and on the network
@@ -27,23 +26,23 @@ pub struct Args {
     /// Print an array of objects
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    jobs: JobsArgs,
 }
 
 impl Confined for Args {
     fn needs(&self) -> Needs {
-        Needs::of_reader(&self.file)
+        Needs::of_reader(&self.file).keeps_answers()
     }
 }
 
 pub fn run(args: Args) -> Result {
     let file = &args.file;
+    let jobs = args.jobs.start_and_confine(file, args.needs())?;
     let recording = input::open(file)?;
     let clock = args.clock.then(|| Clock::of(&recording)).transpose().usage_about(file)?;
-    let progress = Progress::over("following connections", &recording);
-    let listing = connections(&recording, &mut |time| progress.set(time)).about(file)?;
-    drop(progress);
-    unseen::warn(file, &listing.unseen);
-    let (items, clock) = (listing.items.iter(), clock.as_ref());
+    let history = io_history::list(file, &recording, &jobs, Topic::Connections)?;
+    let (items, clock) = (history.connections.iter(), clock.as_ref());
     if args.json {
         return print_json(&items.map(|connection| to_json(connection, clock)).collect());
     }

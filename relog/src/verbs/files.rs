@@ -2,17 +2,19 @@
 
 use std::path::PathBuf;
 
-use relog_analysis::files::{FileChange, FileEvent, file_events};
+use relog_analysis::{
+    files::{FileChange, FileEvent, join_writes},
+    io::Topic,
+};
 use serde_json::{Value, json};
 
 use crate::{
     clock::Clock,
     error::{About, Result},
-    input,
-    progress::Progress,
+    input, io_history,
+    jobs::JobsArgs,
     sandbox::{Confined, Needs},
     text::{Results, seconds},
-    unseen,
 };
 
 /// List what was done to files: each creation, write, truncation, rename and deletion
@@ -27,44 +29,30 @@ pub struct Args {
     /// Print an array of objects, with one for every write
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    jobs: JobsArgs,
 }
 
 impl Confined for Args {
     fn needs(&self) -> Needs {
-        Needs::of_reader(&self.file)
+        Needs::of_reader(&self.file).keeps_answers()
     }
 }
 
 pub fn run(args: Args) -> Result {
     let file = &args.file;
+    let jobs = args.jobs.start_and_confine(file, args.needs())?;
     let recording = input::open(file)?;
     let clock = args.clock.then(|| Clock::of(&recording)).transpose().usage_about(file)?;
-    let progress = Progress::over("following files", &recording);
-    let mut listing = file_events(&recording, &mut |time| progress.set(time)).about(file)?;
-    drop(progress);
-    unseen::warn(file, &listing.unseen);
+    let mut events = io_history::list(file, &recording, &jobs, Topic::Files)?.files;
     if !args.json {
-        listing.items.dedup_by(join_writes);
+        join_writes(&mut events);
     }
     let (mut results, clock) = (Results::new(args.json), clock.as_ref());
-    for event in &listing.items {
+    for event in &events {
         results.print(|| to_text(event, clock), || to_json(event, clock));
     }
     results.finish()
-}
-
-/// Makes a write part of the `earlier` one if it goes on where that ended, and says whether it did.
-fn join_writes(later: &mut FileEvent, earlier: &mut FileEvent) -> bool {
-    let (FileChange::Write(first), FileChange::Write(second)) =
-        (&mut earlier.change, &later.change)
-    else {
-        return false;
-    };
-    let goes_on = first.end == second.start && earlier.path == later.path && earlier.by == later.by;
-    if goes_on {
-        (first.end, earlier.at) = (second.end, later.at);
-    }
-    goes_on
 }
 
 fn to_text(event: &FileEvent, clock: Option<&Clock>) -> String {

@@ -6,12 +6,18 @@ use std::{
     process::{ChildStdin, Command, Stdio},
 };
 
-use relog_analysis::{profile::Profile, view::Page};
+use relog_analysis::{
+    files::join_writes,
+    io::{IoHistory, Topic},
+    profile::Profile,
+    view::Page,
+};
 use relog_replay::require_processes;
 
 use crate::{
     error::{About, Result},
     input::{self, Course},
+    io_history,
     jobs::JobsArgs,
     output::OutputArgs,
     processes,
@@ -23,7 +29,7 @@ use crate::{
 const OPENER: &str = r#"read -r _ || exit
 ${BROWSER:-xdg-open} "$0" >/dev/null 2>&1 || echo "relog: no browser could be started; open $0 in one" >&2"#;
 
-/// Write one HTML page with a timeline of a recording's processes, output and CPU time
+/// Write one HTML page with a timeline of a recording's processes, output, files, connections and CPU time
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  relog view vm.rec\n  relog view vm.rec -o vm.html")]
 pub struct Args {
@@ -61,6 +67,16 @@ pub fn run(args: Args) -> Result {
     if let Err(error) = require_processes(&recording) {
         omissions.push(format!("Of this recording, {error}."));
     }
+    let mut io = io_history::find(file, &recording, &jobs, Topic::Both)?.unwrap_or_else(|error| {
+        omissions.push(format!("Of this recording, {error}."));
+        IoHistory::default()
+    });
+    join_writes(&mut io.files);
+    if io.unseen.memory {
+        omissions.push(
+            "Parts of the kernel's memory are missing, so files and connections may be.".into(),
+        );
+    }
     if !recording.is_complete() {
         omissions.push("The recording was cut short, or was still being written.".into());
     }
@@ -72,6 +88,7 @@ pub fn run(args: Args) -> Result {
         path: &path::absolute(file)?,
         recording: &recording,
         overview: &overview,
+        io: &io,
         profile: &profile,
         omissions: &omissions,
     };

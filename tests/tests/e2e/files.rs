@@ -38,6 +38,8 @@ fn record(options: &[&Path]) -> Recording {
     let copy = format!("--copy={}:/bin/writers", compile("files/writers").display());
     let record =
         relog!["record", "-o", path, "--disk", disk, copy, format!("--publish={address}:80")];
+    // Calls and connections then span segments.
+    let record = record.arg("--checkpoint-every=200ms");
     let mut running =
         Mode::Auto.apply(record).args(options).args(["--", "sh", "-c", SCRIPT]).spawn();
     running.wait_for("serving");

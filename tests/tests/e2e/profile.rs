@@ -11,7 +11,8 @@ pub const MARKUP: &str = "</script><img src=x onerror=alert(1)><!--";
 pub static SHARES: LazyLock<Recording> = LazyLock::new(|| {
     let copy = format!("--copy={}:/usr/local/bin/shares", compile("profile/shares").display());
     let script = format!(
-        "shares; cp /usr/local/bin/shares /tmp/server; /tmp/server '{MARKUP}'; echo survived"
+        "httpd -h /usr/local/bin; wget -qO /dev/null http://127.0.0.1/shares; \
+         shares; cp /usr/local/bin/shares /tmp/server; /tmp/server '{MARKUP}'; echo survived"
     );
     Recording::with(Mode::Auto, |record| {
         record.args([&copy, "--memory=128M", "--checkpoint-every=400ms", "--", "sh", "-c", &script])

@@ -9,18 +9,21 @@ use std::{
 
 use relog_analysis::{overview::Overview, segments::Workers};
 use relog_cpu::Unobserved;
-use relog_recording::{Kind, Reader};
+use relog_recording::{Kind, Reader, decode, encoded, wire::v2::ExcerptCheckpoint};
 use relog_replay::{Replay, Stop};
 use relog_tests::{Mode, Output, Recording, Run, relog, scratch};
+use serde_json::{Value, json};
 
 use crate::format::{TINY, forge, save};
 
 const SECRET: &str = "hunter2-4711";
 
-/// So many processes and checkpoints that some of those fall in the middle of an exec or an exit.
+/// So many processes and checkpoints that some of those fall in the middle of an exec, an exit or
+/// a write.
 pub static BUSY: LazyLock<Recording> = LazyLock::new(|| {
     let script = format!(
-        "for i in $(seq 150); do /bin/busybox expr $i + 1 >/dev/null; done; \
+        "for i in $(seq 150); do /bin/busybox expr $i + 1 >/tmp/sum; done; \
+         dd if=/dev/zero of=/tmp/zeros bs=8M count=4; \
          basename {SECRET}; sleep 0.3"
     );
     Recording::with(Mode::Auto, |record| {
@@ -94,6 +97,62 @@ fn one_replay_answers_until_the_file_changes() {
     fs::write(&file, sliced).unwrap();
     assert_eq!(ps("2").json().as_array().unwrap().len(), 1);
     assert_eq!(entries(&cache).len(), 1);
+}
+
+#[test]
+fn every_change_to_a_file_is_listed_once_with_any_number_of_jobs() {
+    let cache = scratch("cache");
+    let files = |cache: &Path, jobs| {
+        cached_in(cache, relog!["files", BUSY.path, "--json", "--jobs", jobs]).succeeds()
+    };
+    let (first, again) = (files(&cache, "3"), files(&cache, "3"));
+    assert_eq!((segments_replayed(&again), &again.stdout), (0, &first.stdout));
+    assert_eq!(files(&scratch("cache"), "1").text(), first.text());
+
+    let events: Vec<Value> = serde_json::from_value(first.json()).unwrap();
+    let count = |path: &str, kind: &str| {
+        events.iter().filter(|event| event["path"] == path && event["event"] == kind).count()
+    };
+    assert_eq!(["create", "truncate", "write"].map(|it| count("/tmp/sum", it)), [1, 149, 150]);
+    assert_eq!(count("/tmp/zeros", "write"), 4);
+}
+
+#[test]
+fn a_slice_with_checkpoints_replays_in_segments_and_can_do_without_one() {
+    let all = relog!["ps", BUSY.path, "--json"].json();
+    let time = |index: usize| all[index]["start"].as_f64().unwrap();
+    let range = format!("--time={:.6}..{:.6}", time(10), time(30));
+    let period = format!("--checkpoint-every={:.6}", (time(30) - time(10)) / 5.0);
+    for processes in [&[][..], &["--process=sh", "--children"]] {
+        let plain = BUSY.stage(&[&["slice", &range], processes].concat());
+        let split = BUSY.stage(&[&["slice", &range, &period], processes].concat());
+        let recording = Reader::open(&split).unwrap();
+        assert!(recording.states().len() > 2);
+        let answer = |verb, file: &Path| {
+            cached_in(&scratch("cache"), relog![verb, file, "--json", "--jobs=2"]).output()
+        };
+        for verb in ["verify", "ps"] {
+            let (whole, parts) = (answer(verb, &plain), answer(verb, &split).with_status(0));
+            assert_eq!(whole.json(), parts.json());
+            assert_eq!(segments_replayed(&parts), recording.states().len());
+        }
+
+        let mut states = 0;
+        let wrong = forge(&split, |kind, payload| {
+            states += usize::from(kind == Kind::State);
+            if kind == Kind::State && states == recording.states().len() {
+                let mut checkpoint: ExcerptCheckpoint = decode(payload).unwrap();
+                checkpoint.snapshot.remove(0);
+                *payload = encoded(&checkpoint);
+            }
+        });
+        let report = answer("verify", &wrong).with_status(1).json();
+        assert_eq!(report["lost"], json!([]), "{report}");
+        assert!(report["error"].as_str().unwrap().contains("gives another state"), "{report}");
+        let repaired = wrong.with_file_name("repaired.rec");
+        relog!["repair", wrong, "-o", repaired].succeeds();
+        assert_eq!(answer("verify", &repaired).json(), answer("verify", &plain).json());
+    }
 }
 
 #[test]

@@ -68,6 +68,8 @@ fn answers_are_equal(file: &Path) {
         let runs = [
             verify(file, option),
             relog!["ps", file, "--json", option],
+            relog!["files", file, "--json", option],
+            relog!["connections", file, "--json", option],
             relog!["profile", file, "-o", stacks, sysroot, option],
         ];
         let outputs = runs.map(|run| cached_in(&folder, run).succeeds());
@@ -76,6 +78,10 @@ fn answers_are_equal(file: &Path) {
         (outputs.map(|output| output.text()), fs::read_to_string(stacks).unwrap())
     });
     assert_eq!([&answers[1], &answers[2]], [&answers[0]; 2]);
+    // This asks the cluster three questions.
+    let folder = scratch("view");
+    let view = cached_in(&folder, relog!["view", file, "--slurm", "-o", folder.join("page.html")]);
+    assert_eq!(segments_replayed(&view.limit(Duration::from_secs(900)).succeeds()), 0);
     assert!(!shared(file).exists());
 }
 

@@ -67,6 +67,14 @@ fn a_reader_finds_the_crash_zooms_chooses_and_runs_the_commands() {
     let info = relog!["info", folder.join("range.rec"), "--json"].json();
     assert!((info["duration"].as_f64().unwrap() / whole - 0.09).abs() < 0.01, "{info}");
 
+    for (tab, process, text) in [(3, "cp", "/tmp/server"), (4, "wget", "↔ 127.0.0.1:80")] {
+        browser.click(&format!("#tabs button:nth-child({tab})"));
+        browser.click("#entries .row");
+        let facts = browser.text("#facts");
+        assert!(facts.contains(text) && facts.contains(&format!("Process{process} ")), "{facts}");
+    }
+    browser.click("#tabs button:nth-child(1)");
+
     browser.press("/ONERROR".chars());
     assert_eq!(browser.texts("#entries .text"), [MARKUP]);
     assert!(!browser.texts("#rows .name").contains(&"shares".into()));
@@ -122,6 +130,7 @@ fn crowded_page(folder: &Path, count: u32) -> std::path::PathBuf {
             threads: vec![ThreadLife { id: Tid(pid), name: None, start, end: None, activity }],
             signals: Vec::new(),
             earlier_signals: 0,
+            is_plain_fork: false,
             argument_area: None,
         }
     };
@@ -130,6 +139,7 @@ fn crowded_page(folder: &Path, count: u32) -> std::path::PathBuf {
         path: &TINY.path,
         recording: &recording,
         overview: &Overview { processes, step: 1_000_000, ..Overview::default() },
+        io: &Default::default(),
         profile: &Default::default(),
         omissions: &[],
     };

@@ -9,7 +9,7 @@ use crate::abi::{self, IOV_MAX, IOVEC_SIZE, Sysno};
 const MESSAGE_VECTORS: u64 = 16;
 
 /// Which way bytes go, seen from a process or from the guest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Direction {
     /// They are read or received.
     In,
