@@ -14,6 +14,7 @@ mod kernels;
 mod process;
 mod recording;
 mod run;
+mod user;
 mod web;
 pub mod workloads;
 
@@ -25,6 +26,7 @@ pub use process::status_bytes;
 pub use recording::{Mode, Recording, kvm_opens, skip, skip_without_kvm};
 pub use run::{Output, Run, Running};
 pub use rustix::process::Signal;
+pub use user::OrdinaryUser;
 pub use web::{WEB_RECORDING, WEB_VISITORS, WebService, disk_image};
 
 /// A [`Run`] of relog, with arguments of any mix of string and path types.

@@ -1,34 +1,20 @@
 //! The README's demo as an ordinary user, and the Debian package.
 
-use std::{fs, os::unix::fs::PermissionsExt};
+use std::fs;
 
-use relog_tests::{Run, relog_binary, scratch, source};
+use relog_tests::{OrdinaryUser, Run, relog_binary, scratch, source};
 
 #[test]
 fn the_demo_runs_for_an_ordinary_user_with_an_empty_cache() {
-    const NOBODY: &str = "65534";
-    // Root's build folder may be closed to other users.
-    let home = tempfile::tempdir().unwrap();
-    fs::set_permissions(&home, PermissionsExt::from_mode(0o777)).unwrap();
-    let binary = home.path().join("relog");
-    Run::new("cp").arg(relog_binary()).arg(&binary).succeeds();
-    let relog = if rustix::process::geteuid().is_root() {
-        Run::new("setpriv")
-            .args(["--reuid", NOBODY, "--regid", NOBODY, "--clear-groups"])
-            .arg(binary)
-    } else {
-        Run::new(binary)
-    };
-    let demo =
-        relog.args(["demo", "-o", "a tour"]).env("XDG_CACHE_HOME", home.path().join("cache"));
-    let output = demo.within(home.path()).succeeds();
+    let user = OrdinaryUser::with_new_home();
+    let output = user.relog().args(["demo", "-o", "a tour"]).succeeds();
 
     let text = output.text();
     let printed = |start| text.lines().filter(|line| line.starts_with(start)).collect::<Vec<_>>();
     let checksum = Run::new("sh").args(["-c", "seq 100000 | sha256sum"]).succeeds().text();
     assert_eq!(printed(checksum.trim()).len(), 3, "{output}");
     assert!(matches!(printed("lucky number")[..], [recorded, replayed] if recorded == replayed));
-    assert!(home.path().join("a tour/redacted.rec").is_file());
+    assert!(user.home().join("a tour/redacted.rec").is_file());
     let page = text.trim_end().rsplit_once("Open the page in a browser: ").unwrap().1;
     assert!(fs::read_to_string(page).unwrap().contains(r#""name":"sha256sum""#));
 }

@@ -39,6 +39,7 @@ mod scripts;
 mod segments;
 mod services;
 mod settings;
+mod shop;
 mod slurm;
 mod stages;
 mod stock_kvm;
