@@ -78,6 +78,7 @@ pub mod page_fault {
 pub mod vector {
     pub const DIVIDE: u8 = 0;
     pub const DEBUG: u8 = 1;
+    pub const NMI: u8 = 2;
     pub const BREAKPOINT: u8 = 3;
     pub const INVALID_OPCODE: u8 = 6;
     pub const DOUBLE_FAULT: u8 = 8;

@@ -1,6 +1,7 @@
 //! The processor as its users see it.
 
 use crate::bits::flags;
+use crate::debug::Latch;
 use crate::dispatch::Bounce;
 use crate::interpret::Interpreter;
 use crate::translate::{MAX_BLOCK, MAX_LENGTH, decode_at};
@@ -35,7 +36,7 @@ impl Cpu {
         let memory = GuestRam::new(ram_size)?;
         let mut cpu = Self {
             profile,
-            vcpu: Vcpu::default(),
+            vcpu: Vcpu { has_debug_unit: profile.model.has_debug_unit(), ..Vcpu::default() },
             code: CodeCache::new(profile, memory.ram())?,
             memory,
             guarded: RegisterSet::EMPTY,
@@ -156,6 +157,22 @@ impl Cpu {
     /// Whether the processor would take an interrupt now.
     pub fn is_interruptible(&self) -> bool {
         self.vcpu.is_interruptible()
+    }
+
+    /// Whether the last instruction has left nothing for the next: no interrupt shadow and no trap.
+    pub fn is_settled(&self) -> bool {
+        !self.system().interrupt_shadow && !self.system().step_trap_due
+    }
+
+    /// Whether the processor would take an NMI now.
+    pub fn takes_nmi(&self) -> bool {
+        self.is_settled() && self.system().latch(Latch::InNmi) == 0
+    }
+
+    /// Asks for [`Exit::Pause`](crate::Exit::Pause) after most `pause` instructions.
+    pub fn stop_at_pauses(&mut self) {
+        self.code.translator.stops_at_pauses = true;
+        self.flush_code();
     }
 
     /// Asks for [`Exit::Interruptible`](crate::Exit::Interruptible) as soon as it is true.

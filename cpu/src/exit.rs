@@ -18,7 +18,9 @@ pub enum Exit {
     Returned,
     /// The last instruction was `hlt`. Running on continues after it.
     Halt,
-    /// An interrupt is waiting and the processor can take it now.
+    /// The last instruction was `pause`, and [the caller asked](crate::Cpu::stop_at_pauses).
+    Pause,
+    /// An interrupt is waiting and the processor can take it now, or it can take an NMI again.
     Interruptible,
     /// The next instruction has a breakpoint. Running on executes it.
     Breakpoint,
@@ -72,6 +74,9 @@ pub enum Trap {
     /// A user-mode instruction that needs the kernel's tables or registers, such as `lsl`.
     /// Delivering it runs it, and stays in user mode unless it faults.
     Descriptor,
+    /// The vCPU gives way to the one with this number, which may be in either mode. The caller raises
+    /// these, and only while the processor [is settled](crate::Cpu::is_settled).
+    Switch(u8),
 }
 
 /// An exception and its details.
@@ -79,7 +84,8 @@ pub enum Trap {
 pub struct Exception {
     /// One of [`bits::vector`](crate::bits::vector).
     pub vector: u8,
-    /// The error code, for the vectors that have one.
+    /// The error code, for the vectors that have one. For a debug exception it is the bits of DR6,
+    /// or zero for a single step alone.
     pub error: u32,
     /// The address that could not be reached, for a page fault.
     pub address: VirtAddr,

@@ -12,6 +12,8 @@
 //! | `jit` | the registers of that code, and how to enter and leave it |
 //! | `dispatch` | the run loop, and TLB misses |
 //! | `interpret` | system instructions, strings and traps |
+//! | `debug` | the debug registers |
+//! | `seat` | where vCPUs wait for their turn |
 //! | `coverage` | which bytes were run and written, if anyone asks |
 //! | `memory` | the MMU, and all that must change when RAM does |
 //!
@@ -26,6 +28,7 @@ mod clock;
 mod code;
 mod coverage;
 mod cpu;
+mod debug;
 mod dispatch;
 mod dma;
 mod error;
@@ -40,6 +43,7 @@ mod observer;
 mod profile;
 mod ram;
 mod register_set;
+mod seat;
 mod state;
 mod table;
 mod translate;
@@ -54,6 +58,7 @@ pub use dma::{DeviceRam, Direction, DiskTransfer, DmaMemory, DmaRegion, Medium};
 pub use error::Error;
 pub use exit::{Exception, Exit, Shutdown, Source, Target, Trap};
 pub use fpu::XsaveArea;
+pub use interpret::{Startup, StartupError};
 pub use landmark_filter::LandmarkFilter;
 pub use memory::{
     Bucket, Contents, DirtySet, GuestRam, Loan, PageHashBuckets, Revocation, Translation,
@@ -65,6 +70,7 @@ pub use observer::{
 pub use profile::{MachineModel, Profile, host_model, host_vendor};
 pub use ram::{PinnedRam, Ram};
 pub use register_set::RegisterSet;
+pub use seat::{SaveArea, Seat};
 pub use state::{Registers, State, System, Table, X87, gpr};
 pub use table::Treatment;
 pub use vcpu::Vcpu;

@@ -2,6 +2,8 @@
 
 use std::arch::x86_64::__cpuid;
 
+use crate::Seat;
+
 /// The width of physical addresses.
 pub(crate) const PHYSICAL_BITS: u32 = 44;
 /// The size of an `xsave` area with every component.
@@ -10,7 +12,7 @@ pub(crate) const XSAVE_SIZE: usize = 832;
 /// Everything that a guest can observe of its machine: the CPUID table, the instructions, the rule
 /// of the clock and the devices. A recording names its model, and an excerpt keeps that of its input.
 ///
-/// Code that decides any of those things matches on the model. At present the two are alike.
+/// Code that decides any of those things matches on the model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MachineModel {
     /// The machine of format version 1. It never changes, and tests pin it.
@@ -67,9 +69,11 @@ impl Profile {
     }
 
     /// EAX, EBX, ECX and EDX after `cpuid`.
-    pub(crate) fn cpuid(self, leaf: u32, subleaf: u32, osxsave: bool) -> [u32; 4] {
+    pub(crate) fn cpuid(self, leaf: u32, subleaf: u32, osxsave: bool, seat: Seat) -> [u32; 4] {
+        let alone = self.cpuid_of_model_1(leaf, subleaf, osxsave);
         match self.model {
-            MachineModel::V1 | MachineModel::V2 => self.cpuid_of_model_1(leaf, subleaf, osxsave),
+            MachineModel::V2 if seat.count > 1 => with_topology(alone, leaf, subleaf, seat),
+            MachineModel::V1 | MachineModel::V2 => alone,
         }
     }
 
@@ -137,6 +141,21 @@ impl Profile {
     }
 }
 
+/// Makes the vCPUs the cores of one package, with one thread each and the last cache in common.
+fn with_topology([a, b, c, d]: [u32; 4], leaf: u32, subleaf: u32, seat: Seat) -> [u32; 4] {
+    const SEVERAL_IN_PACKAGE: u32 = 1 << 28;
+    let (number, count) = (u32::from(seat.number), u32::from(seat.count));
+    let ids = count.next_power_of_two();
+    match (leaf, subleaf) {
+        (1, _) => [a, b & 0xffff | ids << 16 | number << 24, c, d | SEVERAL_IN_PACKAGE],
+        (4, 0..=2) => [a | (ids - 1) << 26, b, c, d],
+        (4, 3) => [a | (ids - 1) << 26 | (ids - 1) << 14, b, c, d],
+        (0xb, 1) => [ids.ilog2(), count, c, number],
+        (0xb, _) => [a, b, c, number],
+        _ => [a, b, c, d],
+    }
+}
+
 fn text(bytes: &[u8]) -> [u32; 4] {
     let mut padded = [0; 16];
     padded[..bytes.len()].copy_from_slice(bytes);
@@ -176,7 +195,7 @@ mod tests {
                 // A subleaf is listed where it differs from the one before.
                 let mut last = [0; 4];
                 for subleaf in 0..64 {
-                    let words = profile.cpuid(leaf, subleaf, on);
+                    let words = profile.cpuid(leaf, subleaf, on, Seat { number: 0, count: 1 });
                     if words != last {
                         writeln!(table, "{leaf:08x}.{subleaf} {words:08x?}").unwrap();
                     }

@@ -148,7 +148,8 @@ pub struct System {
     pub cr4: u64,
     pub efer: u64,
     pub xcr0: u64,
-    /// Stored and read back; hardware breakpoints never fire.
+    /// DR4 and DR5 are other names for DR6 and DR7, except in model 1. So their places hold the
+    /// [seat](Self::seat), and some bits that no register shows.
     pub dr: [u64; 8],
     pub gdt: Table,
     pub idt: Table,
@@ -164,7 +165,8 @@ pub struct System {
     pub pat: u64,
     /// The last instruction holds interrupts off until the next has run.
     pub interrupt_shadow: bool,
-    /// The last instruction ran with the trap flag set, and its debug trap is yet to come.
+    /// The last instruction ran with the trap flag set or touched a watchpoint, and its debug trap
+    /// is yet to come.
     pub step_trap_due: bool,
 }
 

@@ -1,11 +1,11 @@
 //! What each processor has to itself: its registers, its counts and what it is in the middle of.
 
 use crate::bits::{cr0, flags, vector};
+use crate::debug::Latch;
 use crate::interpret::Pending;
 use crate::{Exception, Exit, LentClock, State};
 
-/// One processor, without its memory. It holds no cache, so any number can take turns on a
-/// [`GuestRam`](crate::GuestRam) and a [`CodeCache`](crate::CodeCache).
+/// One processor, without its memory. It holds no cache, so several vCPUs can take turns in it.
 ///
 /// Its *count* rises by one for each instruction, each delivered trap, and each chunk of a `rep`.
 /// A chunk ends where either operand's page does, so one number names every state of a run.
@@ -15,6 +15,8 @@ pub struct Vcpu {
     pub(crate) count: u64,
     /// The part of the count that was in kernel mode or delivered a trap.
     pub(crate) kernel_count: u64,
+    /// Whether the machine model has [`Latch`]es.
+    pub(crate) has_debug_unit: bool,
     pub(crate) interrupt_waiting: bool,
     /// The instruction that waits for [`Self::supply`].
     pub(crate) pending: Option<Pending>,
@@ -46,7 +48,9 @@ impl Vcpu {
     #[inline]
     pub(crate) fn due(&self) -> Option<Exit> {
         if self.state.system.step_trap_due {
-            return Some(Exception::new(vector::DEBUG, 0).into());
+            let causes =
+                if self.has_debug_unit { self.state.system.latch(Latch::Causes) } else { 0 };
+            return Some(Exception::new(vector::DEBUG, causes as u32).into());
         }
         (self.interrupt_waiting && self.is_interruptible()).then_some(Exit::Interruptible)
     }
@@ -57,6 +61,7 @@ impl Vcpu {
         self.state.system.interrupt_shadow
             || self.state.registers.rflags & flags::TF != 0
             || self.checks_alignment()
+            || self.state.system.is_debugged()
     }
 
     #[inline]
@@ -100,6 +105,7 @@ impl Vcpu {
             let start = self.begin_instruction();
             pending.complete(&mut self.state, value);
             self.retire(start);
+            self.clear(Latch::Resume);
         }
     }
 
@@ -108,6 +114,13 @@ impl Vcpu {
         self.count = self.count.wrapping_add(1);
         self.state.system.step_trap_due = false;
         self.state.system.interrupt_shadow = false;
+        self.clear(Latch::Causes);
         self.units = 0;
+    }
+
+    fn clear(&mut self, latch: Latch) {
+        if self.has_debug_unit {
+            self.state.system.take_latch(latch);
+        }
     }
 }

@@ -9,6 +9,7 @@ use crate::layout::APIC_ADDRESS;
 
 const MSR_BASE: u32 = 0x1b;
 const MSR_TSC_DEADLINE: u32 = 0x6e0;
+const MSR_ID: u32 = 0x802;
 const MSR_VERSION: u32 = 0x803;
 const MSR_TASK_PRIORITY: u32 = 0x808;
 const MSR_PROCESSOR_PRIORITY: u32 = 0x80a;
@@ -19,7 +20,7 @@ const MSR_IN_SERVICE: u32 = 0x810;
 const MSR_IN_SERVICE_LAST: u32 = 0x817;
 const MSR_REQUESTED: u32 = 0x820;
 const MSR_REQUESTED_LAST: u32 = 0x827;
-const MSR_COMMAND: u32 = 0x830;
+pub(crate) const MSR_COMMAND: u32 = 0x830;
 const MSR_LVT_TIMER: u32 = 0x832;
 const MSR_LVT_ERROR: u32 = 0x837;
 const MSR_INITIAL_COUNT: u32 = 0x838;
@@ -37,8 +38,6 @@ const LVT_MASKED: u32 = 1 << 16;
 const LVT_WRITABLE: u32 = 0x7_a7ff;
 const TIMER_PERIODIC: u32 = 1;
 const TIMER_TSC_DEADLINE: u32 = 2;
-const COMMAND_DELIVERY_MODE: u64 = 7 << 8;
-const COMMAND_LOGICAL: u64 = 1 << 11;
 const FIRST_VALID_VECTOR: u8 = 16;
 const PRIORITY_CLASS: u8 = 0xf0;
 
@@ -98,15 +97,17 @@ impl Default for Apic {
 }
 
 impl Apic {
-    /// Reads an MSR. Those that are not the APIC's, and its ID, read as zero.
-    pub fn read(&self, msr: u32, now: u64) -> u64 {
+    /// Reads an MSR of the APIC with this `id`. Those that are not an APIC's read as zero.
+    pub fn read(&self, id: u8, msr: u32, now: u64) -> u64 {
+        let role = if id == 0 { BASE_BOOT_PROCESSOR } else { 0 };
         match msr {
-            MSR_BASE => u64::from(APIC_ADDRESS) | BASE_BOOT_PROCESSOR | BASE_X2APIC | BASE_ENABLED,
+            MSR_BASE => u64::from(APIC_ADDRESS) | role | BASE_X2APIC | BASE_ENABLED,
+            MSR_ID => id.into(),
             MSR_TSC_DEADLINE if self.in_deadline_mode() => self.expiry.unwrap_or(0),
             MSR_VERSION => VERSION,
             MSR_TASK_PRIORITY => self.task_priority.into(),
             MSR_PROCESSOR_PRIORITY => self.processor_priority().into(),
-            MSR_LOGICAL_ID => 1,
+            MSR_LOGICAL_ID => 1 << id,
             MSR_SPURIOUS => self.spurious.into(),
             MSR_IN_SERVICE..=MSR_IN_SERVICE_LAST => self.in_service.register(msr - MSR_IN_SERVICE),
             MSR_REQUESTED..=MSR_REQUESTED_LAST => self.requested.register(msr - MSR_REQUESTED),
@@ -119,7 +120,7 @@ impl Apic {
         }
     }
 
-    /// Writes an MSR. Those that are not the APIC's are ignored.
+    /// Writes an MSR. Those that are not the APIC's are ignored, and a command is only stored.
     pub fn write(&mut self, msr: u32, value: u64, now: u64) {
         match msr {
             MSR_END_OF_INTERRUPT => {
@@ -137,7 +138,7 @@ impl Apic {
                     self.lvt = self.lvt.map(|entry| entry | LVT_MASKED);
                 }
             }
-            MSR_COMMAND => self.send(value),
+            MSR_COMMAND => self.command = value,
             MSR_SELF_IPI => self.request(value as u8),
             MSR_LVT_TIMER..=MSR_LVT_ERROR => self.write_lvt(msr - MSR_LVT_TIMER, value as u32),
             MSR_INITIAL_COUNT if !self.in_deadline_mode() => {
@@ -150,6 +151,7 @@ impl Apic {
     }
 
     /// When the timer next expires.
+    #[inline]
     pub fn deadline(&self) -> Option<u64> {
         self.expiry
     }
@@ -194,22 +196,6 @@ impl Apic {
 
     fn processor_priority(&self) -> u8 {
         self.task_priority.max(self.in_service.highest().unwrap_or(0) & PRIORITY_CLASS)
-    }
-
-    /// Sends an interprocessor interrupt. Only fixed ones are delivered: there is no other
-    /// processor to start or stop.
-    fn send(&mut self, command: u64) {
-        self.command = command;
-        let destination = (command >> 32) as u32;
-        let to_self = match command >> 18 & 3 {
-            0 if destination == u32::MAX => true,
-            0 if command & COMMAND_LOGICAL != 0 => destination & 0xffff_0001 == 1,
-            0 => destination == 0,
-            shorthand => shorthand != 3,
-        };
-        if to_self && command & COMMAND_DELIVERY_MODE == 0 {
-            self.request(command as u8);
-        }
     }
 
     fn write_lvt(&mut self, index: u32, value: u32) {
@@ -270,22 +256,14 @@ mod tests {
         apic.write(MSR_SELF_IPI, 0x35, 0);
         assert_eq!(apic.acknowledge(), Some(0x35));
         assert_eq!(apic.pending(), None);
-        apic.write(MSR_COMMAND, 0xec, 0);
+        apic.request(0xec);
         assert_eq!(apic.acknowledge(), Some(0xec));
-        assert_eq!(apic.read(MSR_IN_SERVICE + 7, 0), 1 << 12);
+        assert_eq!(apic.read(0, MSR_IN_SERVICE + 7, 0), 1 << 12);
         apic.write(MSR_END_OF_INTERRUPT, 0, 0);
         assert_eq!(apic.pending(), None);
         apic.write(MSR_END_OF_INTERRUPT, 0, 0);
         assert_eq!(apic.pending(), Some(0x31));
         apic.write(MSR_TASK_PRIORITY, 0x30, 0);
-        assert_eq!(apic.pending(), None);
-    }
-
-    #[test]
-    fn interrupts_for_other_processors_go_nowhere() {
-        let mut apic = enabled();
-        apic.write(MSR_COMMAND, 1 << 32 | 0x40, 0);
-        apic.write(MSR_COMMAND, 3 << 18 | 0x40, 0);
         assert_eq!(apic.pending(), None);
     }
 
@@ -306,7 +284,7 @@ mod tests {
         apic.write(MSR_LVT_TIMER, u64::from(TIMER_PERIODIC) << 17 | 0xec, 0);
         apic.write(MSR_DIVIDE, 0b0011, 0);
         apic.write(MSR_INITIAL_COUNT, 100, 7);
-        assert_eq!(apic.read(MSR_CURRENT_COUNT, 7 + 160), 90);
+        assert_eq!(apic.read(0, MSR_CURRENT_COUNT, 7 + 160), 90);
         apic.advance(7 + 16_100);
         assert_eq!((apic.pending(), apic.deadline()), (Some(0xec), Some(7 + 17_600)));
     }

@@ -6,7 +6,6 @@ use relog_cpu::Target;
 use relog_recording::mirror;
 use relog_recording::wire::v2;
 
-use crate::apic::Apic;
 use crate::ioapic::IoApic;
 use crate::layout::{
     CONSOLE_SLOT, FIRST_NETWORK_SLOT, IOAPIC_ADDRESS, PCI_ADDRESS_PORT, PCI_PORTS,
@@ -17,7 +16,7 @@ use crate::pci::PciBus;
 use crate::rtc::Rtc;
 use crate::serial::Serial;
 use crate::virtio::{Block, Bus, Console, Net, Rng, Transport, Virtio, Volume, mmio, pci};
-use crate::{BoardConfig, Dma, Input, InvalidState, Output, VirtioBus};
+use crate::{BoardConfig, Dma, Input, InvalidState, Output, Processors, VirtioBus};
 
 const RTC_DATA_PORT: u16 = RTC_PORT + 1;
 const SERIAL_LAST_PORT: u16 = SERIAL_PORT + SERIAL_PORTS as u16 - 1;
@@ -33,7 +32,7 @@ const KEYBOARD_RESET: u8 = 0xfe;
 /// Everything about a board, requests in flight included. Untrusted until [`Board::restore`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BoardState {
-    apic: Apic,
+    processors: Processors,
     ioapic: IoApic,
     serial: Serial,
     rtc: Rtc,
@@ -65,7 +64,7 @@ impl Board {
         let networks = (0..).zip(&config.networks).map(|(index, &net)| Net::new(index, net));
         let disks = (0..).zip(&config.disks).map(|(index, &disk)| Block::new(index, disk));
         Self(BoardState {
-            apic: Apic::default(),
+            processors: Processors::new(config.cpus()),
             ioapic: IoApic::default(),
             serial: Serial::new(config.serial_is_terminal),
             rtc,
@@ -97,6 +96,7 @@ impl Board {
         InvalidState::unless(networks <= BoardConfig::MAX_NETWORKS, "too many network cards")?;
         let is_whole = |bus: &PciBus| bus.slots() == state.virtio_slots();
         InvalidState::unless(state.pci.as_ref().is_none_or(is_whole), "PCI has other devices")?;
+        state.processors.validate()?;
         state.serial.validate()?;
         state.console.validate()?;
         state.rng.validate()?;
@@ -108,6 +108,7 @@ impl Board {
 
     /// Like [`restore`](Self::restore), for the board of machine model 1.
     pub fn restore_model_1(state: BoardState) -> Result<Self, InvalidState> {
+        InvalidState::unless(state.processors.count() == 1, "machine model 1 has one vCPU")?;
         InvalidState::unless(state.pci.is_none(), "machine model 1 has no PCI bus")?;
         InvalidState::unless(state.volumes.is_empty(), "machine model 1 has no volumes")?;
         Self::restore(state)
@@ -124,7 +125,7 @@ impl Board {
             Target::Mmio { address, size } => (self.read_mmio(address.0), size),
             Target::Msr(msr) => {
                 self.advance(now);
-                return self.0.apic.read(msr, now);
+                return self.0.processors.apic().read(self.0.processors.running(), msr, now);
             }
         };
         value.unwrap_or(u64::MAX) & mask(size)
@@ -141,7 +142,7 @@ impl Board {
             }
             Target::Port { port, .. } => self.write_port(port, value as u8, dma),
             Target::Mmio { address, size } => self.write_mmio(address.0, size, value as u32, dma),
-            Target::Msr(msr) => self.0.apic.write(msr, value, now),
+            Target::Msr(msr) => self.0.processors.write(msr, value, now),
         }
     }
 
@@ -164,12 +165,14 @@ impl Board {
         let slot = match input {
             Input::Serial(bytes) => {
                 if board.serial.receive(bytes) {
-                    board.ioapic.pulse(SERIAL_PIN, &mut board.apic);
+                    board.ioapic.pulse(SERIAL_PIN, &mut board.processors);
                 }
                 return;
             }
             Input::WallClock(time) => return board.rtc.set(*time, now),
-            Input::PowerButton => return board.ioapic.pulse(POWER_BUTTON_PIN, &mut board.apic),
+            Input::PowerButton => {
+                return board.ioapic.pulse(POWER_BUTTON_PIN, &mut board.processors);
+            }
             Input::Console { .. } | Input::ConsoleClosed(_) | Input::ConsoleCredit(_) => {
                 CONSOLE_SLOT
             }
@@ -190,23 +193,34 @@ impl Board {
     /// The time at which [`advance`](Self::advance) next has something to do. It may have passed.
     #[inline]
     pub fn deadline(&self) -> Option<u64> {
-        self.0.apic.deadline()
+        self.0.processors.deadline()
     }
 
     /// Lets timers expire.
     pub fn advance(&mut self, now: u64) {
-        self.0.apic.advance(now);
+        self.0.processors.advance(now);
     }
 
-    /// Whether an interrupt waits for the CPU.
+    /// The vCPUs.
+    #[inline]
+    pub fn processors(&self) -> &Processors {
+        &self.0.processors
+    }
+
+    /// The same, to pass the turn on.
+    pub fn processors_mut(&mut self) -> &mut Processors {
+        &mut self.0.processors
+    }
+
+    /// Whether an interrupt waits for the running vCPU.
     #[inline]
     pub fn interrupt_pending(&self) -> bool {
-        self.0.apic.pending().is_some()
+        self.0.processors.apic().pending().is_some()
     }
 
     /// Hands the CPU the vector of the pending interrupt, which it must then deliver.
     pub fn acknowledge(&mut self) -> Option<u8> {
-        self.0.apic.acknowledge()
+        self.0.processors.apic_mut().acknowledge()
     }
 
     fn read_port(&mut self, port: u16, now: u64) -> Option<u64> {
@@ -225,7 +239,7 @@ impl Board {
             (SERIAL_PORT..=SERIAL_LAST_PORT, _) => {
                 let offset = (port - SERIAL_PORT) as u8;
                 if board.serial.write(offset, value, &mut board.outputs) {
-                    board.ioapic.pulse(SERIAL_PIN, &mut board.apic);
+                    board.ioapic.pulse(SERIAL_PIN, &mut board.processors);
                 }
             }
             (RTC_PORT, _) => board.rtc.select(value),
@@ -257,7 +271,7 @@ impl Board {
 
     fn write_mmio(&mut self, address: u64, size: u8, value: u32, dma: &mut dyn Dma) {
         if let IOAPIC_START..IOAPIC_END = address {
-            self.0.ioapic.write(address - IOAPIC_START, value, &mut self.0.apic);
+            self.0.ioapic.write(address - IOAPIC_START, value, &mut self.0.processors);
         } else if let Some(bus) = &self.0.pci {
             let Some((slot, offset)) = bus.decode(address) else { return };
             let value = value & mask(size) as u32;
@@ -284,7 +298,7 @@ impl Board {
         let mut bus = Bus { dma, outputs, interrupt: false };
         action(device, &mut bus);
         if bus.interrupt {
-            self.0.ioapic.pulse(VirtioSlot::nth(slot).pin, &mut self.0.apic);
+            self.0.ioapic.pulse(VirtioSlot::nth(slot).pin, &mut self.0.processors);
         }
     }
 }
@@ -295,6 +309,11 @@ fn mask(size: u8) -> u64 {
 }
 
 impl BoardState {
+    /// The number of vCPUs.
+    pub fn cpus(&self) -> u8 {
+        self.processors.count()
+    }
+
     fn virtio_slots(&self) -> usize {
         self.first_volume_slot() + self.volumes.len()
     }
@@ -320,6 +339,6 @@ impl BoardState {
 
 mirror! {
     struct BoardState = v2::Board {
-        apic, ioapic, serial, rtc, console, rng, networks, disks, volumes, outputs, pci,
+        processors, ioapic, serial, rtc, console, rng, networks, disks, volumes, outputs, pci,
     }
 }

@@ -8,6 +8,8 @@ use relog_recording::wire::v1;
 pub struct BoardConfig {
     /// The size of guest RAM in bytes.
     pub memory: u64,
+    /// The vCPUs beside the first.
+    pub other_cpus: u8,
     /// The wall-clock time at guest time zero, in nanoseconds since 1970.
     pub wall_clock: u64,
     /// Whether the serial port is the user's terminal, and not only the kernel's log.
@@ -37,6 +39,11 @@ impl BoardConfig {
     pub const MAX_DISKS: usize = 15;
     /// The most network cards that a board holds.
     pub(crate) const MAX_NETWORKS: usize = 2;
+
+    /// The number of vCPUs.
+    pub fn cpus(&self) -> u8 {
+        self.other_cpus + 1
+    }
 }
 
 /// One disk, as the guest sees it.

@@ -1,10 +1,10 @@
-//! The I/O APIC (Intel 82093AA). Every device signals edges, and every interrupt goes to the one
-//! processor, so trigger modes and destinations are stored but have no effect.
+//! The I/O APIC (Intel 82093AA). Every device signals edges, so trigger modes are stored but have
+//! no effect. Of several destinations the first gets the interrupt.
 
 use relog_recording::mirror;
 use relog_recording::wire::v1;
 
-use crate::apic::Apic;
+use crate::Processors;
 use crate::layout::IOAPIC_PINS;
 
 const OFFSET_SELECT: u64 = 0x00;
@@ -14,6 +14,7 @@ const REGISTER_VERSION: u8 = 1;
 const REGISTER_TABLE: u8 = 0x10;
 const VERSION: u32 = 0x11 | (IOAPIC_PINS as u32 - 1) << 16;
 const ID_WRITABLE: u32 = 0x0f00_0000;
+const ENTRY_LOGICAL: u32 = 1 << 11;
 const ENTRY_MASKED: u32 = 1 << 16;
 const ENTRY_WRITABLE: [u32; 2] = [0x1_afff, 0xfffe_0000];
 
@@ -45,13 +46,13 @@ impl IoApic {
         }
     }
 
-    pub fn write(&mut self, offset: u64, value: u32, apic: &mut Apic) {
+    pub fn write(&mut self, offset: u64, value: u32, processors: &mut Processors) {
         match (offset, self.selected()) {
             (OFFSET_SELECT, _) => self.select = value as u8,
             (OFFSET_WINDOW, Some((pin, half))) => {
                 self.table[pin][half] = value & ENTRY_WRITABLE[half];
                 if self.held & 1 << pin != 0 {
-                    self.pulse(pin as u8, apic);
+                    self.pulse(pin as u8, processors);
                 }
             }
             (OFFSET_WINDOW, None) if self.select == REGISTER_ID => self.id = value & ID_WRITABLE,
@@ -60,11 +61,13 @@ impl IoApic {
     }
 
     /// Signals an edge on `pin`.
-    pub fn pulse(&mut self, pin: u8, apic: &mut Apic) {
-        let [entry, _] = self.table[usize::from(pin)];
+    pub fn pulse(&mut self, pin: u8, processors: &mut Processors) {
+        let [entry, high] = self.table[usize::from(pin)];
         if entry & ENTRY_MASKED == 0 {
             self.held &= !(1 << pin);
-            apic.request(entry as u8);
+            let named = high >> 24;
+            let vcpu = if entry & ENTRY_LOGICAL == 0 { named } else { named.trailing_zeros() };
+            processors.request(vcpu, entry as u8);
         } else {
             self.held |= 1 << pin;
         }

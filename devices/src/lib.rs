@@ -24,6 +24,7 @@ mod ioapic;
 pub mod layout;
 mod message;
 mod pci;
+mod processors;
 mod rtc;
 mod serial;
 mod transcript;
@@ -36,4 +37,5 @@ pub use message::{
     ConsoleOutput, ConsolePort, DiskCompletion, DiskOperation, DiskRequest, Input, Output,
     VolumeReply, VolumeRequest,
 };
+pub use processors::{Processors, Standby};
 pub use transcript::{Ending, Stream, Transcript};

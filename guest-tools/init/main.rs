@@ -16,6 +16,7 @@ mod network;
 mod ports;
 mod relay;
 mod root;
+mod rounds;
 mod sessions;
 mod supervisor;
 mod sys;
@@ -93,6 +94,8 @@ fn boot(control: &mut Option<File>) -> Result<u8, Failure> {
     volumes::mount(&job)?;
     if job.command.is_empty() {
         command::run_shell(&job, control)
+    } else if let Some(limit) = job.repeat {
+        rounds::run(&job, limit, control)
     } else {
         command::run(&job, control)
     }

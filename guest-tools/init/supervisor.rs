@@ -8,18 +8,20 @@ use std::{
     fs::File,
     io::{self, Read},
     os::unix::process::ExitStatusExt,
+    time::Duration,
 };
 
 use crate::{
     Failure,
     exec::{Decoded, Decoder},
-    job::Job,
+    job::{Job, TIMED_OUT},
     sessions::Sessions,
     sys::{self, Interest, Readiness},
 };
 
 const SIGHUP: u8 = 1;
 const SIGINT: u8 = 2;
+const SIGABRT: u8 = 6;
 const SIGKILL: u8 = 9;
 const SIGTERM: u8 = 15;
 
@@ -37,6 +39,9 @@ pub struct Supervisor<'a> {
     /// The first signal from the host.
     stopped_by: Option<u8>,
     killed: bool,
+    /// Readable when the command has had its time, and whether it has.
+    timer: Option<File>,
+    timed_out: bool,
 }
 
 impl<'a> Supervisor<'a> {
@@ -52,7 +57,15 @@ impl<'a> Supervisor<'a> {
             status: None,
             stopped_by: None,
             killed: false,
+            timer: None,
+            timed_out: false,
         }
+    }
+
+    /// After `limit` the command gets SIGABRT, which shows where it hangs, and after as long again
+    /// SIGKILL.
+    pub fn set_time_limit(&mut self, limit: Duration) -> io::Result<()> {
+        sys::timer(limit).map(|timer| self.timer = Some(timer))
     }
 
     pub fn interests(&self) -> [Interest; 2] {
@@ -61,7 +74,7 @@ impl<'a> Supervisor<'a> {
 
     /// What else must end a wait.
     pub fn session_interests(&self) -> Vec<Interest> {
-        self.sessions.interests()
+        self.sessions.interests().into_iter().chain(self.timer.iter().map(Interest::read)).collect()
     }
 
     /// Acts on whichever of its [`interests`](Self::interests) are ready.
@@ -72,6 +85,13 @@ impl<'a> Supervisor<'a> {
         if children == Readiness::Ready {
             self.children.read_exact(&mut [0; sys::SIGNAL_RECORD_SIZE])?;
             self.reap();
+        }
+        if self.status.is_none()
+            && let Some(timer) = &mut self.timer
+            && timer.read(&mut [0; 8]).is_ok()
+        {
+            sys::signal_group(self.pid, if self.timed_out { SIGKILL } else { SIGABRT });
+            self.timed_out = true;
         }
         self.sessions.step(self.control)
     }
@@ -126,6 +146,10 @@ impl<'a> Supervisor<'a> {
 
     /// What to report, once the job is over. After a signal, the status is that signal's.
     pub fn outcome(&self) -> Option<Result<u8, Failure>> {
+        if self.timed_out && self.status.is_some() {
+            let message = "the command did not end within --timeout".into();
+            return Some(Err(Failure { status: TIMED_OUT, message }));
+        }
         let Some(signal) = self.stopped_by else { return self.status.map(Ok) };
         let status = 128 | signal;
         if self.killed {

@@ -33,6 +33,8 @@ const MOUNT: c_long = 165;
 const REBOOT: c_long = 169;
 const SETHOSTNAME: c_long = 170;
 const CLOCK_SETTIME: c_long = 227;
+const TIMERFD_CREATE: c_long = 283;
+const TIMERFD_SETTIME: c_long = 286;
 const SIGNALFD4: c_long = 289;
 const FINIT_MODULE: c_long = 313;
 
@@ -183,6 +185,15 @@ pub fn child_signals() -> io::Result<File> {
     let set: u64 = 1 << (SIGCHLD - 1);
     set_blocked_signals(set)?;
     open(SIGNALFD4, [usize::MAX, at(&set), size_of_val(&set), CLOEXEC])
+}
+
+/// A file that is readable each time that `interval` has passed. A read never waits.
+pub fn timer(interval: Duration) -> io::Result<File> {
+    const CLOCK_MONOTONIC: usize = 1;
+    const NONBLOCK: usize = 0o4000;
+    let timer = open(TIMERFD_CREATE, [CLOCK_MONOTONIC, CLOEXEC | NONBLOCK])?;
+    let times = [[interval.as_secs(), interval.subsec_nanos().into()]; 2];
+    call(TIMERFD_SETTIME, [raw(&timer), 0, at(&times), 0]).map(|_| timer)
 }
 
 /// The pid and status of a child that has ended.

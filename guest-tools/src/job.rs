@@ -4,6 +4,7 @@ use std::{
     ffi::{OsStr, OsString},
     os::unix::ffi::OsStrExt,
     path::PathBuf,
+    time::Duration,
 };
 
 /// Where init lies in the initramfs.
@@ -14,6 +15,11 @@ pub const JOB_PATH: &str = "/.relog/job";
 pub const COPIES_DIR: &str = "/.relog/copies";
 /// Like [`COPIES_DIR`], but the root disk's own files win.
 pub const LIBRARIES_DIR: &str = "/.relog/libraries";
+
+/// What init writes to the control port before each run of a job that [repeats](Job::repeat).
+pub const NEW_ROUND: &[u8] = b"round\n";
+/// The status of the error that it reports for a run that takes too long.
+pub const TIMED_OUT: u8 = 124;
 
 /// Where the guest has a volume.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -52,6 +58,8 @@ pub struct Job {
     pub user: Option<String>,
     /// The signal that the command gets in place of SIGTERM.
     pub stop_signal: Option<u8>,
+    /// Runs the command until it fails, or takes longer than this.
+    pub repeat: Option<Duration>,
     /// The rows and columns of the console, or zeros if they are unknown.
     pub window: [u16; 2],
 }
@@ -71,7 +79,9 @@ impl Job {
         let environment = self.environment.iter().map(|variable| (b'e', variable.as_os_str()));
         let directory = self.directory.iter().map(|path| (b'd', path.as_os_str()));
         let user = self.user.iter().map(|user| (b'u', OsStr::new(user)));
-        let process = command.chain(environment).chain(directory).chain(user);
+        let limit = self.repeat.map(|limit| limit.as_nanos().to_string());
+        let repeat = limit.iter().map(|limit| (b'l', OsStr::new(limit)));
+        let process = command.chain(environment).chain(directory).chain(user).chain(repeat);
         let mut bytes = self.window.map(u16::to_le_bytes).concat();
         bytes.push(self.stop_signal.unwrap_or(0));
         for (tag, value) in modules.chain(root).chain(volumes).chain(gateway).chain(process) {
@@ -102,6 +112,7 @@ impl Job {
                 b'e' => job.environment.push(value.into()),
                 b'd' => job.directory = Some(value.into()),
                 b'u' => job.user = Some(value.to_str()?.into()),
+                b'l' => job.repeat = Some(Duration::from_nanos(value.to_str()?.parse().ok()?)),
                 _ => return None,
             }
         }
@@ -126,6 +137,7 @@ mod tests {
             directory: Some("/srv".into()),
             user: Some("web:4".into()),
             stop_signal: Some(3),
+            repeat: Some(Duration::from_millis(1500)),
             window: [50, 300],
         };
         let bytes = job.encode();

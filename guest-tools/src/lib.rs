@@ -10,7 +10,7 @@ pub mod exec;
 mod job;
 
 pub use account::{Account, GROUPS_PATH, USERS_PATH};
-pub use job::{COPIES_DIR, INIT_PATH, JOB_PATH, Job, LIBRARIES_DIR, Mount};
+pub use job::{COPIES_DIR, INIT_PATH, JOB_PATH, Job, LIBRARIES_DIR, Mount, NEW_ROUND, TIMED_OUT};
 
 /// The guest's init, a static x86-64 Linux program.
 pub const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));

@@ -5,6 +5,7 @@ use std::{
     ffi::OsString,
     fs,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use relog_guest_tools::{
@@ -79,6 +80,8 @@ pub struct Guest {
     pub directory: Option<PathBuf>,
     /// `USER[:GROUP]`, whom the command runs as.
     pub user: Option<String>,
+    /// Runs the command until it fails, or takes longer than this.
+    pub repeat: Option<Duration>,
     /// The rows and columns of the console, or zeros if they are unknown.
     pub window: [u16; 2],
 }
@@ -217,6 +220,7 @@ impl Guest {
             user: self.user.clone(),
             volumes: self.volumes.clone(),
             gateway: self.gateway,
+            repeat: self.repeat,
             window: self.window,
             ..Job::default()
         };

@@ -93,6 +93,10 @@ pub enum Action {
     Input(Input),
     /// Nothing changes, and replay checks that the state is this one.
     Check(Check),
+    /// The turn passes to this vCPU, by a [`Trap::Switch`](relog_cpu::Trap::Switch).
+    Switch(u8),
+    /// This vCPU, which has had a start-up IPI, comes through its start-up code.
+    Start(u8),
 }
 
 /// The state at a point, in a form that is small and still says what differs.
@@ -151,7 +155,7 @@ pub struct MachineState {
     pub profile: Profile,
     /// The amount of RAM, in bytes.
     pub ram_size: u64,
-    /// The one vCPU.
+    /// The running vCPU. The others are in RAM.
     pub cpu: State,
     /// Whether the vCPU waits for an interrupt.
     pub halted: bool,

@@ -10,6 +10,7 @@ pub mod event;
 pub mod log;
 mod model;
 mod system_check;
+mod turns;
 mod vm;
 
 pub use chaos::Chaos;

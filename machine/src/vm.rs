@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+use relog_cpu::bits::vector;
 use relog_cpu::{Cpu, Exit, Frame, LentClock, Observer, Shutdown, Source, Target, Trap};
 use relog_devices::Board;
 
@@ -139,7 +140,8 @@ impl Vm {
         self.clock_offset = self.clock_offset.wrapping_add(quarters);
     }
 
-    /// Lets the outside world act. In user mode that makes a tick, unless a read is about to.
+    /// Lets the outside world act. In user mode that makes a tick, unless a read or a switch is
+    /// about to. The caller delivers the switch.
     pub fn apply(&mut self, action: &Action, at_read: bool, observer: &mut dyn Observer) {
         match action {
             Action::Clock(steps) => self.pass(steps.wrapping_mul(self.clock_rule().per_step)),
@@ -147,6 +149,8 @@ impl Vm {
                 let now = self.time();
                 self.board.input(input, now, &mut self.cpu.memory_mut().lend_to_devices(observer));
             }
+            Action::Start(vcpu) => self.start(*vcpu, observer),
+            Action::Switch(_) => return,
             Action::Random(_) | Action::Check(_) => {}
         }
         if self.is_user() && !at_read {
@@ -162,18 +166,31 @@ impl Vm {
         }
         let pending = self.board.interrupt_pending();
         self.cpu.set_interrupt_waiting(pending);
-        pending && self.cpu.is_interruptible()
+        pending && self.cpu.is_interruptible() || self.nmi_is_due()
+    }
+
+    /// An NMI can become due only at a write to the APIC, a switch or an `iret`, each of which ends a run.
+    #[inline]
+    fn nmi_is_due(&self) -> bool {
+        self.board.processors().nmi_pending() && self.cpu.takes_nmi()
     }
 
     /// Takes the interrupt that is due from the devices.
     pub fn acknowledge(&mut self) -> Trap {
         const SPURIOUS: u8 = 0xff;
         self.halted = false;
+        if self.nmi_is_due() {
+            self.board.processors_mut().acknowledge_nmi();
+            return Trap::Interrupt(vector::NMI);
+        }
         Trap::Interrupt(self.board.acknowledge().unwrap_or(SPURIOUS))
     }
 
-    /// Enters the kernel.
+    /// Enters the kernel, or passes the turn on.
     pub fn deliver(&mut self, trap: Trap, observer: &mut dyn Observer) -> Result<(), Shutdown> {
+        if let Trap::Switch(next) = trap {
+            self.pass_turn(next);
+        }
         let delivered = self.cpu.deliver(trap, observer);
         self.burst_start = self.cpu.count();
         delivered

@@ -29,9 +29,6 @@ pub enum Error {
     /// The file holds a machine that this relog cannot build.
     #[error("the recording is of machine model {0}, which this relog lacks; use a newer relog")]
     UnknownModel(u32),
-    /// The file holds several vCPUs.
-    #[error("the recording has {0} vCPUs, and this relog replays one; use a newer relog")]
-    SeveralCpus(u8),
     /// The file ends before there is anything to use.
     #[error("the recording was cut short before the end of its {0}")]
     CutShort(&'static str),

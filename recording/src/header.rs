@@ -160,6 +160,10 @@ impl Header {
             2 => MachineModel::V2,
             unknown => return Err(Error::UnknownModel(unknown)),
         };
+        Error::check_limit("the number of vCPUs", cpus.into(), v2::MOST_VCPUS as u64)?;
+        if cpus == 0 {
+            return Err(Error::malformed("it has no vCPU"));
+        }
         let mut header = Self {
             model,
             cpus,

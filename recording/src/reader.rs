@@ -86,15 +86,6 @@ impl Reader {
         self.0.version
     }
 
-    /// Fails unless the recording has the one vCPU that can be replayed.
-    pub fn require_one_cpu(&self) -> Result<()> {
-        match self.header().cpus {
-            0 => Err(Error::malformed("it has no vCPU")),
-            1 => Ok(()),
-            several => Err(Error::SeveralCpus(several)),
-        }
-    }
-
     /// What the recording is.
     pub fn header(&self) -> &Header {
         &self.0.header

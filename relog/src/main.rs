@@ -58,7 +58,8 @@ fn main() -> ExitCode {
         let verb =
             std::env::args_os().skip(1).find(|word| !word.as_encoded_bytes().starts_with(b"-"));
         if error.use_stderr()
-            && verb.is_some_and(|verb| verb == "run" || verb == "record" || verb == "exec")
+            && verb
+                .is_some_and(|verb| ["run", "record", "hunt", "exec"].iter().any(|it| verb == *it))
         {
             _ = error.print();
             std::process::exit(error::GUEST_VERB_FAILURE.into());

@@ -23,6 +23,8 @@ pub enum Stop {
     Guarded,
     /// The processor is about to enter the kernel, which counts as one instruction. In a process
     /// slice the kernel is not there, and nothing runs until the next [`Returned`](Self::Returned).
+    ///
+    /// A [`Trap::Switch`] to another vCPU looks the same. If that is in user mode, `Returned` follows.
     Entering(Trap),
     /// The processor is in user mode again, perhaps in another thread.
     Returned,

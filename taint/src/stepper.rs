@@ -39,6 +39,8 @@ pub struct Stepper {
     rules: Rules,
     effect: Effect,
     before: Registers,
+    /// The vCPU that had those registers.
+    vcpu: u8,
     count: u64,
     next: NextStep,
     instruction: Option<Instruction>,
@@ -48,7 +50,7 @@ impl Stepper {
     /// Call before a single step.
     pub fn begin(&mut self, cpu: &Cpu, next: NextStep) {
         self.before.clone_from(cpu.registers());
-        (self.count, self.next) = (cpu.count(), next);
+        (self.vcpu, self.count, self.next) = (cpu.system().seat().number, cpu.count(), next);
         self.instruction = match next {
             NextStep::Instruction | NextStep::Delivery(Trap::Descriptor) => cpu.next_instruction(),
             NextStep::Delivery(_) | NextStep::Absence => None,
@@ -62,6 +64,9 @@ impl Stepper {
         }
         self.effect.reset();
         match (self.next, &self.instruction) {
+            (NextStep::Delivery(Trap::Switch(_)), _) => {
+                Rules::switch(self.vcpu, &self.before, cpu, &mut self.effect);
+            }
             (NextStep::Delivery(trap), _) if !cpu.system().is_user() => {
                 Rules::delivery(trap, cpu, &mut self.effect);
             }

@@ -10,6 +10,7 @@ use super::choice::{Choices, Program};
 use super::code::{CodeGuards, Fetch};
 use super::control::Control;
 use super::policy::Propagation;
+use super::rules::Rules;
 use super::stepper::Stepper;
 use super::{CellSpan, Effect, Grade, Label, Linkage, NextStep, Policy, Shadow};
 
@@ -114,6 +115,9 @@ impl TaintTracker {
 
     /// Whether delivering the trap reads or writes a tainted register.
     pub fn is_touched_by(&self, trap: Trap) -> bool {
+        if let Trap::Switch(next) = trap {
+            return Rules::read_by_switch(next).into_iter().any(|span| self.shadow.any(span));
+        }
         let clobbered = [gpr::RCX, gpr::R11].map(CellSpan::gpr);
         self.shadow.any(CellSpan::FLAGS)
             || trap == Trap::Syscall && clobbered.iter().any(|&span| self.shadow.any(span))

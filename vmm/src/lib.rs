@@ -17,4 +17,4 @@ mod live;
 pub mod log;
 
 pub use error::Error;
-pub use live::{Accel, BreakpointHandler, Machine, ProcessNamer, Stopper};
+pub use live::{Accel, BreakpointHandler, Machine, ProcessNamer, Seeder, Stopper};

@@ -209,6 +209,6 @@ fn entry_name(trap: Trap, rax: u64) -> String {
         },
         Trap::Exception(Exception { vector: vector::PAGE_FAULT, .. }) => "[page fault]".into(),
         Trap::Exception(_) | Trap::Software { .. } | Trap::Descriptor => "[exception]".into(),
-        Trap::Interrupt(_) => "[interrupt]".into(),
+        Trap::Interrupt(_) | Trap::Switch(_) => "[interrupt]".into(),
     }
 }

@@ -65,7 +65,7 @@ impl Cpu {
                     self.run_blocks(limit - margin, next, observer)
                 }
                 Next::Faulted => self.run_faulted(observer),
-                _ => self.run_single(true, observer),
+                _ => self.run_alone(true, observer),
             };
             match ran {
                 Ok(then) => next = then,
@@ -78,7 +78,7 @@ impl Cpu {
     /// nothing else came of it.
     pub fn step(&mut self, observer: &mut dyn Observer) -> Exit {
         self.vcpu.state.registers.sanitise();
-        self.vcpu.due().or_else(|| self.run_single(false, observer).err()).unwrap_or(Exit::Limit)
+        self.vcpu.due().or_else(|| self.run_alone(false, observer).err()).unwrap_or(Exit::Limit)
     }
 
     /// Reports a candidate or a breakpoint, once each.
@@ -98,6 +98,18 @@ impl Cpu {
             return Some(Exit::Breakpoint);
         }
         None
+    }
+
+    /// Runs one instruction, under the guest's debug registers.
+    #[inline]
+    fn run_alone(&mut self, guarded: bool, observer: &mut dyn Observer) -> Result<Next, Exit> {
+        if !self.is_watching() {
+            return self.run_single(guarded, observer);
+        }
+        let watched = self.begin_watched()?;
+        let next = self.run_single(guarded, observer);
+        self.end_watched(watched);
+        next
     }
 
     fn run_single(&mut self, guarded: bool, observer: &mut dyn Observer) -> Result<Next, Exit> {

@@ -4,10 +4,13 @@
 mod fpu;
 mod operands;
 mod segments;
+mod startup;
 mod strings;
 mod system;
 mod traps;
 mod vectors;
+
+pub use startup::{Startup, StartupError};
 
 use crate::bits::{cr4, flags};
 use crate::gpr::{RAX, RBP, RBX, RCX, RDX, RSP};
@@ -143,6 +146,7 @@ impl<'a> Interpreter<'a> {
             }
             M::Mov | M::Movzx => return self.device_access(instruction),
             M::Rdpid => self.write_operand(instruction, 0, self.state.system.tsc_aux)?,
+            M::Pause => return Ok(Outcome::Done(Some(Exit::Pause))),
             M::Cpuid => self.cpuid(),
             M::Xgetbv if self.state.registers.gpr[RCX] as u32 != 0 => {
                 return Err(Exception::PROTECTION.into());
@@ -206,6 +210,7 @@ impl<'a> Interpreter<'a> {
             gpr[RAX] as u32,
             gpr[RCX] as u32,
             self.state.system.cr4 & cr4::OSXSAVE != 0,
+            self.state.system.seat(),
         );
         for (register, value) in [RAX, RBX, RCX, RDX].into_iter().zip(values) {
             gpr[register] = value.into();

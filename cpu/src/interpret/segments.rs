@@ -3,7 +3,7 @@
 use super::{DONE, Interpreter, Outcome, Result, stack_size};
 use crate::bits::{flags, vector};
 use crate::gpr::RSP;
-use crate::{Exception, Exit, Table, VirtAddr};
+use crate::{Exception, Exit, System, Table, VirtAddr};
 use iced_x86::{Code, Instruction, Mnemonic as M, Register};
 
 /// The low eight bytes of a descriptor.
@@ -48,6 +48,19 @@ fn refusal(vector: u8, selector: u16) -> Exit {
     Exception::new(vector, u32::from(selector & !3)).into()
 }
 
+impl System {
+    pub(super) fn selector(&mut self, register: Register) -> &mut u16 {
+        match register {
+            Register::CS => &mut self.cs,
+            Register::SS => &mut self.ss,
+            Register::DS => &mut self.ds,
+            Register::FS => &mut self.fs,
+            Register::GS => &mut self.gs,
+            _ => &mut self.es,
+        }
+    }
+}
+
 impl Interpreter<'_> {
     pub(super) fn segment_instruction(&mut self, instruction: &Instruction) -> Result<Outcome> {
         let system = &self.state.system;
@@ -59,11 +72,11 @@ impl Interpreter<'_> {
                 self.load_segment(first, selector as u16)?;
             }
             M::Mov => {
-                let selector = *self.selector(second);
+                let selector = *self.state.system.selector(second);
                 self.write_operand(instruction, 0, selector.into())?;
             }
             M::Push => {
-                let selector = *self.selector(first);
+                let selector = *self.state.system.selector(first);
                 self.push(selector.into(), stack_size(instruction))?;
             }
             M::Pop => {
@@ -86,18 +99,6 @@ impl Interpreter<'_> {
             _ => return Err(Exception::PROTECTION.into()),
         }
         DONE
-    }
-
-    fn selector(&mut self, register: Register) -> &mut u16 {
-        let system = &mut self.state.system;
-        match register {
-            Register::CS => &mut system.cs,
-            Register::SS => &mut system.ss,
-            Register::DS => &mut system.ds,
-            Register::FS => &mut system.fs,
-            Register::GS => &mut system.gs,
-            _ => &mut system.es,
-        }
     }
 
     /// Where a selector's descriptor lies, unless it is null or beyond its table.
@@ -134,7 +135,7 @@ impl Interpreter<'_> {
             Some(found) if found.readable() => found.base(),
             _ => return Err(refusal(vector::PROTECTION, selector)),
         };
-        *self.selector(register) = selector;
+        *self.state.system.selector(register) = selector;
         match register {
             Register::FS => self.state.registers.fs_base = base,
             Register::GS => self.state.registers.gs_base = base,

@@ -97,7 +97,7 @@ impl Interpreter<'_> {
 
     fn move_control(&mut self, to: Register, from: Register) -> Result<()> {
         let (registers, system) = (&mut self.state.registers, &mut self.state.system);
-        let value = registers.get(from);
+        let mut value = registers.get(from);
         let mut priority = 0;
         let (place, valid) = match if to.is_gpr() { from } else { to } {
             Register::CR0 => (&mut system.cr0, value & (cr0::PE | cr0::PG) == cr0::PE | cr0::PG),
@@ -105,8 +105,15 @@ impl Interpreter<'_> {
             Register::CR3 => (&mut system.cr3, value >> PHYSICAL_BITS == 0),
             Register::CR4 => (&mut system.cr4, value & !cr4::KNOWN == 0 && value & cr4::PAE != 0),
             Register::CR8 => (&mut priority, true),
-            debug if debug.is_dr() && debug.number() < 8 => (&mut system.dr[debug.number()], true),
-            _ => return Err(Exception::INVALID_OPCODE.into()),
+            other if !other.is_dr() || other.number() >= 8 => {
+                return Err(Exception::INVALID_OPCODE.into());
+            }
+            debug if self.profile.model.has_debug_unit() => {
+                let (place, fixed) = system.debug_register(debug.number());
+                value |= fixed;
+                (place, true)
+            }
+            debug => (&mut system.dr[debug.number()], true),
         };
         if to.is_gpr() {
             registers.set(to, *place);

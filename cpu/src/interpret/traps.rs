@@ -2,6 +2,7 @@
 
 use super::{Interpreter, Outcome, Result};
 use crate::bits::{efer, flags, vector};
+use crate::debug::Latch;
 use crate::gpr::{R11, RCX, RSP};
 use crate::memory::Need;
 use crate::{Exception, Exit, Shutdown, Trap, VirtAddr};
@@ -11,7 +12,6 @@ use iced_x86::Instruction;
 const KERNEL_STACK: u64 = 4;
 const INTERRUPT_STACKS: u64 = 28;
 const SYSCALL_LENGTH: u64 = 2;
-const STEP_STATUS: u64 = 1 << 14;
 
 impl Interpreter<'_> {
     pub(super) fn syscall(&mut self, instruction: &Instruction) -> Result<Outcome> {
@@ -59,7 +59,13 @@ impl Interpreter<'_> {
         let system = &mut self.state.system;
         (self.next, self.state.registers.gpr[RSP], system.cs, system.ss) =
             (rip, rsp, cs as u16, ss as u16);
-        Ok(Outcome::Done(system.is_user().then_some(Exit::Returned)))
+        let mut exit = None;
+        if self.profile.model.has_debug_unit() {
+            // Blocks would not clear the resume flag, and without a breakpoint it has no effect.
+            system.set_latch(Latch::Resume, if system.is_debugged() { rflags } else { 0 });
+            exit = (system.take_latch(Latch::InNmi) != 0).then_some(Exit::Interruptible);
+        }
+        Ok(Outcome::Done(if system.is_user() { Some(Exit::Returned) } else { exit }))
     }
 
     /// Delivers a trap; `instruction` is the one behind a [`Trap::Descriptor`].
@@ -69,12 +75,26 @@ impl Interpreter<'_> {
         instruction: Option<Instruction>,
     ) -> std::result::Result<(), Shutdown> {
         let rip = self.state.registers.rip;
+        let has_latches = self.profile.model.has_debug_unit();
+        let keeps_resume_flag = !has_latches || matches!(trap, Trap::Switch(_));
+        let resume =
+            if keeps_resume_flag { 0 } else { self.state.system.take_latch(Latch::Resume) };
         let first = match trap {
+            Trap::Switch(next) => {
+                *self.state = self.memory.exchange(self.state, next, self.observer);
+                self.memory.configure(&self.state.system);
+                Ok(())
+            }
             Trap::Syscall => {
                 self.enter_by_syscall();
                 Ok(())
             }
-            Trap::Interrupt(vector) => self.enter_by_gate(vector, rip, None, 0, false),
+            Trap::Interrupt(vector) => {
+                if vector == vector::NMI && has_latches {
+                    self.state.system.set_latch(Latch::InNmi, !0);
+                }
+                self.enter_by_gate(vector, rip, None, resume, false)
+            }
             Trap::Software { vector, length } => self.enter_by_gate(
                 vector,
                 rip.wrapping_add(length.into()),
@@ -118,7 +138,7 @@ impl Interpreter<'_> {
     fn raise(&mut self, exception: Exception) -> Result<()> {
         match exception.vector {
             vector::PAGE_FAULT => self.state.system.cr2 = exception.address.0,
-            vector::DEBUG => self.state.system.dr[6] |= STEP_STATUS,
+            vector::DEBUG => self.state.system.report_debug_causes(exception.error),
             _ => {}
         }
         let error = matches!(

@@ -122,6 +122,9 @@ impl Translator {
             && (instruction.next_ip() as usize) < PAGE_SIZE;
         let treatment = match instruction.code() {
             Code::Cli | Code::Sti | Code::Swapgs if inline => Treatment::Expanded,
+            Code::Pause if self.stops_at_pauses && request.blocks.is_some() => {
+                Treatment::Interpreted
+            }
             Code::Invlpg_m if inline => Treatment::Ignored,
             _ if inline && system::field_read_by(&instruction).is_some() => Treatment::Expanded,
             Code::Cld | Code::Rdtsc | Code::Rdtscp if request.blocks.is_some() => {

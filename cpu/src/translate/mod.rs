@@ -233,6 +233,8 @@ pub(crate) struct Translator {
     pub(crate) guards: bool,
     /// Whether blocks note their writes for [`Coverage`](crate::coverage::Coverage).
     pub(crate) logs_writes: bool,
+    /// Whether blocks leave `pause` to the interpreter.
+    pub(crate) stops_at_pauses: bool,
 
     encoder: Encoder,
     info: InstructionInfoFactory,
@@ -258,6 +260,7 @@ impl Translator {
             singles: FxHashMap::default(),
             guards: false,
             logs_writes: false,
+            stops_at_pauses: false,
 
             encoder: Encoder::new(64),
             info: InstructionInfoFactory::new(),

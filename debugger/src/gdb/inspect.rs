@@ -43,12 +43,16 @@ impl Parent for View<'_> {
         match self.session.process() {
             Some(process) => Some(process.mapping_at(at.0)?.rights),
             // The page tables understate the rights of pages that are to be copied on write.
-            None => self.session.replay().cpu().translate(at).map(|page| Rights {
-                read: true,
-                write: true,
-                execute: page.executable,
-                shared: false,
-            }),
+            None => {
+                self.session.replay().cpu().ram().translate(self.session.page_tables()?, at).map(
+                    |page| Rights {
+                        read: true,
+                        write: true,
+                        execute: page.executable,
+                        shared: false,
+                    },
+                )
+            }
         }
     }
 }
@@ -56,6 +60,12 @@ impl Parent for View<'_> {
 impl Target {
     fn view(&self) -> View<'_> {
         View { session: &self.session, modules: &self.modules }
+    }
+
+    /// Notes the thread that the client looks at.
+    pub fn select(&mut self, thread: Tid) {
+        self.selected = thread;
+        self.session.look_through(thread);
     }
 
     /// Reads from `at`, and returns how many leading bytes are known.
@@ -81,7 +91,7 @@ impl Target {
     }
 
     fn snapshot<T>(&mut self, thread: ClientTid, read: impl FnOnce(Snapshot<'_>) -> T) -> T {
-        self.selected = from_client(thread);
+        self.select(from_client(thread));
         let (registers, replay) = (self.registers(self.selected), self.session.replay());
         let away = self.fork.as_ref().is_some_and(Fork::is_away);
         read(Snapshot {
@@ -91,7 +101,7 @@ impl Target {
             } else {
                 self.session.hidden_registers(self.selected)
             },
-            system: replay.cpu().system(),
+            system: &self.session.system(),
             count: replay.count(),
         })
     }
@@ -100,7 +110,7 @@ impl Target {
     fn forked(&mut self) -> Option<(&mut Fork, View<'_>)> {
         let replay = self.session.replay();
         if self.fork.is_none() {
-            let fork = Fork::new(replay.cpu().profile(), replay.cpu().system(), replay.time());
+            let fork = Fork::new(replay.cpu().profile(), &self.session.system(), replay.time());
             self.fork = fork.inspect_err(|error| tracing::warn!("cannot fork: {error}")).ok();
         }
         Some((self.fork.as_mut()?, View { session: &self.session, modules: &self.modules }))
@@ -133,7 +143,7 @@ impl MultiThreadBase for Target {
         bytes: &mut [u8],
         thread: ClientTid,
     ) -> TargetResult<usize, Self> {
-        self.selected = from_client(thread);
+        self.select(from_client(thread));
         Some(self.read(at, bytes)).filter(|&length| length > 0).ok_or(TargetError::NonFatal)
     }
 
@@ -192,6 +202,7 @@ impl SingleRegisterAccess<ClientTid> for Target {
 impl ThreadExtraInfo for Target {
     fn thread_extra_info(&self, thread: ClientTid, out: &mut [u8]) -> Result<usize> {
         let name = self.session.process().map(|it| it.thread_name(from_client(thread)).to_string());
-        Ok(part(name.as_deref().unwrap_or("CPU 0").as_bytes(), 0, out.len(), out))
+        let name = name.unwrap_or_else(|| format!("CPU {}", thread.get() - 1));
+        Ok(part(name.as_bytes(), 0, out.len(), out))
     }
 }

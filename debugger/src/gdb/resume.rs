@@ -100,7 +100,7 @@ impl Target {
                     self.session.step_back(self.resume.stepping_back.unwrap_or(self.selected))
                 }
             }?;
-            self.selected = halt.thread;
+            self.select(halt.thread);
             reason = self.word(halt, user);
         }
     }

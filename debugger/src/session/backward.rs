@@ -12,7 +12,7 @@ impl Session {
     /// before the instruction that touched the memory.
     pub fn continue_back(&mut self, user: &mut dyn User) -> Result<Halt> {
         let present = self.timeline.mark();
-        let space = self.replay().cpu().system().page_tables();
+        let space = self.system().page_tables();
         let mut end = present;
         while end > self.begin
             && let Some(start) = self.timeline.checkpoint_before(end)
@@ -52,7 +52,7 @@ impl Session {
     /// Goes to just before the last instruction that `thread` ran.
     pub fn step_back(&mut self, thread: Tid) -> Result<Halt> {
         let present = self.timeline.mark();
-        let space = self.replay().cpu().system().page_tables();
+        let space = self.system().page_tables();
         let Some(count) = self.last_instruction(thread)?.filter(|&it| it >= self.begin.count)
         else {
             self.timeline.go_to(present)?;

@@ -57,7 +57,7 @@ impl Step {
 
     /// The limit for the next run.
     fn limit(&self, session: &Session) -> u64 {
-        if session.running() == Some(self.thread) {
+        if session.running() == Some(self.thread) || session.is_next_vcpu(self.thread) {
             self.count.max(session.visits().returned) + 1
         } else {
             u64::MAX
@@ -71,7 +71,7 @@ impl Session {
         let start = self.timeline.mark();
         let stepping = plan.step.as_ref().map(|(thread, _)| *thread);
         let mut step = plan.step.clone().map(|(thread, range)| Step::new(self, thread, range));
-        let mut scan = Scan::new(self, self.replay().cpu().system().page_tables());
+        let mut scan = Scan::new(self, self.system().page_tables());
         let counts = |hit: &Hit| {
             let wanted =
                 plan.only.as_ref().zip(hit.thread).is_none_or(|(only, it)| only.contains(&it));

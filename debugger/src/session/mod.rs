@@ -1,11 +1,12 @@
 //! What a debugger does with a timeline: threads, breakpoints, and running in both directions.
 //!
-//! A process slice is shown as one process and its threads. A machine is shown as its processor,
-//! which is one thread that runs both user and kernel code.
+//! A process slice is shown as one process and its threads. A machine is shown as its vCPUs, each
+//! a thread that runs both user and kernel code.
 
 mod backward;
 mod forward;
 mod scan;
+mod vcpus;
 mod visits;
 mod watch;
 
@@ -22,11 +23,10 @@ use relog_replay::{Mark, Moment, Output, Replay, Stop, Timeline, Timestamp, open
 
 use crate::{Error, Result, Usage};
 pub use forward::Plan;
+use vcpus::running_vcpu;
 use visits::Visits;
 pub use watch::Watchpoint;
 
-/// The one thread of a machine.
-const PROCESSOR: Tid = Tid(1);
 /// An exec within this many instructions is taken for the launch of the program to debug.
 const LAUNCH: u64 = 10_000_000;
 /// A jump in an original recording starts from its checkpoints if that skips this many nanoseconds.
@@ -99,6 +99,8 @@ pub struct Session {
     timeline: Timeline<Visits>,
     /// The process that is debugged, unless it is a machine.
     focus: Option<ProcessId>,
+    /// The thread whose address space is shown, if the client has chosen one.
+    viewpoint: Option<Tid>,
     /// The earliest stop that can be shown, and when it is.
     begin: Mark,
     began: Timestamp,
@@ -140,7 +142,7 @@ impl Session {
         timeline.seek_count(timeline.replay().count())?;
         let (begin, began) = (timeline.mark(), timeline.replay().now());
         let (breakpoints, watchpoints) = Default::default();
-        Ok(Self { breakpoints, watchpoints, timeline, focus, begin, began })
+        Ok(Self { breakpoints, watchpoints, timeline, focus, viewpoint: None, begin, began })
     }
 
     /// A new process runs its parent's program for a moment, which is seldom the one of interest.
@@ -180,7 +182,7 @@ impl Session {
     /// The threads that exist now.
     pub(crate) fn threads(&self) -> Vec<Tid> {
         let threads = self.process().map(|process| process.threads.iter().copied().collect());
-        threads.unwrap_or_else(|| vec![PROCESSOR])
+        threads.unwrap_or_else(|| self.vcpu_threads())
     }
 
     /// The thread that runs now or ran last.
@@ -190,7 +192,7 @@ impl Session {
 
     /// A thread's registers, if the recording has them.
     pub fn registers(&self, thread: Tid) -> Option<Registers> {
-        let mut registers = self.recorded_registers(thread)?.clone();
+        let mut registers = self.recorded_registers(thread)?;
         // As under ptrace, a thread that is inside a system call is past the instruction.
         let departure = self.visits().departures.get(&thread);
         if self.running() != Some(thread) && departure.is_some_and(|it| it.is_syscall) {
@@ -203,7 +205,8 @@ impl Session {
     pub(crate) fn hidden_registers(&self, thread: Tid) -> RegisterSet {
         match self.focus {
             Some(_) => self.replay().hidden_registers_of(thread),
-            None => self.replay().hidden_registers(),
+            None if self.running() == Some(thread) => self.replay().hidden_registers(),
+            None => RegisterSet::EMPTY,
         }
     }
 
@@ -269,7 +272,7 @@ impl Session {
     pub(crate) fn page_tables(&self) -> Option<PhysAddr> {
         match self.focus {
             Some(process) => self.replay().page_tables(process),
-            None => Some(self.replay().cpu().system().page_tables()),
+            None => Some(self.system().page_tables()),
         }
     }
 
@@ -282,10 +285,11 @@ impl Session {
         }
     }
 
-    fn recorded_registers(&self, thread: Tid) -> Option<&Registers> {
+    fn recorded_registers(&self, thread: Tid) -> Option<Registers> {
         match self.focus {
-            Some(_) => self.replay().registers(thread),
-            None => Some(self.replay().cpu().registers()),
+            Some(_) => self.replay().registers(thread).cloned(),
+            None if self.running() == Some(thread) => Some(self.replay().cpu().registers().clone()),
+            None => Some(self.waiting_vcpu(thread)?.registers),
         }
     }
 
@@ -295,7 +299,7 @@ impl Session {
 
     /// The thread that the processor runs, if it is one of those debugged.
     fn running(&self) -> Option<Tid> {
-        let Some(focus) = self.focus else { return Some(PROCESSOR) };
+        let Some(focus) = self.focus else { return Some(running_vcpu(self.replay())) };
         self.replay().running().filter(|it| it.process == focus).map(|it| it.thread)
     }
 
@@ -308,6 +312,6 @@ impl Session {
         let threads = self.threads();
         let choices = [thread, self.running(), self.last_seen().map(|(_, thread)| thread)];
         let thread = choices.into_iter().flatten().find(|thread| threads.contains(thread));
-        Halt { reason, thread: thread.or(threads.first().copied()).unwrap_or(PROCESSOR) }
+        Halt { reason, thread: thread.or(threads.first().copied()).unwrap_or(Tid(1)) }
     }
 }

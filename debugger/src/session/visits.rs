@@ -1,4 +1,4 @@
-//! When each thread of a process slice last left user mode, which is where it steps back to.
+//! When each thread of a process slice last left user mode, or each vCPU lost its turn, which is where it steps back to.
 
 use std::collections::BTreeMap;
 
@@ -6,6 +6,8 @@ use relog_cpu::Trap;
 use relog_introspect::{Change, ProcessEvent, ProcessId, Tid};
 use relog_recording::Level;
 use relog_replay::{Follower, Mark, Replay, Stop};
+
+use super::vcpus::running_vcpu;
 
 /// A thread's way out of user mode.
 #[derive(Clone, Copy, Debug)]
@@ -18,7 +20,7 @@ pub struct Departure {
 /// The latest comings and goings.
 #[derive(Clone, Debug, Default)]
 pub struct Visits {
-    /// The count of the last return to user mode.
+    /// The count of the last return to user mode, or at which the present turn begins.
     pub returned: u64,
     /// The last departure of each live thread.
     pub departures: BTreeMap<Tid, Departure>,
@@ -34,6 +36,10 @@ impl Follower for Visits {
     fn note(&mut self, replay: &Replay, stop: &Stop, at: Mark) {
         self.after_gap |= matches!(stop, Stop::Gap(_));
         if replay.level() == Level::Machine {
+            if let Stop::Entering(Trap::Switch(_)) = stop {
+                self.departures.insert(running_vcpu(replay), Departure { at, is_syscall: false });
+                self.returned = at.count + 1;
+            }
             return;
         }
         match stop {

@@ -1,6 +1,6 @@
 //! `task_struct`: the kernel's record of a thread.
 
-use relog_cpu::{Registers, gpr};
+use relog_cpu::{Registers, SaveArea, Seat, gpr};
 
 use super::{Kernel, Mm, field};
 use crate::abi::PTRACE_REGISTERS;
@@ -20,10 +20,15 @@ const FAULT_SIGNALS: [i32; 5] =
 pub struct Task(pub u64);
 
 impl Kernel<'_> {
-    /// The task on the CPU.
+    /// The task on the running vCPU.
     pub fn current(&self) -> Option<Task> {
+        self.current_on(Seat::running_in(self.ram))
+    }
+
+    /// Linux numbers its CPUs as the firmware lists them, which is as the machine does.
+    fn current_on(&self, vcpu: u8) -> Option<Task> {
         let variables = &self.profile.variables;
-        let area = self.u64(variables.per_cpu_offset, 0)?;
+        let area = self.u64(variables.per_cpu_offset, 8 * u32::from(vcpu))?;
         self.pointer(area.wrapping_add(variables.current_task), 0).map(Task)
     }
 
@@ -121,6 +126,17 @@ impl Kernel<'_> {
         let address =
             u64_at(&info, 16).filter(|_| code > 0 && FAULT_SIGNALS.contains(&number.into()));
         Some(Signal { thread, number, code, address, handled: false })
+    }
+
+    /// The registers of a thread that is in user mode on a vCPU that waits for its turn.
+    pub fn waiting_registers(&self, task: Task) -> Option<Registers> {
+        let running = Seat::running_in(self.ram);
+        let mut others = (0..Seat::MOST).filter(|&vcpu| vcpu != running);
+        others.find_map(|vcpu| {
+            self.current_on(vcpu).filter(|&current| current == task)?;
+            let state = SaveArea::read(self.ram, vcpu).state();
+            state.system.is_user().then_some(state.registers)
+        })
     }
 
     /// The user registers that a thread saved when it entered the kernel, at the top of its kernel

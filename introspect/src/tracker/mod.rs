@@ -135,10 +135,11 @@ impl Tracker {
         tasks.find_map(|task| kernel.argument_area(kernel.mm(task)?))
     }
 
-    /// The general registers, flags and segment bases of a thread that is asleep in the kernel. The
-    /// vector and x87 registers are left at their defaults.
+    /// The general registers, flags and segment bases of a thread that is asleep in the kernel, or
+    /// on another vCPU. The vector and x87 registers may be left at their defaults.
     pub fn saved_registers(&self, ram: &Ram, process: ProcessId, thread: Tid) -> Option<Registers> {
         let (task, _) = self.watch.tasks(process).find(|&(_, tid)| tid == thread)?;
-        Kernel::new(&self.profile, ram).saved_registers(task)
+        let kernel = Kernel::new(&self.profile, ram);
+        kernel.waiting_registers(task).or_else(|| kernel.saved_registers(task))
     }
 }

@@ -31,7 +31,7 @@ pub fn memory_bytes(event: &Event) -> usize {
             let system = check.system.as_ref().map_or(0, |system| size_of_val(&*system.buckets));
             size_of_val(&*check.pages) + system
         }
-        Action::Clock(_) | Action::Random(_) => 0,
+        Action::Clock(_) | Action::Random(_) | Action::Switch(_) | Action::Start(_) => 0,
     };
     size_of::<Event>() + point + action
 }

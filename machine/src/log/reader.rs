@@ -43,7 +43,6 @@ impl Checkpoint {
         if (file.header().origin, file.header().level) != (Origin::Original, Level::Machine) {
             return Err(Error::malformed("it is not an original recording of a machine"));
         }
-        file.require_one_cpu()?;
         let states = file.states();
         let (earlier, later) = states.split_at(states.partition_point(|state| state.time <= time));
         let mut failure = Error::CutShort("snapshot");
@@ -68,9 +67,12 @@ impl Checkpoint {
             Version::V1 => take::<v1::MachineState>(&mut rest)?.into(),
             Version::V2 => take(&mut rest)?,
         };
-        let state = MachineState::from_wire(file.header().model, stored)?;
+        let state = MachineState::from_wire(file.header().model, stored);
         if chunk.kind != Kind::State || state.time() != entry.time {
             return Err(Error::malformed("a checkpoint is not where the index says"));
+        }
+        if state.board.cpus() != file.header().cpus {
+            return Err(Error::malformed("a checkpoint has other vCPUs than the header says"));
         }
         let leaves = page_map::read_root(rest)?;
         Ok(Self { state, file: file.clone(), leaves, next: chunk.next() })

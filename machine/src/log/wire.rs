@@ -23,6 +23,8 @@ impl ToWire<v2::Action> for Action {
         match self {
             Self::Clock(steps) => v2::Action::Clock(*steps),
             Self::Random(value) => v2::Action::Random(*value),
+            Self::Switch(vcpu) => v2::Action::Switch(*vcpu),
+            Self::Start(vcpu) => v2::Action::Start(*vcpu),
             Self::Input(input) => v2::Action::Input(input.to_wire()),
             Self::Check(Check { frames, fingerprint, registers, pages, system }) => {
                 let (fingerprint, pages) = (fingerprint.to_wire(), pages.to_wire());
@@ -44,6 +46,8 @@ impl FromWire<v2::Action> for Action {
         match wire {
             v2::Action::Clock(steps) => Self::Clock(steps),
             v2::Action::Random(value) => Self::Random(value),
+            v2::Action::Switch(vcpu) => Self::Switch(vcpu),
+            v2::Action::Start(vcpu) => Self::Start(vcpu),
             v2::Action::Input(input) => Self::Input(FromWire::from_wire(input)),
             v2::Action::Check(check, system) => live_check(check, system, None),
             v2::Action::RangeCheck(check, system, Range { start, end }) => {
@@ -79,9 +83,6 @@ impl Event {
     #[inline]
     pub fn from_wire_after(previous: u64, wire: v2::Event) -> Result<Self> {
         let v2::Event { vcpu, elapsed, progress, action } = wire;
-        if vcpu != 0 {
-            return Err(Error::malformed("an event names a vCPU that the machine lacks"));
-        }
         let ticks =
             previous.checked_add(elapsed).ok_or_else(|| Error::malformed("ticks overflow"))?;
         let point = ExecutionPoint { vcpu, ticks, progress: Progress::from_wire(progress) };
@@ -95,8 +96,8 @@ impl ToWire<v2::MachineState> for MachineState {
         v2::MachineState {
             profile: profile.to_wire(),
             ram_size,
-            vcpus: vec![v2::Vcpu { cpu: cpu.to_wire(), halted }],
-            running: 0,
+            cpu: cpu.to_wire(),
+            halted,
             ticks,
             clock,
             board: board.to_wire(),
@@ -106,12 +107,9 @@ impl ToWire<v2::MachineState> for MachineState {
 
 impl MachineState {
     /// The live form of a state from a file that names `model`.
-    pub fn from_wire(model: MachineModel, wire: v2::MachineState) -> Result<Self> {
-        let v2::MachineState { profile, ram_size, vcpus, running, ticks, clock, board } = wire;
-        let (Ok([v2::Vcpu { cpu, halted }]), 0) = (<[_; 1]>::try_from(vcpus), running) else {
-            return Err(Error::malformed("a checkpoint has other vCPUs than the header says"));
-        };
-        Ok(Self {
+    pub fn from_wire(model: MachineModel, wire: v2::MachineState) -> Self {
+        let v2::MachineState { profile, ram_size, cpu, halted, ticks, clock, board } = wire;
+        Self {
             profile: Profile::from_wire((model, profile)),
             ram_size,
             cpu: FromWire::from_wire(cpu),
@@ -119,6 +117,6 @@ impl MachineState {
             ticks,
             clock,
             board: FromWire::from_wire(board),
-        })
+        }
     }
 }

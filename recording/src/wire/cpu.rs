@@ -21,8 +21,33 @@ mirror! {
     }
     struct State = v1::CpuState { registers, system }
     struct Exception = v1::Exception { vector, error, address }
-    enum Trap = v1::Trap {
-        Syscall, Exception(exception), Software { vector, length }, Interrupt(vector), Descriptor,
+}
+
+/// A switch of vCPUs is stored as an `int` instruction of no length.
+impl ToWire<v1::Trap> for Trap {
+    fn to_wire(&self) -> v1::Trap {
+        match *self {
+            Self::Syscall => v1::Trap::Syscall,
+            Self::Exception(exception) => v1::Trap::Exception(exception.to_wire()),
+            Self::Software { vector, length } => v1::Trap::Software { vector, length },
+            Self::Interrupt(vector) => v1::Trap::Interrupt(vector),
+            Self::Descriptor => v1::Trap::Descriptor,
+            Self::Switch(vcpu) => v1::Trap::Software { vector: vcpu, length: 0 },
+        }
+    }
+}
+
+impl FromWire<v1::Trap> for Trap {
+    #[inline]
+    fn from_wire(wire: v1::Trap) -> Self {
+        match wire {
+            v1::Trap::Syscall => Self::Syscall,
+            v1::Trap::Exception(exception) => Self::Exception(FromWire::from_wire(exception)),
+            v1::Trap::Software { vector: vcpu, length: 0 } => Self::Switch(vcpu),
+            v1::Trap::Software { vector, length } => Self::Software { vector, length },
+            v1::Trap::Interrupt(vector) => Self::Interrupt(vector),
+            v1::Trap::Descriptor => Self::Descriptor,
+        }
     }
 }
 

@@ -1,9 +1,10 @@
 //! What `run` and `record` share: from the options to a running guest, and to its exit status.
 
-mod ending;
+pub mod ending;
 mod environment;
 mod needs;
 mod options;
+pub mod pack;
 mod shutdown;
 pub mod terminal;
 mod volumes;
@@ -75,7 +76,8 @@ impl Session {
         if let (Some(control), Listener::Init(_)) = (&mut control, &listener) {
             control.attach(&mut host);
         }
-        let machine = Machine::boot(&image, host, args.accel.into())?;
+        let mut machine = Machine::boot(&image, host, args.accel.into())?;
+        args.chaos().into_iter().for_each(|seed| machine.provoke_races(seed));
         let timeout = Duration::from_nanos(args.stop_timeout);
         let shutdown = Shutdown { listener, stopper: machine.stopper(), timeout };
         signals::ending().into_iter().try_for_each(|signal| signals.add_signal(signal))?;
@@ -147,6 +149,11 @@ impl Drop for Closer {
     }
 }
 
+/// A seed for `--chaos` that is short enough to type again.
+pub fn random_seed() -> u64 {
+    fastrand::u32(..).into()
+}
+
 /// Turns the result of `run` or `record` into relog's exit. The low statuses are the command's.
 pub fn exit(result: Result<u8>) -> Result {
     match result {
@@ -162,6 +169,7 @@ fn host_config(args: &GuestArgs, boot: &Boot) -> Result<HostConfig> {
     let stdin = terminal::may_read().then(|| io::stdin().as_fd().try_clone_to_owned());
     Ok(HostConfig {
         memory: args.memory,
+        cpus: args.cpus.unwrap_or(1),
         virtio_bus: if boot.needs_pci { VirtioBus::Pci } else { VirtioBus::Mmio },
         disks: args.disks().cloned().chain(root).collect(),
         volumes: args.volume.iter().map(|shared| shared.host.clone()).collect(),

@@ -7,6 +7,7 @@ use std::{
 };
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
+use relog_cpu::Seat;
 use relog_images::{FileCopy, Guest, ImageName};
 use relog_vmm::host::{Allow, Disk, DiskMode, Publish};
 
@@ -44,7 +45,16 @@ pub struct GuestArgs {
     modules: Option<PathBuf>,
     /// The guest's RAM
     #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = memory)]
-    pub(super) memory: u64,
+    pub memory: u64,
+    /// The guest's vCPUs, from 1 to 16 [default: 1]
+    #[arg(long, value_name = "N", value_parser = cpus)]
+    pub cpus: Option<u8>,
+    /// Schedule threads and vCPUs so as to provoke races
+    #[arg(long)]
+    chaos: bool,
+    /// Like --chaos, with the choices made from this number
+    #[arg(long, value_name = "N")]
+    pub chaos_seed: Option<u64>,
     /// Put a file or folder in the guest; a program brings its shared libraries
     #[arg(long, value_name = "HOST[:GUEST]", value_parser = OsStringValueParser::new().try_map(copy))]
     copy: Vec<FileCopy>,
@@ -132,12 +142,28 @@ impl GuestArgs {
             .collect()
     }
 
+    /// An option that was given, and that two guests cannot both have.
+    pub fn option_for_one_guest(&self) -> Option<&'static str> {
+        let given = [
+            ("--boot", self.boot.is_some()),
+            ("--publish", !self.publish.is_empty()),
+            ("--tap", self.tap.is_some()),
+            ("--control", self.control.is_some()),
+        ];
+        given.into_iter().find_map(|(name, is_given)| is_given.then_some(name))
+    }
+
+    /// The seed to provoke races with, if that is asked for.
+    pub(super) fn chaos(&self) -> Option<u64> {
+        self.chaos_seed.or_else(|| self.chaos.then(super::random_seed))
+    }
+
     /// The disks, in the order of their names in the guest.
     pub(super) fn disks(&self) -> impl Iterator<Item = &Disk> {
         self.boot.iter().chain(&self.disk)
     }
 
-    pub(super) fn describe(&self) -> error::Result<Guest> {
+    pub fn describe(&self) -> error::Result<Guest> {
         let mut variables = Vec::new();
         for file in &self.env_file {
             variables.extend(environment::read(file)?);
@@ -161,6 +187,7 @@ impl GuestArgs {
             environment: variables,
             directory: self.workdir.clone(),
             user: self.user.clone(),
+            repeat: None,
             window: super::terminal::window(),
         })
     }
@@ -172,6 +199,11 @@ fn memory(text: &str) -> Result<u64, String> {
         return Err(format!("that is {size} bytes; add a unit, as in 512M"));
     }
     size.checked_next_multiple_of(MIB).ok_or_else(|| "that is too much".into())
+}
+
+fn cpus(text: &str) -> Result<u8, String> {
+    let count = text.parse().ok().filter(|count| (1..=Seat::MOST).contains(count));
+    count.ok_or_else(|| format!("a guest has from 1 to {} vCPUs", Seat::MOST))
 }
 
 /// A name that exists is taken whole, even if it has a colon.

@@ -11,6 +11,7 @@ mod doctor;
 mod dump;
 mod exec;
 mod files;
+mod hunt;
 mod index;
 mod info;
 mod lines;
@@ -48,6 +49,7 @@ pub enum Verb {
     Doctor(doctor::Args),
     Run(run::Args),
     Record(record::Args),
+    Hunt(hunt::Args),
     Exec(exec::Args),
     Save(save::Args),
     Replay(replay::Args),
@@ -86,6 +88,7 @@ impl Verb {
             Self::Dump(args) => confined(dump::run, args),
             Self::Run(args) => run::run(args),
             Self::Record(args) => record::run(args),
+            Self::Hunt(args) => hunt::run(args),
             Self::Exec(args) => exec::run(args),
             Self::Save(args) => save::run(args),
             // It enters the sandbox once it listens, and reports a closed connection itself.

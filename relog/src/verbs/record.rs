@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use relog_images::{Boot, Start};
 use relog_introspect::{KernelInfo, Profile, running_process_name};
 use relog_recording::{Header, Level, Origin};
 use relog_vmm::{
@@ -65,11 +66,7 @@ fn record(args: &Args) -> Result<u8> {
     let mut header = Header::new(Level::Machine, Origin::Original);
     let mut folder = None;
     let mut session = Session::open(&args.guest, |boot| {
-        if let relog_images::Start::Command(words) = &boot.start {
-            header.command = words.iter().map(|word| word.as_encoded_bytes().into()).collect();
-        }
-        header.root.clone_from(&boot.root_folder);
-        args.kernel_info.describe(KernelInfo::of_image(&boot.vmlinux), &mut header)?;
+        header = self::header(boot, &args.kernel_info)?;
         folder = args.keep_last.map(|_| window_folder(&output.path)).transpose()?;
         Ok(needs(output, folder.as_ref()))
     })?;
@@ -112,6 +109,17 @@ fn record(args: &Args) -> Result<u8> {
         None => Ok(()),
     };
     status.and_then(|status| committed.map(|()| status))
+}
+
+/// The header for a recording of a guest that boots from this.
+pub(super) fn header(boot: &Boot, kernel_info: &KernelInfoArgs) -> Result<Header> {
+    let mut header = Header::new(Level::Machine, Origin::Original);
+    if let Start::Command(words) = &boot.start {
+        header.command = words.iter().map(|word| word.as_encoded_bytes().into()).collect();
+    }
+    header.root.clone_from(&boot.root_folder);
+    kernel_info.describe(KernelInfo::of_image(&boot.vmlinux), &mut header)?;
+    Ok(header)
 }
 
 /// What the recorder needs beside its guest's devices.

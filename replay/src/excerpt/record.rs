@@ -96,7 +96,9 @@ pub fn user_system(system: &System, page_tables: PhysAddr) -> System {
     let &System { ds, es, fs, gs, tsc_aux, step_trap_due, .. } = system;
     let plain = System::user(page_tables);
     let cr4 = plain.cr4 | system.cr4 & cr4::TSD;
-    System { ds, es, fs, gs, tsc_aux, step_trap_due, cr4, ..plain }
+    let mut visible = System { ds, es, fs, gs, tsc_aux, step_trap_due, cr4, ..plain };
+    visible.set_seat(system.seat());
+    visible
 }
 
 impl Record<'_> {
@@ -164,7 +166,6 @@ impl Start {
         let mut chunks = recording.chunks();
         let first = chunks.next().transpose()?.filter(|chunk| chunk.kind == Kind::State);
         let first = first.ok_or(Error::CutShort("snapshot"))?;
-        recording.require_one_cpu()?;
         let v1::Start { profile, ram_size, time } = recording.read_value(&first)?;
         let profile = Profile::from_wire((recording.header().model, profile));
         Ok((Self { profile, ram_size, time }, chunks))

@@ -79,6 +79,7 @@ enum NextEvent {
 enum Effect {
     Changed,
     OnlyChecked,
+    Raised(Trap),
 }
 
 /// Where the machine is, compared with a landmark.
@@ -171,7 +172,9 @@ impl Player {
             }
             let distance = match self.next_event()? {
                 NextEvent::Ahead(distance) => distance,
+                NextEvent::Due if arrived && self.is_switch_next() => return Ok(Stop::Limit),
                 NextEvent::Due => match self.apply_event(observer)? {
+                    Effect::Raised(trap) => return self.enter(trap),
                     Effect::Changed => return Ok(Stop::Input),
                     Effect::OnlyChecked => continue,
                 },
@@ -201,6 +204,7 @@ impl Player {
                 Exit::Limit
                 | Exit::Write(..)
                 | Exit::Halt
+                | Exit::Pause
                 | Exit::Interruptible
                 | Exit::Candidate => continue,
                 Exit::Read(source) => self.read(source, observer)?,
@@ -318,10 +322,18 @@ impl Player {
         }
     }
 
+    /// A switch counts as an instruction, so a limit comes before it.
+    fn is_switch_next(&self) -> bool {
+        self.playback.cursor.peek().is_some_and(|event| matches!(event.action, Action::Switch(_)))
+    }
+
     /// Applies the event that is due.
     fn apply_event(&mut self, observer: &mut dyn Observer) -> Result<Effect> {
         let batch = self.playback.cursor.batch.clone();
         let Event { point, action } = &batch.events[self.playback.cursor.event];
+        if point.vcpu != self.vm.running() || !self.vm.allows(action) {
+            return Err(self.diverged("the recording has its vCPUs in another state"));
+        }
         let mut effect = Effect::Changed;
         if let Action::Check(recorded) = action {
             let replayed = self.vm.check_like(recorded);
@@ -337,6 +349,9 @@ impl Player {
             self.end_search();
             self.playback.matched = timestamp(&self.vm);
             effect = Effect::Changed;
+        }
+        if let Action::Switch(next) = *action {
+            effect = Effect::Raised(Trap::Switch(next));
         }
         self.vm.apply(action, false, observer);
         self.playback.cursor.event += 1;

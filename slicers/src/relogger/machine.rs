@@ -6,7 +6,7 @@
 
 use std::mem;
 
-use relog_cpu::{Access, AccessKind, Accessor, Frame, Verdict};
+use relog_cpu::{Access, AccessKind, Accessor, Frame, Seat, Verdict};
 use relog_introspect::ProcessEvent;
 use relog_replay::excerpt::Record;
 use relog_replay::thread_table::Parked;
@@ -41,6 +41,11 @@ impl MachineWriter {
 
     /// Gives the player the input's processor, at the end of a gap.
     pub fn write_processor(&self, output: &mut Output, input: Input) {
+        if input.replay.cpu().system().seat().count > 1 {
+            // No instruction reads this, but whoever looks for the running task does.
+            let need = Need::Read(0..size_of::<u64>());
+            output.memory.provide(input.memory(), Seat::RUNNING.frame(), need, Hint::default());
+        }
         output.push(&Record::Registers(input.registers_since(self.suspended.as_ref())));
         output.push(&Record::System(Box::new(input.replay.cpu().system().clone())));
     }

@@ -9,13 +9,15 @@ use relog_recording::Level;
 const WIDEST_STORE: usize = 32;
 
 /// Whether the player's processor comes to a trap by itself, rather than being stopped for it.
-/// A process slice maps its pages with all rights, so it takes page faults like interrupts.
+/// A process slice maps its pages with all rights, and has no debug registers, so it takes their
+/// exceptions like interrupts.
 pub(super) fn is_raised(trap: Trap, level: Level) -> bool {
     match trap {
-        Trap::Interrupt(_) => false,
-        Trap::Exception(exception) if exception.vector == vector::PAGE_FAULT => {
-            level == Level::Machine
-        }
+        Trap::Interrupt(_) | Trap::Switch(_) => false,
+        Trap::Exception(
+            Exception { vector: vector::PAGE_FAULT, .. }
+            | Exception { vector: vector::DEBUG, error: 1.., .. },
+        ) => level == Level::Machine,
         _ => true,
     }
 }

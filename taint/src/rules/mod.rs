@@ -8,6 +8,7 @@ mod general;
 mod integer;
 mod operands;
 mod saved;
+mod switch;
 mod vector;
 
 use std::ops::Range;

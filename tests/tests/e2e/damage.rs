@@ -155,8 +155,8 @@ fn with_last_checkpoint(alter: impl Fn(&mut v2::MachineState, &mut &[u8])) -> Pa
 fn verify_compares_each_checkpoint_with_the_replay() {
     type Change = fn(&mut v2::MachineState, &mut &[u8]);
     let changes: [(&str, Change); 5] = [
-        ("rbx", |state, _| state.vcpus[0].cpu.registers.gpr[3] ^= 1),
-        ("the MSR pat", |state, _| state.vcpus[0].cpu.system.pat ^= 1),
+        ("rbx", |state, _| state.cpu.registers.gpr[3] ^= 1),
+        ("the MSR pat", |state, _| state.cpu.system.pat ^= 1),
         ("serial.scratch", |state, _| state.board.serial.scratch ^= 1),
         ("the ticks", |state, _| state.ticks += 1),
         ("the physical page", |_, page_map| *page_map = &[]),

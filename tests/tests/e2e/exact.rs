@@ -32,7 +32,7 @@ pub fn script() -> String {
 /// Adds a guest that runs the script.
 fn run_all(record: Run) -> Run {
     let copies = ALL.iter().map(|name| format!("--copy={}:/bin/", program(name).display()));
-    record.args(copies).args(["--", "sh", "-c", &script()])
+    record.args(copies).args(crate::vcpus::from_environment()).args(["--", "sh", "-c", &script()])
 }
 
 /// One slice of all the programs, from which each is cut again without replaying the boot.
@@ -185,6 +185,7 @@ macro_rules! programs {
 
 programs! {
     clock,
+    debug_registers,
     family,
     faults,
     id_flag,

@@ -200,10 +200,10 @@ fn verify_names_a_changed_system_register_msr_or_device_register() {
     const WRITE_THROUGH: u64 = 1 << 3;
     type Change = fn(&mut v2::MachineState);
     let changes: [(&str, Change); 5] = [
-        ("cr3", |state| state.vcpus[0].cpu.system.cr3 ^= WRITE_THROUGH),
-        ("the MSR pat", |state| state.vcpus[0].cpu.system.pat ^= 1),
+        ("cr3", |state| state.cpu.system.cr3 ^= WRITE_THROUGH),
+        ("the MSR pat", |state| state.cpu.system.pat ^= 1),
         ("serial.scratch", |state| state.board.serial.scratch ^= 1),
-        ("apic.divide", |state| state.board.apic.divide ^= 1),
+        ("apic.divide", |state| state.board.processors.all[0].apic.divide ^= 1),
         ("console.queue3", |state| state.board.console.registers.queues[3].next_used ^= 1),
     ];
     relog!["verify", with_altered_state(|_| {})].succeeds();
@@ -231,13 +231,15 @@ fn optional_events_are_skipped() {
 }
 
 #[test]
-fn several_vcpus_are_described_and_refused_by_name() {
+fn a_header_with_other_vcpus_than_the_machine_is_refused() {
     let original = Reader::open(&TINY.path).unwrap();
     let header = Header { cpus: 4, ..original.header().clone() };
-    let empty = Writer::new(Vec::new(), &header, Effort::Fast).unwrap().finish(original.summary());
-    let path = save(&empty.unwrap());
+    let snapshot = original.chunk(original.states()[0].id).unwrap();
+    let mut copy = Writer::new(Vec::new(), &header, Effort::Fast).unwrap();
+    copy.append(Kind::State, snapshot.time, &original.read(&snapshot).unwrap()).unwrap();
+    let path = save(&copy.finish(original.summary()).unwrap());
     assert_eq!(relog!["info", path, "--json"].json()["cpus"], 4);
-    relog!["verify", path].fails(1, "has 4 vCPUs");
+    relog!["verify", path].fails(1, "other vCPUs than the header says");
 }
 
 #[test]

@@ -18,6 +18,7 @@ fn check(script: &str, process: &str) -> String {
         record
             .arg("--rootfs")
             .arg(&root)
+            .args(crate::vcpus::from_environment())
             .args(["--memory=2G", "--", "sh", "-c", &script])
             .limit(LIMIT)
     });

@@ -41,7 +41,7 @@ pub(super) fn tables(config: &BoardConfig, address: u64) -> Vec<u8> {
     let dsdt = append(&dsdt(config));
     let mut xsdt = XSDT::new(OEM, OEM_TABLE, OEM_REVISION);
     xsdt.add_entry(append(&fadt(dsdt)));
-    xsdt.add_entry(append(&madt()));
+    xsdt.add_entry(append(&madt(config.cpus())));
     let mut root = Vec::new();
     Rsdp::new(OEM, append(&xsdt)).to_aml_bytes(&mut root);
     bytes[..root.len()].copy_from_slice(&root);
@@ -68,10 +68,12 @@ fn fadt(dsdt: u64) -> impl Aml {
 }
 
 /// The interrupt controllers.
-fn madt() -> impl Aml {
+fn madt(cpus: u8) -> impl Aml {
     let apic = LocalInterruptController::Address(layout::APIC_ADDRESS);
     let mut madt = MADT::new(OEM, OEM_TABLE, OEM_REVISION, apic);
-    madt.add_structure(ProcessorLocalApic::new(0, 0, EnabledStatus::Enabled));
+    for vcpu in 0..cpus {
+        madt.add_structure(ProcessorLocalApic::new(vcpu, vcpu, EnabledStatus::Enabled));
+    }
     madt.add_structure(IoApic::new(0, layout::IOAPIC_ADDRESS, 0));
     madt
 }

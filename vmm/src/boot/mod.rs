@@ -5,7 +5,7 @@
 //! 0x02000  page tables         0x20000  command line       1 MiB up  the kernel, where it asks
 //! ```
 //!
-//! The initramfs goes at the top of the RAM below 4 GiB.
+//! The vCPUs' [save areas](relog_cpu::SaveArea) lie below the ACPI tables. The initramfs goes at the top of the RAM below 4 GiB.
 
 mod acpi;
 mod kernel;
@@ -16,7 +16,7 @@ use std::ops::Range;
 
 use linux_loader::bootparam::{boot_e820_entry, boot_params};
 use relog_cpu::bits::pte;
-use relog_cpu::{PAGE_SIZE, PhysAddr, State, System, Table, gpr};
+use relog_cpu::{PAGE_SIZE, PhysAddr, Seat, State, System, Table, gpr};
 use relog_devices::{BoardConfig, Dma};
 use vm_memory::{ByteValued, Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
@@ -115,6 +115,7 @@ pub fn load(image: &BootImage, config: &BoardConfig, ram: &mut dyn Dma) -> Resul
     let mut state =
         State { system: System::kernel(PhysAddr(PAGE_TABLES_ADDRESS)), ..State::default() };
     state.system.gdt = Table { base: GDT_ADDRESS, limit: size_of_val(&GDT) as u32 - 1 };
+    state.system.set_seat(Seat { number: 0, count: config.cpus() });
     state.registers.rip = kernel.entry();
     state.registers.gpr[gpr::RSI] = PARAMETERS_ADDRESS;
     state.registers.gpr[gpr::RSP] = CMDLINE_ADDRESS;

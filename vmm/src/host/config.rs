@@ -13,6 +13,8 @@ use super::Allow;
 pub struct HostConfig {
     /// The size of guest RAM in bytes.
     pub memory: u64,
+    /// The number of vCPUs, from 1 to [`Seat::MOST`](relog_cpu::Seat::MOST).
+    pub cpus: u8,
     /// Where the guest finds its virtio devices.
     pub virtio_bus: VirtioBus,
     /// The disks, which the guest sees as `/dev/vda`, `/dev/vdb` and so on.
@@ -45,6 +47,7 @@ impl HostConfig {
     pub fn new(memory: u64) -> Self {
         Self {
             memory,
+            cpus: 1,
             virtio_bus: VirtioBus::default(),
             disks: Vec::new(),
             volumes: Vec::new(),

@@ -97,6 +97,7 @@ impl Host {
             inbox,
             board: BoardConfig {
                 memory: config.memory,
+                other_cpus: config.cpus - 1,
                 wall_clock: since_1970.as_nanos() as u64,
                 serial_is_terminal: config.stdin_target == StdinTarget::Serial,
                 virtio_bus: config.virtio_bus,

@@ -77,6 +77,7 @@ impl Engine {
             && system.efer & LINUX == LINUX
             && cpu.registers().rflags & (flags::TF | flags::AC | flags::NT | flags::IOPL) == 0
             && cpu.is_interruptible()
+            && !system.is_debugged()
     }
 
     /// Runs user code until `until` at the latest. `rung` says whether a kick has been sent.

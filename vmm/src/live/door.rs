@@ -182,7 +182,7 @@ impl Machine {
     }
 
     fn act_at(&mut self, progress: Progress, action: Action) {
-        let point = ExecutionPoint { vcpu: 0, ticks: self.vm.ticks(), progress };
+        let point = ExecutionPoint { vcpu: self.vm.running(), ticks: self.vm.ticks(), progress };
         self.vm.apply(&action, point.progress == Progress::Read, &mut Unobserved);
         if let Some(writer) = &mut self.writer {
             writer.event(Event { point, action });

@@ -51,8 +51,8 @@ impl Limits {
         Outlook::Runs
     }
 
-    /// Looks at the processor in each turn of the run loop. The board has no NMI, so nothing can
-    /// reach a kernel that keeps interrupts off.
+    /// Looks at the processor in each turn of the run loop. No device sends an NMI, so nothing can
+    /// reach a kernel that keeps interrupts off on every vCPU.
     #[inline]
     pub(super) fn turn(&mut self, cpu: &Cpu) -> Outlook {
         if cpu.is_interruptible() || cpu.system().is_user() {

@@ -6,12 +6,15 @@ mod audit;
 mod checkpoints;
 mod checks;
 mod door;
+mod holds;
 mod kvm_runner;
 mod landmark;
 mod landmark_budget;
 mod limits;
 mod pacing;
 mod preemption;
+mod rounds;
+mod turns;
 
 use std::io::Write;
 use std::sync::Arc;
@@ -24,6 +27,7 @@ use relog_recording::{Activity, Header, encoded};
 
 pub use account::ProcessNamer;
 pub use alarm::Stopper;
+pub use rounds::Seeder;
 
 use crate::Error;
 use crate::boot::{self, BootImage};
@@ -34,11 +38,14 @@ use account::Account;
 use alarm::Alarm;
 use audit::{Audit, BurstEnd};
 use checks::Rotation;
+use holds::Holds;
 use kvm_runner::KvmRunner;
 use limits::{Limits, Outlook};
 use preemption::Prompt;
 use relog_machine::Vm;
 use relog_machine::event::CLOCK_STEP;
+use rounds::Rounds;
+use turns::{Turn, Turns};
 
 /// The translator looks at the outside world after this many instructions.
 const QUANTUM: u64 = 100_000;
@@ -65,6 +72,9 @@ pub struct Machine {
     vm: Vm,
     prompt: Prompt,
     limits: Limits,
+    turns: Turns,
+    holds: Option<Holds>,
+    rounds: Option<Rounds>,
 
     audit: Option<Audit>,
     host: Host,
@@ -102,6 +112,9 @@ impl Machine {
         let state =
             boot::load(image, &config, &mut cpu.memory_mut().lend_to_devices(&mut Unobserved))?;
         cpu.set_state(state);
+        if config.cpus() > 1 {
+            cpu.stop_at_pauses();
+        }
         let engine = match accel {
             Accel::Soft => None,
             Accel::Kvm => Some(Engine::new(&mut cpu)?),
@@ -119,6 +132,9 @@ impl Machine {
             vm: Vm::new(cpu, Board::new(&config)),
             prompt: Prompt::default(),
             limits: Limits::default(),
+            turns: Turns::new(config.cpus()),
+            holds: None,
+            rounds: None,
             host,
             writer: None,
             alarm,
@@ -143,6 +159,7 @@ impl Machine {
         header.host_cpu = format!("{} {}", relog_cpu::host_vendor(), relog_cpu::host_model());
         let profile = self.vm.cpu.profile();
         header.model = profile.model;
+        header.cpus = self.vm.board.processors().count();
         header.cpu_profile = encoded::<v1::CpuProfile>(&profile.to_wire());
         header.started = Some(self.vm.board.wall_clock());
         let state = self.vm.state();
@@ -184,11 +201,10 @@ impl Machine {
             if self.serve(now).is_break() {
                 return Ok(());
             }
-            let switch_at = self
-                .kvm
-                .as_ref()
-                .filter(|_| self.vm.is_user())
-                .map_or(u64::MAX, |kvm| kvm.pacing.switch_at);
+            if self.take_turns(now) == Turn::Interrupted {
+                continue;
+            }
+            let switch_at = self.switch_to_kvm_at();
             if self.limits.turn(&self.vm.cpu) == Outlook::Resets {
                 self.pass_output(Output::Reset);
             } else if self.vm.interrupt_is_due() {
@@ -212,6 +228,16 @@ impl Machine {
         }
     }
 
+    /// The count at which the present burst moves to KVM, where no turn can end on time and no
+    /// access can be observed.
+    #[inline]
+    fn switch_to_kvm_at(&self) -> u64 {
+        let is_free = self.vm.is_user()
+            && self.turns.limit.is_none()
+            && !self.holds.as_ref().is_some_and(Holds::is_observing);
+        self.kvm.as_ref().filter(|_| is_free).map_or(u64::MAX, |kvm| kvm.pacing.switch_at)
+    }
+
     /// The host's time, in the guest's terms.
     fn now(&self) -> u64 {
         self.epoch.elapsed().as_nanos() as u64
@@ -225,7 +251,9 @@ impl Machine {
                 self.read(source);
             }
             Exit::Write(..) => self.pass_outputs(),
-            Exit::Returned => {}
+            Exit::Returned => self.hold_at_return(),
+            Exit::Pause => return self.turns.has_paused = true,
+            Exit::Stopped => return self.hold_at_access(),
             Exit::Breakpoint => return (self.on_breakpoint)(&self.vm.cpu, self.vm.time()),
             _ => return,
         }
@@ -258,8 +286,13 @@ impl Machine {
     }
 
     fn pass_outputs(&mut self) {
+        let mut begins_round = false;
         while let Some(output) = self.vm.board.take_output() {
+            begins_round |= self.announces_round(&output);
             self.pass_output(output);
+        }
+        if begins_round {
+            self.begin_round();
         }
     }
 
@@ -275,7 +308,7 @@ impl Machine {
 
     /// Sleeps until the guest's next timer, an input, or the end of the batch.
     fn wait(&mut self) {
-        if !self.vm.cpu.is_interruptible() {
+        if self.is_stopped_for_good() {
             // This is how Linux halts for good.
             return self.pass_output(Output::PowerOff);
         }
@@ -283,7 +316,8 @@ impl Machine {
         if timer <= now {
             self.vm.idle();
         } else {
-            let until = timer.min(self.next_duty()).max(now + CLOCK_STEP);
+            let release = self.holds.as_ref().map_or(u64::MAX, Holds::next_end);
+            let until = timer.min(self.next_duty()).min(release).max(now + CLOCK_STEP);
             self.account.switch(now, None);
             self.alarm.sleep(Duration::from_nanos(until - now));
         }

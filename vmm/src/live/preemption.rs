@@ -9,7 +9,7 @@
 
 use std::time::Duration;
 
-use relog_cpu::{Cpu, Exit, Unobserved};
+use relog_cpu::{Cpu, Exit, Observer, Unobserved};
 use relog_machine::event::CLOCK_STEP;
 
 use super::{Machine, QUANTUM};
@@ -56,11 +56,22 @@ impl Machine {
     pub(super) fn translate(&mut self, now: u64, limit: u64) -> Exit {
         let count = self.vm.cpu.count();
         let wait = self.timer_due().checked_sub(now).filter(|_| self.vm.is_user());
-        match wait.map_or(QUANTUM, |wait| QUANTUM.min(wait / NANOSECONDS_AN_INSTRUCTION)) {
-            ..LAST_STRETCH => self.vm.run(count + fastrand::u64(1..=LAST_STRETCH), &mut Unobserved),
+        let stretch = wait.map_or(QUANTUM, |wait| QUANTUM.min(wait / NANOSECONDS_AN_INSTRUCTION));
+        let rest_of_turn = self.turns.limit.map_or(u64::MAX, |end| end.saturating_sub(count));
+        let reads = self.quiet_reads(now);
+        let observer: &mut dyn Observer = match &mut self.holds {
+            Some(holds) if holds.is_observing() => holds,
+            _ => &mut Unobserved,
+        };
+        match stretch {
+            ..LAST_STRETCH => self.vm.run(count + fastrand::u64(1..=LAST_STRETCH), observer),
+            // A turn ends at any instruction too, and not only between blocks.
+            _ if rest_of_turn <= stretch + Cpu::SLACK => {
+                self.vm.run_reading(limit.min(count + rest_of_turn), reads, observer)
+            }
             stretch => {
-                let (reads, ticks) = (self.quiet_reads(now), self.vm.ticks());
-                let exit = self.vm.run_about(limit.min(count + stretch), reads, &mut Unobserved);
+                let ticks = self.vm.ticks();
+                let exit = self.vm.run_about(limit.min(count + stretch), reads, observer);
                 if exit == Exit::Limit && self.vm.is_user() && self.vm.ticks() != ticks {
                     self.start_in_translator();
                 }

@@ -24,7 +24,8 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 /// What a flight recorder keeps, and where.
 #[derive(Clone, Debug)]
 pub struct KeepLast {
-    /// The least guest time that a saved file holds.
+    /// The least guest time that a saved file holds. With zero it holds what came after the last
+    /// checkpoint, and the window asks for none.
     pub window: Duration,
     /// An empty folder on the output's disk, for the working files. They outlive the process, for
     /// [`recover`](super::recover). Remove it once the window [is saved](Saver::is_saved).
@@ -33,8 +34,8 @@ pub struct KeepLast {
 
 impl KeepLast {
     /// A window starts at a checkpoint, so they must be at least this frequent.
-    pub(super) fn checkpoint_interval(&self) -> Duration {
-        (self.window / 2).max(SHORTEST_INTERVAL)
+    pub(super) fn checkpoint_interval(&self) -> Option<Duration> {
+        (!self.window.is_zero()).then(|| (self.window / 2).max(SHORTEST_INTERVAL))
     }
 }
 
@@ -90,6 +91,8 @@ enum LastWindow {
     Copied,
     /// Only in the output, as far as that could be written.
     Moved,
+    /// Nobody wants it.
+    Discarded,
 }
 
 impl Saver {
@@ -119,7 +122,7 @@ impl Saver {
     pub fn save(&self, output: &File, end: WindowEnd) -> Result<u64> {
         self.wait_for(end);
         let last_window = lock(&self.0.last_window);
-        if *last_window == LastWindow::Moved {
+        if matches!(*last_window, LastWindow::Moved | LastWindow::Discarded) {
             return Err(io::Error::other("recording has ended").into());
         }
         let mut spool = lock(&self.0.spool);
@@ -146,9 +149,18 @@ impl Saver {
         drop(self.0.written.wait_timeout_while(lock(&self.0.spool), patience, is_short));
     }
 
+    /// Spares the end of the run the work of saving the window, unless that has begun.
+    pub fn discard(&self) {
+        if let Ok(mut last_window) = self.0.last_window.try_lock()
+            && *last_window == LastWindow::InSpool
+        {
+            *last_window = LastWindow::Discarded;
+        }
+    }
+
     /// Whether the run is over, and its output holds all that is left of the last window.
     pub fn is_saved(&self) -> bool {
-        *lock(&self.0.last_window) != LastWindow::InSpool
+        matches!(*lock(&self.0.last_window), LastWindow::Copied | LastWindow::Moved)
     }
 
     /// Saves the window at the end of the run. The spool is given up only if that is known to make
@@ -156,6 +168,9 @@ impl Saver {
     pub(super) fn save_last(&self, encoder: Encoder<impl Write>) -> Result<()> {
         let mut last_window = lock(&self.0.last_window);
         let window = lock(&self.0.spool).last_window()?;
+        if *last_window == LastWindow::Discarded {
+            return Ok(());
+        }
         if self.fit(&window)? == Fit::InPlace {
             Folder(self.0.folder.clone()).remove_base()?;
             *last_window = LastWindow::Moved;

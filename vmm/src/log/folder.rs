@@ -153,7 +153,7 @@ impl Folder {
         let mut chunks = file.chunks();
         let first = chunks.next().ok_or(Error::CutShort("snapshot"))??;
         let (state, first_segment) = file.read_value(&first)?;
-        let state = Box::new(MachineState::from_wire(header.model, state)?);
+        let state = Box::new(MachineState::from_wire(header.model, state));
         let (mut slots, most) = (Vec::new(), Ram::MAX_SIZE / PAGE_SIZE as u64);
         for chunk in chunks {
             slots.extend(read_slots(&file, &chunk?)?);

@@ -56,7 +56,7 @@ impl Window {
                 match chunk.kind {
                     Kind::State => {
                         let stored = segment.read_value(&chunk)?;
-                        let state = MachineState::from_wire(self.base.state.profile.model, stored)?;
+                        let state = MachineState::from_wire(self.base.state.profile.model, stored);
                         sink(Message::Checkpoint(Box::new(state)))?;
                     }
                     Kind::Events => {

@@ -47,7 +47,7 @@ pub struct Options {
 
 impl Options {
     fn checkpoint_interval(&self) -> Option<Duration> {
-        let needed = self.keep_last.as_ref().map(KeepLast::checkpoint_interval);
+        let needed = self.keep_last.as_ref().and_then(KeepLast::checkpoint_interval);
         self.checkpoint_every.into_iter().chain(needed).min()
     }
 }

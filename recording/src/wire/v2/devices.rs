@@ -7,11 +7,13 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use super::MOST_VCPUS;
+use crate::at_most;
 use crate::wire::v1;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Board {
-    pub apic: v1::Apic,
+    pub processors: Processors,
     pub ioapic: v1::IoApic,
     pub serial: v1::Serial,
     pub rtc: v1::Rtc,
@@ -22,6 +24,29 @@ pub struct Board {
     pub volumes: Vec<v1::Mmio<Volume>>,
     pub outputs: Vec<Output>,
     pub pci: Option<PciBus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Processors {
+    pub running: u8,
+    #[serde(deserialize_with = "at_most::<MOST_VCPUS, _, _>")]
+    pub all: Vec<Processor>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Processor {
+    pub apic: v1::Apic,
+    pub nmi_pending: bool,
+    pub standby: Standby,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Standby {
+    Ready,
+    Halted,
+    Stopped,
+    Reset,
+    Starting(u8),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -96,8 +121,9 @@ impl From<v1::Board> for Board {
     fn from(old: v1::Board) -> Self {
         let v1::Board { apic, ioapic, serial, rtc, console, rng, networks, disks, outputs } = old;
         let (volumes, outputs) = (Vec::new(), outputs.into_iter().map(Output::from).collect());
+        let only = Processor { apic, nmi_pending: false, standby: Standby::Ready };
         Self {
-            apic,
+            processors: Processors { running: 0, all: vec![only] },
             ioapic,
             serial,
             rtc,

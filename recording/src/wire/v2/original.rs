@@ -20,26 +20,16 @@ pub struct MachineState {
     pub profile: v1::CpuProfile,
     /// The amount of RAM, in bytes.
     pub ram_size: u64,
-    /// The vCPUs, by their numbers.
-    #[serde(deserialize_with = "at_most::<MOST_VCPUS, _, _>")]
-    pub vcpus: Vec<Vcpu>,
-    /// The number of the vCPU whose turn it is.
-    pub running: u8,
+    /// The running vCPU. The others are in RAM.
+    pub cpu: v1::CpuState,
+    /// Whether it waits for an interrupt.
+    pub halted: bool,
     /// The ticks since boot.
     pub ticks: u64,
     /// The guest's clock, in quarters of a nanosecond.
     pub clock: u64,
     /// The devices.
     pub board: Board,
-}
-
-/// One processor.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Vcpu {
-    /// Its registers.
-    pub cpu: v1::CpuState,
-    /// Whether it waits for an interrupt.
-    pub halted: bool,
 }
 
 /// An action and when it happened.
@@ -68,6 +58,10 @@ pub enum Action {
     Check(v1::Check, Option<SystemCheck>),
     /// The same, but of RAM it covers only the frames with these numbers.
     RangeCheck(v1::Check, Option<SystemCheck>, Range<u32>),
+    /// The turn passes to this vCPU.
+    Switch(u8),
+    /// This vCPU comes through its start-up code.
+    Start(u8),
 }
 
 /// Hashes of the values that [`visit_system_registers`](super::visit_system_registers) lists.
@@ -84,15 +78,7 @@ pub struct SystemCheck {
 impl From<v1::MachineState> for MachineState {
     fn from(old: v1::MachineState) -> Self {
         let v1::MachineState { profile, ram_size, cpu, halted, ticks, clock, board } = old;
-        Self {
-            profile,
-            ram_size,
-            vcpus: vec![Vcpu { cpu, halted }],
-            running: 0,
-            ticks,
-            clock,
-            board: board.into(),
-        }
+        Self { profile, ram_size, cpu, halted, ticks, clock, board: board.into() }
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt::Arguments;
 
 use serde::Serialize;
 
-use super::Board;
+use super::{Board, Processor, Processors};
 use crate::wire::v1;
 
 /// Calls `visit` with the name and the encoded value of each register.
@@ -63,7 +63,7 @@ impl List<'_> {
 
     fn board(&mut self, board: &Board) {
         let Board {
-            apic,
+            processors,
             ioapic,
             serial,
             rtc,
@@ -75,21 +75,7 @@ impl List<'_> {
             outputs: _,
             pci,
         } = board;
-        fields!(
-            self,
-            "apic.",
-            Apic {
-                requested,
-                in_service,
-                task_priority,
-                spurious,
-                command,
-                lvt,
-                initial_count,
-                divide,
-                expiry
-            } = apic
-        );
+        self.processors(processors);
         fields!(self, "ioapic.", IoApic { select, id, table, held } = ioapic);
         fields!(
             self,
@@ -133,6 +119,23 @@ impl List<'_> {
         if let Some(pci) = pci {
             self.add(format_args!("pci.address"), &pci.address);
             self.add(format_args!("pci.functions"), &pci.functions);
+        }
+    }
+
+    fn processors(&mut self, Processors { running, all }: &Processors) {
+        for (number, Processor { apic, nmi_pending, standby }) in all.iter().enumerate() {
+            let owner = if number == 0 { "apic.".into() } else { format!("apic{number}.") };
+            fields!(self, owner, Apic {
+                requested, in_service, task_priority, spurious, command, lvt, initial_count, divide,
+                expiry;
+            } = apic);
+            if all.len() > 1 {
+                self.add(format_args!("{owner}nmi_pending"), nmi_pending);
+                self.add(format_args!("the standby of vCPU {number}"), standby);
+            }
+        }
+        if all.len() > 1 {
+            self.add(format_args!("the running vCPU"), running);
         }
     }
 

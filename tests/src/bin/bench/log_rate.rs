@@ -19,7 +19,7 @@ pub struct Args {
 }
 
 /// A recording's seconds, and its bytes apart from snapshot, checkpoints and disk blocks.
-fn cost(recording: &Recording) -> [f64; 2] {
+pub fn cost(recording: &Recording) -> [f64; 2] {
     let info = relog!["info", recording.path, "--json"].json();
     [&info["duration"], &info["bytes"]["events"]].map(|number| number.as_f64().expect("a number"))
 }

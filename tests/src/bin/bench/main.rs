@@ -16,6 +16,7 @@ mod segments;
 mod services;
 mod soak;
 mod stages;
+mod vcpus;
 mod workloads;
 mod worst_cases;
 mod xz;
@@ -38,6 +39,7 @@ enum Benchmark {
     Redact(redact::Args),
     Scripts(scripts::Args),
     Segments(segments::Args),
+    Vcpus(vcpus::Args),
 }
 
 fn main() {
@@ -55,5 +57,6 @@ fn main() {
         Benchmark::Redact(args) => redact::run(args),
         Benchmark::Scripts(args) => scripts::run(args),
         Benchmark::Segments(args) => segments::run(args),
+        Benchmark::Vcpus(args) => vcpus::run(args),
     }
 }

@@ -6,7 +6,7 @@ mod process;
 mod redacted;
 mod symbols;
 mod travel;
-mod walkthrough;
+pub mod walkthrough;
 
 use std::{
     fs,
@@ -131,6 +131,6 @@ fn converse(start: Run, dialogue: &[(&str, &str)]) -> Vec<String> {
 
 /// As [`converse`], under `relog debug`.
 #[track_caller]
-fn debug(recording: &Path, dialogue: &[(&str, &str)]) -> Vec<String> {
+pub fn debug(recording: &Path, dialogue: &[(&str, &str)]) -> Vec<String> {
     converse(relog!["debug", recording, "--"], dialogue)
 }

@@ -1,6 +1,6 @@
 //! Runs the commands of docs/walkthrough.md: an overflow in a CGI program.
 
-use std::{env, fs};
+use std::{env, fs, path::Path};
 
 use relog_tests::{Run, free_address, relog, relog_binary, scratch, source};
 
@@ -23,19 +23,23 @@ fn script_and_pattern(page: &str) -> (String, String) {
     (script, pattern)
 }
 
-#[test]
-fn a_crash_in_production_is_traced_to_its_cause() {
-    let page = fs::read_to_string(source("../docs/walkthrough.md")).unwrap();
-    let (script, pattern) =
-        script_and_pattern(&page.replace("8080", &free_address().port().to_string()));
-    let folder = scratch("walkthrough");
-    fs::copy(source("guests/debug/greet.c"), folder.join("greet.c")).unwrap();
+/// Runs a page's commands in `folder`, and checks that they print what it shows.
+pub fn follow_page(page: &str, folder: &Path) {
+    let (script, pattern) = script_and_pattern(page);
     let path =
         format!("{}:{}", relog_binary().parent().unwrap().display(), env::var("PATH").unwrap());
     let script = format!("exec 2>&1; trap 'jobs -p | xargs -r kill' EXIT{script}");
-    let shell = Run::new("bash").args(["-ec", &script]).within(&folder);
+    let shell = Run::new("bash").args(["-ec", &script]).within(folder);
     let output = shell.env("PATH", path).env("no_proxy", "*").env("DEBUGINFOD_URLS", "").succeeds();
     assert_shows(&output.text(), &pattern);
+}
+
+#[test]
+fn a_crash_in_production_is_traced_to_its_cause() {
+    let page = fs::read_to_string(source("../docs/walkthrough.md")).unwrap();
+    let folder = scratch("walkthrough");
+    fs::copy(source("guests/debug/greet.c"), folder.join("greet.c")).unwrap();
+    follow_page(&page.replace("8080", &free_address().port().to_string()), &folder);
 
     // The same before redaction, where the token can still be read.
     let overflow = line_of("greet.c", "the overflow");

@@ -52,6 +52,7 @@ static RECORDING: LazyLock<Recording> = LazyLock::new(|| {
     let mut recorder = relog!["record", "-o", path, "--disk", disk, "--checkpoint-every", "200ms"]
         .args(["--memory=256M".into(), format!("--publish={address}:7")])
         .args(copies)
+        .args(crate::vcpus::from_environment())
         .args(["--", "sh", "-c", &script])
         .spawn();
     recorder.wait_for("listening");
