@@ -8,7 +8,10 @@ use std::{
     path::Path,
 };
 
-use crate::error::{About, Result};
+use crate::{
+    error::{About, Result},
+    text,
+};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
@@ -29,7 +32,22 @@ pub fn variable(mut text: OsString) -> std::result::Result<OsString, String> {
 
 /// The variables in a file, one on each line.
 pub fn read(file: &Path) -> Result<Vec<OsString>> {
-    parse(&fs::read(file).about(file)?).about(file)
+    let variables = parse(&fs::read(file).about(file)?).about(file)?;
+    for (name, kept) in variables.iter().filter_map(|it| surprise(it.as_bytes())) {
+        let (file, name) = (file.display(), text::escape(name));
+        tracing::warn!("{file}: the value of {name} keeps {kept}, as in docker run --env-file");
+    }
+    Ok(variables)
+}
+
+/// The name of a variable, and the part of its value that a shell or Compose would drop.
+fn surprise(variable: &[u8]) -> Option<(&[u8], &'static str)> {
+    let (name, value) = variable.split_at(variable.iter().position(|&byte| byte == b'=')?);
+    match value[1..].trim_ascii() {
+        [b'"', .., b'"'] | [b'\'', .., b'\''] => Some((name, "its quotes")),
+        _ if value.windows(2).any(|pair| pair == b" #") => Some((name, "the # and what follows")),
+        _ => None,
+    }
 }
 
 fn parse(text: &[u8]) -> std::result::Result<Vec<OsString>, String> {
@@ -65,6 +83,13 @@ mod tests {
         ] {
             assert_eq!(parse(text.as_bytes()), Ok(clean.clone()), "{text:?}");
         }
+    }
+
+    #[test]
+    fn quotes_and_comments_within_a_value_are_pointed_out() {
+        let is_surprising = |line: &str| surprise(line.as_bytes()).is_some();
+        assert_eq!(["A=\"1\"", "A='1'", "A=1 # one"].map(is_surprising), [true; 3]);
+        assert_eq!(["A", "A=", "A='", "A=#fff", "A=it's"].map(is_surprising), [false; 5]);
     }
 
     #[test]
