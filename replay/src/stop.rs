@@ -76,6 +76,7 @@ pub struct Injected {
     pub virt: Option<VirtAddr>,
     /// Whether something in the guest wrote the bytes. If not, they only became known or unknown.
     pub changed: bool,
-    /// The page that this one starts as a copy of, after a process slice wrote to a shared page.
+    /// Where a process slice has copied the bytes from: a shared page that is about to be written,
+    /// or data that one process sends to another.
     pub copied_from: Option<PhysAddr>,
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use relog_introspect::Text;
-use relog_recording::wire::{FromWire, v1, v2};
+use relog_recording::wire::{FromWire, v2};
 use relog_recording::{Chunk, ChunkId, Chunks, IndexEntry, Kind, Reader, Version, take};
 
 use super::Record;
@@ -141,7 +141,7 @@ impl Upcoming {
     /// The record, and its length in the stream.
     pub fn decode(&self) -> Result<(Record<'_>, usize)> {
         let mut rest = &self.payload[self.offset..];
-        let record = Record::from_wire(take::<v1::Record>(&mut rest)?);
+        let record = Record::from_wire(take::<v2::Record>(&mut rest)?);
         Ok((record, self.payload.len() - self.offset - rest.len()))
     }
 }

@@ -46,7 +46,7 @@ impl<W: InformedObserver> Injector<'_, W> {
             }
             Edit::Patch { frame, offset, bytes } => {
                 let range = self.range(frame, offset, bytes.len())?;
-                self.patch(frame, range, bytes);
+                self.patch(frame, range, bytes, None);
             }
             Edit::Learn { frame, offset, length } => {
                 self.mark(frame, self.range(frame, offset, length.into())?, true);
@@ -84,17 +84,28 @@ impl<W: InformedObserver> Injector<'_, W> {
         Ok(())
     }
 
+    /// Applies a [`Record::Transfer`](super::Record::Transfer).
+    pub fn transfer(&mut self, from: PhysAddr, to: PhysAddr, length: u16) -> Result<()> {
+        let range = |at: PhysAddr| self.range(at.frame(), at.offset() as u16, length.into());
+        let (source, target) = (range(from)?, range(to)?);
+        let page = *self.check(from.frame())?;
+        self.patch(to.frame(), target, &page[source], Some(from));
+        Ok(())
+    }
+
     /// Bytes that were known have been changed by the guest; the others are only revealed.
-    fn patch(&mut self, frame: Frame, range: Range<usize>, bytes: &[u8]) {
+    fn patch(&mut self, frame: Frame, range: Range<usize>, bytes: &[u8], from: Option<PhysAddr>) {
         if self.state.known.is_whole(frame) {
-            return self.write(frame, range.start, bytes, true, None);
+            return self.write(frame, range.start, bytes, true, from);
         }
         let known = self.state.known.bytes(frame);
         let mut start = range.start;
         while start < range.end {
             let changed = known.contains(start);
             let end = known.find(start, !changed).min(range.end);
-            self.write(frame, start, &bytes[start - range.start..end - range.start], changed, None);
+            let part = start - range.start..end - range.start;
+            let from = from.map(|from| from + part.start as u64);
+            self.write(frame, start, &bytes[part], changed, from);
             start = end;
         }
         self.mark(frame, range, true);

@@ -3,7 +3,7 @@
 use relog_cpu::bits::cr4;
 use relog_cpu::{Frame, PhysAddr, Profile, System, Trap, VirtAddr};
 use relog_introspect::{ProcessEvent, SpaceId, Tid};
-use relog_recording::wire::{FromWire, ToWire, v1};
+use relog_recording::wire::{FromWire, ToWire, v1, v2};
 use relog_recording::{Chunks, Error, Kind, Reader, Result, mirror};
 use serde::{Serialize, Serializer};
 
@@ -63,6 +63,8 @@ pub enum Record<'a> {
     /// The snapshot or stitch is complete. A machine may be in the table's running thread there, or
     /// in the kernel, or in user mode with the return still to be reported.
     Stitched { in_thread: bool },
+    /// Bytes are copied from within one frame to within another, as if those were patched.
+    Transfer { from: PhysAddr, to: PhysAddr, length: u16 },
 }
 
 /// A change to memory. Unknown bytes are zero, except in a hidden frame.
@@ -114,7 +116,7 @@ impl Record<'_> {
 }
 
 mirror! {
-    enum Record<'a> = v1::Record {
+    enum Record<'a> = v2::Record {
         Advance { instructions, nanos },
         Enter { trap, flags, raised },
         Returned,
@@ -130,6 +132,7 @@ mirror! {
         System(system),
         Parked(thread, delta),
         Stitched { in_thread },
+        Transfer { from, to, length },
     }
     enum Edit<'a> = v1::Edit {
         Page { frame, bytes },
@@ -148,7 +151,7 @@ mirror! {
 /// A record is written as its wire type.
 impl Serialize for Record<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
-        v1::Record::serialize(&self.to_wire(), serializer)
+        v2::Record::serialize(&self.to_wire(), serializer)
     }
 }
 

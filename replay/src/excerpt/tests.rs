@@ -45,6 +45,7 @@ fn payload(sum: u64, instructions: u64) -> Vec<u8> {
         Record::Output { stream: Stream::Stdout, ranges: vec![(frame.address() + 14, 2)] },
         Record::Gap { nanos: 100 },
         Record::Edit(Edit::Copy { from: frame, to: Frame(frame.0 + 1) }),
+        Record::Transfer { from: frame.address() + 2, to: frame.address() + 4100, length: 9 },
         Record::Edit(Edit::Hide(frame)),
         Record::Edit(Edit::Drop(space)),
         Record::Stitched { in_thread: false },
@@ -133,7 +134,7 @@ fn checkpoints_and_optional_records_are_passed_over() {
     writer.append(Kind::State, 1000, &plain.payloads().nth(1).unwrap().unwrap()).unwrap();
     // Each record gets a chunk of its own, an optional record on both sides, and a checkpoint.
     while !rest.is_empty() {
-        let record: relog_recording::wire::v1::Record = relog_recording::take(&mut rest).unwrap();
+        let record: v2::Record = relog_recording::take(&mut rest).unwrap();
         let optional = (v2::OPTIONAL, v2::Field { tag: 999, value: b"later" });
         writer.append_value(Kind::Events, 1000, &(&optional, record, &optional)).unwrap();
         let snapshot = vec![writer.append(Kind::Data, 1000, &payload).unwrap().0];

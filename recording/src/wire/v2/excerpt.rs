@@ -1,6 +1,52 @@
-//! Checkpoints in an excerpt.
+//! The records and the checkpoints of an excerpt.
 
 use serde::{Deserialize, Serialize};
+
+use crate::at_most;
+use crate::wire::v1::{
+    Delta, Edit, ExcerptCheck, MOST_OUTPUT_RANGES, MemorySum, ProcessEvent, Stream, System, Trap,
+};
+
+/// Version 1's records under the same tags, and then `Transfer`. So this reads either version.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "the live type explains each record")]
+pub enum Record<'a> {
+    Advance {
+        instructions: u64,
+        nanos: u64,
+    },
+    Enter {
+        trap: Trap,
+        flags: u8,
+        raised: bool,
+    },
+    Returned,
+    Resume(Delta),
+    Supply(i64),
+    Edit(#[serde(borrow)] Edit<'a>),
+    Output {
+        stream: Stream,
+        #[serde(deserialize_with = "at_most::<MOST_OUTPUT_RANGES, _, _>")]
+        ranges: Vec<(u64, u16)>,
+    },
+    Process(ProcessEvent),
+    Check(Box<ExcerptCheck>),
+    Bias(Box<MemorySum>),
+    Gap {
+        nanos: u64,
+    },
+    Registers(Delta),
+    System(Box<System>),
+    Parked(u32, Delta),
+    Stitched {
+        in_thread: bool,
+    },
+    Transfer {
+        from: u64,
+        to: u64,
+        length: u16,
+    },
+}
 
 /// A State chunk after an excerpt's first. Replay can start here, and goes on with the next Memory
 /// or Events chunk.

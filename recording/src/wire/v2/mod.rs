@@ -1,6 +1,6 @@
 //! Format version 2, in which all new files are written: what differs from [`v1`](super::v1).
 //!
-//! An excerpt's start and records, most devices, and the kernel's symbols are those of version 1.
+//! An excerpt's start and edits, most devices, and the kernel's symbols are those of version 1.
 
 mod container;
 mod devices;

@@ -48,9 +48,10 @@ impl Player {
                 {
                     self.cpu.set_system(user_system(self.cpu.system(), PhysAddr(0)));
                 }
-                let Playback { tables, address, .. } = &mut self.playback;
-                let (level, memory) = (self.level, self.cpu.memory_mut());
-                Injector { level, memory, tables, address, state, observer }.apply(edit)?;
+                self.injector(state, observer).apply(edit)?;
+            }
+            Record::Transfer { from, to, length } => {
+                self.injector(state, observer).transfer(from, to, length)?;
             }
             Record::Output { stream, ranges } => {
                 return self.print(stream, &ranges, state).map(Some);
@@ -80,6 +81,16 @@ impl Player {
             }
         }
         Ok(None)
+    }
+
+    fn injector<'a, W>(
+        &'a mut self,
+        state: &'a mut ReplayState,
+        observer: &'a mut W,
+    ) -> Injector<'a, W> {
+        let Playback { tables, address, .. } = &mut self.playback;
+        let (level, memory) = (self.level, self.cpu.memory_mut());
+        Injector { level, memory, tables, address, state, observer }
     }
 
     fn aim(&mut self, instructions: u64, nanos: u64) -> Result<()> {
