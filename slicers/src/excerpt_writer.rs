@@ -7,14 +7,16 @@
 
 use std::fs::File;
 use std::mem;
+use std::ops::Range;
 
-use relog_cpu::Frame;
+use relog_cpu::{Frame, Page};
 use relog_recording::wire::v2::{Field, OPTIONAL, ScriptSource};
 use relog_recording::{Effort, Header, Kind, Level, Summary, Writer, encode, encoded};
 use relog_replay::Instant;
 use relog_replay::excerpt::{Edit, MemorySum, Record, Start};
 
 use crate::error::{Error, Result};
+use crate::revelations::{Revelation, Revelations, frames_of};
 
 /// A chunk ends with the first record past this size.
 const CHUNK_BYTES: usize = 2 << 20;
@@ -37,6 +39,8 @@ pub(crate) struct ExcerptWriter {
     written: Instant,
     events: Vec<u8>,
     records: u64,
+    /// Patches that belong at the instant that is `written`, and wait for others to join them.
+    revelations: Revelations,
     opening: Option<Opening>,
     /// How many chunks of events may wait for an opening.
     room: usize,
@@ -64,6 +68,7 @@ impl ExcerptWriter {
             written: Instant::default(),
             events: Vec::new(),
             records: 0,
+            revelations: Revelations::default(),
             opening: None,
             room: room / CHUNK_BYTES,
             error: None,
@@ -79,6 +84,7 @@ impl ExcerptWriter {
 
     /// Begins a snapshot or a stitch.
     pub fn open(&mut self) {
+        self.write_revelations();
         self.seal();
         self.end_chunk();
         let (records, waiting, bias) = Default::default();
@@ -118,8 +124,38 @@ impl ExcerptWriter {
         self.note(result);
     }
 
+    /// Patches a `range` of a frame that the player does not know with that of `page`, now.
+    pub fn reveal(&mut self, frame: Frame, page: &Page, range: Range<usize>) {
+        self.catch_up();
+        self.revelations.add(frame, page, range);
+        if self.revelations.is_full() {
+            self.write_revelations();
+        }
+    }
+
+    fn write_revelations(&mut self) {
+        while let Some(revelation) = self.revelations.take_first() {
+            self.write_revelation(revelation);
+        }
+    }
+
+    fn write_revelation(&mut self, revelation: Revelation) {
+        revelation.patches().for_each(|patch| self.append(&Record::Edit(patch)));
+        self.revelations.recycle(revelation);
+        if self.events.len() >= CHUNK_BYTES {
+            self.end_chunk();
+        }
+    }
+
     pub fn push(&mut self, record: &Record) {
         self.catch_up();
+        if let Record::Edit(edit) = record {
+            for frame in frames_of(edit).into_iter().flatten() {
+                self.revelations.take(frame).into_iter().for_each(|it| self.write_revelation(it));
+            }
+        } else {
+            self.write_revelations();
+        }
         self.append(record);
         self.written.count += u64::from(record.counts());
         if let Record::Gap { nanos } = record {
@@ -149,6 +185,7 @@ impl ExcerptWriter {
     pub fn catch_up(&mut self) {
         self.now.time = self.now.time.max(self.written.time);
         if self.now != self.written {
+            self.write_revelations();
             let instructions = self.now.count - self.written.count;
             self.append(&Record::Advance {
                 instructions,
@@ -203,6 +240,7 @@ impl ExcerptWriter {
     }
 
     pub fn finish(mut self, summary: &Summary) -> Result<()> {
+        self.write_revelations();
         self.seal();
         self.end_chunk();
         self.status()?;

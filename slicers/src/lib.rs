@@ -55,6 +55,7 @@ mod excerpt_writer;
 #[cfg(feature = "internal")]
 mod redact;
 mod relogger;
+mod revelations;
 #[cfg(feature = "internal")]
 mod stages;
 

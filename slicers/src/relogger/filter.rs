@@ -13,7 +13,8 @@ pub enum Granularity {
     /// slow for frames in heavy use. Fetches and page walks still take the whole page.
     Bytes,
     /// Like `Bytes`, but all of a frame that holds only zeros, or whose known bytes are used
-    /// thousands of times in a row, as those of a stack or a table are and those of a buffer are not.
+    /// thousands of times with no foreign write in between, as those of a stack or a table are and
+    /// those of a buffer are not.
     BytesUnlessBusy,
 }
 

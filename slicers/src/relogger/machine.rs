@@ -71,6 +71,10 @@ impl MachineWriter {
     /// Stores the memory that the stage wants shown, and the page table entries that lead to it.
     pub fn write_shown(&self, output: &mut Output, input: Input) {
         let cpu = input.replay.cpu();
+        // Otherwise the player would learn only after the return what the call has stored there.
+        if !output.shown.is_empty() {
+            output.memory.report_stores();
+        }
         for (at, part) in output.shown.drain(..).flat_map(|(at, length)| at.pieces(length)) {
             let Some(page) = cpu.translate(at).filter(|page| page.user) else { continue };
             let entries = cpu.ram().entries_for(cpu.system().page_tables(), at);
@@ -101,7 +105,7 @@ impl MachineWriter {
         if access.accessor == Accessor::Walker && access.kind == AccessKind::Write {
             memory.note_entry_bits(access.phys);
         }
-        has.verdict(access)
+        memory.verdict(has, access)
     }
 
     /// Takes note of an access in a gap.

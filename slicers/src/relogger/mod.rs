@@ -40,7 +40,7 @@
 //!    frame is stored whole or only where it is read. Registers pass `Input::hidden_registers`, and
 //!    events and values the filter's `scrub` methods. [`Options::context`] and [`Options::scripts`]
 //!    add memory that a debugger wants and no kept instruction reads, such as stacks, and
-//!    [`Relogger::show`] adds buffers.
+//!    [`Relogger::show`] adds buffers. [`Options::messages`] only copies what the player has.
 //! 4. **A cut writes no stop.** Of the events, output and values in it, the file learns only what
 //!    the next stitch restates (`gaps`).
 //! 5. **The counts add up.** Each instruction of the input is kept or cut, and the output counts

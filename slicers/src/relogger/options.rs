@@ -40,6 +40,9 @@ pub struct Options {
     /// Whether a process slice adds what it takes to read the scripts that ran. With `context`, that
     /// includes their text, which no filter sees.
     pub scripts: bool,
+    /// Whether a slice of several processes copies what one sends to another, instead of storing it.
+    /// The player then holds on to those bytes, whatever a filter comes to say of them.
+    pub messages: bool,
     /// The processes that go on from their fork to an exec. What they have from a parent that is not
     /// kept counts as written in a gap, until then.
     pub commands: BTreeSet<ProcessId>,
@@ -61,6 +64,7 @@ impl Options {
             whole_snapshot: false,
             context: false,
             scripts: false,
+            messages: false,
             commands: BTreeSet::new(),
         }
     }

@@ -74,6 +74,9 @@ impl Relogger {
         for &frame in replay.hidden_frames() {
             self.output.memory.make_stale(replay.cpu().ram(), frame);
         }
+        if let (Phase::Keeping, Writer::Process(writer)) = (self.phase, &self.writer) {
+            writer.pass_on_messages(&mut self.output, replay);
+        }
         if ran > 0 {
             self.cursor.attempt = Attempt::Repeatable;
         }

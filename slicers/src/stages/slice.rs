@@ -74,6 +74,7 @@ impl<'a> Pass<'a> {
     fn write(mut self, output: &File, progress: &mut dyn ProgressSink) -> Result<Outcome> {
         let mut options = Options::like(&self.replay, self.selection.to_string());
         (options.whole_snapshot, options.context, options.scripts) = (true, true, true);
+        options.messages = true;
         options.commands.clone_from(&self.plan.commands);
         if !self.processes.is_empty() {
             options.scope = Scope::Processes(self.processes.clone());

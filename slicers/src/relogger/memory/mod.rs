@@ -5,14 +5,17 @@
 //! is seen, and the difference is stored at the last stop before it.
 //!
 //! `supply` stores what is needed from the `input`, and `writes` follows the kept instructions.
-//! `page` is the account of one frame, `slots` numbers the frames in the output, and `evictions`
-//! collects what the TLB must forget.
+//! `page` is the account of one frame, `slots` numbers the frames in the output, `evictions`
+//! collects what the TLB must forget, and `holes` what it may keep of a frame that is partly known.
+//! `transit` holds what one kept process sends to another.
 
 mod evictions;
+mod holes;
 mod input;
 mod page;
 mod slots;
 mod supply;
+mod transit;
 mod writes;
 
 use std::collections::VecDeque;
@@ -32,22 +35,13 @@ use page::{Edits, OutputPage};
 use relog_replay::excerpt::{Edit, MemorySum};
 pub(super) use slots::Slots;
 pub(super) use supply::{Hint, Need};
+use transit::{SHORTEST_MESSAGE, Transit};
 
 /// How much of a frame something covers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Extent {
     Part,
     Whole,
-}
-
-impl Extent {
-    /// Whether further accesses like a kept one may go unseen, if the player has this much of the
-    /// frame. A fetch has been given all that the player may have.
-    #[inline]
-    pub fn verdict(self, access: &Access) -> Verdict {
-        let needs_no_more = self == Self::Whole || access.kind == AccessKind::Fetch;
-        if needs_no_more { Verdict::Cache } else { Verdict::Once }
-    }
 }
 
 /// Its fields are lists of the frames in some state, so that no stop has to look at all frames.
@@ -60,6 +54,7 @@ pub(super) struct OutputMemory {
     in_stage_gap: bool,
     frames: FxHashMap<Frame, OutputPage>,
     slots: Slots,
+    transit: Transit,
     /// Frames that have gone stale since [`Self::take_stale`].
     stale: Vec<Frame>,
     /// How many of `stale` are hidden.
@@ -91,6 +86,7 @@ impl OutputMemory {
             in_stage_gap: false,
             frames: FxHashMap::default(),
             slots,
+            transit: Transit::default(),
             stale: Vec::new(),
             stale_hidden: 0,
             changed: FxHashSet::default(),
@@ -116,6 +112,19 @@ impl OutputMemory {
     /// How much the player has of a frame, unless that is absent or stale.
     pub fn current(&self, frame: Frame) -> Option<Extent> {
         self.get(frame).filter(|stored| stored.before.is_none()).map(OutputPage::extent)
+    }
+
+    /// Which further accesses may go unseen after a kept one, if the player `has` this much of the
+    /// frame. A fetch has been given all that the player may have.
+    #[inline]
+    pub fn verdict(&mut self, has: Extent, access: &Access) -> Verdict {
+        let (frame, offset) = (access.phys.frame(), access.phys.offset());
+        if has == Extent::Whole || access.kind == AccessKind::Fetch {
+            return Verdict::Cache;
+        }
+        // Any other frame that is used much becomes whole, for which its uses must be counted.
+        let stored = self.written_in_gap.contains(&frame).then(|| self.frames.get_mut(&frame));
+        stored.flatten().map_or(Verdict::Once, |it| it.verdict(offset..offset + access.length))
     }
 
     pub fn is_in_stage_gap(&self) -> bool {
@@ -236,12 +245,35 @@ impl OutputMemory {
             return self.out.edit(When::Now, Edit::Hide(stored.slot));
         }
         let store_changes = input.filter.granularity(frame, false) == Granularity::Page;
+        let (slot, is_whole, page) = (stored.slot, stored.is_whole(), input.page(frame));
+        stored.name_address(&mut Edits { out: &mut self.out, when: When::Now, page }, address);
+        let usable = input.usable(frame, 0..0);
+        if let Some(before) = &mut stored.before
+            && store_changes
+            && is_whole
+            && usable.is_full()
+        {
+            self.transit.receive(&mut self.out, slot, before, page);
+        }
         self.edit(input, frame, When::Now, |stored, edits| {
-            stored.name_address(edits, address);
-            stored.renew(edits, input.usable(frame, 0..0), store_changes);
+            stored.renew(edits, usable, store_changes);
         });
         self.changed.insert(frame);
         self.evictions.push(frame);
+    }
+
+    /// Has the player remember bytes of one frame that the kernel takes, if it has them, in case
+    /// they come back to a kept process. No kept instruction may have run since the last record.
+    pub fn send(&mut self, ram: &Ram, at: PhysAddr, length: usize) {
+        let range = at.offset()..at.offset() + length;
+        if let (Some(stored @ OutputPage { before: None, .. }), Some(page)) =
+            (self.frames.get(&at.frame()), ram.page(at.frame()))
+            && length >= SHORTEST_MESSAGE
+            && stored.knows(range.clone())
+        {
+            let from = stored.slot.address() + at.offset() as u64;
+            self.transit.send(&mut self.out, &mut self.slots, from, &page[range]);
+        }
     }
 
     /// Takes a frame that is stale and that nothing maps out of the output.
@@ -275,6 +307,7 @@ impl OutputMemory {
             }
             self.fingerprint.add(stored.slot, stored.rehash(edits.page));
         }
+        self.transit.rehash(&mut self.fingerprint);
         self.fingerprint
     }
 }

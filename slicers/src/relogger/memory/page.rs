@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use relog_cpu::{Frame, PAGE_SIZE, Page, VirtAddr, page_fingerprint};
+use relog_cpu::{Frame, PAGE_SIZE, Page, Verdict, VirtAddr, page_fingerprint};
 use relog_introspect::SpaceId;
 use relog_replay::ByteSet;
 use relog_replay::excerpt::Edit;
 
 use super::Extent;
+use super::holes::Hole;
 use crate::excerpt_writer::{ExcerptWriter, When};
 
 /// Patches that are at most this far apart become one, as a record costs more than that.
@@ -25,7 +26,8 @@ pub(crate) struct OutputPage {
     pub hidden: bool,
     /// Unknown bytes that kept instructions have written since the last stop.
     written: Option<Box<ByteSet>>,
-    /// How many accesses in a row have needed nothing new.
+    hole: Hole,
+    /// How many accesses have needed nothing new since it was last stale.
     pub uses: u32,
     /// Its share of the fingerprint of memory.
     pub hash: u64,
@@ -53,6 +55,7 @@ impl OutputPage {
             before: None,
             hidden: false,
             written: None,
+            hole: Hole::default(),
             uses: 0,
             hash: 0,
             unhashed: false,
@@ -83,7 +86,14 @@ impl OutputPage {
         self.known.as_deref().copied().unwrap_or(ByteSet::FULL)
     }
 
+    /// Notes a kept access to a frame that is partly known, and says which others may go unseen.
+    #[inline]
+    pub fn verdict(&mut self, range: Range<usize>) -> Verdict {
+        self.known.as_ref().map_or(Verdict::Once, |known| self.hole.verdict(known, range))
+    }
+
     pub fn set_known(&mut self, known: ByteSet) {
+        self.hole.reset();
         match &mut self.known {
             _ if known.is_full() => self.known = None,
             Some(old) => **old = known,
@@ -119,6 +129,7 @@ impl OutputPage {
     /// forgotten, as are all that are not `usable`.
     pub fn renew(&mut self, edits: &mut Edits, usable: ByteSet, store_changes: bool) {
         let Some(before) = self.before.take() else { return };
+        self.uses = 0;
         let changed = ByteSet::differences(&before, edits.page);
         self.forget(edits, if store_changes { !usable } else { !usable | changed });
         if store_changes {
@@ -137,6 +148,8 @@ impl OutputPage {
             let words = page.as_chunks::<8>().0;
             let length = words.iter().rposition(|word| *word != [0; 8]).map_or(0, |last| last + 1);
             edits.out.edit(edits.when, Edit::Page { frame, bytes: &page[..8 * length] });
+        } else if edits.when == When::Now && (bytes & known).is_empty() {
+            bytes.runs().for_each(|run| edits.out.reveal(frame, page, run));
         } else {
             let mut runs = bytes.runs().peekable();
             while let Some(mut run) = runs.next() {
@@ -188,8 +201,10 @@ impl OutputPage {
         self.written.get_or_insert_default().insert(range.clone());
         let bytes = self.known.get_or_insert_with(|| Box::new(ByteSet::FULL));
         if known {
+            self.hole.fill(&range);
             bytes.insert(range);
         } else {
+            self.hole.reset();
             bytes.remove(range);
         }
         self.known.take_if(|bytes| bytes.is_full());

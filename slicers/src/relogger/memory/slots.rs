@@ -35,10 +35,15 @@ impl Slots {
     }
 
     pub fn take(&mut self, frame: Frame, when: When) -> Result<Frame> {
-        let Self::Packed { used, limit, free } = self else { return Ok(frame) };
-        if let Some(slot) = free.pop_if(|_| when == When::Now) {
-            return Ok(slot);
-        }
+        let Self::Packed { free, .. } = self else { return Ok(frame) };
+        free.pop_if(|_| when == When::Now).map_or_else(|| self.take_unused(), Ok)
+    }
+
+    /// A slot of a process slice that no frame has had.
+    pub fn take_unused(&mut self) -> Result<Frame> {
+        let Self::Packed { used, limit, .. } = self else {
+            unreachable!("a machine's frames are all the guest's")
+        };
         Error::check_limit("the number of pages", u64::from(*used) + 1, u64::from(*limit))?;
         let number = FIRST_DATA_FRAME.0 + *used;
         *used += 1;

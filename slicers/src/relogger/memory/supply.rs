@@ -13,7 +13,7 @@ use crate::excerpt_writer::When;
 use crate::relogger::Granularity;
 
 const WHOLE: Range<usize> = 0..PAGE_SIZE;
-/// After this many accesses in a row that need nothing new, a partly known frame is busy.
+/// After this many accesses that need nothing new, a partly known frame is busy.
 const BUSY: u32 = 4096;
 
 /// What the player is about to do with a frame.
@@ -158,7 +158,6 @@ impl OutputMemory {
                 stored.before = Some(before);
             }
             let store_changes = by_page(from_gap && (stored.hidden || in_gap || hint.is_inherited));
-            stored.uses = 0;
             stored.name_address(edits, hint.address);
             stored.renew(edits, usable, store_changes);
             stored.store(edits, wanted & usable & !stored.known());

@@ -28,10 +28,8 @@ impl ProcessWriter {
             }
             (Accessor::User, Some(thread)) => {
                 let (page, frame) = ((thread.space, access.virt.page()), access.phys.frame());
-                let verdict = self
-                    .spaces
-                    .provide(memory, input, page, frame, Need::of(access))
-                    .verdict(access);
+                let has = self.spaces.provide(memory, input, page, frame, Need::of(access));
+                let verdict = memory.verdict(has, access);
                 let Some(scripts) = self.scripts.as_mut().filter(|it| it.cares_for(access)) else {
                     return verdict;
                 };
@@ -108,6 +106,10 @@ impl ProcessWriter {
         let read = access.phys.offset()..access.phys.offset() + access.length;
         let need = Need::Read(if writes { 0..0 } else { read });
         let has = self.spaces.provide(memory, input, page, frame, need);
+        if !writes && self.follows_messages() {
+            memory.send(input.ram, access.phys, access.length);
+            return Verdict::Once;
+        }
         if has == Extent::Whole || writes { Verdict::Cache } else { Verdict::Once }
     }
 }

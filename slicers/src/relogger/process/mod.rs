@@ -21,6 +21,7 @@ use relog_cpu::{PhysAddr, System, Trap};
 use relog_introspect::{Change, ProcessEvent, ProcessId, RunningThread, Tid};
 use relog_recording::Reader;
 use relog_recording::wire::v2::ScriptSource;
+use relog_replay::Replay;
 use relog_replay::excerpt::{Record, user_system};
 use relog_replay::registers::Delta;
 use rustc_hash::FxHashMap;
@@ -61,6 +62,8 @@ pub(super) struct ProcessWriter {
     chosen: Chosen,
     /// Whether to keep stacks, for [`Options::context`].
     keeps_stacks: bool,
+    /// [`Options::messages`].
+    messages: bool,
     /// For [`Options::scripts`].
     scripts: Option<Scripts>,
     /// [`Options::commands`].
@@ -80,6 +83,7 @@ impl ProcessWriter {
         Self {
             chosen,
             keeps_stacks: options.context,
+            messages: options.messages,
             scripts: options.scripts.then(Scripts::default),
             commands: options.commands.clone(),
             user_mode: UserMode::Nobody,
@@ -106,6 +110,22 @@ impl ProcessWriter {
 
     pub fn ran(&self) -> &BTreeSet<ProcessId> {
         &self.ran
+    }
+
+    /// Whether the player is to remember what the kernel takes from a process, for another.
+    #[inline]
+    fn follows_messages(&self) -> bool {
+        self.messages && self.ran.len() > 1
+    }
+
+    /// Sends again what an input that is a slice has sent on the way to its last stop.
+    pub fn pass_on_messages(&self, output: &mut Output, replay: &Replay) {
+        if self.follows_messages() && self.thread().is_none() {
+            for injected in replay.injected() {
+                let Some(from) = injected.copied_from else { continue };
+                output.memory.send(replay.cpu().ram(), from, injected.length);
+            }
+        }
     }
 
     /// The kept thread that is in user mode.

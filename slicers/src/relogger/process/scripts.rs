@@ -137,9 +137,9 @@ impl Scripts {
         if pulse.wrapping_sub(access.virt.0) < access.length as u64 {
             self.keep_current_code(keeper);
         }
-        match verdict {
-            Verdict::Cache => Verdict::around(access.virt, std::iter::once(pulse..pulse + 1)),
-            other => other,
+        match (verdict, Verdict::around(access.virt, std::iter::once(pulse..pulse + 1))) {
+            (Verdict::Cache, stricter) | (stricter, Verdict::Cache) => stricter,
+            _ => Verdict::Once,
         }
     }
 

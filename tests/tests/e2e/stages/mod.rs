@@ -2,6 +2,7 @@
 
 mod chains;
 mod divergences;
+mod messages;
 mod processes;
 mod random_gaps;
 mod refusals;
