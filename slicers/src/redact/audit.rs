@@ -9,7 +9,7 @@ use relog_replay::{Replay, Stop};
 use relog_taint_engine::Linkage;
 use rustc_hash::FxHashMap;
 
-use super::find::{Finder, Matcher, SecretLocation};
+use super::find::{Finder, Hit, Matcher, SecretLocation};
 use super::report::{Culprit, masked};
 use super::{Limit, Options, RedactError, Secrets};
 use crate::error::Error;
@@ -77,12 +77,9 @@ pub(super) fn audit_with(
     }
 
     // Last, so that what patterns matched in the replay is found here in fragments too.
-    for payload in recording.payloads() {
-        let payload = payload.map_err(Error::from)?;
-        for hit in matcher.find(&payload, 0..payload.len()) {
-            findings.add(hit.secret, SecretLocation::File, hit.range.len(), None);
-        }
-    }
+    search_stored(recording, matcher, |hit| {
+        findings.add(hit.secret, SecretLocation::File, hit.range.len(), None);
+    })?;
     if matcher.is_full() {
         return Err(Limit::Data.into());
     }
@@ -93,6 +90,19 @@ pub(super) fn audit_with(
         process.name = masked(matcher, &process.name);
     }
     Ok(findings.list)
+}
+
+/// Searches the bytes of the file, once they are decompressed.
+pub(super) fn search_stored(
+    recording: &Reader,
+    matcher: &mut Matcher,
+    mut found: impl FnMut(Hit),
+) -> Result<(), Error> {
+    for payload in recording.payloads() {
+        let payload = payload?;
+        matcher.find(&payload, 0..payload.len()).into_iter().for_each(&mut found);
+    }
+    Ok(())
 }
 
 struct Watching<'a>(Finder<'a>);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use relog_cpu::{Access, Accessor, Frame, Observer, PAGE_SIZE, Ram, RegisterSet, Verdict};
 use relog_introspect::{ProcessEvent, Text};
 use relog_replay::{ByteSet, Replay};
-use relog_taint_engine::{Label, Shadow, TaintTracker};
+use relog_taint_engine::{Shadow, TaintTracker};
 use rustc_hash::FxHashMap;
 
 use super::find::{FRAGMENT, Finder};
@@ -61,9 +61,12 @@ impl<'a> RedactionFilter<'a> {
             .windows(width)
             .enumerate()
             .for_each(|(at, part)| places.entry(part).or_default().push(at));
-        for (frame, labels) in self.tracker.shadow.frames().filter(|_| !text.0.is_empty()) {
-            let Some(page) = ram.page(frame) else { continue };
-            for start in tainted_windows(labels, width).flatten() {
+        let shadow = &self.tracker.shadow;
+        for (frame, labels) in shadow.frames().filter(|_| !text.0.is_empty()) {
+            let Some((page, tainted)) = ram.page(frame).zip(shadow.tainted_bytes(frame)) else {
+                continue;
+            };
+            for start in tainted_windows(tainted, width) {
                 for &at in places.get(&page[start..][..width]).into_iter().flatten() {
                     let bytes = result.0[at..].iter_mut().zip(&labels[start..][..width]);
                     bytes.filter(|(_, label)| label.spreads()).for_each(|(byte, _)| *byte = MASK);
@@ -87,16 +90,12 @@ impl<'a> RedactionFilter<'a> {
     }
 }
 
-/// The starts of the windows of `width` bytes that may hold a tainted byte.
-fn tainted_windows(
-    labels: &[Label; PAGE_SIZE],
-    width: usize,
-) -> impl Iterator<Item = Range<usize>> {
-    const BLOCK: usize = 32;
-    let blocks = labels.as_chunks::<BLOCK>().0.iter().enumerate();
-    blocks.filter(|(_, block)| **block != [Label::CLEAN; BLOCK]).map(move |(index, _)| {
-        (index * BLOCK).saturating_sub(width)..((index + 1) * BLOCK).min(PAGE_SIZE - width + 1)
-    })
+/// The starts of the windows of `width` bytes that hold a tainted byte.
+fn tainted_windows(tainted: &ByteSet, width: usize) -> impl Iterator<Item = usize> {
+    let starts = move |run: Range<usize>| {
+        run.start.saturating_sub(width - 1)..run.end.min(PAGE_SIZE - width + 1)
+    };
+    tainted.runs().flat_map(starts)
 }
 
 impl Observer for RedactionFilter<'_> {

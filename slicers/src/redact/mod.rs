@@ -150,17 +150,19 @@ pub fn redact(
         };
 
         matcher.check_overruns()?;
-        let named = secrets.list.iter().enumerate();
-        report.secrets =
-            named.map(|(n, secret)| (secret.name.clone(), matcher.presence(n))).collect();
         let texts = secrets.list.iter().enumerate().filter(|it| matches!(it.1.form, Form::Text(_)));
         let plain = texts.filter(|(number, _)| !matcher.knows_disguises(*number));
         report.only_plain = plain.map(|(_, secret)| secret.name.clone()).collect();
-        let missing = unexpectedly_missing(secrets, &matcher, &report);
-        if !missing.is_empty() && !options.every_write {
-            options.every_write = true;
-            continue;
+        if !unexpectedly_missing(secrets, &matcher).is_empty() {
+            if !options.every_write {
+                options.every_write = true;
+                continue;
+            }
+            // What no replay meets, such as the text of a script, goes too and so counts as found.
+            audit::search_stored(input, &mut matcher, |_| {})?;
         }
+        report.secrets = presences(secrets, &matcher);
+        let missing = unexpectedly_missing(secrets, &matcher);
         if !missing.is_empty() && !options.allow_missing {
             return Err(RedactError::NotFound(missing));
         }
@@ -186,13 +188,16 @@ pub fn redact(
     Err(Limit::Passes.into())
 }
 
+/// The name of each secret, and how much of it has been seen.
+fn presences(secrets: &Secrets, matcher: &Matcher) -> Vec<(String, Presence)> {
+    let named = secrets.list.iter().enumerate();
+    named.map(|(number, secret)| (secret.name.clone(), matcher.presence(number))).collect()
+}
+
 /// The secrets whose absence is a sign of a mistake: all, if nothing at all was found.
-fn unexpectedly_missing(
-    secrets: &Secrets,
-    matcher: &Matcher,
-    report: &Report,
-) -> Vec<(String, Presence)> {
-    let is_found = |number: usize| report.secrets[number].1 == Presence::Whole;
+fn unexpectedly_missing(secrets: &Secrets, matcher: &Matcher) -> Vec<(String, Presence)> {
+    let presences = presences(secrets, matcher);
+    let is_found = |number: usize| presences[number].1 == Presence::Whole;
     let none_found = !(0..secrets.list.len()).any(is_found);
     // A program may only release what it makes from a secret that the user names.
     let is_excused = |number: usize| {
@@ -200,5 +205,5 @@ fn unexpectedly_missing(
     };
     let missing = (0..secrets.list.len())
         .filter(|&number| !is_found(number) && (none_found || !is_excused(number)));
-    missing.map(|number| report.secrets[number].clone()).collect()
+    missing.map(|number| presences[number].clone()).collect()
 }

@@ -25,7 +25,7 @@ const REPORT_DISTANCE: u64 = 100_000;
 /// After this many cut instructions, a pass that keeps too little gives up.
 const GIVE_UP_AFTER: u64 = 100_000_000;
 
-/// How much of each buffer of a system call is stored for `strace`, where a cut would hide it.
+/// How much of each buffer of a system call is stored for `strace`.
 const SHOWN_BYTES: usize = PAGE_SIZE;
 
 /// How a pass ended.
@@ -170,20 +170,15 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// Stores all but the secret bytes of what a system call has moved, if a cut may have hidden it.
+    /// Stores all but the secret bytes of what a system call has moved, for `strace`.
     fn show_transfer(&mut self) {
-        let (Some(transfer), Some(relogger)) =
+        let (Some(mut ranges), Some(relogger)) =
             (self.filter.finder.transfer.take(), &mut self.relogger)
         else {
             return;
         };
-        let mut ranges = transfer.ranges;
         ranges.iter_mut().for_each(|(_, length)| *length = SHOWN_BYTES.min(*length));
-        let (cpu, shadow) = (self.replay.cpu(), &self.filter.tracker.shadow);
-        let is_tainted = |&(at, length): &_| shadow.any(CellSpan::memory(cpu, at, length));
-        if self.cut_end > transfer.began || ranges.iter().any(is_tainted) {
-            relogger.show(ranges);
-        }
+        relogger.show(ranges);
     }
 
     fn is_touched_by(&self, trap: Trap) -> bool {

@@ -17,7 +17,7 @@ const LINE: usize = PAGE_SIZE / Lines::BITS as usize;
 /// A page is compared at this many searches after its last change, as that costs less than seeing
 /// its next write. That holds for no more pages than the host's cache has room for.
 const LINGER: u8 = 4;
-const MOST_LINGERING: usize = 64;
+const MOST_LINGERING: usize = 128;
 
 /// One bit for each line of a page.
 type Lines = u64;
@@ -32,9 +32,40 @@ impl Mapped {
     }
 }
 
+/// Who runs instructions: the kernel, or a program on some page tables.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Runner {
+    Kernel,
+    User(PhysAddr),
+    /// More than one of those.
+    Several,
+}
+
+impl Runner {
+    fn of(access: &Access) -> Option<Self> {
+        match access.accessor {
+            Accessor::Kernel => Some(Self::Kernel),
+            Accessor::User => Some(Self::User(access.page_tables)),
+            Accessor::Walker | Accessor::Device => None,
+        }
+    }
+
+    fn join(self, other: Option<Self>) -> Self {
+        if other.is_none_or(|other| other == self) { self } else { Self::Several }
+    }
+
+    fn meets(self, other: Self) -> bool {
+        self == other || self == Self::Several || other == Self::Several
+    }
+}
+
 /// A page that may have changed since the last search.
 struct Dirty {
     old: Box<Page>,
+    /// Whom the TLB may let write to it unseen. It need not be compared while only others run.
+    writer: Option<Runner>,
+    /// Whether a write has been seen since the last search.
+    is_written: bool,
     /// Where a program last wrote to it, which decides what lies before and after it.
     virt: Option<Mapped>,
     /// The lines that must be searched even if they look unchanged.
@@ -52,6 +83,8 @@ pub(super) struct MemorySearch {
     /// Whether to look before each write, so that no secret comes and goes between two searches.
     pub every_write: bool,
     dirty: FxHashMap<Frame, Dirty>,
+    /// Who has run since the last search.
+    ran: Option<Runner>,
     spare: Vec<Box<Page>>,
     /// For each frame, the frames that have been searched across the seam with it: left and right.
     seams: FxHashMap<Frame, [Option<Frame>; 2]>,
@@ -92,7 +125,7 @@ impl MemorySearch {
         let page = virt.map(|virt| (virt, frame));
         if page.is_none() || self.recent[usize::from(write)] != page {
             if write {
-                self.note_write(ram, frame, virt);
+                self.note_write(ram, frame, virt, Runner::of(access));
             }
             if let Some(virt) = virt.filter(Mapped::is_users) {
                 self.check_seams(ram, frame, virt, matcher);
@@ -117,15 +150,21 @@ impl MemorySearch {
         }
     }
 
-    fn note_write(&mut self, ram: &Ram, frame: Frame, virt: Option<Mapped>) {
+    fn note_write(&mut self, ram: &Ram, frame: Frame, virt: Option<Mapped>, by: Option<Runner>) {
         let Some(page) = ram.page(frame) else { return };
         let dirty = self.dirty.entry(frame).or_insert_with(|| {
             let mut old = self.spare.pop().unwrap_or_else(|| Box::new([0; PAGE_SIZE]));
             *old = *page;
-            Dirty { old, virt: None, forced: 0, idle: 0 }
+            Dirty { old, writer: None, is_written: false, virt: None, forced: 0, idle: 0 }
         });
-
+        dirty.writer = by.map(|by| by.join(dirty.writer)).or(dirty.writer);
+        dirty.is_written = true;
         dirty.virt = virt.filter(Mapped::is_users).or(dirty.virt).or(virt);
+    }
+
+    /// Notes who has run since the last stop.
+    pub(super) fn note_run(&mut self, runner: Runner) {
+        self.ran = Some(runner.join(self.ran));
     }
 
     /// Has the next search cover all of a frame that has gained taint, if it was written.
@@ -168,11 +207,14 @@ impl MemorySearch {
         for (left, right) in std::mem::take(&mut self.torn) {
             self.search(cpu.ram(), [Some(left), Some(right), None], 0..0, matcher, found);
         }
-        let mut pages = std::mem::take(&mut self.dirty);
+        let (mut pages, ran) = (std::mem::take(&mut self.dirty), self.ran.take());
         let lingers = pages.len() <= MOST_LINGERING;
         let settled = pages.extract_if(|&frame, dirty| {
-            self.search_page(cpu.ram(), frame, dirty, matcher, found);
-            let is_settled = !lingers || dirty.idle == LINGER;
+            let may_be_written = dirty.writer.zip(ran).is_some_and(|(one, other)| one.meets(other));
+            if std::mem::take(&mut dirty.is_written) || may_be_written || dirty.forced != 0 {
+                self.search_page(cpu.ram(), frame, dirty, matcher, found);
+            }
+            let is_settled = !lingers || dirty.idle >= LINGER || dirty.writer.is_none();
             if is_settled {
                 cpu.memory_mut().evict(frame);
             }
@@ -232,15 +274,27 @@ fn catch_up(old: &mut Page, new: &Page) -> Lines {
         return 0;
     }
     let mut changed = 0;
-    let lines = old.as_chunks_mut::<LINE>().0.iter_mut().zip(new.as_chunks::<LINE>().0);
-    for (index, (old, new)) in lines.enumerate() {
-        // Unlike `!=`, this compiles to a few vector instructions and no call.
-        if old.iter().zip(new).fold(0, |bits, (old, new)| bits | old ^ new) != 0 {
-            *old = *new;
+    let (old, new) = (old.as_chunks_mut::<LINE>().0, new.as_chunks::<LINE>().0);
+    for index in 0..Lines::BITS as usize {
+        if differ(&old[index], &new[index]) {
+            old[index] = new[index];
             changed |= 1 << index;
         }
     }
     changed
+}
+
+/// Unlike `!=`, this compiles to a few instructions and no call.
+#[inline(always)]
+fn differ(one: &[u8; LINE], other: &[u8; LINE]) -> bool {
+    let ([a, b, c, d], [e, f, g, h]) = (quarters(one), quarters(other));
+    (a ^ e) | (b ^ f) | (c ^ g) | (d ^ h) != 0
+}
+
+#[inline(always)]
+fn quarters(line: &[u8; LINE]) -> [u128; 4] {
+    let (parts, word) = (line.as_chunks().0, u128::from_le_bytes);
+    [word(parts[0]), word(parts[1]), word(parts[2]), word(parts[3])]
 }
 
 /// The bytes of some lines, joined where at most `bridged` bytes lie between them.

@@ -21,10 +21,9 @@ use relog_replay::{Replay, Stop};
 use super::Limit;
 use marks::Marks;
 pub(crate) use marks::next_mark;
-use matcher::Hit;
 pub use matcher::Presence;
-pub(crate) use matcher::{FRAGMENT, Matcher, is_distinctive};
-use memory::MemorySearch;
+pub(crate) use matcher::{FRAGMENT, Hit, Matcher, is_distinctive};
+use memory::{MemorySearch, Runner};
 use relog_taint_engine::register_bytes;
 use relog_taint_engine::{Cell, CellSpan, layout};
 use streams::{Context, Streams, Transfer};
@@ -101,6 +100,8 @@ pub(crate) struct Finder<'a> {
     /// Whether the processor was stopped for a search.
     asked: bool,
     limit: u64,
+    /// Who was to run from the last stop.
+    runner: Runner,
 }
 
 impl<'a> Finder<'a> {
@@ -123,6 +124,7 @@ impl<'a> Finder<'a> {
             vectors: Default::default(),
             asked: false,
             limit: 0,
+            runner: next_runner(replay),
         };
         finder.memory.every_write = every_write;
         let knew = finder.matcher.knowledge();
@@ -176,6 +178,7 @@ impl<'a> Finder<'a> {
         stop: &Stop,
         is_known: &dyn Fn(Cell) -> bool,
     ) {
+        self.memory.note_run(std::mem::replace(&mut self.runner, next_runner(replay)));
         let boundary = matches!(
             stop,
             Stop::Entering(_) | Stop::Returned | Stop::Gap(_) | Stop::Stitched | Stop::End
@@ -246,5 +249,16 @@ impl<'a> Finder<'a> {
                 self.released.push(mark.span);
             }
         }
+    }
+}
+
+/// Who runs from this stop to the next, since each change of mode is a stop.
+fn next_runner(replay: &Replay) -> Runner {
+    let system = replay.cpu().system();
+    match replay.entering() {
+        // An instruction such as `sgdt` reaches the program's memory while its trap is delivered.
+        Some(Trap::Descriptor) => Runner::Several,
+        None if system.is_user() => Runner::User(system.page_tables()),
+        _ => Runner::Kernel,
     }
 }

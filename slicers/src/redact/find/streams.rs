@@ -41,16 +41,11 @@ struct Call {
     buffers: Buffers,
     address: VirtAddr,
     returns_to: u64,
-    began: u64,
 }
 
-/// What a system call has just read or written.
-pub(crate) struct Transfer {
-    /// The count at which the call was made.
-    pub began: u64,
-    /// The buffers as far as they were used, and the list of them if there is one.
-    pub ranges: Vec<(VirtAddr, usize)>,
-}
+/// What a system call has just read or written: the buffers as far as they were used, and the list
+/// of them if there is one.
+pub(crate) type Transfer = Vec<(VirtAddr, usize)>;
 
 /// What a search of streams works with.
 pub(super) struct Context<'a> {
@@ -88,8 +83,7 @@ impl Streams {
         let [descriptor, address, ..] = abi::arguments(registers);
         let key = Key::Descriptor { page_tables, descriptor: descriptor as u32, writes };
         let returns_to = registers.rip.wrapping_add(SYSCALL_LENGTH);
-        let call =
-            Call { key, buffers, address: VirtAddr(address), returns_to, began: cpu.count() };
+        let call = Call { key, buffers, address: VirtAddr(address), returns_to };
         self.calls.insert((page_tables, registers.gpr[gpr::RSP]), call);
     }
 
@@ -123,7 +117,7 @@ impl Streams {
                 CellSpan::memory(cpu, start + part.start as u64, part.len()).cells().collect()
             });
         }
-        Some(Transfer { began: call.began, ranges })
+        Some(ranges)
     }
 
     pub(super) fn supplied(&mut self, source: Source, context: &mut Context) {

@@ -178,6 +178,10 @@ fn assert_token_goes(input: &Path) {
     assert!(received(&before).contains(TOKEN), "{before:#?}");
     assert_eq!(received(&after), received(&before).replace(TOKEN, &"*".repeat(TOKEN.len())));
     assert_eq!(after.len(), before.len());
+    let file_reads = |calls: &[String]| {
+        calls.iter().filter(|call| call.starts_with("\"pread64\"")).cloned().collect::<Vec<_>>()
+    };
+    assert_eq!(file_reads(&after), file_reads(&before));
     let size = |file: &Path| fs::metadata(file).unwrap().len();
     assert!(size(&output) <= size(input), "{} bytes from {}", size(&output), size(input));
 }

@@ -1,5 +1,6 @@
 //! `relog redact` and `relog audit`.
 
+mod carriers;
 mod cases;
 mod flow;
 mod groups;
@@ -7,6 +8,7 @@ mod hiding;
 mod leaks;
 mod pipelines;
 mod search;
+mod services;
 mod volumes;
 
 use std::path::{Path, PathBuf};

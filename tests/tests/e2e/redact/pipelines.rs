@@ -1,7 +1,11 @@
 //! Random pipelines of ordinary transformations, in five languages. What each prints is made from
 //! its secret, and must be nowhere in the redacted file.
 
-use std::{fs, ops::Range, path::Path};
+use std::{
+    fs,
+    ops::Range,
+    path::{Path, PathBuf},
+};
 
 use relog_tests::{Mode, Recording, debian_root, relog, scratch, scripts_root};
 
@@ -135,35 +139,53 @@ fn thirds(line: &str) -> impl Iterator<Item = &[u8]> {
 /// Runs the seeds in one guest, with the languages in turn.
 fn check(root: &Path, languages: &[Language], seeds: Range<usize>) {
     let folder = scratch("cases");
-    let (mut script, mut cases) = ("set -e; /bin/true\n".to_owned(), Vec::new());
+    let (mut script, mut secrets) = (String::new(), Vec::new());
     for seed in seeds {
         let language = &languages[seed % languages.len()];
-        cases.push(write_case(&folder, seed, language));
+        let (secret, program) = write_case(&folder, seed, language);
+        println!("seed {seed}:\n{program}");
+        secrets.push(secret);
         script += &format!("{} /cases/{seed}\n", language.command);
     }
+    let secrets: Vec<_> = secrets.iter().map(String::as_str).collect();
+    assert_nothing_printed_remains(root, &folder, &script, &secrets, "256M");
+}
+
+/// Records a script that has `folder` as /cases, and prints a line or more for each of the secrets.
+/// Returns the input and the output of its redaction.
+pub fn assert_nothing_printed_remains(
+    root: &Path,
+    folder: &Path,
+    script: &str,
+    secrets: &[&str],
+    memory: &str,
+) -> [PathBuf; 2] {
     let recording = Recording::with(Mode::Auto, |record| {
         let copy = format!("--copy={}:/cases", folder.display());
+        let script = format!("set -e; /bin/true\n{script}");
         record
-            .args(["--memory=256M", &copy, "--rootfs"])
+            .args(["--memory", memory, &copy, "--rootfs"])
             .arg(root)
             .args(["--", "sh", "-c", &script])
     });
     let input = machine_since(&recording.path, &processes(&recording.path, "/bin/true")[0]);
-    let secrets: Vec<_> = cases.iter().flat_map(|(secret, _)| ["--string", secret]).collect();
-    let (output, _) = redact(&input, &secrets);
+    let named: Vec<_> = secrets.iter().flat_map(|secret| ["--string", secret]).collect();
+    let (output, report) = redact(&input, &named);
+    println!("kept {} of {} instructions", report["kept"], report["instructions"]);
 
     let shown = |file: &Path| {
         let calls = relog!["strace", file, "-s", "4096"].succeeds().stdout;
         [replay(file).into_bytes(), calls]
     };
     let (before, after, printed) = (shown(&input), shown(&output), recording.output.text());
-    assert_eq!(printed.lines().count(), cases.len());
-    for (line, (_, program)) in printed.lines().zip(&cases) {
+    assert!(printed.lines().count() >= secrets.len(), "{printed}");
+    for (number, line) in printed.lines().enumerate() {
         let parts = Fragments::exactly(thirds(line));
-        assert!(before.iter().all(|text| parts.first_in(text).is_some()), "{program}");
-        assert_eq!(after.iter().find_map(|text| parts.first_in(text)), None, "{program}");
+        assert!(before.iter().all(|text| parts.first_in(text).is_some()), "line {number}: {line}");
+        assert_eq!(after.iter().find_map(|text| parts.first_in(text)), None, "line {number}");
     }
     Fragments::exactly(printed.lines().flat_map(thirds)).assert_removed(&input, &output);
+    [input, output]
 }
 
 #[test]
