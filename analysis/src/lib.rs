@@ -1,5 +1,6 @@
 //! Whatever answers a question about a recording. Each analysis is an observer in a folder.
 //!
+//! - [`check`]: memory errors, leaks and data races.
 //! - [`files`] and [`network`]: what happened to files and connections. [`io`] watches for both.
 //! - `index`: who wrote what, and who called what.
 //! - [`overview`]: the processes, their CPU time and the output.
@@ -12,6 +13,7 @@
 #![forbid(unsafe_code)]
 
 mod cache;
+pub mod check;
 pub mod files;
 mod index;
 pub mod io;

@@ -50,6 +50,11 @@ impl Stacks {
         self
     }
 
+    /// What it has read of the guest's programs and libraries.
+    pub fn native(&mut self) -> &mut NativeCode {
+        &mut self.native
+    }
+
     /// The stack of the thread with these registers, innermost first. Script frames take the place
     /// of their interpreter's, except for those that the innermost has called.
     pub fn read(

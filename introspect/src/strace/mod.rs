@@ -22,6 +22,7 @@ use call::Pending;
 pub use call::{Call, Outcome};
 use decode::Decoder;
 pub use descriptors::given_descriptors;
+pub use signatures::argument_count;
 pub use value::Value;
 
 /// Reads the running process's memory, and returns how many of the leading bytes are known.

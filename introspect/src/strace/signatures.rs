@@ -38,6 +38,11 @@ pub enum Kind {
     Out(&'static Kind),
 }
 
+/// How many registers a call may take arguments from.
+pub fn argument_count(call: Sysno) -> usize {
+    signature(Some(call)).len()
+}
+
 /// The arguments of a call. For a rare call, all six registers are shown in hexadecimal.
 #[rustfmt::skip]
 pub fn signature(call: Option<Sysno>) -> Vec<Kind> {

@@ -16,6 +16,6 @@ pub use functions::Functions;
 pub use kernel::kernel_elf;
 pub use module::Module;
 pub use native::NativeCode;
-pub use source::{Location, Symbols};
+pub use source::{Definition, Location, Symbols};
 pub use tls::tls_block;
 pub use unwind::{Frame, ReadWord, Unwinder};

@@ -20,6 +20,17 @@ pub struct Location {
     pub line: Option<u32>,
 }
 
+/// One name of a function.
+#[derive(Clone, Debug)]
+pub struct Definition {
+    /// The name, as it is in the file.
+    pub name: String,
+    /// The addresses in the file.
+    pub addresses: Range<u64>,
+    /// Whether that code only chooses an implementation, when the file is loaded.
+    pub is_resolver: bool,
+}
+
 /// The symbols and debug information of one module. Addresses are the process's.
 pub struct Symbols {
     module: Module,
@@ -94,6 +105,26 @@ impl Symbols {
         functions.sort_by_key(|(range, name)| (range.start, name.len()));
         functions.dedup_by_key(|(range, _)| range.start);
         functions
+    }
+
+    /// Every name of every function.
+    pub fn definitions(&self) -> Vec<Definition> {
+        let mut definitions = Vec::new();
+        for elf in [&*self.module.elf].into_iter().chain(&self.separate) {
+            elf.with_tables(|file| {
+                let symbols = file.symbols().chain(file.dynamic_symbols());
+                let code = symbols.filter(|it| it.kind() == SymbolKind::Text && !it.is_undefined());
+                definitions.extend(code.filter_map(|symbol| {
+                    Some(Definition {
+                        name: symbol.name().ok()?.into(),
+                        addresses: symbol.address()..symbol.address().checked_add(symbol.size())?,
+                        is_resolver: symbol.elf_symbol().st_type() == object::elf::STT_GNU_IFUNC,
+                    })
+                }));
+                Some(())
+            });
+        }
+        definitions
     }
 
     /// What is known about the instruction at `address`.

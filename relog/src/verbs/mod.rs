@@ -2,6 +2,7 @@
 
 mod audit;
 mod cat;
+mod check;
 mod connections;
 mod core;
 mod dap;
@@ -64,6 +65,7 @@ pub enum Verb {
     Pcap(pcap::Args),
     Stack(stack::Args),
     Lines(lines::Args),
+    Check(check::Args),
     Profile(profile::Args),
     View(view::Args),
     Dump(dump::Args),
@@ -116,6 +118,7 @@ impl Verb {
             Self::Files(args) => plain(files::run, args),
             Self::Connections(args) => plain(connections::run, args),
             Self::Lines(args) => plain(lines::run, args),
+            Self::Check(args) => plain(check::run, args),
             Self::Slice(args) => plain(slice::run, args),
             Self::Profile(args) => plain(profile::run, args),
             Self::View(args) => plain(view::run, args),

@@ -2,6 +2,7 @@
 //! links once and shares recordings. Run one topic with `cargo test --test e2e TOPIC::`.
 
 mod allow;
+mod check;
 mod clock;
 mod compatibility;
 mod control;

@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+mod check;
 mod comparison;
 mod debugger;
 mod index;
@@ -38,6 +39,7 @@ enum Benchmark {
     Debugger(debugger::Args),
     Redact(redact::Args),
     Scripts(scripts::Args),
+    Check(check::Args),
     Segments(segments::Args),
     Vcpus(vcpus::Args),
 }
@@ -56,6 +58,7 @@ fn main() {
         Benchmark::Debugger(args) => debugger::run(args),
         Benchmark::Redact(args) => redact::run(args),
         Benchmark::Scripts(args) => scripts::run(args),
+        Benchmark::Check(args) => check::run(args),
         Benchmark::Segments(args) => segments::run(args),
         Benchmark::Vcpus(args) => vcpus::run(args),
     }
