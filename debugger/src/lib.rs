@@ -27,7 +27,9 @@ use relog_introspect::symbols::{self, Module};
 pub use relog_introspect::symbols::{Files, Location, Warning};
 pub use relog_replay::Usage;
 pub use script::{Breakpoint, Console, Direction, Pause, Scope, ScriptSession, Stride};
-pub use session::{Halt, Plan, Reason, Session, User, Watchpoint};
+pub use session::{
+    Bookmark, Condition, Halt, Plan, Reason, Session, SystemCalls, User, Watchpoint,
+};
 
 fn hex(bytes: &[u8]) -> String {
     data_encoding::HEXLOWER.encode(bytes)

@@ -156,7 +156,7 @@ impl Builder {
         self.modules_noted = Some(running.space);
         let mut insert = self
             .database
-            .prepare_cached("INSERT OR IGNORE INTO modules VALUES (?, ?, ?, ?, ?, ?)")?;
+            .prepare_cached("INSERT OR IGNORE INTO modules VALUES (?, ?, ?, ?, ?, ?, ?)")?;
         let Some(Process { mappings, program, .. }) = self.replay.processes().get(running.process)
         else {
             return Ok(());
@@ -173,6 +173,7 @@ impl Builder {
                 &path.0,
                 build_id,
                 is_program,
+                range.end.wrapping_sub(range.start) as i64,
             ))?;
         }
         Ok(())

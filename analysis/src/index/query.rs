@@ -48,6 +48,8 @@ pub struct Answer {
     pub action: Action,
     /// The instruction that wrote, or an address inside the one that called.
     pub pc: u64,
+    /// The guest's file that has that instruction, and the offset there.
+    pub code: Option<(relog_introspect::Text, u64)>,
     /// The nearest line outside the C library, or else what is known of `pc`.
     pub location: Location,
     /// The function or library of `pc`, if `location` is that of a caller.
@@ -208,6 +210,7 @@ fn answer(sources: &mut Sources, player: &Player, hit: Hit) -> Answer {
         thread: who.thread,
         action,
         pc: frame.pc,
+        code: sources.file_at(who.space, frame.pc),
         location,
         via,
     }

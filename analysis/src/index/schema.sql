@@ -9,6 +9,7 @@ CREATE TABLE modules (
     path       BLOB NOT NULL,
     build_id   BLOB NOT NULL,
     is_program INTEGER NOT NULL,
+    length     INTEGER NOT NULL,
     UNIQUE (space, start, path)
 ) STRICT;
 CREATE TABLE epochs (

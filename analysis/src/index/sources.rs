@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use relog_introspect::{Mapping, Program, Rights, SpaceId, Text};
-use rusqlite::Connection;
+use rusqlite::{Connection, Row};
 use rustc_hash::FxHashMap;
 
 use super::Result;
@@ -17,24 +17,40 @@ pub struct Sources {
     pub code: NativeCode,
     /// The program first, because its symbols take precedence.
     modules: BTreeMap<SpaceId, Vec<Module>>,
+    /// Those whose files were not found too.
+    mappings: BTreeMap<SpaceId, Vec<Mapping>>,
 }
 
 impl Sources {
     pub fn new(database: &Connection, mut files: Files) -> Result<Self> {
         let mut modules = BTreeMap::<_, Vec<_>>::new();
-        let mut select = database
-            .prepare("SELECT space, start, offset, path, build_id FROM modules ORDER BY is_program DESC, rowid")?;
-        for row in select.query_map([], |row| <(i64, i64, i64, Vec<u8>, Vec<u8>)>::try_from(row))? {
-            let (space, start, offset, path, build_id) = row?;
-            let (range, rights) = (start as u64..start as u64, Rights::default());
+        let mut mappings = BTreeMap::<_, Vec<_>>::new();
+        let mut select =
+            database.prepare("SELECT * FROM modules ORDER BY is_program DESC, rowid")?;
+        let read = |row: &Row| {
+            // The first release stored no length.
+            let length: i64 = row.get("length").unwrap_or(0);
+            Ok((<(i64, i64, i64, Vec<u8>, Vec<u8>)>::try_from(row)?, length))
+        };
+        for row in select.query_map([], read)? {
+            let ((space, start, offset, path, build_id), length) = row?;
+            let (range, rights) =
+                (start as u64..start.wrapping_add(length) as u64, Rights::default());
             let mapping =
                 Mapping { range, rights, path: Text(path), offset: offset as u64, build_id };
             modules
                 .entry(SpaceId(space as u64))
                 .or_default()
                 .extend(files.module(&mapping, &Program::default()));
+            mappings.entry(SpaceId(space as u64)).or_default().push(mapping);
         }
-        Ok(Self { code: NativeCode::new(files), modules })
+        Ok(Self { code: NativeCode::new(files), modules, mappings })
+    }
+
+    /// The guest's file that has the code at `address`, and the offset there.
+    pub fn file_at(&self, space: SpaceId, address: u64) -> Option<(Text, u64)> {
+        let mapping = self.mappings.get(&space)?.iter().rfind(|it| it.range.contains(&address))?;
+        Some((mapping.path.clone(), mapping.offset.wrapping_add(address - mapping.range.start)))
     }
 
     /// Where each address space that has the symbol has it.

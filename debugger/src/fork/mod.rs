@@ -66,6 +66,9 @@ pub(crate) struct Fork {
     home: (u64, u64),
     time: u64,
     failed_at: Option<u64>,
+    has_run: bool,
+    /// The state from before the call that is running, or has failed.
+    before_call: Option<(Registers, pages::Saved)>,
 }
 
 impl Fork {
@@ -73,7 +76,17 @@ impl Fork {
     pub fn new(profile: Profile, system: &System, time: u64) -> Result<Self, relog_cpu::Error> {
         let mut cpu = Cpu::new(profile, RAM)?;
         cpu.set_system(System { cr3: pages::ROOT.0, ..system.clone() });
-        Ok(Self { cpu, pages: Pages::new(HEAP), thread: None, home: (0, 0), time, failed_at: None })
+        let (thread, home, failed_at, has_run, before_call) = Default::default();
+        Ok(Self {
+            cpu,
+            pages: Pages::new(HEAP),
+            thread,
+            home,
+            time,
+            failed_at,
+            has_run,
+            before_call,
+        })
     }
 
     /// Makes the fork a copy of `thread`. It keeps its memory.
@@ -91,7 +104,7 @@ impl Fork {
 
     /// Whether it has run any instruction.
     pub fn has_run(&self) -> bool {
-        self.cpu.count() > 0 || self.failed_at.is_some()
+        self.has_run
     }
 
     pub fn registers(&self) -> &Registers {
@@ -104,8 +117,46 @@ impl Fork {
 
     /// Whether the thread has been sent elsewhere, as it is during a call, and can go on there.
     pub fn is_away(&self) -> bool {
-        let Registers { rip, gpr, .. } = self.registers();
-        self.thread.is_some() && (*rip, gpr[gpr::RSP]) != self.home && self.failed_at != Some(*rip)
+        self.thread.is_some() && !self.is_home() && self.failed_at != Some(self.registers().rip)
+    }
+
+    fn is_home(&self) -> bool {
+        (self.registers().rip, self.registers().gpr[gpr::RSP]) == self.home
+    }
+
+    /// Once the client has put the thread back after a call, undoes that call if it has failed. It
+    /// may have left locks taken and lists half changed.
+    pub fn end_call_if_home(&mut self, parent: &dyn Parent) {
+        if self.is_home()
+            && let Some((_, saved)) = self.before_call.take()
+            && self.failed_at.take().is_some()
+        {
+            self.pages.restore(self.cpu.memory_mut(), parent, &saved);
+        }
+    }
+
+    /// If the call that has failed is one of `malloc`, makes it return memory of the fork's own.
+    ///
+    /// gdb calls that for each string in an expression, and a slice lacks the allocator's data until
+    /// the program first needs it.
+    pub fn allocate_instead(&mut self, parent: &dyn Parent, mallocs: &[u64]) -> bool {
+        let call = self.before_call.take_if(|(registers, _)| mallocs.contains(&registers.rip));
+        let Some((mut registers, saved)) = call else { return false };
+        self.pages.restore(self.cpu.memory_mut(), parent, &saved);
+        let mut return_address = [0; 8];
+        self.read(parent, VirtAddr(registers.gpr[gpr::RSP]), &mut return_address);
+        registers.gpr[gpr::RAX] = self.map(registers.gpr[gpr::RDI]).unwrap_or(0);
+        registers.gpr[gpr::RSP] = registers.gpr[gpr::RSP].wrapping_add(8);
+        registers.rip = u64::from_le_bytes(return_address);
+        (*self.cpu.registers_mut(), self.failed_at) = (registers, None);
+        true
+    }
+
+    /// Adds zeroed memory, and returns its address.
+    fn map(&mut self, length: u64) -> Option<u64> {
+        let start = Some(self.pages.heap.end).filter(|_| length <= RAM)?;
+        self.pages.heap.end += length.max(1).next_multiple_of(PAGE_SIZE as u64);
+        Some(start)
     }
 
     /// Reads from `at`, and returns how many leading bytes are known.
@@ -136,6 +187,10 @@ impl Fork {
         breakpoints: &BTreeSet<VirtAddr>,
         instructions: u64,
     ) -> Outcome {
+        self.has_run = true;
+        if self.before_call.is_none() {
+            self.before_call = Some((self.registers().clone(), self.pages.save(self.cpu.ram())));
+        }
         self.cpu.set_breakpoints(breakpoints.iter().copied());
         let limit = self.cpu.count() + instructions;
         loop {
@@ -177,7 +232,7 @@ impl Fork {
 
     /// Stands in for a kernel, just enough to print and to allocate. Nothing reaches the host.
     fn system_call(&mut self, call: Option<Sysno>, parent: &dyn Parent) -> Option<Outcome> {
-        use libc::{EFAULT, ENOSYS, MAP_ANONYMOUS, MAP_FIXED};
+        use libc::{EFAULT, ENOMEM, ENOSYS, MAP_ANONYMOUS, MAP_FIXED};
         let error = |number: i32| i64::from(-number) as u64;
         let [first, second, third, flags, ..] = abi::arguments(self.registers());
         let mut outcome = None;
@@ -189,12 +244,8 @@ impl Fork {
                 outcome = Some(Outcome::Printed(text));
                 if length == 0 && third != 0 { error(EFAULT) } else { length as u64 }
             }
-            Some(Sysno::mmap)
-                if flags as i32 & (MAP_ANONYMOUS | MAP_FIXED) == MAP_ANONYMOUS && second <= RAM =>
-            {
-                let start = self.pages.heap.end;
-                self.pages.heap.end += second.next_multiple_of(PAGE_SIZE as u64);
-                start
+            Some(Sysno::mmap) if flags as i32 & (MAP_ANONYMOUS | MAP_FIXED) == MAP_ANONYMOUS => {
+                self.map(second).unwrap_or(error(ENOMEM))
             }
             // A break that does not move sends `malloc` to `mmap`.
             Some(Sysno::munmap | Sysno::brk) => 0,

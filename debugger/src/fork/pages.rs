@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use relog_cpu::bits::pte;
 use relog_cpu::{
-    Access, AccessKind, Accessor, Frame, GuestRam, Observer, PAGE_SIZE, PhysAddr, Ram, Verdict,
-    VirtAddr,
+    Access, AccessKind, Accessor, Frame, GuestRam, Observer, PAGE_SIZE, Page, PhysAddr, Ram,
+    Verdict, VirtAddr,
 };
 use relog_introspect::Rights;
 
@@ -18,9 +18,14 @@ const READ_WRITE: Rights = Rights { read: true, write: true, execute: false, sha
 
 struct Copied {
     frame: Frame,
-    /// Which bytes have their true values, unless all do.
-    known: Option<Box<[bool; PAGE_SIZE]>>,
+    known: Known,
 }
+
+/// Which bytes of a page have their true values, unless all do.
+type Known = Option<Box<[bool; PAGE_SIZE]>>;
+
+/// The contents of the pages that a fork had.
+pub(super) type Saved = HashMap<VirtAddr, (Box<Page>, Known)>;
 
 /// The pages that a fork has, and its page tables.
 pub(super) struct Pages {
@@ -58,6 +63,17 @@ impl Pages {
         let own = self.heap.contains(&at.0);
         let fresh = (own || self.stack.contains(&at.0)).then_some(READ_WRITE);
         let rights = parent.rights(page).or(fresh).filter(|r| r.read || r.write || r.execute)?;
+        let (bytes, known) = self.original(parent, page);
+        let frame = self.allocate(memory)?;
+        memory.write(frame.address(), &*bytes)?;
+        self.map(memory, page, frame, rights)?;
+        self.copied.insert(page, Copied { frame, known });
+        Some(())
+    }
+
+    /// What a page holds before the fork changes it.
+    fn original(&self, parent: &dyn Parent, page: VirtAddr) -> (Box<Page>, Known) {
+        let own = self.heap.contains(&page.0);
         let (mut bytes, mut known) = ([0; PAGE_SIZE], Box::new([own; PAGE_SIZE]));
         let mut offset = if own { PAGE_SIZE } else { 0 };
         while offset < PAGE_SIZE {
@@ -65,11 +81,25 @@ impl Pages {
             known[offset..][..length].fill(true);
             offset += length.max(1);
         }
-        let frame = self.allocate(memory)?;
-        memory.write(frame.address(), &bytes)?;
-        self.map(memory, page, frame, rights)?;
-        self.copied.insert(page, Copied { frame, known: known.contains(&false).then_some(known) });
-        Some(())
+        (Box::new(bytes), known.contains(&false).then_some(known))
+    }
+
+    pub fn save(&self, ram: &Ram) -> Saved {
+        let save = |(&page, Copied { frame, known }): (_, &Copied)| {
+            Some((page, (Box::new(*ram.page(*frame)?), known.clone())))
+        };
+        self.copied.iter().filter_map(save).collect()
+    }
+
+    /// Undoes every write since `saved`.
+    pub fn restore(&mut self, memory: &mut GuestRam, parent: &dyn Parent, saved: &Saved) {
+        for (page, Copied { frame, .. }) in std::mem::take(&mut self.copied) {
+            let (bytes, known) =
+                saved.get(&page).cloned().unwrap_or_else(|| self.original(parent, page));
+            memory.write(frame.address(), &*bytes);
+            self.copied.insert(page, Copied { frame, known });
+        }
+        memory.flush_tlb();
     }
 
     /// Reads the leading known bytes from the page of `at`, if the fork has it.

@@ -14,3 +14,52 @@ define hookpost-monitor
     continue
   end
 end
+
+# gdb's own checkpoints fork a live process, and its bookmarks need its own recorder.
+set $relog_confirm = $_gdb_setting("confirm")
+set confirm off
+define checkpoint
+  monitor bookmark
+end
+document checkpoint
+Remember this instant of the recording, for "restart".
+end
+define bookmark
+  monitor bookmark
+end
+document bookmark
+Remember this instant of the recording, for "goto-bookmark".
+end
+define restart
+  if $argc == 0
+    monitor restart
+  else
+    monitor restart $arg0
+  end
+end
+document restart
+Go to a checkpoint, or without one to where the session started.
+Usage: restart [NUMBER]
+end
+define goto-bookmark
+  monitor restart $arg0
+end
+document goto-bookmark
+Go to a bookmark, or to either end of the recording.
+Usage: goto-bookmark NUMBER|start|end
+end
+define info checkpoints
+  monitor bookmarks
+end
+define info bookmarks
+  monitor bookmarks
+end
+define delete checkpoint
+  monitor forget $arg0
+end
+define delete bookmark
+  monitor forget $arg0
+end
+if $relog_confirm
+  set confirm on
+end

@@ -23,8 +23,8 @@ impl Packet {
 pub struct Connection {
     packets: Receiver<io::Result<Packet>>,
     output: io::BufWriter<Box<dyn Write>>,
-    /// Drops what gdbstub writes, so that another packet can take its place.
-    pub(super) muted: bool,
+    /// What gdbstub writes, while another packet is to take its place.
+    held: Option<Vec<u8>>,
 }
 
 impl Connection {
@@ -34,7 +34,7 @@ impl Connection {
         let (sender, packets) = sync_channel(BACKLOG);
         std::thread::spawn(move || read_packets(input, &sender));
         let output: Box<dyn Write> = Box::new(output);
-        Self { packets, output: io::BufWriter::with_capacity(PACKET_SIZE, output), muted: false }
+        Self { packets, output: io::BufWriter::with_capacity(PACKET_SIZE, output), held: None }
     }
 
     /// Waits for the next packet.
@@ -51,6 +51,18 @@ impl Connection {
             Err(TryRecvError::Empty) => Ok(None),
             Err(TryRecvError::Disconnected) => Err(io::ErrorKind::UnexpectedEof.into()),
         }
+    }
+
+    /// Keeps back what gdbstub writes, until [`Self::take_held`].
+    pub(super) fn hold(&mut self) {
+        self.held = Some(Vec::new());
+    }
+
+    /// The body of the packet that was kept back.
+    pub(super) fn take_held(&mut self) -> String {
+        let held = self.held.take().unwrap_or_default();
+        let packet = Packet(held.strip_prefix(b"+").unwrap_or(&held).into());
+        packet.body().unwrap_or_default().into()
     }
 
     /// Sends a packet whose body needs no escapes.
@@ -91,7 +103,10 @@ impl gdbstub::conn::Connection for Connection {
     type Error = io::Error;
 
     fn write(&mut self, byte: u8) -> io::Result<()> {
-        if self.muted { Ok(()) } else { self.output.write_all(&[byte]) }
+        match &mut self.held {
+            Some(held) => held.write_all(&[byte]),
+            None => self.output.write_all(&[byte]),
+        }
     }
 
     fn flush(&mut self) -> io::Result<()> {

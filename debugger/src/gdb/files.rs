@@ -18,7 +18,7 @@ use gdbstub::target::ext::host_io::{
 use gdbstub::target::ext::libraries::LibrariesSvr4;
 use gdbstub::target::ext::target_description_xml_override::TargetDescriptionXmlOverride;
 use gdbstub::target::{TargetError, TargetResult};
-use libc::AT_SYSINFO_EHDR;
+use libc::{AT_BASE, AT_SYSINFO_EHDR};
 use relog_introspect::{Mapping, Process};
 
 use super::registers;
@@ -78,6 +78,13 @@ impl Target {
             return (!symbols.is_empty()).then_some(Path::new(KERNEL));
         }
         self.modules.iter().find(|module| module.is_program).map(Module::path)
+    }
+
+    fn has_loader(&self) -> bool {
+        self.program
+            .iter()
+            .flat_map(|it| &it.auxv)
+            .any(|&(key, value)| key == AT_BASE && value != 0)
     }
 
     /// Whether the recording has all of the vDSO, whose symbols gdb reads from memory.
@@ -168,6 +175,10 @@ impl LibrariesSvr4 for Target {
                 library.bias,
                 library.dynamic(),
             );
+        }
+        // Given an empty list, gdb takes the loader from this host, whichever build that is.
+        if self.is_gdb && self.modules.iter().all(|module| module.is_program) && self.has_loader() {
+            xml += r#"<library name="/the loader (not found)" lm="0x2" l_addr="0x0" l_ld="0x0" lmid="0x0"/>"#;
         }
         Ok(part((xml + "</library-list-svr4>").as_bytes(), offset, length, out))
     }

@@ -1,5 +1,6 @@
 //! Threads, registers and memory. Reads come from the replay, and writes go to a fork of it.
 
+use gdbstub::arch::RegId;
 use gdbstub::common::Tid as ClientTid;
 use gdbstub::target::ext::base::multithread::{MultiThreadBase, MultiThreadResumeOps};
 use gdbstub::target::ext::base::single_register_access::{
@@ -10,6 +11,7 @@ use gdbstub::target::{TargetError, TargetResult};
 use relog_cpu::{RegisterSet, Registers, VirtAddr};
 use relog_introspect::{Rights, Tid};
 
+use super::condition::Inputs;
 use super::files::{identity, part};
 use super::registers::{self, Block, Id, Snapshot};
 use super::target::{Target, from_client, to_client};
@@ -54,6 +56,36 @@ impl Parent for View<'_> {
                 )
             }
         }
+    }
+}
+
+/// One thread of the replay, as a condition sees it.
+pub(super) struct ThreadView<'a> {
+    view: View<'a>,
+    thread: Tid,
+}
+
+impl<'a> ThreadView<'a> {
+    pub fn new(session: &'a Session, modules: &'a [Module], thread: Tid) -> Self {
+        Self { view: View { session, modules }, thread }
+    }
+}
+
+impl Inputs for ThreadView<'_> {
+    fn register(&self, number: usize) -> Option<u64> {
+        let (session, registers) = (self.view.session, self.view.session.registers(self.thread));
+        let snapshot = Snapshot {
+            registers: registers.as_ref(),
+            hidden: session.hidden_registers(self.thread),
+            system: session.replay().cpu().system(),
+            count: session.replay().count(),
+        };
+        let bytes = snapshot.read(Id::from_raw_id(number)?.0)?;
+        Some(bytes.iter().take(8).rfold(0, |value, &byte| value << 8 | u64::from(byte)))
+    }
+
+    fn read(&self, at: u64, bytes: &mut [u8]) -> Option<()> {
+        (self.view.read(VirtAddr(at), bytes) == bytes.len()).then_some(())
     }
 }
 
@@ -194,8 +226,10 @@ impl SingleRegisterAccess<ClientTid> for Target {
         id: Id,
         value: &[u8],
     ) -> TargetResult<(), Self> {
-        let (fork, _) = self.forked_thread(thread).ok_or(TargetError::NonFatal)?;
-        registers::write(fork.registers_mut(), id, value).ok_or(TargetError::NonFatal)
+        let (fork, view) = self.forked_thread(thread).ok_or(TargetError::NonFatal)?;
+        registers::write(fork.registers_mut(), id, value).ok_or(TargetError::NonFatal)?;
+        fork.end_call_if_home(&view);
+        Ok(())
     }
 }
 

@@ -1,12 +1,14 @@
 //! A server for gdb's remote protocol.
 //!
 //! gdbstub parses the packets and calls the traits that [`Target`] has in the modules here. This
-//! file moves packets between it and the client, and answers the few that it does not know.
+//! file moves packets between it and the client, and `packets` answers the few that it does not know.
 
+mod condition;
 mod connection;
 mod files;
 mod inspect;
 mod monitor;
+mod packets;
 mod registers;
 mod report;
 mod resume;
@@ -19,7 +21,6 @@ use std::io;
 use gdbstub::conn::Connection as _;
 use gdbstub::stub::state_machine::GdbStubStateMachine as Machine;
 use gdbstub::stub::{GdbStub, GdbStubError, MultiThreadStopReason};
-use relog_introspect::Tid;
 
 use crate::{Error, Files, Result, Session};
 pub use connection::Connection;
@@ -44,22 +45,20 @@ pub fn serve(session: Session, files: Files, times: ParseTime, client: Connectio
     loop {
         stub = match stub {
             Machine::Idle(mut idle) => {
-                let packet = idle.borrow_conn().receive().map_err(Error::client)?;
-                match server.answer(&packet) {
-                    Some(answer) => {
-                        server.send(idle.borrow_conn(), &answer).map_err(Error::client)?;
-                        idle.into()
-                    }
-                    None => server.feed(idle.into(), &packet)?,
+                match idle.borrow_conn().receive() {
+                    Ok(packet) => server.handle(idle.into(), &packet)?,
+                    // That is how gdb ends a session in which it has run the program.
+                    Err(_) if server.target.is_killed => return Ok(()),
+                    Err(error) => return Err(Error::client(error)),
                 }
             }
             Machine::Running(mut running) => {
-                let Report { reason, exec } = server.target.run(running.borrow_conn())?;
-                running.borrow_conn().muted = exec.is_some();
+                let Report { reason, packet } = server.target.run(running.borrow_conn())?;
+                packet.iter().for_each(|_| running.borrow_conn().hold());
                 let mut stub = running.report_stop(&mut server.target, reason)?;
-                if let (Machine::Idle(idle), Some(exec)) = (&mut stub, exec) {
-                    idle.borrow_conn().muted = false;
-                    idle.borrow_conn().send(&exec).map_err(Error::client)?;
+                if let Some((client, packet)) = connection(&mut stub).zip(packet) {
+                    client.take_held();
+                    client.send(&packet).map_err(Error::client)?;
                 }
                 stub
             }
@@ -72,6 +71,14 @@ pub fn serve(session: Session, files: Files, times: ParseTime, client: Connectio
     }
 }
 
+/// The client of a stub that waits for a packet.
+fn connection(stub: &mut Stub) -> Option<&mut Connection> {
+    match stub {
+        Machine::Idle(idle) => Some(idle.borrow_conn()),
+        _ => None,
+    }
+}
+
 struct Server {
     target: Target,
     /// Whether packets are still acknowledged.
@@ -79,35 +86,21 @@ struct Server {
 }
 
 impl Server {
-    /// Looks at a packet before gdbstub does, and returns the answer if it is to be ours.
-    fn answer(&mut self, packet: &Packet) -> Option<String> {
-        let body = packet.body()?;
-        let number = |text: &str| u64::from_str_radix(text, 16).ok();
-        let thread = |text: &str| {
-            let id = number(text.rsplit('.').next()?)?.try_into().ok()?;
-            Some(Tid(id)).filter(|_| id != 0)
-        };
-        if let Some(arguments) = body.strip_prefix("qGetTLSAddr:") {
-            let address = match arguments.split(',').collect::<Vec<_>>()[..] {
-                [id, offset, module] => (thread(id).zip(number(module)))
-                    .and_then(|(thread, module)| self.target.tls_block(thread, module))
-                    .and_then(|block| block.checked_add(number(offset)?)),
-                _ => None,
-            };
-            return Some(address.map_or("E01".into(), |address| format!("{address:x}")));
-        }
-        if let Some((_, length)) = body.strip_prefix('m').and_then(|rest| rest.split_once(',')) {
-            // gdbstub would go on answering for as long as it is asked to.
-            return number(length).is_none_or(|it| it > PACKET_SIZE as u64).then(|| "E01".into());
-        }
-        if let Some(id) = body.strip_prefix("Hc") {
-            self.target.choose_for_step_back(thread(id));
-        }
-        if let Some(features) = body.strip_prefix("qSupported:") {
-            self.target.is_gdb = features.split(';').any(|it| it == "exec-events+");
-        }
+    /// Answers a packet, or has gdbstub do so.
+    fn handle(&mut self, mut stub: Stub, packet: &Packet) -> Result<Stub> {
+        let body = packet.body().unwrap_or_default();
         self.acknowledges &= body != "QStartNoAckMode";
-        None
+        let mut answer = self.target.answer(body)?;
+        if body.starts_with("qSupported") {
+            connection(&mut stub).into_iter().for_each(Connection::hold);
+            stub = self.feed(stub, packet)?;
+            answer = connection(&mut stub).map(|client| client.take_held() + packets::FEATURES);
+        }
+        match answer.zip(connection(&mut stub)) {
+            Some((answer, client)) => self.send(client, &answer).map_err(Error::client)?,
+            None => return self.feed(stub, packet),
+        }
+        Ok(stub)
     }
 
     fn send(&self, client: &mut Connection, answer: &str) -> io::Result<()> {

@@ -3,19 +3,52 @@
 use std::fmt::Write;
 
 use gdbstub::target::ext::monitor_cmd::{ConsoleOutput, MonitorCmd};
-use relog_replay::{Moment, Position, Seconds, kept_time};
+use relog_replay::{Moment, Position, Seconds, Timestamp, kept_time};
 
 use super::target::Target;
-use crate::{Result, Usage};
+use crate::{Bookmark, Result, Usage};
 
 const HELP: &str = "\
 monitor when             the time and the position
 monitor goto TIME        go to a time, such as 1.5s or 250ms
 monitor goto @POSITION   go to a position, as `monitor when`, `relog strace` and `relog query` print it
 monitor goto start|end   go to either end
+monitor bookmark         remember this instant, under the next number
+monitor bookmarks        list those
+monitor restart [N]      go to one, or to where the session started
+monitor forget N         remove one
 monitor ps               the processes that exist now; * marks the one that ran last
 monitor checkpoints      how much memory the checkpoints take
 monitor sync             make the next `continue` stop at once, so that gdb catches up with a goto";
+
+/// The client's bookmarks, which are numbered from 1. One that was removed leaves its slot empty.
+#[derive(Default)]
+pub(super) struct Bookmarks(Vec<Option<Bookmark>>);
+
+impl Bookmarks {
+    fn add(&mut self, bookmark: Bookmark) -> String {
+        self.0.push(Some(bookmark));
+        format!("checkpoint {}: {}", self.0.len(), describe(bookmark.at))
+    }
+
+    fn list(&self) -> String {
+        let line = |(number, slot): (usize, &Option<Bookmark>)| {
+            Some(format!("checkpoint {number}: {}\n", describe(slot.as_ref()?.at)))
+        };
+        let lines: String = (1..).zip(&self.0).filter_map(line).collect();
+        if lines.is_empty() { "there are no checkpoints".into() } else { lines }
+    }
+
+    fn slot(&mut self, number: &str) -> Result<&mut Option<Bookmark>, String> {
+        let index = number.parse::<usize>().ok().and_then(|number| number.checked_sub(1));
+        let slot = index.and_then(|index| self.0.get_mut(index)).filter(|slot| slot.is_some());
+        slot.ok_or_else(|| format!("there is no checkpoint {number}"))
+    }
+}
+
+fn describe(Timestamp { time, position }: Timestamp) -> String {
+    format!("time {}s, position {position}", Seconds(time))
+}
 
 impl MonitorCmd for Target {
     fn handle_monitor_cmd(&mut self, command: &[u8], mut out: ConsoleOutput<'_>) -> Result<()> {
@@ -23,6 +56,21 @@ impl MonitorCmd for Target {
         let answer = match command.split_whitespace().collect::<Vec<_>>()[..] {
             ["when"] => self.when(),
             ["goto", destination] => self.go_to(destination)?,
+            ["bookmark"] => self.bookmarks.add(self.session.bookmark()),
+            ["bookmarks"] => self.bookmarks.list(),
+            ["forget", number] => self.bookmarks.slot(number).map_or_else(
+                |refusal| refusal,
+                |slot| {
+                    *slot = None;
+                    String::new()
+                },
+            ),
+            ["restart", edge @ ("start" | "end")] => self.go_to(edge)?,
+            ["restart"] => self.restart_at(None)?,
+            ["restart", number] => match self.bookmarks.slot(number).map(|slot| *slot) {
+                Ok(bookmark) => self.restart_at(bookmark)?,
+                Err(refusal) => refusal,
+            },
             ["ps"] => self.ps(),
             ["checkpoints"] => {
                 let Usage { checkpoints, bytes, budget } = self.session.usage();
@@ -46,8 +94,16 @@ impl MonitorCmd for Target {
 
 impl Target {
     fn when(&self) -> String {
-        let replay = self.session.replay();
-        format!("time {}s, position {}", Seconds(replay.time()), replay.position())
+        describe(self.session.replay().now())
+    }
+
+    fn restart_at(&mut self, bookmark: Option<Bookmark>) -> Result<String> {
+        match bookmark {
+            Some(bookmark) => self.session.go_to_bookmark(bookmark)?,
+            None => self.session.restart()?,
+        }
+        self.leave_position();
+        Ok(self.when())
     }
 
     /// Moves, and says where to or why not.

@@ -6,6 +6,7 @@ use gdbstub::common::Signal;
 use gdbstub::stub::MultiThreadStopReason as Why;
 use gdbstub::target::ext::base::reverse_exec::ReplayLogPosition;
 use gdbstub::target::ext::breakpoints::WatchKind;
+use gdbstub::target::ext::catch_syscalls::CatchSyscallPosition;
 use relog_introspect::ExitStatus;
 use relog_replay::Seconds;
 
@@ -17,8 +18,8 @@ use crate::{Halt, Reason, hex};
 /// A stop, for the client.
 pub(super) struct Report {
     pub reason: Why<u64>,
-    /// The packet to send instead, for a new program; gdbstub has no such reason.
-    pub exec: Option<String>,
+    /// The packet to send instead, where gdbstub cannot say it.
+    pub packet: Option<String>,
 }
 
 impl Target {
@@ -43,11 +44,35 @@ impl Target {
             format!("T05exec:{};thread:p{:x}.{thread:x};", hex(path), self.pid())
         });
         if is_exec {
-            // gdb takes them to have gone with the old program, and sets them again.
-            self.session.breakpoints.clear();
-            self.session.watchpoints.clear();
+            self.clear_breakpoints();
         }
-        Some(Report { reason: Why::Library(thread), exec })
+        Some(Report { reason: Why::Library(thread), packet: exec })
+    }
+
+    /// The report of any other stop.
+    pub fn report(&mut self, reason: Why<u64>) -> Report {
+        let pid = self.pid();
+        let packet = match reason {
+            Why::Fork { cur_tid, new_tid: child } => {
+                self.child = Some(child.get() as u32);
+                Some(format!("T05fork:p{child:x}.{child:x};thread:p{pid:x}.{cur_tid:x};"))
+            }
+            // lldb wants to deliver a signal when it resumes, and so refuses to go backwards from one.
+            Why::SignalWithThread { tid, signal } if !self.is_gdb && self.is_crash(signal) => {
+                let description = hex(format!("signal {signal}").as_bytes());
+                Some(format!(
+                    "T00thread:p{pid:x}.{tid:x};reason:exception;description:{description};"
+                ))
+            }
+            _ => None,
+        };
+        Report { reason, packet }
+    }
+
+    fn is_crash(&self, signal: Signal) -> bool {
+        use Signal as S;
+        [S::SIGSEGV, S::SIGBUS, S::SIGILL, S::SIGFPE, S::SIGABRT].contains(&signal)
+            && !self.passed_signals.contains(&signal.0.into())
     }
 
     /// The protocol's reason for a halt, unless it is no reason to stop.
@@ -55,6 +80,7 @@ impl Target {
         let tid = to_client(halt.thread.0);
         let signal = |signal| Why::SignalWithThread { tid, signal };
         let edge = |pos| Why::ReplayLog { tid: Some(tid), pos };
+        let call = |number, position| Why::CatchSyscall { tid: Some(tid), number, position };
         let now = Seconds(self.session.replay().time());
         Some(match halt.reason {
             Reason::Loaded => return None,
@@ -62,6 +88,9 @@ impl Target {
             Reason::Interrupted => signal(Signal::SIGINT),
             Reason::Signal(number) => signal(signals::from_linux(number)),
             Reason::Breakpoint => Why::SwBreak(tid),
+            Reason::CallEntry(number) => call(number, CatchSyscallPosition::Entry),
+            Reason::CallReturn(number) => call(number, CatchSyscallPosition::Return),
+            Reason::Forked(child) => Why::Fork { cur_tid: tid, new_tid: to_client(child) },
             Reason::Watchpoint(watchpoint) => {
                 if self.session.is_at_gap() {
                     user.say("what comes next was cut, and may have written the watched memory");

@@ -18,7 +18,8 @@ use super::report::Report;
 use super::target::{Target, from_client, to_client};
 use super::waiting::Waiting;
 use crate::fork::{Fork, Outcome};
-use crate::{Error, Plan, Result, User};
+use crate::symbols::Symbols;
+use crate::{Error, Module, Plan, Result, User};
 
 /// The instructions that a fork runs between two looks for Ctrl-C.
 const FORK_STRIDE: u64 = 1_000_000;
@@ -70,11 +71,12 @@ impl Target {
 
     fn run_for(&mut self, user: &mut Waiting<'_>) -> Result<Report> {
         let motion = self.resume.motion;
+        self.child = None;
         if let Some(mut fork) = self.fork.take() {
             if fork.is_away() && motion == Motion::Forward {
                 let reason = self.run_fork(&mut fork, user);
                 self.fork = Some(fork);
-                return Ok(Report { reason, exec: None });
+                return Ok(self.report(reason));
             } else if !fork.has_run() {
                 user.say("the replay goes on as it was recorded, without your changes");
             }
@@ -86,12 +88,12 @@ impl Target {
                 // gdb gives up a step at an exec, as it does when live.
                 let stepped =
                     matches!(reason, Some(Why::SignalWithThread { signal: Signal::SIGTRAP, .. }));
-                let reason = reason.filter(|_| !(stepped && news.exec.is_some()));
+                let reason = reason.filter(|_| !(stepped && news.packet.is_some()));
                 self.resume.owed = reason.map(|reason| (Some(motion), reason));
                 return Ok(news);
             }
             if let Some(reason) = reason {
-                return Ok(Report { reason, exec: None });
+                return Ok(self.report(reason));
             }
             let halt = match motion {
                 Motion::Forward => self.session.forward(&self.resume.plan, user),
@@ -105,6 +107,12 @@ impl Target {
         }
     }
 
+    /// The addresses of `malloc`.
+    fn allocators(&self) -> Vec<u64> {
+        let find = |module: &Module| Symbols::new(module.clone(), &self.files).find("malloc");
+        self.modules.iter().filter_map(find).map(|range| range.start).collect()
+    }
+
     fn run_fork(&self, fork: &mut Fork, user: &mut Waiting<'_>) -> Why<u64> {
         let view = View { session: &self.session, modules: &self.modules };
         let tid = to_client(fork.thread().unwrap_or(self.selected).0);
@@ -113,9 +121,12 @@ impl Target {
             let instructions = if stepping { 1 } else { FORK_STRIDE };
             match fork.run(&view, &self.session.breakpoints, instructions) {
                 Outcome::Breakpoint => return Why::SwBreak(tid),
+                Outcome::Failed(_) if fork.allocate_instead(&view, &self.allocators()) => {}
                 Outcome::Failed(failure) => {
                     user.say(format_args!("the fork cannot go on: {failure}"));
-                    break Signal::SIGSEGV;
+                    // gdb resumes by itself after any other that `handle` has told it to. A step
+                    // would take SIGTRAP for its own.
+                    break if stepping { Signal::SIGINT } else { Signal::SIGTRAP };
                 }
                 Outcome::Printed(text) => user.print_untrusted(&text),
                 Outcome::Paused => {}

@@ -1,5 +1,6 @@
 //! The state of the server, and which parts of the protocol it has.
 
+use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 
 use gdbstub::common::Pid;
@@ -8,6 +9,7 @@ use gdbstub::target::ext::breakpoints::{
     Breakpoints, BreakpointsOps, HwBreakpoint, HwBreakpointOps, HwWatchpoint, HwWatchpointOps,
     SwBreakpoint, SwBreakpointOps, WatchKind,
 };
+use gdbstub::target::ext::catch_syscalls::{CatchSyscalls, CatchSyscallsOps, SyscallNumbers};
 use gdbstub::target::ext::extended_mode::{
     Args, AttachKind, CurrentActivePid, CurrentActivePidOps, ExtendedMode, ExtendedModeOps,
     ShouldTerminate,
@@ -20,10 +22,11 @@ use relog_introspect::{Program, Tid};
 
 use super::ParseTime;
 use super::files::OpenFiles;
+use super::monitor::Bookmarks;
 use super::registers::X86;
 use super::resume::Resume;
 use crate::fork::Fork;
-use crate::{Error, Files, Module, Result, Session, Watchpoint};
+use crate::{Error, Files, Module, Result, Session, SystemCalls, Watchpoint};
 
 /// The most bytes that one watchpoint covers.
 const MAX_WATCHED: u64 = 64 << 20;
@@ -44,6 +47,15 @@ pub(super) struct Target {
     pub selected: Tid,
     pub resume: Resume,
     pub open_files: OpenFiles,
+    /// The signals that the client does not want to stop for.
+    pub passed_signals: BTreeSet<u64>,
+    /// The process whose creation has just been reported, and whether the client has turned to it.
+    pub child: Option<u32>,
+    pub is_in_child: bool,
+    pub bookmarks: Bookmarks,
+    /// Whether the client may kill the program and run it again, and whether it has done the first.
+    is_extended: bool,
+    pub is_killed: bool,
 }
 
 /// A thread's or a process's id in the protocol, which has no zero.
@@ -73,6 +85,32 @@ impl Target {
             selected,
             resume,
             open_files,
+            passed_signals: BTreeSet::new(),
+            child: None,
+            is_in_child: false,
+            bookmarks: Bookmarks::default(),
+            is_extended: false,
+            is_killed: false,
+        }
+    }
+
+    /// gdb takes them to have gone with the old program or process, and sets them again.
+    pub fn clear_breakpoints(&mut self) {
+        self.session.breakpoints.clear();
+        self.session.conditions.clear();
+        self.session.watchpoints.clear();
+    }
+
+    /// Shows the session as the new process that gdb takes it for.
+    pub fn start_afresh(&mut self) {
+        self.clear_breakpoints();
+        self.leave_position();
+        self.selected = self.session.current_thread();
+        // Another program is announced as an exec, when the client next resumes.
+        if let Some(process) =
+            self.session.process().filter(|it| Some(&it.program) == self.program.as_ref())
+        {
+            self.modules = self.files.modules(process);
         }
     }
 
@@ -119,6 +157,10 @@ impl gdbstub::target::Target for Target {
         Some(self)
     }
 
+    fn support_catch_syscalls(&mut self) -> Option<CatchSyscallsOps<'_, Self>> {
+        if self.is_machine() { None } else { Some(self) }
+    }
+
     fn support_auxv(&mut self) -> Option<auxv::AuxvOps<'_, Self>> {
         if self.is_machine() { None } else { Some(self) }
     }
@@ -128,10 +170,32 @@ impl gdbstub::target::Target for Target {
     }
 }
 
-/// gdbstub shows the real pid only to a target with this mode. There is nothing to start or kill.
+impl CatchSyscalls for Target {
+    fn enable_catch_syscalls(
+        &mut self,
+        only: Option<SyscallNumbers<'_, u64>>,
+    ) -> TargetResult<(), Self> {
+        self.session.system_calls =
+            only.map_or(SystemCalls::All, |it| SystemCalls::Only(it.collect()));
+        Ok(())
+    }
+
+    fn disable_catch_syscalls(&mut self) -> TargetResult<(), Self> {
+        self.session.system_calls = SystemCalls::default();
+        Ok(())
+    }
+}
+
+/// To run the program is to go back to its start, whatever the arguments.
 impl ExtendedMode for Target {
+    fn on_start(&mut self) -> Result<()> {
+        self.is_extended = true;
+        Ok(())
+    }
+
     fn run(&mut self, _: Option<&[u8]>, _: Args<'_, '_>) -> TargetResult<Pid, Self> {
-        Err(TargetError::NonFatal)
+        self.restart().map_err(TargetError::Fatal)?;
+        Ok(self.pid())
     }
 
     fn attach(&mut self, _: Pid) -> TargetResult<(), Self> {
@@ -143,12 +207,15 @@ impl ExtendedMode for Target {
     }
 
     fn kill(&mut self, _: Option<Pid>) -> TargetResult<ShouldTerminate, Self> {
-        Ok(ShouldTerminate::Yes)
+        self.is_killed = true;
+        Ok(if self.is_extended { ShouldTerminate::No } else { ShouldTerminate::Yes })
     }
 
     fn restart(&mut self) -> Result<()> {
-        self.fork = None;
-        self.session.go_to(0)
+        self.is_killed = false;
+        self.session.restart()?;
+        self.start_afresh();
+        Ok(())
     }
 
     fn support_current_active_pid(&mut self) -> Option<CurrentActivePidOps<'_, Self>> {

@@ -87,7 +87,7 @@ impl Session {
                 None => return Ok(None),
                 // The thread is leaving again as soon as it has come; look at what came before.
                 Some(it) if it.at == now => self.timeline.go_to(Mark::before(now.count))?,
-                Some(it) if it.is_syscall => return Ok(Some(it.at.count)),
+                Some(it) if it.call.is_some() => return Ok(Some(it.at.count)),
                 Some(it) => self.timeline.go_to(it.at)?,
             }
         }

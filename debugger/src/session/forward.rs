@@ -43,7 +43,7 @@ impl Step {
             Stop::Limit => count > self.count.max(visits.returned),
             Stop::Returned if session.focus.is_some() => {
                 rip != self.rip
-                    || visits.departures.get(&self.thread).is_some_and(|it| it.is_syscall)
+                    || visits.departures.get(&self.thread).is_some_and(|it| it.call.is_some())
             }
             _ => false,
         };

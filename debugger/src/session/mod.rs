@@ -4,14 +4,16 @@
 //! a thread that runs both user and kernel code.
 
 mod backward;
+mod bookmarks;
 mod forward;
 mod scan;
 mod vcpus;
 mod visits;
 mod watch;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::rc::Rc;
 
 use relog_cpu::{PhysAddr, RegisterSet, Registers, Unobserved, VirtAddr};
 use relog_introspect::abi::SYSCALL_LENGTH;
@@ -22,6 +24,7 @@ use relog_recording::{Level, Origin, Reader};
 use relog_replay::{Mark, Moment, Output, Replay, Stop, Timeline, Timestamp, opening_time};
 
 use crate::{Error, Result, Usage};
+pub use bookmarks::Bookmark;
 pub use forward::Plan;
 use vcpus::running_vcpu;
 use visits::Visits;
@@ -68,6 +71,12 @@ pub enum Reason {
     Watchpoint(Watchpoint),
     /// The thread takes the signal with this number.
     Signal(u8),
+    /// The thread is about to make the system call with this number.
+    CallEntry(u64),
+    /// It has come back from that.
+    CallReturn(u64),
+    /// It has come back from starting the process with this pid.
+    Forked(u32),
     /// The program or its libraries may have changed.
     Loaded,
     /// The recording lacks these guest times, which come next in the direction of travel or, for a
@@ -90,12 +99,45 @@ pub struct Halt {
     pub thread: Tid,
 }
 
+/// Whether a thread is to stop at the breakpoint that it has come to.
+pub type Condition = Rc<dyn Fn(&Session, Tid) -> bool>;
+
+/// Some system calls; by default none.
+#[derive(Clone, Debug)]
+pub enum SystemCalls {
+    /// All.
+    All,
+    /// Those with these numbers.
+    Only(BTreeSet<u64>),
+}
+
+impl Default for SystemCalls {
+    fn default() -> Self {
+        Self::Only(BTreeSet::new())
+    }
+}
+
+impl SystemCalls {
+    fn contains(&self, number: u64) -> bool {
+        match self {
+            Self::All => true,
+            Self::Only(numbers) => numbers.contains(&number),
+        }
+    }
+}
+
 /// A recording under a debugger.
 pub struct Session {
     /// The instructions to stop before.
     pub breakpoints: BTreeSet<VirtAddr>,
     /// The memory to stop at.
     pub watchpoints: Vec<Watchpoint>,
+    /// For the breakpoints that do not always stop.
+    pub conditions: BTreeMap<VirtAddr, Condition>,
+    /// The system calls to stop before and after, in a process slice.
+    pub system_calls: SystemCalls,
+    /// Whether to stop after a fork.
+    pub stops_at_forks: bool,
     timeline: Timeline<Visits>,
     /// The process that is debugged, unless it is a machine.
     focus: Option<ProcessId>,
@@ -104,6 +146,8 @@ pub struct Session {
     /// The earliest stop that can be shown, and when it is.
     begin: Mark,
     began: Timestamp,
+    /// The count at which the session started.
+    launch: u64,
 }
 
 impl Session {
@@ -113,18 +157,10 @@ impl Session {
     /// else the first that runs.
     pub fn open(recording: &Reader, process: Option<&Selector>, budget: usize) -> Result<Self> {
         let mut timeline = Timeline::new(Replay::open(recording, 0)?, Visits::default(), budget);
+        let wanted = Self::choose(recording, process)?;
         if timeline.replay().level() == Level::Machine {
-            return if process.is_none() {
-                Self::new(timeline, None)
-            } else {
-                Err(Error::NotASlice)
-            };
+            return Self::new(timeline, None);
         }
-        let all = relog_replay::survey(recording)?;
-        let wanted = match process {
-            Some(selector) => Some(all.select_one(selector)?.id),
-            None => first_crash(&all),
-        };
         let focus = loop {
             let stop = timeline.advance(u64::MAX, &mut Unobserved)?;
             match timeline.replay().running().map(|running| running.process) {
@@ -138,11 +174,37 @@ impl Session {
         Ok(session)
     }
 
+    /// The process that [`Self::open`] would start in, unless that is the first to run or a machine.
+    fn choose(recording: &Reader, process: Option<&Selector>) -> Result<Option<ProcessId>> {
+        match (recording.header().level, process) {
+            (Level::Machine, None) => Ok(None),
+            (Level::Machine, Some(_)) => Err(Error::NotASlice),
+            (_, None) => Ok(first_crash(&relog_replay::survey(recording)?)),
+            (_, Some(selector)) => {
+                Ok(Some(relog_replay::survey(recording)?.select_one(selector)?.id))
+            }
+        }
+    }
+
     fn new(mut timeline: Timeline<Visits>, focus: Option<ProcessId>) -> Result<Self> {
         timeline.seek_count(timeline.replay().count())?;
         let (begin, began) = (timeline.mark(), timeline.replay().now());
-        let (breakpoints, watchpoints) = Default::default();
-        Ok(Self { breakpoints, watchpoints, timeline, focus, viewpoint: None, begin, began })
+        let (breakpoints, watchpoints, conditions, system_calls, stops_at_forks) =
+            Default::default();
+        let launch = begin.count;
+        Ok(Self {
+            breakpoints,
+            watchpoints,
+            conditions,
+            system_calls,
+            stops_at_forks,
+            timeline,
+            focus,
+            viewpoint: None,
+            begin,
+            began,
+            launch,
+        })
     }
 
     /// A new process runs its parent's program for a moment, which is seldom the one of interest.
@@ -161,6 +223,7 @@ impl Session {
                 _ => {}
             }
         }
+        self.launch = start;
         Ok(self.timeline.seek_count(start)?)
     }
 
@@ -195,7 +258,7 @@ impl Session {
         let mut registers = self.recorded_registers(thread)?;
         // As under ptrace, a thread that is inside a system call is past the instruction.
         let departure = self.visits().departures.get(&thread);
-        if self.running() != Some(thread) && departure.is_some_and(|it| it.is_syscall) {
+        if self.running() != Some(thread) && departure.is_some_and(|it| it.call.is_some()) {
             registers.rip = registers.rip.wrapping_add(SYSCALL_LENGTH);
         }
         Some(registers)

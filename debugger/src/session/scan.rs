@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use relog_cpu::PhysAddr;
+use relog_cpu::{PhysAddr, VirtAddr, gpr};
 use relog_introspect::{Change, Mapping, ProcessEvent, Tid};
 use relog_replay::{Mark, Stop};
 
@@ -91,12 +91,35 @@ impl Scan {
         Some(Hit { reason: Reason::Watchpoint(watchpoint), thread: session.running(), before })
     }
 
+    /// The fork or other system call that has just returned, if it is one to stop for.
+    fn returned(session: &Session) -> Option<Reason> {
+        let departure = session.visits().departures.get(&session.running()?)?;
+        let (call, result) = (departure.call?, session.replay().cpu().registers().gpr[gpr::RAX]);
+        let pid = || u32::try_from(result).ok().filter(|&pid| pid != 0);
+        let child = departure.child.map(|child| child.pid).or_else(pid);
+        match child.filter(|_| departure.is_fork && session.stops_at_forks) {
+            Some(child) => Some(Reason::Forked(child)),
+            None => session.system_calls.contains(call).then_some(Reason::CallReturn(call)),
+        }
+    }
+
     /// Anything else that `stop` means.
     fn other(&mut self, session: &Session, stop: &Stop) -> Option<Hit> {
         let now = session.timeline.mark();
         let here = |reason, thread| Some(Hit { reason, thread, before: now });
         match stop {
-            Stop::Breakpoint => here(Reason::Breakpoint, Some(session.running()?)),
+            Stop::Breakpoint => {
+                let (thread, rip) = (session.running()?, session.replay().cpu().registers().rip);
+                let condition = session.conditions.get(&VirtAddr(rip));
+                here(Reason::Breakpoint, Some(thread))
+                    .filter(|_| condition.is_none_or(|holds| holds(session, thread)))
+            }
+            Stop::Entering(_) => {
+                let thread = session.running()?;
+                let call = session.visits().departures.get(&thread)?.call?;
+                here(Reason::CallEntry(call), Some(thread))
+                    .filter(|_| session.system_calls.contains(call))
+            }
             Stop::Gap(gap) => {
                 self.gap = Some(gap.clone()).filter(is_long);
                 None
@@ -109,6 +132,9 @@ impl Scan {
                 }
                 if let Some(gap) = self.gap.take() {
                     return here(Reason::Gap(gap), None);
+                }
+                if let Some(reason) = Self::returned(session) {
+                    return here(reason, session.running());
                 }
                 let (before, _) = session.last_seen().filter(|_| loaded)?;
                 Some(Hit { reason: Reason::Loaded, thread: None, before })

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use relog_cpu::Trap;
+use relog_cpu::{Trap, gpr};
+use relog_introspect::abi::{self, Sysno};
 use relog_introspect::{Change, ProcessEvent, ProcessId, Tid};
 use relog_recording::Level;
 use relog_replay::{Follower, Mark, Replay, Stop};
@@ -13,8 +14,26 @@ use super::vcpus::running_vcpu;
 #[derive(Clone, Copy, Debug)]
 pub struct Departure {
     pub at: Mark,
-    /// If not, it was a fault, an interrupt or a gap, and no instruction ran.
-    pub is_syscall: bool,
+    /// The system call's number. Without one it was a fault, an interrupt or a gap, and no
+    /// instruction ran.
+    pub call: Option<u64>,
+    /// Whether the call asks for a new process.
+    pub is_fork: bool,
+    /// That process, if it has been created and is in the slice.
+    pub child: Option<ProcessId>,
+}
+
+/// Whether the system call that is about to be made asks for a new process.
+fn is_fork(replay: &Replay, process: ProcessId) -> bool {
+    let registers = replay.cpu().registers();
+    let [first, ..] = abi::arguments(registers);
+    let flags = match abi::system_call(registers) {
+        Some(Sysno::fork | Sysno::vfork) => Some(0),
+        Some(Sysno::clone) => Some(first),
+        Some(Sysno::clone3) => replay.with_memory(process, |memory| memory.u64(first, 0)),
+        _ => None,
+    };
+    flags.is_some_and(|flags| flags & libc::CLONE_THREAD as u64 == 0)
 }
 
 /// The latest comings and goings.
@@ -37,7 +56,10 @@ impl Follower for Visits {
         self.after_gap |= matches!(stop, Stop::Gap(_));
         if replay.level() == Level::Machine {
             if let Stop::Entering(Trap::Switch(_)) = stop {
-                self.departures.insert(running_vcpu(replay), Departure { at, is_syscall: false });
+                self.departures.insert(
+                    running_vcpu(replay),
+                    Departure { at, call: None, is_fork: false, child: None },
+                );
                 self.returned = at.count + 1;
             }
             return;
@@ -49,14 +71,28 @@ impl Follower for Visits {
                     self.gap = Some(gap.clone());
                 }
                 if let Some(running) = replay.running() {
-                    let is_syscall = matches!(stop, Stop::Entering(Trap::Syscall));
-                    self.departures.insert(running.thread, Departure { at, is_syscall });
+                    let number = u64::from(replay.cpu().registers().gpr[gpr::RAX] as u32);
+                    let call = matches!(stop, Stop::Entering(Trap::Syscall)).then_some(number);
+                    let is_fork = call.is_some() && is_fork(replay, running.process);
+                    self.departures
+                        .insert(running.thread, Departure { at, call, is_fork, child: None });
                     self.last_seen.insert(running.process, (at, running.thread));
                 }
             }
             Stop::Process(ProcessEvent { process, change }) => match change {
                 Change::Signal(signal) => {
                     self.last_seen.insert(*process, (at, signal.thread));
+                }
+                Change::Started { parent: Some(parent), since: None, .. } => {
+                    let threads = replay.processes().get(*parent).map(|parent| &parent.threads);
+                    let waiting = self.departures.iter_mut().filter(|(thread, it)| {
+                        it.is_fork
+                            && it.child.is_none()
+                            && threads.is_some_and(|all| all.contains(thread))
+                    });
+                    if let Some((_, fork)) = waiting.max_by_key(|(_, it)| it.at) {
+                        fork.child = Some(*process);
+                    }
                 }
                 Change::ThreadExited(thread) => _ = self.departures.remove(thread),
                 Change::Exec { caller, .. } => {

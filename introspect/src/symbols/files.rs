@@ -14,6 +14,9 @@ use super::Module;
 use super::debuginfod::Debuginfod;
 use super::elf::Elf;
 
+/// Every command begins as a fork of this program, which is part of relog and no file of the user's.
+const RELOG_INIT: &[u8] = b"/.relog/init";
+
 /// Why a guest's file has no symbols, or may have the wrong ones.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Warning {
@@ -125,7 +128,7 @@ impl Files {
             return known.clone();
         }
         let (found, warning) = self.search(path, build_id);
-        self.warnings.extend(warning);
+        self.warnings.extend(warning.filter(|_| path.0 != RELOG_INIT));
         self.searched.entry(key).or_insert(found.map(Rc::new)).clone()
     }
 

@@ -4,17 +4,17 @@ use std::{
     env,
     ffi::OsString,
     fs::File,
-    io::{ErrorKind, Write},
+    io::{ErrorKind, Write, pipe, stderr},
     os::{fd::AsRawFd, unix::process::CommandExt},
     path::PathBuf,
-    process::Command,
+    process::{Command, Stdio},
 };
 
 use relog_recording::{Level, Reader};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::{
-    error::{About, Error, Result},
+    error::{About, Error, FAILURE, Result},
     gdb_server::ServerArgs,
     script_console,
 };
@@ -62,9 +62,13 @@ pub fn run(Args { file, script, debugger, gdb_arguments, server }: Args) -> Resu
     }
 
     // gdb starts the server through the user's shell. Variables spare us each shell's quoting.
-    let words = [env::current_exe()?.into(), "replay".into(), "--gdb=stdio".into()].into_iter();
-    let mut connect = String::from("target remote | exec");
-    for (index, word) in words.chain(server.words()).chain(["--".into(), file.into()]).enumerate() {
+    let start = [env::current_exe()?.into(), "replay".into(), "--gdb=stdio".into()].into_iter();
+    let words: Vec<_> = start.chain(server.words()).chain(["--".into(), file.into()]).collect();
+    if server.process()?.is_some() {
+        try_server(&words)?;
+    }
+    let mut connect = String::from("target extended-remote | exec");
+    for (index, word) in words.iter().enumerate() {
         gdb.env(format!("RELOG_WORD_{index}"), word);
         connect += &format!(r#" "$RELOG_WORD_{index}""#);
     }
@@ -75,4 +79,18 @@ pub fn run(Args { file, script, debugger, gdb_arguments, server }: Args) -> Resu
         _ => "",
     };
     Err(Error::failure(format_args!("cannot start {}: {error}{advice}", debugger.display())))
+}
+
+/// Starts the server and detaches at once, to fail as it does. Unlike this process, it has a sandbox.
+fn try_server(words: &[OsString]) -> Result {
+    let (input, mut packets) = pipe()?;
+    packets.write_all(b"$D#44")?;
+    drop(packets);
+    let server =
+        Command::new(&words[0]).args(&words[1..]).stdin(input).stdout(Stdio::null()).output()?;
+    if server.status.success() {
+        return Ok(());
+    }
+    stderr().write_all(&server.stderr)?;
+    Err(Error::silent(FAILURE))
 }

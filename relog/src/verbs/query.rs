@@ -115,7 +115,11 @@ fn to_text(answer: &Answer) -> String {
             format!("called({first:#x}, {second:#x}, {third:#x})")
         }
     };
-    _ = write!(text, "  in {}", function.as_ref().map_or_else(|| format!("{pc:#x}"), escape));
+    _ = match (function, &answer.code) {
+        (Some(function), _) => write!(text, "  in {}", escape(function)),
+        (None, Some((path, offset))) => write!(text, "  in {path}+{offset:#x}"),
+        (None, None) => write!(text, "  in {pc:#x}"),
+    };
     if let (Some(file), Some(line)) = (file, line) {
         _ = write!(text, " at {}:{line}", escape(file));
     }
@@ -137,6 +141,8 @@ fn to_json(answer: &Answer) -> Value {
         "file": answer.location.file,
         "line": answer.location.line,
         "via": answer.via,
+        "module": answer.code.as_ref().map(|(path, _)| path.lossy()),
+        "offset": answer.code.as_ref().map(|(_, offset)| hex(offset)),
     });
     match &answer.action {
         Action::Write { address, value: bytes, outside } => {

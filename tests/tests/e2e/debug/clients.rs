@@ -5,11 +5,12 @@ use std::{
     io::{Read, Write},
     net::TcpStream,
     path::Path,
+    time::Duration,
 };
 
-use relog_tests::{Run, Running, compile, relog, scratch};
+use relog_tests::{Run, Running, compile, relog, scratch, target_folder};
 
-use super::{RECORDING, TOUR, assert_shows, converse, debug, transcript};
+use super::{LEDGER, RECORDING, TOUR, assert_shows, converse, debug, transcript};
 
 /// A server on a free port, and its address.
 fn serve(recording: &Path) -> (Running, String) {
@@ -65,6 +66,31 @@ fn lldb_attaches_breaks_and_prints_a_backtrace() {
         &text,
         "(lldb) bt...breakpoint 1.1...triple(number=1) at tour.c...main(argc=1...libc.so.6`",
     );
+    server.wait().with_status(0);
+}
+
+#[test]
+#[ignore = "fetches lldb 21 with micromamba"]
+fn lldb_goes_backwards_from_a_crash() {
+    let prefix = target_folder().join("lldb-21");
+    if !prefix.exists() {
+        let create = ["create", "--yes", "--channel", "conda-forge", "lldb=21", "--prefix"];
+        Run::new("micromamba")
+            .args(create)
+            .arg(&prefix)
+            .limit(Duration::from_secs(1200))
+            .succeeds();
+    }
+    let (server, address) = serve(&RECORDING.stage(&["slice", "--process", "ledger"]));
+    let commands =
+        format!("gdb-remote {address}\ncontinue\nb post\nprocess continue -R\nbt\ndetach\n");
+    let lldb = Run::new(prefix.join("bin/lldb")).arg("--no-lldbinit").arg(&*LEDGER);
+    let script = scratch("lldb").join("commands");
+    fs::write(&script, commands).unwrap();
+    let text = transcript(
+        lldb.args(["-o", &format!("command source -c false -e false {}", script.display())]),
+    );
+    assert_shows(&text, "SIGSEGV...continue -R...(lldb) bt...breakpoint 1.1...post");
     server.wait().with_status(0);
 }
 

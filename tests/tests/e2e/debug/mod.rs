@@ -1,6 +1,7 @@
 //! Debugging recordings with the real gdb and lldb.
 
 mod clients;
+mod events;
 mod machine;
 mod process;
 mod redacted;
@@ -29,11 +30,12 @@ static LEDGER: LazyLock<PathBuf> = LazyLock::new(|| {
 
 /// Every program of `guests/debug` but the CGI one, each at the path that it has on the host.
 static RECORDING: LazyLock<Recording> = LazyLock::new(|| {
-    let [tour, spin, workers, plugin, vault] = ["tour", "spin", "workers", "plugin", "vault"]
-        .map(|name| compile(&format!("debug/{name}")));
-    let script = r#""$1"; "$1" "$2" 1; "$3" "$4"; "$5"; "$6"
+    let [tour, spin, workers, plugin, vault, family] =
+        ["tour", "spin", "workers", "plugin", "vault", "family"]
+            .map(|name| compile(&format!("debug/{name}")));
+    let script = r#""$1"; "$1" "$2" 1; "$3" "$4"; "$5"; "$6"; "$7"
         mkdir /tmp/guest-only; cp "$1" /tmp/guest-only/elsewhere; /tmp/guest-only/elsewhere; true"#;
-    let programs = [&tour, &spin, &workers, &plugin, &LEDGER, &vault];
+    let programs = [&tour, &spin, &workers, &plugin, &LEDGER, &vault, &family];
     Recording::with(Mode::Auto, |record| {
         let copies = programs.iter().flat_map(|program| [Path::new("--copy"), program]);
         record.args(copies).args(["--", "sh", "-c", script, "sh"]).args(programs)

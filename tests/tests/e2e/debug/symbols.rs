@@ -7,7 +7,7 @@ use std::{
 };
 
 use relog_recording::Reader;
-use relog_tests::{Mode, Recording, Run, compile, relog, scratch};
+use relog_tests::{Mode, Recording, Run, compile, relog, scratch, source};
 
 use super::{RECORDING, assert_shows, converse, transcript};
 
@@ -97,4 +97,36 @@ fn debuginfod_is_asked_if_it_is_set_up() {
         .env("DEBUGINFOD_URLS", format!("file://{}", server.display()))
         .env("DEBUGINFOD_CACHE_PATH", cache);
     converse(gdb, &[("break count", ""), ("continue", "count () at")]);
+}
+
+#[test]
+fn another_build_of_the_loader_gives_gdb_no_names() {
+    let folder = scratch("loader");
+    let (loader, program) = (folder.join("ld-linux-x86-64.so.2"), folder.join("program"));
+    fs::copy("/lib64/ld-linux-x86-64.so.2", &loader).unwrap();
+    let option = format!("-Wl,--dynamic-linker={}", loader.display());
+    Run::new("cc")
+        .args(["-g", &option, "-o"])
+        .args([&program, &source("guests/debug/spin.c")])
+        .succeeds();
+    let recording = Recording::with(Mode::Auto, |record| {
+        record.arg("--copy").arg(&loader).arg("--copy").arg(&program).arg("--").arg(&program)
+    });
+    let id = data_encoding::HEXLOWER.decode(build_id(&loader).as_bytes()).unwrap();
+    let mut bytes = fs::read(&loader).unwrap();
+    let at = bytes.windows(id.len()).position(|window| window == id).unwrap();
+    bytes[at] ^= 1;
+    fs::write(&loader, bytes).unwrap();
+
+    let slice = recording.stage(&["slice", "--process", "program"]);
+    let commands = ["-nx", "-batch", "-ex", "stepi 20", "-ex", "info symbol $pc", "-ex", "start"];
+    let text = transcript(relog!["debug", slice, "--"].args(commands));
+    assert_shows(&text, "the guest ran build id...No symbol matches $pc...main (argc=1");
+
+    // The slice begins as a fork of relog's own init, which nobody has symbols for.
+    let stacks = relog!["strace", slice, "--stack"].succeeds().to_string();
+    assert!(
+        !stacks.contains("no symbols for /.relog/init") && stacks.contains("no symbols for"),
+        "{stacks}"
+    );
 }
