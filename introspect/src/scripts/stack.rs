@@ -64,9 +64,9 @@ impl Stacks {
         memory: Memory,
     ) -> Vec<StackFrame> {
         let callers = self.callers(process, registers, memory, MAX_FRAMES).into_iter();
-        let frames = callers.map(|caller| match caller {
+        let frames = callers.flat_map(|caller| match caller {
             Caller::Native(address) => self.describe(process, address),
-            Caller::Script(language, place) => StackFrame { language, place, code: None },
+            Caller::Script(language, place) => vec![StackFrame { language, place, code: None }],
         });
         frames.collect()
     }
@@ -143,16 +143,21 @@ impl Stacks {
         self.native.files.module(mapping, &process.program)
     }
 
-    fn describe(&mut self, process: &Process, address: u64) -> StackFrame {
-        let module = self.module_at(process, address);
-        let location = module.map(|module| self.native.locate(&module, address));
-        let symbols::Location { function, file, line } = location.unwrap_or_default();
+    /// The frame at `address`, and those that it was inlined into.
+    fn describe(&mut self, process: &Process, address: u64) -> Vec<StackFrame> {
+        let locations = match self.module_at(process, address) {
+            Some(module) => self.native.locate_with_callers(&module, address),
+            None => vec![symbols::Location::default()],
+        };
         let text = |text: String| Text(text.into_bytes());
         let code = match process.mapping_at(address).filter(|it| !it.path.0.is_empty()) {
             Some(it) => (it.path.clone(), it.offset.wrapping_add(address - it.range.start)),
             None => (Text::default(), address),
         };
-        let place = Place { function: function.map(text), file: file.map(text), line };
-        StackFrame { language: Language::Native, place, code: Some(code) }
+        let frame = |symbols::Location { function, file, line }| {
+            let place = Place { function: function.map(text), file: file.map(text), line };
+            StackFrame { language: Language::Native, place, code: Some(code.clone()) }
+        };
+        locations.into_iter().map(frame).collect()
     }
 }

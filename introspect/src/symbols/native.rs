@@ -70,6 +70,17 @@ impl NativeCode {
         functions.name_at(address.wrapping_sub(module.bias))
     }
 
+    /// The same, and then the calls that were inlined around it.
+    pub fn locate_with_callers(&mut self, module: &Module, address: u64) -> Vec<Location> {
+        let mut all = vec![self.locate(module, address)];
+        if all[0].line.is_some() {
+            let symbols = self.symbols(module);
+            let address = address.wrapping_sub(module.bias).wrapping_add(symbols.module().bias);
+            all.extend(symbols.locations(address).into_iter().skip(1));
+        }
+        all
+    }
+
     /// The caller of `frame`, whose code is in `module`.
     pub fn caller(&mut self, module: &Module, frame: Frame, read: ReadWord) -> Option<Frame> {
         let unwinder = self.load(module).unwinder.get_or_init(|| Unwinder::open(module.path()));

@@ -129,20 +129,29 @@ impl Symbols {
 
     /// What is known about the instruction at `address`.
     pub fn locate(&self, address: u64) -> Location {
-        let path = &self.separate.as_ref().unwrap_or(&self.module.elf).path;
-        let Some(lines) = self.lines.get_or_init(|| Loader::new(path).ok()) else {
-            return Location::default();
+        let innermost = self.locations(address).into_iter().next().unwrap_or_default();
+        let symbol = || {
+            let name = self.lines()?.find_symbol(address.wrapping_sub(self.module.bias))?;
+            Some(addr2line::demangle_auto(name.into(), None).into_owned())
         };
+        Location { function: innermost.function.or_else(symbol), ..innermost }
+    }
+
+    /// The place of that instruction, and then those of the calls that were inlined around it.
+    pub fn locations(&self, address: u64) -> Vec<Location> {
         let address = address.wrapping_sub(self.module.bias);
-        let frame = lines.find_frames(address).and_then(|mut frames| Ok(frames.next()?));
-        let (function, place) =
-            frame.ok().flatten().map_or((None, None), |f| (f.function, f.location));
-        let function = function.and_then(|name| Some(name.demangle().ok()?.into_owned()));
-        let symbol = || Some(addr2line::demangle_auto(lines.find_symbol(address)?.into(), None));
-        Location {
-            function: function.or_else(|| Some(symbol()?.into_owned())),
-            file: place.as_ref().and_then(|place| place.file).map(str::to_owned),
-            line: place.and_then(|place| place.line),
-        }
+        let mut frames = self.lines().and_then(|lines| lines.find_frames(address).ok());
+        std::iter::from_fn(|| frames.as_mut()?.next().ok()?)
+            .map(|frame| Location {
+                function: frame.function.and_then(|name| Some(name.demangle().ok()?.into_owned())),
+                file: frame.location.as_ref().and_then(|place| place.file).map(str::to_owned),
+                line: frame.location.and_then(|place| place.line),
+            })
+            .collect()
+    }
+
+    fn lines(&self) -> Option<&Loader> {
+        let path = &self.separate.as_ref().unwrap_or(&self.module.elf).path;
+        self.lines.get_or_init(|| Loader::new(path).ok()).as_ref()
     }
 }

@@ -39,7 +39,8 @@ impl Frame {
 
 /// The unwinding tables of one file.
 pub struct Unwinder {
-    header: Vec<u8>,
+    /// The index of `frames`, which a static program may lack.
+    header: Option<Vec<u8>>,
     frames: Vec<u8>,
     bases: BaseAddresses,
 }
@@ -50,28 +51,28 @@ impl Unwinder {
         let cache = ReadCache::new(File::open(path).ok()?);
         let file = object::File::parse(&cache).ok()?;
         let (header, frames) =
-            (file.section_by_name(".eh_frame_hdr")?, file.section_by_name(".eh_frame")?);
+            (file.section_by_name(".eh_frame_hdr"), file.section_by_name(".eh_frame")?);
         let bases = BaseAddresses::default()
-            .set_eh_frame_hdr(header.address())
+            .set_eh_frame_hdr(header.as_ref().map_or(0, ObjectSection::address))
             .set_eh_frame(frames.address());
-        Some(Self { header: header.data().ok()?.into(), frames: frames.data().ok()?.into(), bases })
+        let header = header.and_then(|header| Some(header.data().ok()?.into()));
+        Some(Self { header, frames: frames.data().ok()?.into(), bases })
     }
 
     /// The caller of `frame`, whose code is in this file, loaded with this bias.
     pub fn caller(&self, frame: Frame, bias: u64, read: ReadWord) -> Option<Frame> {
-        let header = EhFrameHdr::new(&self.header, LittleEndian).parse(&self.bases, 8).ok()?;
         let (frames, mut context) =
             (EhFrame::new(&self.frames, LittleEndian), UnwindContext::new());
-        let address = frame.pc.wrapping_sub(bias);
-        let row = (header.table()?)
-            .unwind_info_for_address(
-                &frames,
-                &self.bases,
-                &mut context,
-                address,
-                EhFrame::cie_from_offset,
-            )
-            .ok()?;
+        let (address, bases) = (frame.pc.wrapping_sub(bias), &self.bases);
+        let entry = match &self.header {
+            Some(header) => {
+                let header = EhFrameHdr::new(header, LittleEndian).parse(bases, 8).ok()?;
+                header.table()?.fde_for_address(&frames, bases, address, EhFrame::cie_from_offset)
+            }
+            None => frames.fde_for_address(bases, address, EhFrame::cie_from_offset),
+        };
+        let row =
+            entry.ok()?.unwind_info_for_address(&frames, bases, &mut context, address).ok()?;
         let rsp = match *row.cfa() {
             CfaRule::RegisterAndOffset { register: X86_64::RSP, offset } => {
                 frame.rsp.wrapping_add_signed(offset)

@@ -85,7 +85,14 @@ fn root_ranges(process: &Process, roots: &Roots) -> Vec<Range<u64>> {
         pointer.filter(|_| is_stack(mapping)).map_or(mapping.range.start, |it| *it)
             ..mapping.range.end
     };
-    process.mappings.values().filter(|mapping| mapping.rights.write).map(in_use).collect()
+    // The start of a file's data is made read-only once it has been set up.
+    let was_writable = |mapping: &Mapping| {
+        let next = process.mapping_at(mapping.range.end);
+        mapping.is_file()
+            && !mapping.rights.execute
+            && next.is_some_and(|it| it.rights.write && it.path == mapping.path)
+    };
+    process.mappings.values().filter(|it| it.rights.write || was_writable(it)).map(in_use).collect()
 }
 
 impl Search<'_, '_, '_> {

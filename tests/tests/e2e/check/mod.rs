@@ -24,6 +24,8 @@ struct Toolchain {
 
 const PLAIN: Toolchain = Toolchain { c: "cc", cpp: Some("c++"), options: &["-O0"] };
 
+const MUSL_LOADER: &str = "--copy=/usr/lib/x86_64-linux-musl/libc.so:/lib/ld-musl-x86_64.so.1";
+
 /// A faulty program, which is its corrected twin if it is given an argument.
 struct Program {
     /// The kind of its fault.
@@ -109,7 +111,11 @@ impl Suite {
         let paths = || [&correct].into_iter().chain(programs.iter().map(|program| &program.path));
         let recording = Recording::with(Mode::Auto, |record| {
             let copies = paths().flat_map(|path| [Path::new("--copy"), path]);
-            record.args(copies).args(["--", "sh", "-c", script]).args(paths())
+            record
+                .args(copies)
+                .args(musl.then_some(MUSL_LOADER))
+                .args(["--", "sh", "-c", script])
+                .args(paths())
         });
         Self { programs, recording }
     }

@@ -25,7 +25,11 @@ fn sqlite_and_xz_with_threads_raise_no_alarm() {
 
 #[test]
 #[ignore = "records a web service"]
-fn nginx_raises_no_alarm() {
+fn nginx_raises_no_false_alarm() {
     let check = relog!["check", WEB_RECORDING.path, "--process", "nginx"];
-    assert_clean(check.arg("--sysroot").arg(debian_root()));
+    let findings = check.arg("--json").arg("--sysroot").arg(debian_root()).output().json();
+    // `nginx -s quit` returns from `main` without freeing its pool, and memcheck says so too.
+    let [leak] = &findings.as_array().unwrap()[..] else { panic!("{findings:#}") };
+    assert_eq!((&leak["kind"], &leak["bytes"]), (&"leak".into(), &1024.into()));
+    assert_eq!(leak["frames"][2]["function"], "ngx_create_pool");
 }
