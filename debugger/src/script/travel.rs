@@ -81,6 +81,11 @@ fn is_frozen(place: &Place) -> bool {
     place.file.as_ref().is_some_and(|file| file.0.starts_with(b"<frozen "))
 }
 
+/// Whether an outermost frame is part of Python's own start, which includes finding a codec.
+fn is_startup(place: &Place) -> bool {
+    is_frozen(place) || place.file.iter().any(|file| file.lossy().contains("/encodings/"))
+}
+
 /// Goes to the first line that runs once the interpreter has started and has compiled its script.
 pub(super) fn find_start(
     timeline: &mut Timeline,
@@ -96,7 +101,7 @@ pub(super) fn find_start(
         let frames = frames(timeline, follower, who);
         let compiles =
             |it: &Frame| it.place.function.iter().any(|name| name.0.ends_with(b"::BEGIN"));
-        if frames.last().is_some_and(|it| !is_frozen(&it.place)) && !frames.iter().any(compiles) {
+        if frames.last().is_some_and(|it| !is_startup(&it.place)) && !frames.iter().any(compiles) {
             return Ok((timeline.mark(), who));
         }
     }

@@ -150,6 +150,9 @@ pub trait Interpreter {
     /// The address of the current piece of code.
     fn current_code(&self, memory: Memory) -> Option<u64>;
 
+    /// Reads what names the language's own types, so that a slice keeps it.
+    fn read_builtins(&self, _memory: Memory) {}
+
     /// Reads all that the other methods need of the current piece of code, so that a slice keeps it.
     /// Returns its file.
     fn read_current_code(&self, memory: Memory) -> Option<Text>;

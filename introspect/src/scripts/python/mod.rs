@@ -244,6 +244,11 @@ impl Interpreter for Python {
         objects.code_of(objects.current_frame()?)
     }
 
+    fn read_builtins(&self, memory: Memory) {
+        // No class is at this address, so all are looked at.
+        self.objects(memory).builtin_name(0);
+    }
+
     fn read_current_code(&self, memory: Memory) -> Option<Text> {
         let (objects, code) = (self.objects(memory), self.current_code(memory)?);
         objects.line_table(code);

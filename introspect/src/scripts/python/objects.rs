@@ -66,7 +66,7 @@ impl Objects<'_> {
     }
 
     /// A forked process has not mapped the constants that it never read, such as the names of types.
-    fn builtin_name(self, class: u64) -> Option<String> {
+    pub fn builtin_name(self, class: u64) -> Option<String> {
         let builtins = self.namespace(self.current_frame()?, self.layout.frame.builtins);
         builtins.into_iter().find_map(|Variable { name, value }| match name.as_str() {
             "None" => (self.type_of(value.0)? == class).then(|| "NoneType".into()),

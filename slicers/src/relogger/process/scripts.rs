@@ -89,6 +89,7 @@ impl Scripts {
                 let Ok(Some(interpreter)) = runtime.find(thread) else { return };
                 let start = interpreter_start(table, process);
                 self.earlier_start = Some(self.earlier_start.map_or(start, |it| it.min(start)));
+                interpreter.read_builtins(memory);
                 for frame in interpreter.frames(memory, None) {
                     for variable in interpreter.locals(memory, &frame) {
                         let (parts, _) =

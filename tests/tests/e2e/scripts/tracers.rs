@@ -66,7 +66,12 @@ fn check_perl_lines(recording: &Recording, file: &Path) {
     let own = array(&lines).iter().filter(|line| line["file"] == "tour.pl");
     let found: Vec<_> = own.map(|line| line["line"].to_string()).collect();
     assert!(found.len() > 50);
-    assert_same(&found, &printed(recording, "statement "));
+    // Each `use` has an empty statement, which exists only under Perl's debugger.
+    let mut expected = printed(recording, "statement ");
+    for line in ["2", "3"] {
+        expected.remove(expected.iter().position(|it| it == line).unwrap());
+    }
+    assert_same(&found, &expected);
 }
 
 /// Compares the stack at the call that prints a traceback with that traceback.
