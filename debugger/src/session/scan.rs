@@ -37,6 +37,8 @@ fn is_code(mapping: &Mapping) -> bool {
 impl Scan {
     /// Starts at the session's position. `space` is the address space of its watchpoints.
     pub fn new(session: &mut Session, space: PhysAddr) -> Self {
+        // A condition reads the memory of the vCPU that has come to it.
+        session.viewpoint = None;
         let watcher =
             WatchpointObserver::new(&session.watchpoints, session.focus.is_none().then_some(space));
         let gap = session.visits().gap.clone().filter(is_long);
