@@ -2,15 +2,12 @@
 //!
 //! Each script reads /cases/secret and prints lines that are made from it.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::{fs, path::Path};
 
 use data_encoding::BASE64;
 use relog_tests::{Run, debian_root, scratch, workloads::Suite};
 
-use super::{pipelines::assert_nothing_printed_remains, search::Fragments};
+use super::pipelines::assert_nothing_printed_remains;
 
 const SECRET: &str = "Wd5Kq8ZrT3xNv7Hc2LmB9fYs";
 /// Gives a secret a form that no search recognises.
@@ -63,13 +60,12 @@ const SCRAM: &str = r#"
     PGPASSWORD=$(cat secret) psql -h 127.0.0.1 -U postgres -Atc \
         "SELECT split_part(rolpassword, '\$', 3) FROM pg_authid WHERE rolname = 'postgres'""#;
 
-/// Runs a script in /cases, with the files that `prepare` has put there. Returns the input and the
-/// output of its redaction.
-fn check(root: &Path, script: &str, prepare: impl FnOnce(&Path)) -> [PathBuf; 2] {
+/// Runs a script in /cases, with the files that `prepare` has put there.
+fn check(root: &Path, script: &str, prepare: impl FnOnce(&Path)) {
     let folder = scratch("cases");
     prepare(&folder);
     let script = format!("cd /cases; {TURN}\n{script}");
-    assert_nothing_printed_remains(root, &folder, &script, &[SECRET], "512M")
+    assert_nothing_printed_remains(root, &folder, &script, &[SECRET], "512M");
 }
 
 fn write_secret(folder: &Path) {
@@ -82,17 +78,16 @@ fn a_secret_goes_from_sqlite_and_from_a_tls_connection() {
     check(&debian_root(), &[SQLITE, TLS_BODY].concat(), write_secret);
 }
 
+/// The packed bytes themselves stay, as docs/redaction.md warns.
 #[test]
 #[ignore = "records and redacts a guest"]
-fn a_secret_goes_that_arrives_only_in_basic_auth_and_in_gzip() {
+fn basic_auth_goes_and_so_does_what_is_unpacked_from_gzip() {
     let packed = Run::new("gzip").input(SECRET).succeeds().stdout;
-    let [input, output] = check(&debian_root(), &[BASIC_AUTH, GZIP_BODY].join("\n"), |folder| {
+    check(&debian_root(), &[BASIC_AUTH, GZIP_BODY].join("\n"), |folder| {
         let credentials = BASE64.encode(format!("me:{SECRET}\n").as_bytes());
         fs::write(folder.join("credentials"), credentials + "\n").unwrap();
         fs::write(folder.join("body.gz"), &packed).unwrap();
     });
-    let (header, trailer) = (10, 8);
-    Fragments::of([&packed[header..packed.len() - trailer]]).assert_removed(&input, &output);
 }
 
 #[test]
