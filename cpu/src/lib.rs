@@ -17,7 +17,7 @@
 //! | `coverage` | which bytes were run and written, if anyone asks |
 //! | `memory` | the MMU, and all that must change when RAM does |
 //!
-//! Guest code is untrusted. Translated code reaches memory only through a TLB entry, a window or an
+//! Guest code is untrusted. Translated code reaches memory only through a TLB entry, an aperture or an
 //! answer of the dispatcher, and those point into the guest's RAM or at a copy of one operand.
 //! `unsafe` is in `mapping`, `ram`, `jit`,
 //! the one call of it in `dispatch`, and two marker traits in `memory::set`.

@@ -16,7 +16,7 @@ pub struct Ram {
     /// Points into `pages`, and touches nothing when it is dropped.
     dma: DmaMemory,
     /// Spans the hole too, so that a physical address is an offset. It is shared memory, so that
-    /// windows can show its pages again.
+    /// apertures can show its pages again.
     pages: Mapping<Page>,
     /// Which of the host's huge pages have been written.
     in_use: Vec<bool>,

@@ -56,8 +56,10 @@ fuzz_target!(|input: &[u8]| {
     let Some((mode, code)) = input[..input.len().min(128)].split_first() else { return };
     let start = || processor(mode % 2 == 1, code);
     let in_blocks = outcome(start(), |cpu| cpu.run(INSTRUCTIONS, &mut Unobserved));
-    let mut bound = start();
-    bound.set_tiering(Tiering::AtOnce);
-    assert_eq!(in_blocks, outcome(bound, |cpu| cpu.run(INSTRUCTIONS, &mut Unobserved)));
+    for tiering in [Tiering::AtOnce, Tiering::AtOnceWithApertures] {
+        let mut bound = start();
+        bound.set_tiering(tiering);
+        assert_eq!(in_blocks, outcome(bound, |cpu| cpu.run(INSTRUCTIONS, &mut Unobserved)));
+    }
     assert_eq!(in_blocks, outcome(start(), |cpu| cpu.step(&mut Unobserved)));
 });

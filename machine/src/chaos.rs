@@ -45,7 +45,7 @@ impl Chaos {
             }
             560 => cpu.sweep_code(),
             420..430 => cpu.set_tiering(Tiering::AtOnce),
-            430..440 => cpu.set_tiering(Tiering::AtOnceWithWindows),
+            430..440 => cpu.set_tiering(Tiering::AtOnceWithApertures),
             440..460 => cpu.set_tiering(Tiering::BlocksOnly),
             460..560 => cpu.set_tiering(Tiering::WhenHot),
             1..60 => cpu.memory_mut().flush_tlb(),

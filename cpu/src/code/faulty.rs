@@ -1,6 +1,6 @@
-//! Finds the instructions that are better off with the TLB than with windows.
+//! Finds the instructions that are better off with the TLB than with apertures.
 //!
-//! Some keep coming to fresh pages, as `memset` does, or to pages that no window shows, such as page
+//! Some keep coming to fresh pages, as `memset` does, or to pages that no aperture shows, such as page
 //! tables. A fault costs a thousand checks of the TLB.
 
 /// An instruction goes back to the TLB after this many faults.

@@ -27,8 +27,8 @@ pub(crate) struct CodeId(pub(crate) u16);
 pub(crate) enum Checks {
     #[default]
     Tlb,
-    /// Only an address space whose view is open may run these.
-    Windows,
+    /// Only an address space whose host map is open may run these.
+    Apertures,
 }
 
 /// A virtual address at which a shared page has run.
@@ -49,7 +49,7 @@ pub(crate) struct CodePage {
     /// Of a bound page: its address, and its shared page.
     pub(crate) binding: Option<(VirtAddr, CodeId)>,
     pub(crate) checks: Checks,
-    /// Of a shared page: the instructions that fault in windows.
+    /// Of a shared page: the instructions that fault in apertures.
     pub(crate) faults: FaultySites,
     /// Of a shared page: the counters of its branches.
     pub(crate) branches: Branches,

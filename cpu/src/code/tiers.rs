@@ -11,7 +11,7 @@ use crate::{GuestRam, VirtAddr};
 const SHORTEST_INTERVAL: u64 = 32_749;
 const LONGEST_INTERVAL: u64 = 131_071;
 /// The samples that make a page hot. Regions cost as much to make as they save on a million
-/// instructions, but the kernel and an address space with windows are likely to run that long.
+/// instructions, but the kernel and an address space with apertures are likely to run that long.
 const HOT_IN_LASTING_CODE: u8 = 5;
 const HOT: u8 = 24;
 /// The samples after which a page's young regions have counted enough. Each time it takes twice as many.
@@ -30,13 +30,13 @@ pub enum Tiering {
     WhenHot,
     /// Before it first runs, which is for tests.
     AtOnce,
-    /// The same, and every address space gets windows at once.
-    AtOnceWithWindows,
+    /// The same, and every address space gets apertures at once.
+    AtOnceWithApertures,
 }
 
 impl Tiering {
     pub(crate) fn is_at_once(self) -> bool {
-        matches!(self, Self::AtOnce | Self::AtOnceWithWindows)
+        matches!(self, Self::AtOnce | Self::AtOnceWithApertures)
     }
 }
 
@@ -79,7 +79,8 @@ impl CodeCache {
             }
         }
         if is_shared {
-            let hot = if !user || memory.has_windows(user, at) { HOT_IN_LASTING_CODE } else { HOT };
+            let hot =
+                if !user || memory.has_apertures(user, at) { HOT_IN_LASTING_CODE } else { HOT };
             let found = self.use_of(id, at.page(), memory);
             // One sample is never enough, however long the interval was.
             found.samples = found.samples.saturating_add((weight as u8).min(hot - 1));
@@ -98,8 +99,8 @@ impl CodeCache {
         memory: &mut GuestRam,
     ) -> CodeId {
         let tiering = self.sampler.tiering;
-        if tiering == Tiering::AtOnceWithWindows {
-            memory.open_windows(user);
+        if tiering == Tiering::AtOnceWithApertures {
+            memory.open_apertures(user);
         }
         let checks = checks_for(address, user, memory);
         let known = self.pages[shared].uses.iter().find(|it| it.address == address);
@@ -149,5 +150,5 @@ impl CodeCache {
 }
 
 fn checks_for(code: VirtAddr, user: bool, memory: &GuestRam) -> Checks {
-    if memory.has_windows(user, code) { Checks::Windows } else { Checks::Tlb }
+    if memory.has_apertures(user, code) { Checks::Apertures } else { Checks::Tlb }
 }

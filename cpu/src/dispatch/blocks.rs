@@ -131,7 +131,7 @@ impl Cpu {
             number: id.0,
             history: has_history.then(|| self.code.pages.blocks(shared)),
             branches: &self.code.pages[shared].branches,
-            windows_but_for: (page.checks == Checks::Windows)
+            apertures_but_for: (page.checks == Checks::Apertures)
                 .then_some(&self.code.pages[shared].faults.exceptions),
         });
         let block = self.code.translator.translate(&Request {

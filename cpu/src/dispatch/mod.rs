@@ -1,8 +1,8 @@
 //! The run loop: finds or makes the translation for `rip`, enters it, and deals with how it left.
 
+mod aperture;
 mod blocks;
 mod miss;
-mod window;
 
 pub(crate) use miss::Bounce;
 
@@ -28,7 +28,7 @@ enum Next {
     Resume,
     /// Run the instruction at `rip` by itself.
     Single,
-    /// The same, after it faulted in a window.
+    /// The same, after it faulted in an aperture.
     Faulted,
 }
 
@@ -189,10 +189,10 @@ impl Cpu {
 
         let mut abandoned = None;
         let (reason, detail, number) = loop {
-            self.memory.update_windows(user);
+            self.memory.update_apertures(user);
             let context = self.memory.context(user);
             // SAFETY: `code` starts a block, a miss is resumed only with what `resolve` gave, and
-            // the windows have just lost the rights that they should.
+            // the apertures have just lost the rights that they should.
             unsafe { jit::enter(context, &mut self.vcpu.state, bounds.clone()) };
             let left = Reason::split(context.reason);
             if left.0 != Reason::Miss {
@@ -249,9 +249,9 @@ impl Cpu {
             Reason::Fault => {
                 let site = self.code.translator.site_at(host_code);
                 self.stop_at(page, site);
-                let has_windows = self.code.pages[CodeId(site.page)].checks == Checks::Windows;
+                let has_apertures = self.code.pages[CodeId(site.page)].checks == Checks::Apertures;
                 match detail as u8 {
-                    vector::STACK | vector::PROTECTION | vector::PAGE_FAULT if has_windows => {
+                    vector::STACK | vector::PROTECTION | vector::PAGE_FAULT if has_apertures => {
                         Ok(Next::Faulted)
                     }
                     vector::PAGE_FAULT => panic!("the host has no memory behind a checked access"),

@@ -1,5 +1,5 @@
 //! Turns the host's faults in translated code into exits: a division by zero, a misaligned vector
-//! or an unmasked floating-point exception is the guest's, and a page fault is a miss in a window.
+//! or an unmasked floating-point exception is the guest's, and a page fault is a miss in an aperture.
 
 use super::{JitContext, Reason};
 

@@ -11,7 +11,7 @@ pub(crate) use registers::Budget;
 
 use crate::bits::{MXCSR_DEFAULT, flags};
 use crate::clock::ClockContext;
-use crate::memory::ChunkTable;
+use crate::memory::ZoneTable;
 use crate::{State, fpu};
 use bytemuck::{Pod, Zeroable};
 use std::mem::offset_of;
@@ -43,7 +43,7 @@ pub(crate) struct JitContext {
     /// Addends that code will need again.
     pub(crate) addends: [u64; SAVED_ADDENDS],
     /// What lies before this has a short encoding, and so has the table's first column.
-    pub(crate) chunks: ChunkTable,
+    pub(crate) zones: ZoneTable,
     /// The routine that stores the guest's general registers and leaves.
     pub(crate) leave: u64,
     pub(crate) fs_base: u64,
@@ -178,7 +178,7 @@ pub(crate) use faults::install as catch_faults;
 #[inline(always)]
 pub(crate) unsafe fn enter(context: &mut JitContext, state: &mut State, buffer: Range<usize>) {
     faults::RUNNING.set((buffer.start, buffer.end));
-    // SAFETY: translated code touches only the set, `state`, windows and guest memory that
+    // SAFETY: translated code touches only the set, `state`, apertures and guest memory that
     // the TLB approved, and comes back through `leave`. Every register is restored or declared.
     unsafe {
         std::arch::asm!(

@@ -77,8 +77,8 @@ impl GuestRam {
             *streak = if changed { streak.saturating_add(1) } else { 0 };
             // Hashing a frame that keeps changing costs less than seeing its next write.
             let is_hot = *streak >= HOT_STREAK;
-            let is_in_window = self.tlb.windows.stays_writable(frame, changed);
-            if !is_hot && !is_in_window {
+            let is_in_aperture = self.tlb.apertures.stays_writable(frame, changed);
+            if !is_hot && !is_in_aperture {
                 self.leave_sets(frame, 1 << UNHASHED);
             }
             start = Frame(frame.0 + 1);

@@ -1,4 +1,4 @@
-//! Tests the TLB and the windows against what they stand for. Chaos mode and the tests run this.
+//! Tests the TLB and the apertures against what they stand for. Chaos mode and the tests run this.
 
 use super::tlb::{Cached, Group};
 use super::walk::Path;
@@ -10,7 +10,8 @@ impl GuestRam {
     pub(crate) fn check_invariants(&self) {
         for group in Group::all() {
             self.tlb.entries(group).for_each(|entry| self.check_entry(group, entry));
-            let pages = self.tlb.windows.pages(group.set()).filter(|_| group != Group::KERNEL_LOW);
+            let pages =
+                self.tlb.apertures.pages(group.set()).filter(|_| group != Group::KERNEL_LOW);
             for (address, frame, is_writable) in pages {
                 let kind = if is_writable { AccessKind::Write } else { AccessKind::Read };
                 let host = self.ram.host_address(frame.address());

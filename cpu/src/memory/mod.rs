@@ -5,6 +5,7 @@
 //! to another engine (`mirror`) in step with RAM.
 
 mod access;
+mod apertures;
 mod buckets;
 mod dirty;
 mod fetch;
@@ -16,10 +17,10 @@ mod set;
 mod tables;
 mod tlb;
 mod walk;
-mod windows;
 
 pub(crate) use access::{Caching, Need, Reach};
 
+pub(crate) use apertures::{REACH, ZoneTable, zone_of};
 pub use buckets::{Bucket, PageHashBuckets};
 pub use dirty::DirtySet;
 pub(crate) use fetch::stretches_of;
@@ -27,7 +28,6 @@ pub use fingerprint::{Contents, page_fingerprint};
 pub use mirror::{Loan, Revocation};
 pub(crate) use set::{HOLED, MARKS, column};
 pub use walk::Translation;
-pub(crate) use windows::{ChunkTable, REACH, chunk_of};
 
 use crate::coverage::Coverage;
 use crate::jit::JitContext;

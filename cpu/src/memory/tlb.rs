@@ -1,7 +1,7 @@
 //! The software TLB: fills and drops the entries of its sets, and knows which point at a frame.
 
+use super::apertures::{Apertures, ZoneTable};
 use super::set::{DATA_ENTRIES, FETCH_ENTRIES, Set, empty_tag, holed_tag, tag, watched_tag};
-use super::windows::{ChunkTable, Windows};
 use crate::address::PAGE_SHIFT;
 use crate::jit::JitContext;
 use crate::mapping::{self, Mapping};
@@ -97,7 +97,7 @@ type Aliases = [Entry; 8];
 
 pub(crate) struct Tlb {
     sets: Mapping<Set>,
-    pub(super) windows: Windows,
+    pub(super) apertures: Apertures,
     aliases: Mapping<Aliases>,
     /// What each group has filled, so that a flush costs no more than the fills did.
     filled: [Vec<Entry>; Group::COUNT],
@@ -112,7 +112,7 @@ impl Tlb {
         sets.iter_mut().for_each(Set::mark_edges);
         Ok(Self {
             sets,
-            windows: Windows::default(),
+            apertures: Apertures::default(),
             aliases: Mapping::new(frames)?,
             filled: Default::default(),
             stripes: FxHashSet::default(),
@@ -125,8 +125,11 @@ impl Tlb {
         &mut self.sets[group.set()].context
     }
 
-    pub(super) fn windows_with_table(&mut self, group: Group) -> (&mut Windows, &mut ChunkTable) {
-        (&mut self.windows, &mut self.sets[group.set()].context.chunks)
+    pub(super) fn apertures_with_table(
+        &mut self,
+        group: Group,
+    ) -> (&mut Apertures, &mut ZoneTable) {
+        (&mut self.apertures, &mut self.sets[group.set()].context.zones)
     }
 
     #[inline]
@@ -304,7 +307,7 @@ impl Tlb {
     }
 
     pub(crate) fn drop_page(&mut self, group: Group, address: VirtAddr) {
-        self.windows.hide_page(group.set(), address.page());
+        self.apertures.hide_page(group.set(), address.page());
         let entry = Entry::new(group, Lane::Data, address);
         let found = self.sets[entry.set()].data.read.0[entry.index()];
         if [tag(address), holed_tag(address), watched_tag(address)].contains(&found) {
@@ -317,7 +320,7 @@ impl Tlb {
 
     pub(crate) fn drop_frame(&mut self, frame: Frame, lane: Lane) {
         if lane == Lane::Data {
-            self.windows.hide_frame(frame);
+            self.apertures.hide_frame(frame);
         }
         for entry in self.aliases[frame.0 as usize] {
             if entry.lane() == lane && self.points_at(entry, frame) {
@@ -328,7 +331,7 @@ impl Tlb {
 
     /// Makes the next write to the frame miss.
     pub(crate) fn protect(&mut self, frame: Frame) {
-        self.windows.protect(frame);
+        self.apertures.protect(frame);
         for entry in self.aliases[frame.0 as usize] {
             if entry.lane() == Lane::Data && self.points_at(entry, frame) {
                 let set = &mut self.sets[entry.set()];
@@ -371,14 +374,14 @@ impl Tlb {
         })
     }
 
-    /// Drops the group's entries, and closes its view.
+    /// Drops the group's entries, and closes its host map.
     pub(crate) fn flush(&mut self, group: Group) {
         while let Some(entry) = self.filled[group.index()].pop() {
             self.clear(entry);
         }
         if group != Group::KERNEL_LOW {
-            let (windows, table) = self.windows_with_table(group);
-            windows.close(group.set(), table);
+            let (apertures, table) = self.apertures_with_table(group);
+            apertures.close(group.set(), table);
         }
     }
 

@@ -85,7 +85,7 @@ impl<'a> Block<'a> {
         if !decoded.allows_stack_lag() {
             self.update_stack_pointer();
         }
-        if decoded.window_page.is_some() && !matches!(decoded.memory, Touch::Nothing) {
+        if decoded.aperture_page.is_some() && !matches!(decoded.memory, Touch::Nothing) {
             self.note_fault_site();
         }
         let handled = match decoded.treatment {

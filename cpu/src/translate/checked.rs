@@ -3,7 +3,7 @@
 //! A check of `[base + low, base + high)` holds until `base` changes by anything but a constant, or
 //! the dispatcher drops a TLB entry, which it then does not resume after. It also holds for copies of
 //! `base`. Its addend is in `ADDEND` until the next check, and for longer if it is saved in the context.
-//! The look-up of a window counts as a check of everything within [`REACH`].
+//! The look-up of an aperture counts as a check of everything within [`REACH`].
 
 use super::decode::Decoded;
 use super::touch::{BASES, CONSTANT, GS_BASE, LOW, Simple, Touch};
@@ -26,8 +26,8 @@ pub(super) struct Covered {
 }
 
 impl Covered {
-    /// What the look-up of a base's window covers.
-    pub(super) fn by_window(base: usize) -> Self {
+    /// What the look-up of a base's aperture covers.
+    pub(super) fn by_aperture(base: usize) -> Self {
         let reach = if base == CONSTANT { i32::MAX } else { REACH };
         Self { low: -reach, high: reach, writable: true }
     }
@@ -73,7 +73,7 @@ impl Checked {
     }
 
     /// The base whose look-up serves a register.
-    pub(super) fn window_base(&self, base: usize) -> usize {
+    pub(super) fn aperture_base(&self, base: usize) -> usize {
         if self.low & 1 << base != 0 { LOW } else { base }
     }
 
@@ -219,9 +219,9 @@ pub(super) fn plan(instructions: &[Decoded], index: usize, first: Simple) -> Opt
     is_shared.then_some(Plan { covered: range, saves })
 }
 
-/// Plans the look-up of a window for the access by `instructions[index]`.
-pub(super) fn plan_window(instructions: &[Decoded], index: usize, base: usize) -> Plan {
-    let covered = Covered::by_window(base);
+/// Plans the look-up of an aperture for the access by `instructions[index]`.
+pub(super) fn plan_aperture(instructions: &[Decoded], index: usize, base: usize) -> Plan {
+    let covered = Covered::by_aperture(base);
     let (mut copies, mut is_displaced): (Bases, _) = (1 << base, false);
     for (ahead, decoded) in instructions[index..].iter().take(LOOK_AHEAD).enumerate() {
         match decoded.memory {

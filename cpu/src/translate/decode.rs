@@ -28,8 +28,8 @@ pub(super) struct Decoded {
     pub(super) derivation: Option<Derivation>,
     /// The general register that it leaves below 2^32.
     pub(super) narrows: Option<usize>,
-    /// The address of its page, if it reaches memory through windows.
-    pub(super) window_page: Option<VirtAddr>,
+    /// The address of its page, if it reaches memory through apertures.
+    pub(super) aperture_page: Option<VirtAddr>,
     /// The later instructions that can run next: by falling through, and by a jump.
     pub(super) successors: [Option<usize>; 2],
     /// Whether a region can be entered here, so that nothing is known about what came before.
@@ -151,7 +151,7 @@ impl Translator {
             memory: Touch::Nothing,
             derivation: None,
             narrows: None,
-            window_page: request.binding.and_then(|it| it.window_page(instruction.ip())),
+            aperture_page: request.binding.and_then(|it| it.aperture_page(instruction.ip())),
             successors: [None; 2],
             is_entry: false,
             needs_head: false,

@@ -53,6 +53,7 @@
 //! `rename` (instructions that run as themselves), `expand` (the stack), `branch` and `flow` (paths
 //! within a region). `links` points branches at their targets later.
 
+mod aperture;
 mod area;
 mod asm;
 mod block;
@@ -70,7 +71,6 @@ mod rename;
 pub(crate) mod routines;
 mod system;
 mod touch;
-mod window;
 
 pub(crate) use area::Age;
 pub(crate) use counts::Branches;
@@ -135,14 +135,14 @@ pub(crate) struct Binding<'a> {
     pub(crate) history: Option<&'a Blocks>,
     /// The branches that have counters.
     pub(crate) branches: &'a Branches,
-    /// If its code uses windows, the offsets of the instructions that use the TLB all the same.
-    pub(crate) windows_but_for: Option<&'a [u16]>,
+    /// If its code uses apertures, the offsets of the instructions that use the TLB all the same.
+    pub(crate) apertures_but_for: Option<&'a [u16]>,
 }
 
 impl Binding<'_> {
-    /// The page's address, if the instruction at an offset reaches memory through windows.
-    fn window_page(&self, offset: u64) -> Option<VirtAddr> {
-        let exceptions = self.windows_but_for?;
+    /// The page's address, if the instruction at an offset reaches memory through apertures.
+    fn aperture_page(&self, offset: u64) -> Option<VirtAddr> {
+        let exceptions = self.apertures_but_for?;
         (!exceptions.contains(&(offset as u16))).then_some(self.address)
     }
     /// Whether a branch has been seen to go to an offset.

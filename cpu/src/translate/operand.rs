@@ -76,8 +76,8 @@ impl Block<'_> {
 
     /// Checks an access at `ADDRESS`, and returns where the host has it.
     pub(super) fn check_address(&mut self, size: u8, need: Need) -> Mem {
-        if let Some(page) = self.instructions[self.index].window_page {
-            return self.window_access(page);
+        if let Some(page) = self.instructions[self.index].aperture_page {
+            return self.aperture_access(page);
         }
         self.check(Check { size, ..self.plain_check(need) });
         self.noted(Mem::indexed(ADDRESS, ADDEND, 0, 0), size, need)
@@ -86,12 +86,12 @@ impl Block<'_> {
     /// Checks an access, along with those that follow from the same register, unless an earlier
     /// check has covered it. Returns where the host has it.
     pub(super) fn simple_access(&mut self, access: Simple) -> Mem {
-        if let Some(page) = self.instructions[self.index].window_page {
-            return self.simple_window_access(access, page);
+        if let Some(page) = self.instructions[self.index].aperture_page {
+            return self.simple_aperture_access(access, page);
         }
         let Simple { base, displacement, size, need } = access;
-        // Among instructions that use windows, what is known of a base is its window.
-        let is_exception = self.request.binding.is_some_and(|it| it.windows_but_for.is_some());
+        // Among instructions that use apertures, what is known of a base is its aperture.
+        let is_exception = self.request.binding.is_some_and(|it| it.apertures_but_for.is_some());
         match self.flow.checked.addend(access) {
             Addend::Loaded if !is_exception => {}
             Addend::Saved(slot) if !is_exception => self.restore_addend(slot),

@@ -7,10 +7,10 @@ use crate::memory::{Need, REACH};
 use crate::table::{Treatment, has_memory_operand, tests_bit_string};
 use iced_x86::{Code, Mnemonic, OpAccess, OpKind, Register};
 
-/// A *base* is a general register's number or, for an access through a window, one of these.
+/// A *base* is a general register's number or, for an access through an aperture, one of these.
 pub(super) const FS_BASE: usize = 16;
 pub(super) const GS_BASE: usize = 17;
-/// The middle of the chunk that holds the code.
+/// The middle of the zone that holds the code.
 pub(super) const CONSTANT: usize = 18;
 /// Any register that is known to be below 2^32, as a JVM's references are.
 pub(super) const LOW: usize = 19;
@@ -124,7 +124,7 @@ impl Decoded {
         if instruction.memory_index() != Register::None || tests_bit_string(instruction) {
             return None;
         }
-        let (base, displacement) = match (instruction.memory_base(), self.window_page) {
+        let (base, displacement) = match (instruction.memory_base(), self.aperture_page) {
             (Register::None, Some(page)) => self.fixed_operand(0, page)?,
             (Register::RIP, Some(page)) => self.fixed_operand(page.0, page)?,
             _ if matches!(instruction.memory_segment(), Register::FS | Register::GS) => {
@@ -153,7 +153,7 @@ impl Decoded {
         }
     }
 
-    /// Whether the host may fault as it runs the instruction, other than in a window.
+    /// Whether the host may fault as it runs the instruction, other than in an aperture.
     pub(super) fn may_fault(&self) -> bool {
         use Mnemonic::*;
         !matches!(
@@ -186,7 +186,7 @@ impl Decoded {
     }
 }
 
-/// A displacement, if it is well within the reach of a window's look-up.
+/// A displacement, if it is well within the reach of an aperture's look-up.
 fn near(displacement: u64) -> Option<i32> {
     i32::try_from(displacement as i64).ok().filter(|it| it.unsigned_abs() < REACH as u32 / 2)
 }

@@ -145,7 +145,7 @@ fn random_programs_run_alike_in_every_tier() {
     for seed in 0..60 {
         let stepped = history(seed, None);
         for tiering in
-            [Tiering::BlocksOnly, Tiering::WhenHot, Tiering::AtOnce, Tiering::AtOnceWithWindows]
+            [Tiering::BlocksOnly, Tiering::WhenHot, Tiering::AtOnce, Tiering::AtOnceWithApertures]
         {
             let first = history(seed, Some(tiering)).iter().zip(&stepped).position(|(a, b)| a != b);
             assert_eq!(first, None, "seed {seed}, {tiering:?}");

@@ -8,7 +8,7 @@ use relog_cpu::{Cpu, GuestRam, PhysAddr, VirtAddr};
 
 const FIRST_KVM_THRESHOLD: u64 = 400_000;
 const KVM_THRESHOLDS: std::ops::RangeInclusive<u64> = 500..=8_000_000;
-const DEARER_WITH_WINDOWS: u64 = 3;
+const DEARER_WITH_APERTURES: u64 = 3;
 /// An address space that writes too much is first barred for this long, in nanoseconds.
 const FIRST_BAN: u64 = 1_000_000_000;
 
@@ -69,9 +69,9 @@ impl Pacing {
         }
         // A usual trip takes half as long again as the shortest.
         let mut trip = self.trip * 3 / 2;
-        // With windows the translator is so much closer to native that a stay must be longer to pay.
-        if cpu.memory().has_windows(true, VirtAddr(cpu.registers().rip)) {
-            trip *= DEARER_WITH_WINDOWS;
+        // With apertures the translator is so much closer to native that a stay must be longer to pay.
+        if cpu.memory().has_apertures(true, VirtAddr(cpu.registers().rip)) {
+            trip *= DEARER_WITH_APERTURES;
         }
         let (useful, stats) = (elapsed.saturating_sub(trips * trip), self.stats(cpu));
         let kvm_threshold = match useful {

@@ -1,4 +1,4 @@
-//! The windows of one address space, and the host's mappings in them.
+//! The apertures of one address space, and the host's mappings in them.
 
 use super::GUARD;
 use crate::mapping::Reservation;
@@ -10,41 +10,41 @@ use std::ops::Range;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-const CHUNKS: usize = 1 << 16;
-const CHUNK_SIZE: usize = 1 << 32;
-const WINDOW_SIZE: usize = GUARD + CHUNK_SIZE + GUARD;
+const ZONES: usize = 1 << 16;
+const ZONE_SIZE: usize = 1 << 32;
+const APERTURE_SIZE: usize = GUARD + ZONE_SIZE + GUARD;
 
 /// Linux lets a process have 65,530 mappings by default, and all guests in it share these.
 const MOST_MAPPINGS: usize = 56_000;
-/// What a window counts as. It also keeps all windows within 16 TiB of the host's addresses.
-const MAPPINGS_A_WINDOW: usize = 16;
+/// What an aperture counts as. It also keeps all apertures within 16 TiB of the host's addresses.
+const MAPPINGS_AN_APERTURE: usize = 16;
 static MAPPINGS: AtomicUsize = AtomicUsize::new(0);
 
-/// The window of every chunk that has none of its own. It never shows a page.
+/// The aperture of every zone that has none of its own. It never shows a page.
 static BLIND: LazyLock<Option<Reservation>> =
-    LazyLock::new(|| Reservation::inaccessible(WINDOW_SIZE).ok());
+    LazyLock::new(|| Reservation::inaccessible(APERTURE_SIZE).ok());
 
 /// Bits 32 to 47 of an address.
-pub(crate) fn chunk_of(address: VirtAddr) -> u16 {
+pub(crate) fn zone_of(address: VirtAddr) -> u16 {
     (address.0 >> 32) as u16
 }
 
-/// Where translated code finds each chunk's window.
+/// Where translated code finds each zone's aperture.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct ChunkTable {
+pub(crate) struct ZoneTable {
     /// The host's address less the guest's.
-    pub(crate) addends: [u64; CHUNKS],
-    /// The host's address of the middle of the chunk, from which a displacement reaches all of it.
-    pub(crate) middles: [u64; CHUNKS],
+    pub(crate) addends: [u64; ZONES],
+    /// The host's address of the middle of the zone, from which a displacement reaches all of it.
+    pub(crate) middles: [u64; ZONES],
 }
 
-impl ChunkTable {
-    fn set(&mut self, chunk: u16, window: &Reservation) {
-        let host = window.start() as u64 + GUARD as u64;
-        let guest = i64::from(chunk as i16) << 32;
-        self.addends[usize::from(chunk)] = host.wrapping_sub(guest as u64);
-        self.middles[usize::from(chunk)] = host + CHUNK_SIZE as u64 / 2;
+impl ZoneTable {
+    fn set(&mut self, zone: u16, aperture: &Reservation) {
+        let host = aperture.start() as u64 + GUARD as u64;
+        let guest = i64::from(zone as i16) << 32;
+        self.addends[usize::from(zone)] = host.wrapping_sub(guest as u64);
+        self.middles[usize::from(zone)] = host + ZONE_SIZE as u64 / 2;
     }
 }
 
@@ -74,10 +74,10 @@ struct Mapped {
 }
 
 #[derive(Default)]
-pub(super) struct View {
-    /// Whether every entry of the table leads to a window.
+pub(super) struct HostMap {
+    /// Whether every entry of the table leads to an aperture.
     is_prepared: bool,
-    windows: FxHashMap<u16, Reservation>,
+    apertures: FxHashMap<u16, Reservation>,
     pages: FxHashMap<VirtAddr, Mapped>,
     /// The pages that may be granted more than is due.
     behind: Vec<VirtAddr>,
@@ -85,21 +85,21 @@ pub(super) struct View {
     mappings: usize,
 }
 
-/// Where some pages lie in their window.
+/// Where some pages lie in their aperture.
 fn part(first: VirtAddr, pages: usize) -> Range<usize> {
-    let start = GUARD + first.0 as usize % CHUNK_SIZE;
+    let start = GUARD + first.0 as usize % ZONE_SIZE;
     start..start + pages * PAGE_SIZE
 }
 
-impl View {
+impl HostMap {
     pub(super) fn host_is_full() -> bool {
         MAPPINGS.load(Relaxed) >= MOST_MAPPINGS
     }
 
     /// Makes the table fit for use, and says whether the host had the addresses for that.
-    pub(super) fn prepare(&mut self, table: &mut ChunkTable) -> bool {
+    pub(super) fn prepare(&mut self, table: &mut ZoneTable) -> bool {
         if let Some(blind) = BLIND.as_ref().filter(|_| !self.is_prepared) {
-            (0..=u16::MAX).for_each(|chunk| table.set(chunk, blind));
+            (0..=u16::MAX).for_each(|zone| table.set(zone, blind));
             self.is_prepared = true;
         }
         self.is_prepared
@@ -109,32 +109,32 @@ impl View {
         self.pages.get(&page).map(|mapped| mapped.frame)
     }
 
-    /// Maps a frame at a canonical address. After an error the view must be emptied.
+    /// Maps a frame at a canonical address. After an error the host map must be emptied.
     pub(super) fn show(
         &mut self,
         page: VirtAddr,
         frame: Frame,
         rights: Rights,
         ram: &Ram,
-        table: &mut ChunkTable,
+        table: &mut ZoneTable,
     ) -> Result<(), Error> {
         self.count_mappings(page)?;
-        let window = match self.windows.entry(chunk_of(page)) {
+        let aperture = match self.apertures.entry(zone_of(page)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
-                let window = place.insert(Reservation::inaccessible(WINDOW_SIZE)?);
-                table.set(chunk_of(page), window);
-                window
+                let aperture = place.insert(Reservation::inaccessible(APERTURE_SIZE)?);
+                table.set(zone_of(page), aperture);
+                aperture
             }
         };
         let old = self.pages.insert(page, Mapped { frame, granted: rights, due: rights });
         let mut granted = old.filter(|old| old.frame == frame).map(|old| old.granted);
         if granted.is_none() {
-            window.alias(part(page, 1), ram.reservation(), frame.address().0 as usize)?;
+            aperture.alias(part(page, 1), ram.reservation(), frame.address().0 as usize)?;
             granted = Some(Rights::Write);
         }
         if granted != Some(rights) {
-            window.protect(part(page, 1), rights.protection())?;
+            aperture.protect(part(page, 1), rights.protection())?;
         }
         Ok(())
     }
@@ -150,8 +150,8 @@ impl View {
         }
         let neighbours = [page + PAGE_SIZE as u64, page + (PAGE_SIZE as u64).wrapping_neg()];
         let mut added = neighbours.iter().filter(|other| !self.pages.contains_key(other)).count();
-        if !self.windows.contains_key(&chunk_of(page)) {
-            added += MAPPINGS_A_WINDOW;
+        if !self.apertures.contains_key(&zone_of(page)) {
+            added += MAPPINGS_AN_APERTURE;
         }
         self.mappings += added;
         MAPPINGS.fetch_add(added, Relaxed);
@@ -183,12 +183,12 @@ impl View {
         }
         changes.sort_unstable();
         let runs = changes.chunk_by(|&(one, rights), &(other, others)| {
-            (one + PAGE_SIZE as u64, chunk_of(one), rights) == (other, chunk_of(other), others)
+            (one + PAGE_SIZE as u64, zone_of(one), rights) == (other, zone_of(other), others)
         });
         let mut calls = 0;
         for run in runs {
             let (first, rights) = run[0];
-            self.windows[&chunk_of(first)].protect(part(first, run.len()), rights.protection())?;
+            self.apertures[&zone_of(first)].protect(part(first, run.len()), rights.protection())?;
             calls += 1;
         }
         Ok(calls)
@@ -196,18 +196,18 @@ impl View {
 
     /// Takes all rights away, in a way that needs no new mapping of the host's.
     pub(super) fn hide_all(&mut self) {
-        for window in self.windows.values() {
-            window.protect(0..WINDOW_SIZE, libc::PROT_NONE).expect("no mapping is split");
+        for aperture in self.apertures.values() {
+            aperture.protect(0..APERTURE_SIZE, libc::PROT_NONE).expect("no mapping is split");
         }
         for mapped in self.pages.values_mut() {
             (mapped.granted, mapped.due) = (Rights::None, Rights::None);
         }
     }
 
-    /// Gives all windows back, and returns the pages that were mapped. No code may hold an addend.
-    pub(super) fn empty(&mut self, table: &mut ChunkTable) -> Vec<(VirtAddr, Frame)> {
-        for (chunk, _window) in self.windows.drain() {
-            table.set(chunk, BLIND.as_ref().expect("a view with windows is prepared"));
+    /// Gives all apertures back, and returns the pages that were mapped. No code may hold an addend.
+    pub(super) fn empty(&mut self, table: &mut ZoneTable) -> Vec<(VirtAddr, Frame)> {
+        for (zone, _aperture) in self.apertures.drain() {
+            table.set(zone, BLIND.as_ref().expect("a host map with apertures is prepared"));
         }
         MAPPINGS.fetch_sub(std::mem::take(&mut self.mappings), Relaxed);
         self.behind.clear();
@@ -222,7 +222,7 @@ impl View {
     }
 }
 
-impl Drop for View {
+impl Drop for HostMap {
     fn drop(&mut self) {
         MAPPINGS.fetch_sub(self.mappings, Relaxed);
     }

@@ -1,20 +1,20 @@
-//! Whether a view is worth its cost.
+//! Whether a host map is worth its cost.
 //!
-//! Showing a page costs as much as windows save on tens of thousands of instructions. So an address
-//! space gets a view only once it has run for a while, and loses it if it then faults more than it
+//! Showing a page costs as much as apertures save on tens of thousands of instructions. So an address
+//! space gets a host map only once it has run for a while, and loses it if it then faults more than it
 //! gains. All amounts are in instructions.
 
-/// What an address space runs before its first view. Each view that did not pay doubles it.
+/// What an address space runs before its first host map. Each host map that did not pay doubles it.
 const FIRST_WAIT: u64 = 30_000_000;
 const LONGEST_WAIT: u64 = 64 * FIRST_WAIT;
-/// What a new view may spend on filling itself, and the most that one can save up.
+/// What a new host map may spend on filling itself, and the most that one can save up.
 const FIRST_BALANCE: i64 = 150_000_000;
 const MOST_BALANCE: i64 = 600_000_000;
 /// A fault, with the page that is shown for it; and a system call that takes rights away.
 const FAULT: i64 = 16_000;
 const CALL: i64 = 3_000;
 
-/// What should become of a view.
+/// What should become of a host map.
 pub(super) enum Change {
     None,
     Open,
@@ -26,7 +26,7 @@ enum State {
     Open { balance: i64 },
 }
 
-/// The gains and costs of one view.
+/// The gains and costs of one host map.
 pub(super) struct Account {
     state: State,
     wait: u64,
@@ -51,12 +51,12 @@ impl Account {
         self.state = State::Closed { ran: 0 };
     }
 
-    /// Waits as long as it ever does before the next view.
+    /// Waits as long as it ever does before the next host map.
     pub(super) fn give_up(&mut self) {
         self.wait = LONGEST_WAIT;
     }
 
-    /// Notes instructions that have run, which count as `waited` while there is no view.
+    /// Notes instructions that have run, which count as `waited` while there is no host map.
     pub(super) fn run(&mut self, instructions: u64, waited: u64) -> Change {
         match &mut self.state {
             State::Closed { ran } if *ran < self.wait => *ran += waited,

@@ -1,4 +1,4 @@
-//! Accesses that the host's MMU checks. `memory::windows` has the idea and the argument.
+//! Accesses that the host's MMU checks. `memory::apertures` has the idea and the argument.
 
 use super::asm::{ADDEND, ADDRESS, CONTEXT, Mem, Reg, SCRATCH};
 use super::block::Block;
@@ -7,11 +7,11 @@ use super::touch::{CONSTANT, FS_BASE, GS_BASE, LOW, Simple};
 use crate::VirtAddr;
 use crate::jit::JitContext;
 use crate::jit::registers::{HOMES, Home};
-use crate::memory::chunk_of;
+use crate::memory::zone_of;
 use std::mem::offset_of;
 
-const ADDENDS: usize = offset_of!(JitContext, chunks.addends);
-const MIDDLES: usize = offset_of!(JitContext, chunks.middles);
+const ADDENDS: usize = offset_of!(JitContext, zones.addends);
+const MIDDLES: usize = offset_of!(JitContext, zones.middles);
 
 /// Where translated code keeps a base's value.
 enum Holder {
@@ -33,18 +33,18 @@ fn holder_of(base: usize) -> Holder {
 }
 
 impl Block<'_> {
-    /// Where the host has an access by code in `page`. It looks the window up unless that is known.
-    pub(super) fn simple_window_access(&mut self, access: Simple, page: VirtAddr) -> Mem {
-        let base = self.flow.checked.window_base(access.base);
+    /// Where the host has an access by code in `page`. It looks the aperture up unless that is known.
+    pub(super) fn simple_aperture_access(&mut self, access: Simple, page: VirtAddr) -> Mem {
+        let base = self.flow.checked.aperture_base(access.base);
         match self.flow.checked.addend(Simple { base, ..access }) {
             Addend::Loaded => {}
             Addend::Saved(slot) => self.restore_addend(slot),
             Addend::Unknown => {
                 match base {
                     LOW => self.out.hot.load(ADDEND, Mem::slot(ADDENDS)),
-                    _ => self.look_up_window(holder_of(base), page),
+                    _ => self.look_up_aperture(holder_of(base), page),
                 }
-                self.follow_plan(base, checked::plan_window(self.instructions, self.index, base));
+                self.follow_plan(base, checked::plan_aperture(self.instructions, self.index, base));
             }
         }
         let displacement = access.displacement + self.lag_of(access.base);
@@ -59,14 +59,14 @@ impl Block<'_> {
     }
 
     /// Where the host has the guest address in `ADDRESS`.
-    pub(super) fn window_access(&mut self, page: VirtAddr) -> Mem {
-        self.look_up_window(Holder::Register(ADDRESS), page);
+    pub(super) fn aperture_access(&mut self, page: VirtAddr) -> Mem {
+        self.look_up_aperture(Holder::Register(ADDRESS), page);
         self.flow.checked.displace();
         Mem::indexed(ADDRESS, ADDEND, 0, 0)
     }
 
-    /// Loads `ADDEND` for the chunk of a base. It uses `SCRATCH`.
-    fn look_up_window(&mut self, base: Holder, page: VirtAddr) {
+    /// Loads `ADDEND` for the zone of a base. It uses `SCRATCH`.
+    fn look_up_aperture(&mut self, base: Holder, page: VirtAddr) {
         let hot = &mut self.out.hot;
         match base {
             Holder::Register(register) => {
@@ -77,7 +77,7 @@ impl Block<'_> {
                 hot.load16(SCRATCH, Mem { displacement: slot.displacement + 4, ..slot });
             }
             Holder::Constant => {
-                return hot.load(ADDEND, Mem::slot(MIDDLES + 8 * usize::from(chunk_of(page))));
+                return hot.load(ADDEND, Mem::slot(MIDDLES + 8 * usize::from(zone_of(page))));
             }
         }
         hot.load(ADDEND, Mem::indexed(CONTEXT, SCRATCH, 3, ADDENDS as i32));

@@ -1,4 +1,4 @@
-//! Accesses that faulted in a window.
+//! Accesses that faulted in an aperture.
 
 use super::Next;
 use crate::code::{Checks, Exceptions};
@@ -10,7 +10,7 @@ impl Cpu {
     #[cold]
     pub(super) fn run_faulted(&mut self, observer: &mut dyn Observer) -> Result<Next, Exit> {
         let (rip, user) = (VirtAddr(self.registers().rip), self.system().is_user());
-        self.memory.note_window_fault(user);
+        self.memory.note_aperture_fault(user);
         self.blame(rip);
         let accesses = self.next_accesses();
         let next = self.run_single(true, observer)?;
@@ -29,7 +29,7 @@ impl Cpu {
         let faults = &mut self.code.pages[shared].faults;
         if faults.note(rip.offset() as u16, self.vcpu.count) == Exceptions::More {
             for bound in self.code.pages[shared].bound().collect::<Vec<_>>() {
-                if self.code.pages[bound].checks == Checks::Windows {
+                if self.code.pages[bound].checks == Checks::Apertures {
                     self.code.pages.drop_blocks(bound, &mut self.memory);
                 }
             }
