@@ -53,7 +53,7 @@ fn outcome(seed: u64, tiering: Option<Tiering>) -> (State, u64) {
 fn random_bytes_run_alike_in_blocks_regions_and_steps() {
     for seed in 0..300 {
         let stepped = outcome(seed, None);
-        for tiering in [Tiering::BlocksOnly, Tiering::AtOnce] {
+        for tiering in [Tiering::BlocksOnly, Tiering::AtOnce, Tiering::AtOnceWithApertures] {
             assert!(outcome(seed, Some(tiering)) == stepped, "seed {seed}, {tiering:?}");
         }
     }

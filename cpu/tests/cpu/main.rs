@@ -1,6 +1,8 @@
 //! Tests of the processor through its public interface.
 
+mod apertures;
 mod caches;
+mod clock;
 mod differential;
 mod generate;
 mod guest;

@@ -10,7 +10,7 @@ const FUNCTIONS: u64 = 6;
 /// Some functions cross into the next page.
 const FUNCTION_SIZE: u64 = 0x5f0;
 /// Leaves each pointer near where it was. `?` stands for a random byte below 0x80.
-const STATEMENTS: [&[u8]; 14] = [
+const STATEMENTS: [&[u8]; 18] = [
     b"\x48\x03\x43?",                            // add rax, [rbx + ?]
     b"\x48\x89\x43?",                            // mov [rbx + ?], rax
     b"\x49\x33\x46?",                            // xor rax, [r14 + ?]
@@ -25,6 +25,10 @@ const STATEMENTS: [&[u8]; 14] = [
     b"\x0f\xb6\xc8\x48\x13\x14\x0e",             // movzx ecx, al; adc rdx, [rsi + rcx]
     b"\x0f\x10\x46?\x0f\x11\x43?",               // movups xmm0, [rsi + ?]; movups [rbx + ?], xmm0
     b"\x48\x83\xc0?",                            // add rax, ?
+    b"\x4c\x8d\x53\x08\x49\x31\x42?",            // lea r10, [rbx + 8]; xor [r10 + ?], rax
+    b"\x41\x89\xf3\x49\x03\x43?",                // mov r11d, esi; add rax, [r11 + ?]
+    b"\x48\x01\x04\x25?\x10\0\x20",              // add [DATA + 0x1000 + ?], rax
+    b"\x55\x48\x89\xe5\x50\x48\x33\x55\xf8\xc9", // push rbp; mov rbp, rsp; push rax; xor rdx, [rbp - 8]; leave
 ];
 
 /// A function that calls only later ones.
