@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod accelerated;
 mod clock;
 mod control;
 mod costs;

@@ -22,6 +22,7 @@
 
 #![forbid(unsafe_code)]
 
+mod ahead;
 mod byte_set;
 mod divergence;
 mod error;
@@ -43,6 +44,7 @@ pub mod thread_table;
 pub mod time;
 mod timeline;
 
+pub use ahead::Ahead;
 pub use byte_set::ByteSet;
 pub use divergence::Divergence;
 pub use error::{Error, Result};

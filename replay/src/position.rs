@@ -50,8 +50,8 @@ impl Position {
         Self(u128::from(ticks) * u128::from(Self::TICK) + u128::from(burst))
     }
 
-    /// The inverse of [`Self::from_ticks`].
-    pub(crate) fn ticks_and_burst(self) -> (u64, u64) {
+    /// Of a position in an original: its ticks, and the instructions since the last.
+    pub fn ticks_and_burst(self) -> (u64, u64) {
         let tick = u128::from(Self::TICK);
         ((self.0 / tick).try_into().unwrap_or(u64::MAX), (self.0 % tick) as u64)
     }

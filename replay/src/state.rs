@@ -17,16 +17,18 @@ pub(crate) struct RunLimit {
     pub step: bool,
     /// Whether each read of the clock must be a stop.
     pub reports_clock: bool,
+    /// Whether user code may pass `count` a little, which is quicker.
+    pub is_rough: bool,
 }
 
 impl RunLimit {
     pub fn count(count: u64) -> Self {
-        Self { count, position: None, step: false, reports_clock: true }
+        Self { count, position: None, step: false, reports_clock: true, is_rough: false }
     }
 
     /// For a client that wants to see no more than it must.
-    pub fn unwatched() -> Self {
-        Self { reports_clock: false, ..Self::count(u64::MAX) }
+    pub fn unwatched(count: u64) -> Self {
+        Self { reports_clock: false, is_rough: true, ..Self::count(count) }
     }
 }
 

@@ -9,6 +9,7 @@
 //! `vm` is deterministic. Everything else reaches it as an [`event::Action`], which the live side
 //! logs and the replay side reads back.
 
+mod accelerator;
 pub mod boot;
 mod error;
 pub mod host;
@@ -16,5 +17,6 @@ mod kvm;
 mod live;
 pub mod log;
 
+pub use accelerator::Accelerator;
 pub use error::Error;
 pub use live::{Accel, BreakpointHandler, Machine, ProcessNamer, Seeder, Stopper};

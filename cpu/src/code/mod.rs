@@ -10,6 +10,7 @@ mod entry_log;
 mod faulty;
 mod pages;
 mod probes;
+mod recent;
 mod strays;
 mod sweep;
 mod tiers;
@@ -19,7 +20,7 @@ pub(crate) use by_offset::ByOffset;
 pub(crate) use faulty::Exceptions;
 pub(crate) use pages::{Blocks, Checks, CodeId};
 pub(crate) use probes::Probes;
-
+pub(crate) use recent::RecentTarget;
 pub use tiers::Tiering;
 
 use crate::translate::{LinkId, Translator};
@@ -43,9 +44,10 @@ pub struct CodeCache {
 
 impl CodeCache {
     pub(crate) fn new(profile: Profile, ram: &Ram) -> Result<Self, Error> {
+        let pages = CodePages::new(ram.frame_limit())?;
         Ok(Self {
-            translator: Translator::new(profile)?,
-            pages: CodePages::new(ram.frame_limit())?,
+            translator: Translator::new(profile, pages.recent.host_address())?,
+            pages,
             probes: Probes::default(),
             entry_log: Default::default(),
             sampler: Sampler::default(),
@@ -76,6 +78,9 @@ impl CodeCache {
         }
         self.pages.dangling.drain(..).for_each(|link| self.translator.unlink(link));
         memory.cache_fetch(at, frame, user, self.pages.blocks(id).as_ptr() as u64, id.0);
+        if self.pages[id].binding.is_some() {
+            memory.set_mark(at, user);
+        }
     }
 
     pub(crate) fn flush(&mut self, memory: &mut GuestRam) {

@@ -5,6 +5,7 @@
 //! pages are reached by direct branches from other pages, so those branches are kept track of.
 
 use super::faulty::FaultySites;
+use super::recent::RecentTargets;
 use crate::mapping::Mapping;
 use crate::memory::MARKS;
 use crate::translate::{Branches, HostCall, LinkId};
@@ -93,6 +94,7 @@ pub(crate) struct CodePages {
     ids: Mapping<[u16; 2]>,
     /// Branches to regions that have been dropped. They must be unlinked before the TLB is filled.
     pub(super) dangling: Vec<LinkId>,
+    pub(super) recent: RecentTargets,
 }
 
 impl std::ops::Index<CodeId> for CodePages {
@@ -112,8 +114,8 @@ impl CodePages {
     pub(super) fn new(frames: usize) -> Result<Self, Error> {
         let (blocks, ids) = (Mapping::<Blocks>::new(CAPACITY)?, Mapping::new(frames)?);
         blocks.prefer_huge_pages();
-        let pages = vec![CodePage::default()];
-        Ok(Self { blocks, pages, free: Vec::new(), ids, dangling: Vec::new() })
+        let (pages, recent) = (vec![CodePage::default()], RecentTargets::new()?);
+        Ok(Self { blocks, pages, free: Vec::new(), ids, dangling: Vec::new(), recent })
     }
 
     /// A frame's shared page.
@@ -171,6 +173,9 @@ impl CodePages {
         let page = &mut self.pages[usize::from(id.0)];
         for start in page.starts.drain(..) {
             self.blocks[usize::from(id.0)][usize::from(start)] = 0;
+            if let Some((address, _)) = page.binding {
+                self.recent.forget(address + start.into());
+            }
         }
         self.dangling.append(&mut page.incoming);
         page.calls.clear();

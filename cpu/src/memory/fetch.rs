@@ -48,6 +48,11 @@ impl GuestRam {
         self.tlb.fill_fetch(self.group(user, address), address, frame, blocks, mark);
     }
 
+    /// Lets branches come to a page that has just been cached without looking it up.
+    pub(crate) fn set_mark(&mut self, address: VirtAddr, user: bool) {
+        self.tlb.set_mark(self.group(user, address), address);
+    }
+
     /// Makes the next access to a virtual page miss, in every address space.
     pub(crate) fn uncache_page(&mut self, address: VirtAddr) {
         Group::all().for_each(|group| self.tlb.drop_page(group, address));

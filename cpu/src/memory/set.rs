@@ -13,6 +13,9 @@ pub(super) const DATA_ENTRIES: usize = 1 << (32 - PAGE_SHIFT);
 pub(super) const FETCH_ENTRIES: usize = 1 << 16;
 /// A fetch entry can have a *mark*, by which code tests for it without a look-up. Zero is none.
 pub(crate) const MARKS: usize = 16_384;
+/// What a mark holds while it is set. As a mask, it picks bits that only a negative budget has, and
+/// its top byte is the shift that leaves a sign.
+pub(super) const MARKED: u32 = 63 << 24;
 /// The tag of a page that is cached around a hole is this many pages off, so that its checks miss
 /// in a way that translated code can tell.
 pub(crate) const HOLED: u16 = 2;
@@ -57,8 +60,8 @@ pub(super) struct Set {
     /// Room for the host's signal handlers.
     stack: [u8; 128 << 10],
     pub(super) context: JitContext,
-    /// For each [mark](MARKS), 63 while a fetch entry has it, and otherwise zero.
-    pub(super) marks: [u8; MARKS],
+    /// For each [mark](MARKS), [`MARKED`] while a fetch entry of a bound page has it, and otherwise zero.
+    pub(super) marks: [u32; MARKS],
     /// Rises whenever a data entry loses a right.
     pub(super) losses: u64,
     padding: [u64; 7],
@@ -84,6 +87,7 @@ pub(crate) mod column {
     pub(crate) const FETCH: i32 = (offset_of!(Set, fetch) - CONTEXT) as i32;
     pub(crate) const BLOCKS: i32 = (offset_of!(Set, blocks) - CONTEXT) as i32;
     pub(crate) const FETCH_FRAME: i32 = (offset_of!(Set, fetch_frames) - CONTEXT) as i32;
+    pub(crate) const FETCH_MARKS: i32 = (offset_of!(Set, fetch_marks) - CONTEXT) as i32;
     pub(crate) const MARKS: i32 = (offset_of!(Set, marks) - CONTEXT) as i32;
     pub(crate) const ROOM: i32 = (offset_of!(Set, room) - CONTEXT) as i32;
 }

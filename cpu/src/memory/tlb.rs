@@ -1,7 +1,9 @@
 //! The software TLB: fills and drops the entries of its sets, and knows which point at a frame.
 
 use super::apertures::{Apertures, ZoneTable};
-use super::set::{DATA_ENTRIES, FETCH_ENTRIES, Set, empty_tag, holed_tag, tag, watched_tag};
+use super::set::{
+    DATA_ENTRIES, FETCH_ENTRIES, MARKED, Set, empty_tag, holed_tag, tag, watched_tag,
+};
 use crate::address::PAGE_SHIFT;
 use crate::jit::JitContext;
 use crate::mapping::{self, Mapping};
@@ -252,10 +254,16 @@ impl Tlb {
         let set = &mut self.sets[entry.set()];
         set.clear_fetch(entry.index());
         set.fetch_marks[entry.index()] = mark;
-        set.marks[usize::from(mark)] = 63;
         set.fetch_frames[entry.index()] = frame.0 + 1;
         set.fetch.0[entry.index()] = tag(address);
         set.blocks.0[entry.index()] = blocks.wrapping_sub(address.page().0.wrapping_mul(4));
+    }
+
+    /// Sets the mark of a fetch entry that has just been filled.
+    pub(crate) fn set_mark(&mut self, group: Group, address: VirtAddr) {
+        let entry = Entry::new(group, Lane::Fetch, address);
+        let set = &mut self.sets[entry.set()];
+        set.marks[usize::from(set.fetch_marks[entry.index()])] = MARKED;
     }
 
     /// Drops all data entries and gives their memory back, if they have come to take too much.

@@ -1,5 +1,6 @@
 //! Encodes the few instruction forms that surround the guest's own. None of them changes a flag.
 
+use super::spills::Copies;
 use crate::gpr::RSP;
 use crate::jit::registers::host_register;
 pub(super) use crate::jit::registers::{ADDEND, ADDRESS, BUDGET, CONTEXT, Reg, SCRATCH};
@@ -43,6 +44,8 @@ pub(super) struct Assembler {
     pub(super) bytes: Vec<u8>,
     /// Whether `loop` is as fast as `jrcxz`, as it is on AMD's processors.
     pub(super) fast_loop: bool,
+    /// What holds after the last byte. Whatever may write a register forgets its copy.
+    pub(super) copies: Copies,
 }
 
 impl Assembler {
@@ -51,8 +54,19 @@ impl Assembler {
         self.origin + self.bytes.len() as u32
     }
 
+    pub(super) fn forget_copies(&mut self) {
+        self.copies = Copies::default();
+    }
+
+    /// Writes any instructions.
     #[inline(always)]
     pub(super) fn raw(&mut self, bytes: &[u8]) {
+        self.forget_copies();
+        self.append(bytes);
+    }
+
+    #[inline(always)]
+    fn append(&mut self, bytes: &[u8]) {
         self.bytes.extend_from_slice(bytes);
     }
 
@@ -78,8 +92,9 @@ impl Assembler {
         const NO_BASE: u8 = 5;
         let (index, scale) = mem.index.map_or((NO_INDEX, 0), |(index, scale)| (index.0, scale));
         let base = mem.base.map_or(NO_BASE, |base| base.0);
+        self.copies.forget_host(reg);
         self.rex(wide, reg, index, base);
-        self.raw(opcode);
+        self.append(opcode);
         let (mode, size) = match mem.displacement {
             _ if mem.base.is_none() => (0, 4),
             0 if base & 7 != NO_BASE => (0, 0),
@@ -97,17 +112,19 @@ impl Assembler {
 
     #[inline(always)]
     fn with_register(&mut self, wide: bool, opcode: &[u8], reg: Reg, other: Reg) {
+        self.copies.forget_host(reg);
         self.rex(wide, reg, 0, other.0);
-        self.raw(opcode);
+        self.append(opcode);
         self.bytes.push(0xc0 | (reg.0 & 7) << 3 | other.0 & 7);
     }
 
     /// A VEX instruction on general registers.
     #[inline(always)]
     fn vex(&mut self, wide: bool, map: u8, prefix: u8, opcode: u8, [reg, second, other]: [Reg; 3]) {
+        self.copies.forget_host(reg);
         let extensions = !((reg.0 >> 3) << 2 | other.0 >> 3) << 5;
         let modrm = 0xc0 | (reg.0 & 7) << 3 | other.0 & 7;
-        self.raw(&[
+        self.append(&[
             0xc4,
             extensions | map,
             u8::from(wide) << 7 | (!second.0 & 15) << 3 | prefix,
@@ -157,27 +174,34 @@ impl Assembler {
     }
 
     pub(super) fn store(&mut self, mem: Mem, from: Reg) {
+        let copies = self.copies;
         self.with_memory(true, &[0x89], from, mem);
+        self.copies = copies;
+    }
+
+    pub(super) fn store32(&mut self, mem: Mem, from: Reg) {
+        self.with_memory(false, &[0x89], from, mem);
     }
 
     pub(super) fn store_constant(&mut self, mem: Mem, value: i32) {
         self.with_memory(true, &[0xc7], Reg(0), mem);
-        self.raw(&value.to_le_bytes());
+        self.append(&value.to_le_bytes());
     }
 
     pub(super) fn store_constant32(&mut self, mem: Mem, value: i32) {
         self.with_memory(false, &[0xc7], Reg(0), mem);
-        self.raw(&value.to_le_bytes());
+        self.append(&value.to_le_bytes());
     }
 
     pub(super) fn not(&mut self, register: Reg) {
+        self.copies.forget_host(register);
         self.with_register(true, &[0xf7], Reg(2), register);
     }
 
     /// `vmovdqu [rsp + offset], ymm`
     pub(super) fn store_vector(&mut self, offset: usize, ymm: u8) {
-        self.raw(&[0xc5, (!ymm >> 3 & 1) << 7 | 0x7e, 0x7f, 0x84 | (ymm & 7) << 3, 0x24]);
-        self.raw(&(offset as u32).to_le_bytes());
+        self.append(&[0xc5, (!ymm >> 3 & 1) << 7 | 0x7e, 0x7f, 0x84 | (ymm & 7) << 3, 0x24]);
+        self.append(&(offset as u32).to_le_bytes());
     }
 
     pub(super) fn mov(&mut self, to: Reg, from: Reg) {
@@ -187,9 +211,10 @@ impl Assembler {
     }
 
     pub(super) fn constant(&mut self, to: Reg, value: u64) {
+        self.copies.forget_host(to);
         if let Ok(negative @ ..0) = i32::try_from(value as i64) {
             self.with_register(true, &[0xc7], Reg(0), to);
-            return self.raw(&negative.to_le_bytes());
+            return self.append(&negative.to_le_bytes());
         }
         let wide = value > u32::MAX.into();
         self.rex(wide, Reg(0), 0, to.0);
@@ -197,10 +222,10 @@ impl Assembler {
         self.pack(value, if wide { 8 } else { 4 });
     }
 
-    /// Zero-extends `cx` into `rcx`.
+    /// Zero-extends a register's low 16 bits.
     #[inline]
-    pub(super) fn keep_low_word_of_scratch(&mut self) {
-        self.with_register(false, &[0x0f, 0xb7], SCRATCH, SCRATCH);
+    pub(super) fn keep_low_word(&mut self, register: Reg) {
+        self.with_register(false, &[0x0f, 0xb7], register, register);
     }
 
     /// Sign-extends the low 2, 4 or 8 bytes.
@@ -248,8 +273,12 @@ impl Assembler {
     /// An instruction that ends in a 32-bit distance to `target`.
     #[inline(always)]
     pub(super) fn relative(&mut self, opcode: &[u8], target: u32) {
-        self.raw(opcode);
-        self.raw(&target.wrapping_sub(self.here() + 4).to_le_bytes());
+        let only_jumps = matches!(opcode, [JUMP] | [0x0f, 0x80..=0x8f] | [JRCXZ, .., JUMP]);
+        if !only_jumps {
+            self.forget_copies();
+        }
+        self.append(opcode);
+        self.append(&target.wrapping_sub(self.here() + 4).to_le_bytes());
     }
 
     /// Points the instruction that ends at `end`, and in such a distance, at `target`.
@@ -288,6 +317,7 @@ impl Assembler {
     pub(super) fn land(&mut self, ShortBranch(end): ShortBranch) {
         let distance = i8::try_from(self.bytes.len() - end).expect("a short branch reaches");
         self.bytes[end - 1] = distance as u8;
+        self.forget_copies();
     }
 
     /// Jumps to `target` if `rcx` is zero.
@@ -325,6 +355,28 @@ impl Assembler {
         self.rarely(JRCXZ, opcode, target);
     }
 
+    /// Jumps to `target` unless `rcx` is zero, with no branch on the usual path. It changes `rcx`.
+    pub(super) fn unless_zero(&mut self, depth: i32, target: u32) {
+        if self.fast_loop {
+            self.lea(SCRATCH, Mem::at(SCRATCH, 1));
+        }
+        self.unless_expected_at(depth, JUMP, target);
+    }
+
+    /// Jumps to `target` unless a page's `mark` is set and the budget is
+    /// still negative. It changes `rcx`.
+    pub(super) fn unless_runnable(&mut self, mark: Mem, target: u32) {
+        if self.fast_loop {
+            // The budget, shifted by the mark's top byte, is 1 only then.
+            self.load8(SCRATCH, Mem { displacement: mark.displacement + 3, ..mark });
+            self.shrx(SCRATCH, BUDGET, SCRATCH);
+            return self.rarely(LOOP, JUMP, target);
+        }
+        const PEXT_OF_BUDGET: &[u8] = &[0xc4, 0xe2, 0x02, 0xf5];
+        self.with_memory(false, PEXT_OF_BUDGET, SCRATCH, mark);
+        self.jump_if_zero(target);
+    }
+
     /// A short branch to a jump or call that hides in the operand of a long `nop`. The usual path
     /// then takes no branch, although `test` reaches only 127 bytes.
     fn rarely(&mut self, test: u8, opcode: u8, target: u32) {
@@ -332,8 +384,6 @@ impl Assembler {
     }
 }
 
-/// `prefetcht0`, relative to `rip`. It cannot fault.
-pub(super) const PREFETCH: &[u8] = &[0x0f, 0x18, 0x0d];
 pub(super) const LOOP: u8 = 0xe2;
 pub(super) const JRCXZ: u8 = 0xe3;
 pub(super) const CALL: u8 = 0xe8;

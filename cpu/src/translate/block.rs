@@ -1,12 +1,11 @@
 //! Writes out one block or region: its entry tests, its instructions and its ways out.
 
-use super::asm::{ADDEND, ADDRESS, BUDGET, JUMP, Mem, Reg, SCRATCH};
+use super::asm::{ADDEND, ADDRESS, BUDGET, JUMP, Mem, SCRATCH};
 use super::decode::Decoded;
 use super::flow::{Flow, Label};
 use super::operand::LookUp;
 use super::touch::Touch;
 use super::{GuestSite, MAX_BLOCK, Request, Translator, leave};
-use crate::jit::registers::{HOMES, Home};
 use crate::jit::{JitContext, Reason, unit};
 use crate::memory::column;
 use crate::table::Treatment;
@@ -171,25 +170,6 @@ impl<'a> Block<'a> {
         start
     }
 
-    /// The host register that holds a guest's register, loading it into `spare` if it has none.
-    pub(super) fn read(&mut self, guest: usize, spare: Reg) -> Reg {
-        match HOMES[guest] {
-            Home::Register(register) => register,
-            Home::Slot(slot) => {
-                self.out.hot.load(spare, Mem::spilled(slot));
-                spare
-            }
-        }
-    }
-
-    /// Sets a guest's register.
-    pub(super) fn set(&mut self, guest: usize, value: Reg) {
-        match HOMES[guest] {
-            Home::Register(register) => self.out.hot.mov(register, value),
-            Home::Slot(slot) => self.out.hot.store(Mem::spilled(slot), value),
-        }
-    }
-
     /// Leaves once the budget register is no longer negative. It is then below one page's worth,
     /// because fewer than 64 instructions lie between two tests.
     fn check_budget(&mut self) {
@@ -226,7 +206,7 @@ impl<'a> Block<'a> {
         let hot = &mut self.out.hot;
         LookUp::CODE.write(hot, JUMP, exit, 0);
         hot.shrx(SCRATCH, ADDRESS, BUDGET);
-        hot.keep_low_word_of_scratch();
+        hot.keep_low_word(SCRATCH);
         hot.load32(SCRATCH, Mem::indexed(super::asm::CONTEXT, SCRATCH, 2, column::FETCH_FRAME));
         hot.shlx(SCRATCH, SCRATCH, BUDGET);
         hot.constant(ADDEND, self.request.ram.host_address(PhysAddr(0)) - PAGE_SIZE as u64);

@@ -4,15 +4,16 @@
 //! | --- | --- | --- |
 //! | In the page | a direct jump | a direct jump |
 //! | In another page | a look-up, then a direct jump if it is the usual block | a direct jump to a head |
-//! | In a register or on the stack | a look-up | a look-up |
+//! | In a register or on the stack | a look-up | a recent target, or else a look-up |
 
-use super::asm::{ADDEND, ADDRESS, CALL, JRCXZ, JUMP, LOOP, Mem, PREFETCH, SCRATCH, SHORT_JUMP};
+use super::asm::{ADDEND, ADDRESS, CALL, JRCXZ, JUMP, LOOP, Mem, SCRATCH, SHORT_JUMP};
 use super::block::Block;
 use super::counts::{Frequency, counters_at};
 use super::decode::Decoded;
 use super::expand::KEPT;
 use super::flow::write_look_up_of;
 use super::links::{Link, LinkKind};
+use super::look_up::{write_entry_to_page, write_look_up};
 use super::reach::index_of;
 use super::routines::{self, NO_BLOCK};
 use super::touch::Simple;
@@ -141,12 +142,10 @@ impl Block<'_> {
             return self.out.hot.jump(start);
         }
         let start = self.out.hot.here();
-        self.prefetch_return(instruction);
         if instruction.is_call_near() {
             self.transfer(CALL_AT_CONTEXT, target);
         } else {
-            self.name_branch();
-            self.out.hot.call(routines::LOOK_UP);
+            self.call_look_up();
             self.out.hot.raw(CALL_SCRATCH_AT_CONTEXT);
         }
         self.out.calls.push(HostCall {
@@ -157,13 +156,11 @@ impl Block<'_> {
         self.ends_in_call = true;
     }
 
-    /// Asks early for the entry in the table of blocks that the return from a call will look up.
-    fn prefetch_return(&mut self, call: &Instruction) {
-        let entry = self.request.blocks.and_then(|blocks| blocks.get(call.next_ip() as usize));
-        let Some(entry) = entry.filter(|_| self.request.binding.is_some()) else { return };
-        let distance = std::ptr::from_ref(entry).addr().wrapping_sub(self.out.bounds().start);
-        // The tables are mapped next to the code, and a miss of them would do no harm.
-        self.out.hot.relative(PREFETCH, distance as u32);
+    /// Calls the routine that sets `SCRATCH` to the code for `ADDRESS`.
+    fn call_look_up(&mut self) {
+        self.name_branch();
+        let is_region = self.request.binding.is_some();
+        self.out.hot.call(if is_region { routines::LOOK_UP_RECENT } else { routines::LOOK_UP });
     }
 
     /// Sets `SCRATCH` to the way out of this branch, for a routine to take if its look-up fails.
@@ -180,11 +177,18 @@ impl Block<'_> {
             self.out.hot.jump(exit);
         } else if instruction.flow_control() == FlowControl::Return {
             self.name_branch();
-            self.out.hot.jump(routines::RETURN_TO);
+            self.out.hot.jump(match self.request.binding {
+                Some(_) => routines::RETURN_TO_RECENT,
+                None => routines::RETURN_TO,
+            });
+        } else if instruction.is_ip_rel_memory_operand() {
+            // A jump to another library's function.
+            self.call_look_up();
+            self.out.hot.jump_to_register(SCRATCH);
         } else {
             // Each gets a host jump of its own, which the host predicts by itself.
             let exit = self.side_exit(Reason::Jump);
-            routines::write_look_up(&mut self.out.hot, exit, 0);
+            write_look_up(&mut self.out.hot, exit, 0);
             self.out.hot.jump_to_register(SCRATCH);
         }
     }
@@ -309,7 +313,7 @@ impl Block<'_> {
             return hot.jump(miss);
         }
         super::operand::LookUp::CODE.write(hot, JUMP, miss, 0);
-        routines::write_entry_to_page(hot, 0);
+        write_entry_to_page(hot, 0);
         hot.lea32(SCRATCH, Mem::at(SCRATCH, i32::MAX));
         let (constant, expected) = (hot.here(), hot.expected());
         hot.unless_expected(JUMP, link);

@@ -20,7 +20,8 @@ pub(super) struct Decoded {
     pub(super) instruction: Instruction,
     pub(super) treatment: Treatment,
     pub(super) used: RegisterSet,
-    /// The general registers that it may write, one bit each.
+    /// The general registers that it may read, and may write, one bit each.
+    pub(super) read: u16,
     pub(super) written: u16,
     /// What it does with each operand.
     pub(super) operands: [OpAccess; 5],
@@ -137,16 +138,21 @@ impl Translator {
             _ => self.profile.treatment(&instruction),
         };
         let info = self.info.info(&instruction);
-        let written = info.used_registers().iter().filter(|used| {
-            used.register().is_gpr()
-                && !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
-        });
+        let (mut read, mut written) = (0, 0);
+        for used in info.used_registers().iter().filter(|used| used.register().is_gpr()) {
+            let bit = 1 << used.register().full_register().number();
+            match used.access() {
+                OpAccess::Read | OpAccess::CondRead => read |= bit,
+                OpAccess::Write => written |= bit,
+                _ => (read, written) = (read | bit, written | bit),
+            }
+        }
         let mut decoded = Decoded {
             instruction,
             treatment,
             used: RegisterSet::used_by(&instruction, info),
-            written: written
-                .fold(0, |all, used| all | 1 << used.register().full_register().number()),
+            read,
+            written,
             operands: std::array::from_fn(|i| info.op_access(i as u32)),
             memory: Touch::Nothing,
             derivation: None,

@@ -27,7 +27,9 @@ impl Block<'_> {
                     SCRATCH
                 });
             }
-            Code::Push_r64 | Code::Push_rm64 => self.push(|block| block.read(register, SCRATCH)),
+            Code::Push_r64 | Code::Push_rm64 => {
+                self.push(|block| block.read_anywhere(register, None))
+            }
             Code::Pushq_imm8 | Code::Pushq_imm32 => self.push_constant(instruction.immediate(0)),
             Code::Pop_r64 => self.pop(Simple::POP, register),
             Code::Leaveq => self.pop(Simple::LEAVE, RBP),

@@ -4,10 +4,11 @@
 //! So one pass is enough: when it comes to a label, it has seen every jump there. The target of a
 //! backward jump, and the code after a call, are *entries*, where nothing is known.
 
-use super::asm::{ADDRESS, Assembler, BUDGET, JUMP, Mem, SCRATCH};
+use super::asm::{ADDRESS, Assembler, Mem};
 use super::block::Block;
 use super::checked::Checked;
 use super::decode::Decoded;
+use super::spills::Copies;
 use super::{Binding, routines};
 use crate::VirtAddr;
 use crate::jit::unit;
@@ -45,6 +46,7 @@ impl Flow {
 /// An instruction that jumps lead to, and that is yet to be written.
 pub(super) struct Label {
     flow: Flow,
+    copies: Copies,
     /// Where those jumps end.
     jumps: Vec<u32>,
 }
@@ -60,11 +62,13 @@ impl Block<'_> {
             None => {}
         }
         if known.is_none() {
-            self.labels.push((target, Label { flow: self.flow, jumps: Vec::new() }));
+            let (flow, copies) = (self.flow, self.out.hot.copies);
+            self.labels.push((target, Label { flow, copies, jumps: Vec::new() }));
         }
         self.out.hot.relative(opcode, 0);
         for (_, label) in self.labels.iter_mut().filter(|(index, _)| *index == target) {
             label.flow.meet(&self.flow);
+            label.copies.meet(self.out.hot.copies);
             label.jumps.push(self.out.hot.here());
         }
     }
@@ -84,8 +88,9 @@ impl Block<'_> {
                     self.update_stack_pointer();
                     self.leave_uncounted(label.flow.uncounted);
                     self.flow.meet(&label.flow);
+                    self.out.hot.copies.meet(label.copies);
                 } else {
-                    self.flow = label.flow;
+                    (self.flow, self.out.hot.copies) = (label.flow, label.copies);
                 }
                 for end in label.jumps {
                     self.out.hot.point(end, self.out.hot.here());
@@ -114,22 +119,17 @@ impl Block<'_> {
             entry = if self.ends_in_call { head } else { out.hot.here() };
             out.area().heads.push(entry, head);
         }
+        out.hot.forget_copies();
         out.entries.push((self.offset as u16, entry));
         self.flow = Flow { since_test, ..Flow::at_entry(self.request.user) };
     }
 }
 
-/// Writes the test that a direct branch into a bound page passes first. The page's mark is 63 while
-/// this address space has it in its TLB, and otherwise zero. The budget, shifted by that, is 1 only
-/// if the page is marked and the budget still negative.
+/// Writes the test that a direct branch into a bound page passes first: that this address space has
+/// the page in its TLB, and that the budget lasts.
 pub(super) fn write_head(hot: &mut Assembler, cold: &mut Assembler, page: u16, address: VirtAddr) {
     let failed = write_look_up_of(cold, address);
-    hot.load8(SCRATCH, Mem::slot(column::MARKS as usize + usize::from(page)));
-    hot.shrx(SCRATCH, BUDGET, SCRATCH);
-    if hot.expected() == 0 {
-        hot.lea(SCRATCH, Mem::at(SCRATCH, -1));
-    }
-    hot.unless_expected(JUMP, failed);
+    hot.unless_runnable(Mem::slot(column::MARKS as usize + 4 * usize::from(page)), failed);
 }
 
 /// Writes a jump to a canonical address by way of the TLB, and returns where it starts.

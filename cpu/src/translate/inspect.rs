@@ -62,7 +62,7 @@ impl Translator {
 fn has_checked_operand(instruction: &Instruction) -> bool {
     use Register::{R12, RBP, RCX, RSP};
     let accesses = crate::table::has_memory_operand(instruction)
-        && !matches!(instruction.mnemonic(), Mnemonic::Lea | Mnemonic::Nop | Mnemonic::Prefetcht0);
+        && !matches!(instruction.mnemonic(), Mnemonic::Lea | Mnemonic::Nop);
     let operand = (instruction.memory_base(), instruction.memory_index());
     let is_ours = matches!(operand, (RSP | R12, _) | (_, R12) | (RBP | RCX, Register::None));
     let is_counter = instruction.is_ip_rel_memory_operand()

@@ -17,7 +17,8 @@
 //! 1. **No byte of the guest's is copied.** Each instruction is decoded, looked up in `table`, and
 //!    encoded afresh. Whatever the table does not name raises #UD.
 //! 2. **Every access is checked.** An operand is the context, or a guest address plus the `ADDEND`
-//!    that a check of those very bytes gave. A TLB entry leads only into the guest's RAM.
+//!    that a check of those very bytes gave. A TLB entry leads only into the guest's RAM. A region may
+//!    take `ADDEND` from an `aperture` instead, where the host's MMU does the check.
 //! 3. **Control stays in the buffer.** Branches go to blocks, to `routines`, or out through
 //!    [`leave`]. Indirect ones take their target from a table of blocks, which the guest cannot reach.
 //! 4. **The state is exact before each instruction.** An instruction changes nothing until its
@@ -50,8 +51,9 @@
 //! as data, in entries that lead to the page's table of blocks.
 //!
 //! `decode` finds the instructions, and `block` writes them out with the help of `operand` (checks),
-//! `rename` (instructions that run as themselves), `expand` (the stack), `branch` and `flow` (paths
-//! within a region). `links` points branches at their targets later.
+//! `rename` (instructions that run as themselves), `spills` (registers in memory), `expand` (the stack),
+//! `branch`, `look_up` (indirect targets) and `flow` (paths within a region). `links` points branches
+//! at their targets later.
 
 mod aperture;
 mod area;
@@ -65,10 +67,12 @@ mod expand;
 mod flow;
 mod inspect;
 mod links;
+mod look_up;
 mod operand;
 mod reach;
 mod rename;
 pub(crate) mod routines;
+mod spills;
 mod system;
 mod touch;
 
@@ -210,6 +214,7 @@ pub(crate) struct Translated {
 pub(crate) struct Translator {
     profile: Profile,
     buffer: CodeBuffer,
+    recent_targets: u64,
     /// The usual paths, and the ways out of them.
     hot: Assembler,
     cold: Assembler,
@@ -241,10 +246,12 @@ pub(crate) struct Translator {
 }
 
 impl Translator {
-    pub(crate) fn new(profile: Profile) -> Result<Self, Error> {
+    /// `recent_targets` is the host's address of that table, which must outlive the translator.
+    pub(crate) fn new(profile: Profile, recent_targets: u64) -> Result<Self, Error> {
         let mut translator = Self {
             profile,
             buffer: CodeBuffer::new(WAYS_OUT.end as usize, COUNTERS.len())?,
+            recent_targets,
             hot: Assembler::default(),
             cold: Assembler::default(),
             areas: Default::default(),
@@ -289,7 +296,7 @@ impl Translator {
         self.areas = [YOUNG.start, MATURE.start].map(Area::starting_at);
 
         (self.age, self.hot.origin, self.cold.origin) = (Age::Young, YOUNG.start, WAYS_OUT.start);
-        routines::write(&mut self.hot);
+        routines::write(&mut self.hot, self.recent_targets);
         self.area().unchecked = self.hot.here();
         self.commit();
     }
@@ -339,6 +346,7 @@ impl Translator {
             self.write_diversion(diverted);
         }
         let start = self.hot.here();
+        self.hot.forget_copies();
         self.branches.clear();
         self.entries.clear();
         self.calls.clear();

@@ -44,11 +44,9 @@ impl Block<'_> {
             );
         } else {
             let scale = instruction.memory_index_scale().ilog2() as u8;
-            let mem = Mem {
-                base: base.is_gpr().then(|| self.read(base.number(), ADDRESS)),
-                index: index.is_gpr().then(|| (self.read(index.number(), SCRATCH), scale)),
-                displacement: displacement as i32,
-            };
+            let base = base.is_gpr().then(|| self.read_anywhere(base.number(), None));
+            let index = index.is_gpr().then(|| (self.read_anywhere(index.number(), base), scale));
+            let mem = Mem { base, index, displacement: displacement as i32 };
             if narrow { self.out.hot.lea32(to, mem) } else { self.out.hot.lea(to, mem) }
         }
     }
@@ -76,8 +74,8 @@ impl Block<'_> {
 
     /// Checks an access at `ADDRESS`, and returns where the host has it.
     pub(super) fn check_address(&mut self, size: u8, need: Need) -> Mem {
-        if let Some(page) = self.instructions[self.index].aperture_page {
-            return self.aperture_access(page);
+        if self.instructions[self.index].aperture_page.is_some() {
+            return self.aperture_access();
         }
         self.check(Check { size, ..self.plain_check(need) });
         self.noted(Mem::indexed(ADDRESS, ADDEND, 0, 0), size, need)
@@ -224,7 +222,7 @@ impl LookUp {
     pub(super) fn load(&self, code: &mut Assembler, address: Reg, depth: i32) {
         code.shrx32(SCRATCH, address, BUDGET);
         if self.tags == column::FETCH {
-            code.keep_low_word_of_scratch();
+            code.keep_low_word(SCRATCH);
         }
         code.load(ADDEND, Mem::indexed(CONTEXT, SCRATCH, 3, self.values + depth));
         code.load(SCRATCH, Mem::indexed(CONTEXT, SCRATCH, 3, self.tags + depth));

@@ -16,7 +16,7 @@ impl Block<'_> {
         if self.plain_move(&instruction) {
             return true;
         }
-        let slot = name_slot(&mut instruction);
+        let slot = name_slot(&mut instruction, |guest| !self.is_worth_a_copy(guest));
         let original = instruction;
         let operands = (0..original.op_count())
             .filter(|&i| original.op_kind(i) == OpKind::Register)
@@ -26,7 +26,12 @@ impl Block<'_> {
         let legacy = operands.clone().any(|(_, register)| is_high_byte(register));
         let mut memory =
             slot.or_else(|| has_memory_operand(&instruction).then(|| self.memory_operand(decoded)));
-        if legacy {
+        let is_spilled = |register: Register| matches!(home_of(register), Home::Slot(_));
+        let needs_scratch = || {
+            needs_real_rcx(&instruction)
+                || operands.clone().filter(|it| is_spilled(it.1)).count() > 1
+        };
+        if legacy || memory.is_some_and(|mem| mem.base == Some(SCRATCH)) && needs_scratch() {
             memory = memory.map(|mem| self.fold(mem));
         }
 
@@ -39,7 +44,7 @@ impl Block<'_> {
             let host = match (borrowed[guest], HOMES[guest]) {
                 (Some(host), _) => host,
                 (None, Home::Register(host)) if !legacy || host.0 < 8 => host,
-                _ => *borrowed[guest].insert(self.spare(&borrowed.clone(), &mut memory)),
+                _ => *borrowed[guest].insert(self.spare(guest, &borrowed.clone(), &mut memory)),
             };
             instruction.set_op_register(operand, renamed(register, host));
         }
@@ -61,10 +66,15 @@ impl Block<'_> {
                 self.out.hot.mov(host, value);
             }
         }
+        let mut copies = self.out.hot.copies;
         if !self.encode(&instruction) {
             return false;
         }
-        for (guest, host) in borrowed.filter(|(guest, _)| decoded.written & 1 << guest != 0) {
+        let written = borrowed.filter(|(guest, _)| decoded.written & 1 << guest != 0);
+        copies.forget_guests(decoded.written);
+        written.clone().for_each(|(_, host)| copies.forget_host(host));
+        self.out.hot.copies = copies;
+        for (guest, host) in written {
             self.set(guest, host);
         }
         true
@@ -77,6 +87,7 @@ impl Block<'_> {
             self.note_fault_site();
         }
         let out = &mut *self.out;
+        out.hot.forget_copies();
         let length = out.hot.bytes.len();
         out.encoder.set_buffer(std::mem::take(&mut out.hot.bytes));
         let encoded = out.encoder.encode(instruction, 0).is_ok();
@@ -93,18 +104,16 @@ impl Block<'_> {
         let plain = matches!(instruction.code(), Code::Mov_r64_rm64 | Code::Mov_rm64_r64)
             && !has_memory_operand(instruction);
         if plain {
-            let value = self.read(from.number(), self.destination(to.number()));
-            self.set(to.number(), value);
+            let (to, from) = (to.number(), from.number());
+            let destination = self.destination(to);
+            let mut value = self.read(from, destination);
+            if matches!(HOMES[to], Home::Slot(_)) && self.is_worth_a_copy(to) {
+                self.out.hot.mov(destination, value);
+                value = destination;
+            }
+            self.set(to, value);
         }
         plain
-    }
-
-    /// The host register in which to compute a guest register's new value.
-    pub(super) fn destination(&self, guest: usize) -> Reg {
-        match HOMES[guest] {
-            Home::Register(host) => host,
-            Home::Slot(_) => SCRATCH,
-        }
     }
 
     /// Reduces a memory operand to `[ADDRESS]`.
@@ -113,13 +122,20 @@ impl Block<'_> {
         Mem::at(ADDRESS, 0)
     }
 
-    /// A host register that the instruction does not use yet. No instruction needs more than
-    /// three, or than two beside a memory operand.
-    fn spare(&mut self, borrowed: &[Option<Reg>; 16], memory: &mut Option<Mem>) -> Reg {
-        let free = |host: Reg| {
-            !borrowed.contains(&Some(host)) && memory.is_none_or(|mem| mem.base != Some(host))
+    /// A host register for a guest's that the instruction does not use for another. No instruction
+    /// needs more than three, or than two beside a memory operand.
+    fn spare(
+        &mut self,
+        guest: usize,
+        borrowed: &[Option<Reg>; 16],
+        memory: &mut Option<Mem>,
+    ) -> Reg {
+        let holder = self.out.hot.copies.holder_of(guest);
+        let is_free = |host: Reg| {
+            let is_base = memory.is_some_and(|mem| mem.base == Some(host));
+            !borrowed.contains(&Some(host)) && (!is_base || holder == Some(host))
         };
-        [SCRATCH, ADDRESS].into_iter().find(|&host| free(host)).unwrap_or_else(|| {
+        self.best_spare(guest, is_free).unwrap_or_else(|| {
             self.flow.checked.displace();
             *memory = memory.map(|mem| self.fold(mem));
             ADDEND
@@ -127,10 +143,11 @@ impl Block<'_> {
     }
 }
 
-/// Turns a register that lives in a slot into a memory operand, where that saves a load or a store.
-fn name_slot(instruction: &mut Instruction) -> Option<Mem> {
+/// Turns a register that lives in a slot into a memory operand, where that saves a load or a store
+/// and the register `may_stay` there.
+fn name_slot(instruction: &mut Instruction, may_stay: impl Fn(usize) -> bool) -> Option<Mem> {
     let registers = [0, 1, 2].map(|operand| instruction.op_register(operand));
-    let slot = |operand: usize| match HOMES[registers[operand].full_register().number() % 16] {
+    let slot = |operand: usize| match home_of(registers[operand]) {
         Home::Slot(slot) if registers[operand].is_gpr() => Some(Mem::spilled(slot)),
         _ => None,
     };
@@ -154,6 +171,9 @@ fn name_slot(instruction: &mut Instruction) -> Option<Mem> {
     };
     // The same register twice would be in two places, or be an idiom that reads nothing.
     let slot = spilled[operand].filter(|_| registers[0] != registers[1])?;
+    if !may_stay(registers[operand].full_register().number()) {
+        return None;
+    }
     instruction.set_code(code);
     instruction.set_op_kind(operand as u32, OpKind::Memory);
     Some(slot)
@@ -178,6 +198,10 @@ fn with_memory_second(code: Code) -> Option<Code> {
         Mov_rm32_r32 => Mov_r32_rm32,
         _ => return None,
     })
+}
+
+fn home_of(register: Register) -> Home {
+    HOMES[register.full_register().number() % 16]
 }
 
 fn is_high_byte(register: Register) -> bool {

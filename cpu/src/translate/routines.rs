@@ -1,9 +1,10 @@
 //! The code at the start of the buffer that all blocks share.
 
 use super::asm::{
-    self, ADDEND, ADDRESS, Assembler, BUDGET, CONTEXT, JRCXZ, Mem, RETURN, Reg, SCRATCH, SHORT_JUMP,
+    ADDEND, ADDRESS, Assembler, BUDGET, CONTEXT, JRCXZ, Mem, RETURN, Reg, SCRATCH, SHORT_JUMP,
 };
 use super::leave;
+use super::look_up::{write_look_up, write_recent_look_up};
 use super::operand::LookUp;
 use crate::clock::ClockContext;
 use crate::gpr::{RAX, RCX, RDI, RDX, RSI};
@@ -32,10 +33,13 @@ pub(crate) const LEAVE: u32 = ENTER + ROUTINE_SIZE;
 pub(super) const JUMP: u32 = LEAVE + ROUTINE_SIZE;
 /// Returns to the guest address in `ADDRESS`, or else leaves with the reason in `SCRATCH`.
 pub(super) const RETURN_TO: u32 = JUMP + ROUTINE_SIZE;
+/// The same by way of the recent targets, which serve only regions.
+pub(super) const RETURN_TO_RECENT: u32 = RETURN_TO + ROUTINE_SIZE;
 /// Called to set `SCRATCH` to the code for `ADDRESS`, or else it leaves with the reason there.
-pub(super) const LOOK_UP: u32 = RETURN_TO + ROUTINE_SIZE;
-/// The ways out of those two.
-const FAILED_CALL: u32 = LOOK_UP + ROUTINE_SIZE;
+pub(super) const LOOK_UP: u32 = RETURN_TO_RECENT + 2 * ROUTINE_SIZE;
+pub(super) const LOOK_UP_RECENT: u32 = LOOK_UP + ROUTINE_SIZE;
+/// The ways out of those four.
+const FAILED_CALL: u32 = LOOK_UP_RECENT + 2 * ROUTINE_SIZE;
 const FAILED: u32 = FAILED_CALL + 1;
 const CLOCKS: u32 = FAILED_CALL + 64;
 const END: u32 = CLOCKS + 2 * ROUTINE_SIZE;
@@ -67,8 +71,8 @@ fn slot(offset: usize) -> Mem {
     Mem::at(CONTEXT, offset as i32 + DEPTH)
 }
 
-/// Writes all routines, from the start of the buffer.
-pub(super) fn write(code: &mut Assembler) {
+/// Writes all routines, from the start of the buffer. `recent` is the host's address of the recent targets.
+pub(super) fn write(code: &mut Assembler, recent: u64) {
     let start = |code: &mut Assembler, at: u32| {
         assert!(code.here() <= at, "a routine has outgrown its room");
         code.bytes.resize(at as usize, 0xcc);
@@ -111,10 +115,16 @@ pub(super) fn write(code: &mut Assembler) {
     code.store(Mem::slot(reason), SCRATCH);
     write_look_up(code, FAILED, 0);
     code.raw(&[PUSH_SCRATCH, RETURN]);
+    start(code, RETURN_TO_RECENT);
+    code.store(Mem::slot(reason), SCRATCH);
+    write_recent_look_up(code, recent, FAILED, 0, |code| code.raw(&[PUSH_SCRATCH, RETURN]));
     start(code, LOOK_UP);
     code.store(slot(reason), SCRATCH);
     write_look_up(code, FAILED_CALL, DEPTH);
     code.raw(&[RETURN]);
+    start(code, LOOK_UP_RECENT);
+    code.store(slot(reason), SCRATCH);
+    write_recent_look_up(code, recent, FAILED_CALL, DEPTH, |code| code.raw(&[RETURN]));
     start(code, FAILED_CALL);
     code.raw(&[POP_SCRATCH]);
     code.load(SCRATCH, Mem::slot(reason));
@@ -124,26 +134,6 @@ pub(super) fn write(code: &mut Assembler) {
         write_clock(code, user);
     }
     start(code, END);
-}
-
-/// Sets `SCRATCH` to the host address of the code for `ADDRESS`, with `depth` bytes on the host's
-/// stack. It goes to `failed` if the page is not in the TLB or the budget is spent.
-pub(super) fn write_look_up(code: &mut Assembler, failed: u32, depth: i32) {
-    const LEA_ADDEND_FROM_RIP: &[u8] = &[0x4c, 0x8d, 0x25];
-    LookUp::CODE.write(code, asm::JUMP, failed, depth);
-    code.shrx(SCRATCH, BUDGET, BUDGET);
-    code.jump_if_zero(failed);
-    write_entry_to_page(code, depth);
-    code.relative(LEA_ADDEND_FROM_RIP, 0);
-    code.lea(SCRATCH, Mem::indexed(SCRATCH, ADDEND, 0, 0));
-}
-
-/// After a look-up of `ADDRESS`, makes its page current and sets `SCRATCH` to its block.
-pub(super) fn write_entry_to_page(code: &mut Assembler, depth: i32) {
-    code.shrx(SCRATCH, ADDRESS, BUDGET);
-    code.shlx(SCRATCH, SCRATCH, BUDGET);
-    code.store(Mem::at(CONTEXT, offset_of!(JitContext, page) as i32 + depth), SCRATCH);
-    code.load32(SCRATCH, Mem::indexed(ADDEND, ADDRESS, 2, 0));
 }
 
 /// Where the guest's register is stored while `SCRATCH` points at its [`State`].
@@ -215,7 +205,7 @@ fn write_retry(code: &mut Assembler, write: bool) {
     code.lea(SCRATCH, Mem::at(SCRATCH, -i32::from(HOLED)));
     code.jump_unless_zero(MISS);
     code.mov(SCRATCH, ADDRESS);
-    code.keep_low_word_of_scratch();
+    code.keep_low_word(SCRATCH);
     code.load8(SCRATCH, Mem::indexed(CONTEXT, SCRATCH, 0, column::ROOM + DEPTH));
     code.load(ADDEND, kept);
     code.lea(SCRATCH, Mem::indexed(SCRATCH, ADDEND, 0, 0));

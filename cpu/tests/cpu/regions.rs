@@ -10,7 +10,7 @@ const FUNCTIONS: u64 = 6;
 /// Some functions cross into the next page.
 const FUNCTION_SIZE: u64 = 0x5f0;
 /// Leaves each pointer near where it was. `?` stands for a random byte below 0x80.
-const STATEMENTS: [&[u8]; 18] = [
+const STATEMENTS: [&[u8]; 25] = [
     b"\x48\x03\x43?",                            // add rax, [rbx + ?]
     b"\x48\x89\x43?",                            // mov [rbx + ?], rax
     b"\x49\x33\x46?",                            // xor rax, [r14 + ?]
@@ -24,6 +24,13 @@ const STATEMENTS: [&[u8]; 18] = [
     b"\x48\x6b\xc0?\x48\xc1\xc0\x0d",            // imul rax, ?; rol rax, 13
     b"\x0f\xb6\xc8\x48\x13\x14\x0e",             // movzx ecx, al; adc rdx, [rsi + rcx]
     b"\x0f\x10\x46?\x0f\x11\x43?",               // movups xmm0, [rsi + ?]; movups [rbx + ?], xmm0
+    b"\x49\x01\xc1\x4d\x31\xcf",                 // add r9, rax; xor r15, r9
+    b"\x4d\x87\xf9\x4c\x01\xf8",                 // xchg r9, r15; add rax, r15
+    b"\x4d\x0f\x44\xcf\x45\x88\xcf",             // cmovz r9, r15; mov r15b, r9b
+    b"\x4f\x8d\x4c\x4f?\x4c\x31\xca",            // lea r9, [r15 + 2 * r9 + ?]; xor rdx, r9
+    b"\xc4\x42\xb0\xf2\x7e?",                    // andn r15, r9, [r14 + ?]
+    b"\x4d\x0f\xa5\x4e?\x4d\x39\xcf",            // shld [r14 + ?], r9, cl; cmp r15, r9
+    b"\x4d\x89\xf2\x4d\x8b\x52?\x4d\x01\xd7",    // mov r10, r14; mov r10, [r10 + ?]; add r15, r10
     b"\x48\x83\xc0?",                            // add rax, ?
     b"\x4c\x8d\x53\x08\x49\x31\x42?",            // lea r10, [rbx + 8]; xor [r10 + ?], rax
     b"\x41\x89\xf3\x49\x03\x43?",                // mov r11d, esi; add rax, [r11 + ?]
@@ -174,6 +181,29 @@ fn a_direct_branch_follows_the_mapping_of_its_target() {
             guest.cpu.registers_mut().rip = CODE;
             guest.cpu.run(u64::MAX, &mut relog_cpu::Unobserved);
             assert_eq!(guest.cpu.registers().gpr[0], u64::from(frame));
+        }
+    }
+}
+
+/// The caller changes after returns to it have become recent targets.
+#[test]
+fn a_return_comes_to_the_code_that_is_there_now() {
+    let mut guest = Guest::new();
+    guest.cpu.set_tiering(Tiering::AtOnce);
+    guest.map(DATA, Frame(50), WRITABLE);
+    guest.map(CODE + 0x1000, Frame(43), EXECUTABLE);
+    // ret
+    guest.write(CODE + 0x1000, b"\xc3");
+    for (frame, value) in [(40, 1), (40, 2), (41, 3), (40, 4)] {
+        guest.map(CODE, Frame(frame), EXECUTABLE);
+        // call the next page; mov al, value; int3
+        guest.write(CODE, &[0xe8, 0xfb, 0x0f, 0, 0, 0xb0, value, 0xcc]);
+        guest.set_word(Frame(50).address(), CODE + 5);
+        for (rip, rsp) in [(CODE + 0x1000, DATA), (CODE, DATA + 8), (CODE, DATA + 8)] {
+            let registers = guest.cpu.registers_mut();
+            (registers.rip, registers.gpr[RSP], registers.gpr[0]) = (rip, rsp, 0);
+            guest.cpu.run(u64::MAX, &mut relog_cpu::Unobserved);
+            assert_eq!(guest.cpu.registers().gpr[0], u64::from(value));
         }
     }
 }

@@ -24,7 +24,7 @@ use signal_hook::{
     iterator::Signals,
 };
 
-pub use options::GuestArgs;
+pub use options::{Accel, GuestArgs};
 use shutdown::{Listener, Presses, Shutdown};
 
 use crate::{

@@ -20,7 +20,7 @@ const DNS_PORT: u16 = 53;
 
 /// Adds to a verb's `needs` those of the devices in `config`.
 pub fn of_host(config: &HostConfig, needs: Needs) -> Needs {
-    let mut needs = needs.calls(Calls::Guest).changes("/dev/kvm");
+    let mut needs = needs.calls(Calls::Guest).calls(Calls::Kvm).changes("/dev/kvm");
     for disk in &config.disks {
         needs = match disk.mode {
             DiskMode::Writable => needs.changes(&disk.path),

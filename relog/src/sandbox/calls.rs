@@ -42,6 +42,8 @@ const FOR_ALL: &[c_long] = {
 pub enum Calls {
     /// Running a guest whose devices and ports are open.
     Guest,
+    /// Running user code in KVM.
+    Kvm,
     /// Making IP sockets, and looking names up.
     Outbound,
     /// Serving a folder to a guest.
@@ -61,9 +63,8 @@ impl Calls {
         use libc::*;
         match self {
             Self::Guest => &[
-                // The kicks of KVM, the terminal, and the helper that removes the control socket.
-                SYS_timer_settime, SYS_timer_delete, SYS_rt_sigtimedwait, SYS_getpgrp, SYS_getpgid,
-                SYS_wait4,
+                // The terminal, and the helper that removes the control socket.
+                SYS_getpgrp, SYS_getpgid, SYS_wait4,
                 // Disks, and the room on the output's.
                 SYS_preadv, SYS_preadv2, SYS_pwritev, SYS_pwritev2, SYS_fallocate, SYS_statfs,
                 SYS_fstatfs,
@@ -72,6 +73,7 @@ impl Calls {
                 SYS_epoll_pwait2, SYS_recvmsg, SYS_getsockopt, SYS_setsockopt, SYS_getsockname,
                 SYS_getpeername,
             ],
+            Self::Kvm => &[SYS_timer_create, SYS_timer_settime, SYS_timer_delete, SYS_rt_sigtimedwait],
             Self::Outbound => &[
                 SYS_connect, SYS_bind, SYS_sendto, SYS_sendmsg, SYS_sendmmsg, SYS_uname,
             ],
@@ -85,9 +87,11 @@ impl Calls {
     fn restricted(self) -> Vec<Restricted> {
         use libc::*;
         match self {
-            Self::Guest => vec![
+            Self::Kvm => vec![
                 (SYS_ioctl, 1, MaskedEq(IOCTL_TYPE), KVM_IOCTLS),
                 (SYS_prctl, 0, Eq, PR_SET_TSC as u64),
+            ],
+            Self::Guest => vec![
                 (SYS_ioctl, 1, Eq, TCSETS),
                 (SYS_ioctl, 1, Eq, TCSETS2),
                 (SYS_ioctl, 1, Eq, TIOCGPGRP),

@@ -8,10 +8,12 @@ use std::{
 use relog_replay::{Output, Replay, Stop, Stream};
 
 use crate::{
+    accelerated,
     error::{About, Error, FAILURE, Result},
     gdb_server::{self, Endpoint, ServerArgs},
+    guest::Accel,
     input::{self, Course},
-    sandbox::{Confined, Needs},
+    sandbox::{Calls, Confined, Needs},
     text,
 };
 
@@ -25,6 +27,9 @@ pub struct Args {
     /// Show the kernel's messages, on standard error
     #[arg(long)]
     console: bool,
+    /// Which engines run user code
+    #[arg(long, value_enum, default_value = "soft", conflicts_with = "gdb")]
+    accel: Accel,
     /// Serve a debugger instead, on standard input and output or on a TCP port
     #[arg(long, value_name = "stdio|[ADDR:]PORT", value_parser = gdb_server::endpoint)]
     pub gdb: Option<Endpoint>,
@@ -34,18 +39,26 @@ pub struct Args {
 
 impl Confined for Args {
     fn needs(&self) -> Needs {
-        Needs::of_reader(&self.file)
+        let needs = Needs::of_reader(&self.file);
+        match self.accel {
+            Accel::Auto | Accel::Kvm => needs.calls(Calls::Kvm).changes("/dev/kvm"),
+            Accel::Soft => needs,
+        }
     }
 }
 
-pub fn run(Args { file, console, gdb, server }: Args) -> Result {
+pub fn run(Args { file, console, accel, gdb, server }: Args) -> Result {
     if let Some(endpoint) = gdb {
         return gdb_server::serve(&file, endpoint, server);
     }
     let mut replay = Replay::plain(&input::open(&file)?).about(&file)?;
-    let mut course = Course::default();
+    let (mut kvm, mut course) = (accelerated::start(accel, &mut replay)?, Course::default());
     loop {
-        match course.run(&mut replay, &file)? {
+        let stop = match &mut kvm {
+            Some(kvm) => accelerated::run(kvm, &mut course, &mut replay, &file)?,
+            None => course.run(&mut replay, &file)?,
+        };
+        match stop {
             Stop::Output(output) => print(&output, console)?,
             Stop::Gap(gap) if !gap.is_empty() => {
                 let (start, end) = (text::seconds(gap.start), text::seconds(gap.end));

@@ -196,8 +196,15 @@ impl Player {
             } else if limit.step {
                 self.vm.step(observer)
             } else {
-                let last = last.min(self.vm.cpu.count().saturating_add(distance));
-                self.vm.run_reading(last, self.quiet_reads(limit), observer)
+                let next_look = self.vm.cpu.count().saturating_add(distance);
+                let reads = self.quiet_reads(limit);
+                if limit.is_rough
+                    && limit.count.saturating_add(Cpu::SLACK) < next_look.min(at_position)
+                {
+                    self.vm.run_about(limit.count, reads, observer)
+                } else {
+                    self.vm.run_reading(last.min(next_look), reads, observer)
+                }
             };
             return Ok(match exit {
                 Exit::Write(Target::Mmio { .. }, _) => Stop::Input,

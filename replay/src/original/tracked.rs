@@ -58,6 +58,16 @@ impl TrackedPlayer {
         super::timestamp(&self.player.vm)
     }
 
+    #[inline]
+    pub fn ahead(&self) -> crate::Ahead {
+        let Player { vm, playback, .. } = &self.player;
+        let is_interrupted = || {
+            vm.board.interrupt_pending() || vm.board.deadline().is_some_and(|due| due <= vm.time())
+        };
+        let in_burst = vm.is_user() && playback.entering.is_none() && !is_interrupted();
+        crate::Ahead::of(playback.cursor.peek(), in_burst.then(|| vm.ticks()))
+    }
+
     /// Finds the processes that exist, and follows them from now on if the kernel allows it.
     pub fn follow_processes(&mut self, threads: &mut ThreadTable) {
         let Some(tracker) = self.find_processes(threads, false) else { return };

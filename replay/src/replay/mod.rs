@@ -139,7 +139,21 @@ impl Replay {
 
     /// Runs to the next stop with nothing observed, and may leave out reads of the clock.
     pub fn run_unwatched(&mut self) -> Result<Stop> {
-        self.next_stop(RunLimit::unwatched(), &mut Plain(&mut relog_cpu::Unobserved))
+        self.run_unwatched_to(u64::MAX)
+    }
+
+    /// The same, but it also stops at or a little after a count.
+    pub fn run_unwatched_to(&mut self, limit: u64) -> Result<Stop> {
+        self.next_stop(RunLimit::unwatched(limit), &mut Plain(&mut relog_cpu::Unobserved))
+    }
+
+    /// What lies before the next event.
+    #[inline]
+    pub fn ahead(&self) -> crate::Ahead {
+        match &self.player {
+            Player::Original(original) => original.ahead(),
+            Player::Excerpt(_) => crate::Ahead::Counted,
+        }
     }
 
     /// Like running to the next count, but past a guard or a breakpoint. A stop that is due first

@@ -97,6 +97,18 @@ fn a_kvm_recording_replays() {
 }
 
 #[test]
+fn a_replay_can_run_bursts_in_kvm() {
+    if skip_without_kvm() {
+        return;
+    }
+    let recording = recording(Mode::Soft);
+    let replay = relog!["replay", recording.path, "--accel=kvm"];
+    let replay = replay.env("RUST_LOG", "relog_vmm::kvm=trace").succeeds();
+    assert_eq!(replay.text(), recording.output.text());
+    assert!(replay.stderr.contains("trips: 1,"), "KVM was never entered");
+}
+
+#[test]
 fn the_audit_of_kvm_finds_nothing_in_a_computation() {
     if skip_without_kvm() {
         return;

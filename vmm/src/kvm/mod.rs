@@ -6,8 +6,10 @@
 mod admission;
 mod kick;
 mod monitor;
+mod pacing;
 mod sandbox;
 mod shadow;
+mod sites;
 mod tables;
 mod trial;
 
@@ -17,6 +19,7 @@ use relog_cpu::bits::{efer, flags, vector, xstate};
 use relog_cpu::{Cpu, GuestRam, VirtAddr};
 
 pub(crate) use kick::Kicker;
+pub(crate) use pacing::{Choice, Pacing};
 
 use crate::Error;
 use sandbox::{Sandbox, Stop, failed};
@@ -37,6 +40,16 @@ pub(crate) enum Left {
     Stuck,
 }
 
+/// One run of the engine.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Stay {
+    /// How often it entered the sandbox.
+    pub(crate) trips: u64,
+    /// The time that those entries took, without the work of mapping pages for them.
+    pub(crate) nanoseconds: u64,
+    pub(crate) left: Left,
+}
+
 pub(crate) struct Engine {
     sandbox: Sandbox,
     shadow: Shadow,
@@ -44,8 +57,7 @@ pub(crate) struct Engine {
     unserved: Option<(usize, VirtAddr, u32)>,
     /// How often the sandbox has been entered.
     pub(crate) entries: u64,
-    /// The time that those entries took, without the work of mapping pages for them.
-    pub(crate) time_inside: Duration,
+    time_inside: Duration,
     /// An instant at which every run ends, whatever time it was given.
     pub(crate) stop_by: Option<Instant>,
 }
@@ -82,6 +94,20 @@ impl Engine {
 
     /// Runs user code until `until` at the latest. `rung` says whether a kick has been sent.
     pub(crate) fn run(
+        &mut self,
+        cpu: &mut Cpu,
+        until: Instant,
+        rung: &dyn Fn() -> bool,
+    ) -> Result<Stay, Error> {
+        let (entries, time_inside) = (self.entries, self.time_inside);
+        let left = self.prepare_and_run(cpu, until, rung)?;
+        let nanoseconds = (self.time_inside - time_inside).as_nanos() as u64;
+        let stay = Stay { trips: self.entries - entries, nanoseconds, left };
+        tracing::trace!(?stay, rip = format_args!("{:#x}", cpu.registers().rip));
+        Ok(stay)
+    }
+
+    fn prepare_and_run(
         &mut self,
         cpu: &mut Cpu,
         until: Instant,

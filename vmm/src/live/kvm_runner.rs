@@ -10,9 +10,8 @@ use relog_recording::Obstacle;
 
 use super::Machine;
 use super::landmark_budget::LandmarkBudget;
-use super::pacing::Pacing;
 use crate::Error;
-use crate::kvm::{Engine, Left};
+use crate::kvm::{Choice, Engine, Left, Pacing};
 
 const MILLISECOND: u64 = 1_000_000;
 /// No burst goes longer without a tick.
@@ -93,6 +92,12 @@ impl Machine {
         self.lasting_obstacle(now).or(too_costly.then_some(Obstacle::LargeWrites))
     }
 
+    /// Asks the pacing, once user code has come to the count that it named.
+    pub(super) fn choose_engine(&mut self) -> Choice {
+        let Some(kvm) = &mut self.kvm else { return Choice::Translator };
+        kvm.pacing.choose(&self.vm.cpu, self.vm.ticks(), self.vm.burst())
+    }
+
     /// Gives KVM a turn at user code.
     pub(super) fn run_in_kvm(&mut self) -> Result<(), Error> {
         let (start, fresh) = (self.now(), self.uncounted().is_none());
@@ -101,7 +106,7 @@ impl Machine {
         let (Some(kvm), cpu) = (&mut self.kvm, &mut self.vm.cpu) else { return Ok(()) };
         if let Some(obstacle) = obstacle {
             self.account.obstacle = obstacle;
-            kvm.pacing.switch_at = cpu.count() + super::QUANTUM;
+            kvm.pacing.postpone(cpu.count() + super::QUANTUM);
             return Ok(());
         }
         if fresh {
@@ -119,21 +124,14 @@ impl Machine {
                 kvm.engine.forget_everything(cpu.memory_mut())?;
             }
         }
-        let (until, entries) =
-            (self.epoch + Duration::from_nanos(start + wait), kvm.engine.entries);
-        let inside_before = kvm.engine.time_inside;
+        let until = self.epoch + Duration::from_nanos(start + wait);
         let rung = || self.alarm.has_rung();
-        let left = self.alarm.kicking(kvm.engine.kicker(), || kvm.engine.run(cpu, until, &rung))?;
+        let stay = self.alarm.kicking(kvm.engine.kicker(), || kvm.engine.run(cpu, until, &rung))?;
 
-        let elapsed = (self.epoch.elapsed().as_nanos() as u64).saturating_sub(start);
-        let trips = kvm.engine.entries - entries;
-        tracing::trace!(?left, elapsed, trips, rip = format_args!("{:#x}", cpu.registers().rip));
-        kvm.burst.nanos += elapsed;
-        kvm.burst.ticks = kvm.burst.ticks.filter(|_| !fresh || trips > 0);
-        // Time spent on mapping pages must not pass for time that KVM saved.
-        let inside = (kvm.engine.time_inside - inside_before).as_nanos() as u64;
-        kvm.pacing.learn(cpu, inside, trips, left == Left::Kicked);
-        match left {
+        kvm.burst.nanos += (self.epoch.elapsed().as_nanos() as u64).saturating_sub(start);
+        kvm.burst.ticks = kvm.burst.ticks.filter(|_| !fresh || stay.trips > 0);
+        kvm.pacing.learn(cpu, stay);
+        match stay.left {
             Left::Syscall => self.enter(Trap::Syscall),
             Left::Kicked if self.vm.chaos.is_none() => {}
             Left::Kicked => self.start_in_translator(),
@@ -148,10 +146,10 @@ impl Machine {
     /// Lets the translator run user code for a while before KVM may.
     pub(super) fn start_in_translator(&mut self) {
         let Some(kvm) = &mut self.kvm else { return };
-        kvm.pacing.wait(&self.vm.cpu);
+        kvm.pacing.wait(&self.vm.cpu, self.vm.ticks());
         self.account.obstacle = Obstacle::ShortBursts;
         if let Some(chaos) = &mut self.vm.chaos {
-            kvm.pacing.switch_at = self.vm.cpu.count() + chaos.up_to(22);
+            kvm.pacing.force(self.vm.cpu.count() + chaos.up_to(22));
         }
     }
 }

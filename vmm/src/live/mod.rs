@@ -11,7 +11,6 @@ mod kvm_runner;
 mod landmark;
 mod landmark_budget;
 mod limits;
-mod pacing;
 mod preemption;
 mod rounds;
 mod turns;
@@ -32,7 +31,7 @@ pub use rounds::Seeder;
 use crate::Error;
 use crate::boot::{self, BootImage};
 use crate::host::{Host, Report};
-use crate::kvm::Engine;
+use crate::kvm::{Choice, Engine};
 use crate::log::{self, Saver, Writer};
 use account::Account;
 use alarm::Alarm;
@@ -213,8 +212,10 @@ impl Machine {
             } else if self.vm.halted {
                 self.wait();
             } else if self.vm.cpu.count() >= switch_at {
-                self.account.switch(now, Some(Activity::Kvm));
-                self.run_preemptibly_in_kvm()?;
+                if self.choose_engine() == Choice::Kvm {
+                    self.account.switch(now, Some(Activity::Kvm));
+                    self.run_preemptibly_in_kvm()?;
+                }
             } else {
                 if self.vm.is_user() {
                     self.account.switch(now, Some(Activity::User));

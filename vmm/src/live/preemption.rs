@@ -70,12 +70,7 @@ impl Machine {
                 self.vm.run_reading(limit.min(count + rest_of_turn), reads, observer)
             }
             stretch => {
-                let ticks = self.vm.ticks();
-                let exit = self.vm.run_about(limit.min(count + stretch), reads, observer);
-                if exit == Exit::Limit && self.vm.is_user() && self.vm.ticks() != ticks {
-                    self.start_in_translator();
-                }
-                exit
+                self.vm.run_about(limit.min(count + stretch), reads, observer)
             }
         }
     }

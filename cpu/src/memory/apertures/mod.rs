@@ -7,24 +7,24 @@
 //! addend, so an access needs no tag and no branch, and one look-up serves every access near it:
 //!
 //! ```text
-//! rorx  rcx, rbx, 32
-//! movzx ecx, cx                       bits 32 to 47 choose the zone
-//! mov   r12, [rsp + rcx*8 + table]
+//! rorx  r12, rbx, 32
+//! movzx r12d, r12w                    bits 32 to 47 choose the zone
+//! mov   r12, [rsp + r12*8 + table]
 //! add   [rbx + r12 + 8], eax          the host faults if the page is not shown
 //! ```
 //!
 //! After such a fault the dispatcher runs the instruction through the TLB, and then shows the pages
 //! that the TLB has come to hold. Each address space's user mode has a *host map*, which is its own
-//! table and apertures, and so has the kernel. That costs system calls, so `policy` decides who gets one.
+//! table and apertures, and so has the kernel. That costs system calls, so `policy` says who gets one.
 //!
 //! # Invariants
 //!
-//! 1. **An access stays in an aperture.** Every entry of a table leads to an aperture, if only to the one that
+//! 1. **An access stays in an aperture.** Every entry of a table leads to one, if only to the one that
 //!    never shows a page. An aperture has [`GUARD`] inaccessible bytes at each end, and an addend serves
 //!    addresses within [`REACH`] of the one that chose it. An address whose top 16 bits are not those
 //!    of its zone gives a host address above 2^48, where nothing is mapped.
-//! 2. **An aperture allows only what the TLB may.** Whatever would drop a TLB entry or its right to write
-//!    comes here too, whether or not the entry is still there, and takes effect before code next runs.
+//! 2. **An aperture allows only what the TLB may.** Whatever would drop a TLB entry or its right to
+//!    write comes here too, whether or not the entry is still there, and takes effect before code runs.
 
 mod host_map;
 mod policy;

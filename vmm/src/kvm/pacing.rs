@@ -1,0 +1,199 @@
+//! When user code is worth running in KVM.
+//!
+//! A trip into KVM and back costs as much as a hundred thousand translated instructions, on some hosts.
+//! So each burst of user code starts in the translator. It moves to KVM early if bursts from its `Site`
+//! have been long. Otherwise it moves once it has outlasted its address space's *threshold*, which grows
+//! when such moves end soon and shrinks when they last.
+
+use relog_cpu::{Cpu, GuestRam, PhysAddr, VirtAddr};
+
+use super::sites::{Outcome, Site, Sites};
+use super::{Left, Stay};
+
+const FIRST_KVM_THRESHOLD: u64 = 400_000;
+const KVM_THRESHOLDS: std::ops::RangeInclusive<u64> = 500..=8_000_000;
+const DEARER_WITH_APERTURES: u64 = 3;
+/// Most bursts are shorter than this, and their sites are never looked at.
+const FIRST_LOOK: u64 = 8_000;
+/// A burst is long from this many instructions for each nanosecond of a trip.
+const LONG_PER_NANOSECOND: u64 = 5;
+/// An address space that writes too much is first barred for this long, in nanoseconds.
+const FIRST_BAN: u64 = 1_000_000_000;
+
+#[derive(Clone, Copy)]
+struct SpaceStats {
+    root: PhysAddr,
+    kvm_threshold: u64,
+    banned_until: u64,
+    next_ban: u64,
+}
+
+impl SpaceStats {
+    fn new(root: PhysAddr) -> Self {
+        Self { root, kvm_threshold: FIRST_KVM_THRESHOLD, banned_until: 0, next_ban: FIRST_BAN }
+    }
+}
+
+/// How far the present burst has come.
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Fresh,
+    /// Its site has been looked at, and is yet to learn whether the burst is long.
+    Watched,
+    /// It waits for the threshold.
+    Waiting,
+    /// It has moved to KVM because of its site, which is yet to learn whether that paid.
+    Predicted,
+    InKvm,
+}
+
+/// Where user code runs next.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Choice {
+    Translator,
+    Kvm,
+}
+
+pub(crate) struct Pacing {
+    spaces: [SpaceStats; GuestRam::SPACES],
+    sites: Sites,
+    /// The shortest trip so far, in nanoseconds.
+    trip: u64,
+    /// The present burst: its site, the ticks and the count at its start, and its phase.
+    site: Site,
+    ticks: u64,
+    start: u64,
+    phase: Phase,
+    /// The count at which the translator must stop, for [`Self::choose`].
+    pub(crate) switch_at: u64,
+}
+
+impl Default for Pacing {
+    fn default() -> Self {
+        Self {
+            spaces: [SpaceStats::new(PhysAddr(0)); GuestRam::SPACES],
+            sites: Sites::default(),
+            trip: 50_000,
+            site: Site::default(),
+            ticks: 0,
+            start: 0,
+            phase: Phase::InKvm,
+            switch_at: 0,
+        }
+    }
+}
+
+impl Pacing {
+    fn stats(&mut self, cpu: &Cpu) -> &mut SpaceStats {
+        let (stats, root) = (&mut self.spaces[cpu.memory().space()], cpu.system().page_tables());
+        if stats.root != root {
+            *stats = SpaceStats::new(root);
+        }
+        stats
+    }
+
+    /// Gives the translator its turn.
+    #[inline]
+    pub(crate) fn wait(&mut self, cpu: &Cpu, ticks: u64) {
+        self.begin(Site::of(cpu), ticks, cpu.count());
+        self.switch_at = cpu.count() + self.stats(cpu).kvm_threshold.min(FIRST_LOOK);
+    }
+
+    #[inline]
+    fn begin(&mut self, site: Site, ticks: u64, start: u64) {
+        if self.phase == Phase::Watched {
+            self.sites.note(self.site, Outcome::Short);
+        }
+        (self.site, self.ticks, self.start, self.phase) = (site, ticks, start, Phase::Fresh);
+    }
+
+    /// Moves the burst to KVM at a count, whatever it is worth.
+    pub(crate) fn force(&mut self, count: u64) {
+        (self.switch_at, self.phase) = (count, Phase::InKvm);
+    }
+
+    /// Keeps the burst in the translator up to a count, because KVM cannot take it now.
+    pub(crate) fn postpone(&mut self, count: u64) {
+        (self.switch_at, self.phase) = (count, Phase::Waiting);
+    }
+
+    /// Decides, at [`Self::switch_at`]. `burst` instructions have run since the last tick.
+    pub(crate) fn choose(&mut self, cpu: &Cpu, ticks: u64, burst: u64) -> Choice {
+        if matches!(self.phase, Phase::Predicted | Phase::InKvm) {
+            return Choice::Kvm;
+        }
+        if ticks != self.ticks {
+            let mut site = self.site;
+            site.ticks_later += ticks.wrapping_sub(self.ticks);
+            self.begin(site, ticks, cpu.count().saturating_sub(burst));
+        }
+        let (ran, threshold) = (cpu.count() - self.start, self.stats(cpu).kvm_threshold);
+        let long = LONG_PER_NANOSECOND * self.trip;
+        if self.phase == Phase::Fresh && ran >= FIRST_LOOK {
+            let expects_long = self.sites.expects_long(self.site);
+            self.phase = if expects_long { Phase::Predicted } else { Phase::Watched };
+        }
+        if self.phase == Phase::Watched && ran >= long {
+            self.sites.note(self.site, Outcome::Long);
+            self.phase = Phase::Waiting;
+        }
+        let next_look = match self.phase {
+            Phase::Predicted | Phase::InKvm => return Choice::Kvm,
+            _ if ran >= threshold => {
+                self.phase = Phase::InKvm;
+                return Choice::Kvm;
+            }
+            Phase::Fresh => FIRST_LOOK,
+            Phase::Watched => long,
+            Phase::Waiting => threshold,
+        };
+        self.switch_at = self.start + next_look.min(threshold);
+        Choice::Translator
+    }
+
+    /// Learns from a stay in KVM.
+    pub(crate) fn learn(&mut self, cpu: &Cpu, Stay { nanoseconds, trips, left }: Stay) {
+        let kicked = left == Left::Kicked;
+        if trips != 0 && !kicked {
+            self.trip = self.trip.min(nanoseconds / trips).max(1);
+        }
+        // A usual trip takes half as long again as the shortest.
+        let mut trip = self.trip * 3 / 2;
+        if self.phase == Phase::Predicted {
+            self.phase = Phase::InKvm;
+            // A trip that maps pages does so for the bursts to come.
+            match nanoseconds.saturating_sub(trips.div_ceil(2) * trip) {
+                useful if 2 * useful > trip => self.sites.note(self.site, Outcome::Long),
+                _ if kicked => {}
+                _ => self.sites.note(self.site, Outcome::Wasted),
+            }
+            return;
+        }
+        if trips == 0 || nanoseconds == 0 {
+            return;
+        }
+        // With apertures the translator is so much closer to native that a stay must be longer to pay.
+        if cpu.memory().has_apertures(true, VirtAddr(cpu.registers().rip)) {
+            trip *= DEARER_WITH_APERTURES;
+        }
+        let (useful, stats) = (nanoseconds.saturating_sub(trips * trip), self.stats(cpu));
+        let kvm_threshold = match useful {
+            // The translator would have taken several times as long.
+            _ if 2 * useful > trip => stats.kvm_threshold * 4 / (4 + 2 * useful / trip).min(64),
+            _ if kicked => stats.kvm_threshold,
+            _ => stats.kvm_threshold * 3 / 2,
+        };
+        stats.kvm_threshold = kvm_threshold.clamp(*KVM_THRESHOLDS.start(), *KVM_THRESHOLDS.end());
+    }
+
+    pub(crate) fn is_banned(&mut self, cpu: &Cpu, now: u64) -> bool {
+        now < self.stats(cpu).banned_until
+    }
+
+    /// Keeps the address space out of KVM, for longer each time.
+    pub(crate) fn ban(&mut self, cpu: &Cpu, now: u64) {
+        let stats = self.stats(cpu);
+        stats.banned_until = now + stats.next_ban;
+        stats.next_ban = (stats.next_ban * 4).min(64 * FIRST_BAN);
+    }
+}
