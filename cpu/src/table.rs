@@ -77,7 +77,8 @@ impl Profile {
             }
             // With REX.B, AMD's processors take it for an exchange.
             Treatment::Ignored => instruction.mnemonic() == M::Pause && instruction.len() > 2,
-            _ => false,
+            Treatment::Native => acts_before_its_store(instruction),
+            Treatment::Expanded => false,
         }
     }
 
@@ -121,6 +122,12 @@ pub(crate) fn tests_bit_string(instruction: &Instruction) -> bool {
     matches!(instruction.mnemonic(), M::Bt | M::Btc | M::Btr | M::Bts)
         && instruction.op0_kind() == OpKind::Memory
         && instruction.op1_kind() == OpKind::Register
+}
+
+/// Whether Intel's processors change the x87 unit's tags or `mxcsr` for it although its store faults.
+pub(crate) fn acts_before_its_store(instruction: &Instruction) -> bool {
+    instruction.op0_kind() == OpKind::Memory
+        && (instruction.op1_register().is_mm() || instruction.mnemonic() == M::Vcvtps2ph)
 }
 
 /// Whether it runs in ring 3, with a result that depends on the host's state or habits.

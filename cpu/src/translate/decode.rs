@@ -4,7 +4,7 @@ use super::counts::Ways;
 use super::touch::{Derivation, Touch};
 use super::{Request, Translator, system};
 use crate::memory::stretches_of;
-use crate::table::Treatment;
+use crate::table::{Treatment, acts_before_its_store};
 use crate::{PAGE_SIZE, RegisterSet, VirtAddr};
 use iced_x86::{
     Code, Decoder, DecoderError, DecoderOptions, FlowControl, Instruction, OpAccess, OpKind,
@@ -147,17 +147,21 @@ impl Translator {
                 _ => (read, written) = (read | bit, written | bit),
             }
         }
+        let used = RegisterSet::used_by(&instruction, info);
+        // The host may do part of these before it faults, or not try their store at all.
+        let needs_tlb = used.intersects(RegisterSet::X87) || acts_before_its_store(&instruction);
+        let binding = request.binding.filter(|_| !needs_tlb);
         let mut decoded = Decoded {
             instruction,
             treatment,
-            used: RegisterSet::used_by(&instruction, info),
+            used,
             read,
             written,
             operands: std::array::from_fn(|i| info.op_access(i as u32)),
             memory: Touch::Nothing,
             derivation: None,
             narrows: None,
-            aperture_page: request.binding.and_then(|it| it.aperture_page(instruction.ip())),
+            aperture_page: binding.and_then(|it| it.aperture_page(instruction.ip())),
             successors: [None; 2],
             is_entry: false,
             needs_head: false,

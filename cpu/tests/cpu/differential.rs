@@ -53,16 +53,19 @@ impl Pair {
 
         let mut expected = start.clone();
         let ending = self.host.run(&mut expected);
-        // Blocks and regions, before and after the TLB is filled, and one instruction at a time.
-        for way in ["cold", "warm", "cold region", "warm region", "stepped"] {
+        // Each tier, before and after the TLB is filled, and one instruction at a time.
+        for (way, tiering) in [
+            ("cold", Some(Tiering::BlocksOnly)),
+            ("warm", None),
+            ("cold region", Some(Tiering::AtOnce)),
+            ("warm region", None),
+            ("cold aperture", Some(Tiering::AtOnceWithApertures)),
+            ("warm aperture", None),
+            ("stepped", None),
+        ] {
             self.guest.write(DATA, &before);
-            if way.starts_with("cold") {
-                let regions = way.ends_with("region");
-                self.guest.cpu.set_tiering(if regions {
-                    Tiering::AtOnce
-                } else {
-                    Tiering::BlocksOnly
-                });
+            if let Some(tiering) = tiering {
+                self.guest.cpu.set_tiering(tiering);
                 self.guest.cpu.memory_mut().flush_tlb();
             }
             *self.guest.cpu.registers_mut() = start.clone();
@@ -126,10 +129,23 @@ impl Pair {
         if faulted && program.iter().any(masks_bytes) {
             return None;
         }
+        // Intel's x87 unit does not try a store that an unmasked exception prevents.
+        let stopped_at = cpu.next_instruction().unwrap_or_default();
+        let is_x87_store = matches!(
+            stopped_at.mnemonic(),
+            M::Fst | M::Fstp | M::Fist | M::Fistp | M::Fisttp | M::Fbstp
+        );
+        let has_x87_exception = expected.x87.status & 0x80 != 0;
+        if is_x87_store && has_x87_exception && translated.0 != vector::BREAKPOINT {
+            return None;
+        }
         if ending != translated {
             return Some(format!("ended with {translated:x?}, not {ending:x?}"));
         }
         let mut names = expected.differences(cpu.registers());
+        if acts_before_its_store(&culprit) {
+            names.retain(|name| name != "x87" && name != "mxcsr");
+        }
         let comparing = culprit.is_string_instruction() && culprit.rflags_written() != 0;
         if (expected.rflags ^ cpu.registers().rflags) & flags::ARITHMETIC != 0 && !comparing {
             names.push("arithmetic flags".into());
@@ -156,7 +172,9 @@ impl Pair {
     /// Whether the instruction's operand is out of reach, and it has another reason to fault.
     fn has_two_faults(&self, instruction: &Instruction) -> bool {
         let registers = self.guest.cpu.registers();
-        if instruction.flow_control() == FlowControl::IndirectCall {
+        let pushes_memory =
+            instruction.mnemonic() == M::Push && instruction.op0_kind() == OpKind::Memory;
+        if pushes_memory || instruction.flow_control() == FlowControl::IndirectCall {
             return self
                 .guest
                 .cpu
@@ -185,10 +203,17 @@ impl Pair {
     }
 }
 
+/// Whether it is kept out of KVM only for what it does before a fault.
+fn acts_before_its_store(instruction: &Instruction) -> bool {
+    let profile = Profile::host();
+    profile.treatment(instruction) == Treatment::Native && profile.differs_natively(instruction)
+}
+
 /// Whether the instruction does the same on the host, and cannot loop for ever.
 fn comparable(instruction: &Instruction) -> bool {
     let profile = Profile::host();
     let emulates_host = instruction.is_vsib()
+        || acts_before_its_store(instruction)
         || matches!(
             instruction.mnemonic(),
             M::Fxsave
