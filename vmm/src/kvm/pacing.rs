@@ -5,14 +5,13 @@
 //! have been long. Otherwise it moves once it has outlasted its address space's *threshold*, which grows
 //! when such moves end soon and shrinks when they last.
 
-use relog_cpu::{Cpu, GuestRam, PhysAddr, VirtAddr};
+use relog_cpu::{Cpu, GuestRam, PhysAddr};
 
 use super::sites::{Outcome, Site, Sites};
 use super::{Left, Stay};
 
 const FIRST_KVM_THRESHOLD: u64 = 400_000;
 const KVM_THRESHOLDS: std::ops::RangeInclusive<u64> = 500..=8_000_000;
-const DEARER_WITH_APERTURES: u64 = 3;
 /// Most bursts are shorter than this, and their sites are never looked at.
 const FIRST_LOOK: u64 = 8_000;
 /// A burst is long from this many instructions for each nanosecond of a trip.
@@ -158,7 +157,7 @@ impl Pacing {
             self.trip = self.trip.min(nanoseconds / trips).max(1);
         }
         // A usual trip takes half as long again as the shortest.
-        let mut trip = self.trip * 3 / 2;
+        let trip = self.trip * 3 / 2;
         if self.phase == Phase::Predicted {
             self.phase = Phase::InKvm;
             // A trip that maps pages does so for the bursts to come.
@@ -171,10 +170,6 @@ impl Pacing {
         }
         if trips == 0 || nanoseconds == 0 {
             return;
-        }
-        // With apertures the translator is so much closer to native that a stay must be longer to pay.
-        if cpu.memory().has_apertures(true, VirtAddr(cpu.registers().rip)) {
-            trip *= DEARER_WITH_APERTURES;
         }
         let (useful, stats) = (nanoseconds.saturating_sub(trips * trip), self.stats(cpu));
         let kvm_threshold = match useful {

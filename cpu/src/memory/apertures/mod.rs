@@ -128,7 +128,7 @@ impl Apertures {
 
 impl GuestRam {
     /// Whether code at an address may use apertures, in this mode and address space.
-    pub fn has_apertures(&self, user: bool, code: VirtAddr) -> bool {
+    pub(crate) fn has_apertures(&self, user: bool, code: VirtAddr) -> bool {
         let group = self.group(user, code);
         group != Group::KERNEL_LOW && self.tlb.apertures.accounts[group.set()].is_open()
     }
