@@ -182,6 +182,9 @@ impl TrackedPlayer {
                 self.catch_up(state);
             }
             if !self.is_only_hook(&stop) {
+                if self.tracking.queue.is_empty() {
+                    return Ok(stop);
+                }
                 self.tracking.queue.push_back(stop);
             } else if !state.injected.is_empty() {
                 // Whatever a device wrote is reported before another instruction runs.
