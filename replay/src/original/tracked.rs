@@ -62,7 +62,8 @@ impl TrackedPlayer {
     pub fn ahead(&self) -> crate::Ahead {
         let Player { vm, playback, .. } = &self.player;
         let is_interrupted = || {
-            vm.board.interrupt_pending() || vm.board.deadline().is_some_and(|due| due <= vm.time())
+            let has_timer = vm.board.deadline().is_some_and(|due| due <= vm.time());
+            has_timer || vm.board.interrupt_pending() || vm.board.processors().nmi_pending()
         };
         let in_burst = vm.is_user() && playback.entering.is_none() && !is_interrupted();
         crate::Ahead::of(playback.cursor.peek(), in_burst.then(|| vm.ticks()))

@@ -126,7 +126,8 @@ impl Pacing {
             site.ticks_later += ticks.wrapping_sub(self.ticks);
             self.begin(site, ticks, cpu.count().saturating_sub(burst));
         }
-        let (ran, threshold) = (cpu.count() - self.start, self.stats(cpu).kvm_threshold);
+        let (ran, threshold) =
+            (cpu.count().saturating_sub(self.start), self.stats(cpu).kvm_threshold);
         let long = LONG_PER_NANOSECOND * self.trip;
         if self.phase == Phase::Fresh && ran >= FIRST_LOOK {
             let expects_long = self.sites.expects_long(self.site);

@@ -69,9 +69,7 @@ impl Machine {
             _ if rest_of_turn <= stretch + Cpu::SLACK => {
                 self.vm.run_reading(limit.min(count + rest_of_turn), reads, observer)
             }
-            stretch => {
-                self.vm.run_about(limit.min(count + stretch), reads, observer)
-            }
+            stretch => self.vm.run_about(limit.min(count + stretch), reads, observer),
         }
     }
 
