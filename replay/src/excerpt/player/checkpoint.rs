@@ -56,7 +56,7 @@ impl Player {
         if !matches!(self.playback.due, Some(Due::Entry(_))) {
             return Ok(None);
         }
-        self.proceed(RunLimit::unwatched(), state, &mut Plain(&mut Unobserved))?;
+        self.proceed(RunLimit::unwatched(u64::MAX), state, &mut Plain(&mut Unobserved))?;
         Ok(self.playback.cursor.place())
     }
 
