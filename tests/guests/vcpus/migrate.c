@@ -11,7 +11,8 @@ int main(void) {
     static atomic_int is_over;
     uint64_t secret[2];
     CHECK(read(0, secret, sizeof secret) == sizeof secret);
-    register uint64_t low __asm__("r12") = secret[0], high __asm__("r13") = secret[1];
+    register uint64_t low __asm__("r12") = *secret;
+    register uint64_t high __asm__("r13") = *(secret + 1);
     pthread_t busy = start(keep_busy, (long)&is_over);
     for (long cpu = 0; cpu < sysconf(_SC_NPROCESSORS_ONLN); cpu++) {
         move_to(cpu);
