@@ -9,7 +9,7 @@ cp -RL "$2" "linux-modules-$version/lib/modules/$3"
 
 # usage: package NAME DEPENDENCY
 package() {
-    mkdir -p -m 755 "$1" "$1/DEBIAN"
+    install -d -m 755 "$1" "$1/DEBIAN"
     printf 'Package: %s\nVersion: 1\nArchitecture: all\nDepends: %s\n' "$1" "$2" >"$1/DEBIAN/control"
     dpkg-deb -Znone --build "$1"
 }
