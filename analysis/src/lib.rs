@@ -3,6 +3,7 @@
 //! - [`check`]: memory errors, leaks and data races.
 //! - [`files`] and [`network`]: what happened to files and connections. [`io`] watches for both.
 //! - `index`: who wrote what, and who called what.
+//! - [`lineage`]: where some bytes came from, and where they went.
 //! - [`overview`]: the processes, their CPU time and the output.
 //! - [`profile`]: where the CPU time went.
 //! - [`verify()`]: whether all of it replays.
@@ -17,6 +18,7 @@ pub mod check;
 pub mod files;
 mod index;
 pub mod io;
+pub mod lineage;
 pub mod network;
 pub mod overview;
 pub mod profile;

@@ -1,7 +1,7 @@
 //! Runs a replay with taint.
 
-use relog_cpu::{RegisterSet, VirtAddr};
-use relog_replay::{Replay, Result, Stop};
+use relog_cpu::{Observer, RegisterSet, Unobserved, VirtAddr};
+use relog_replay::{Both, Replay, Result, Stop};
 
 use super::{Effect, Label, NextStep, Policy, Shadow, Stepped, TaintTracker};
 
@@ -88,13 +88,30 @@ impl TaintedReplay {
         limit: u64,
         visit: &mut dyn FnMut(&Replay, &Effect, &Shadow),
     ) -> Result<Stop> {
+        self.run_with(limit, &mut Unobserved, visit)
+    }
+
+    /// Like [`Self::run`], with an observer of the caller's. It reports [`Stop::Stopped`] for that
+    /// one, and at times when it has stopped nothing.
+    pub fn run_observed(&mut self, limit: u64, observer: &mut dyn Observer) -> Result<Stop> {
+        self.run_with(limit, observer, &mut |_, _, _| {})
+    }
+
+    fn run_with(
+        &mut self,
+        limit: u64,
+        other: &mut dyn Observer,
+        visit: &mut dyn FnMut(&Replay, &Effect, &Shadow),
+    ) -> Result<Stop> {
+        let is_observed = other.interest() != Unobserved.interest();
         loop {
             let steps = self.steps && self.replay.count() < limit;
             if steps && self.next == NextStep::Instruction && self.reports_breakpoint() {
                 return Ok(Stop::Breakpoint);
             }
             let start = self.replay.count();
-            let (stop, stepped) = if steps { self.step()? } else { self.run_clean(limit)? };
+            let (stop, stepped) =
+                if steps { self.step(other)? } else { self.run_clean(limit, other)? };
             if stepped == Stepped::Tainted {
                 visit(&self.replay, self.tracker.last_effect(), &self.tracker.shadow);
             }
@@ -107,7 +124,8 @@ impl TaintedReplay {
             let is_own = match stop {
                 Stop::Limit => steps || self.replay.count() < limit,
                 Stop::Breakpoint => !self.reports_breakpoint(),
-                Stop::Stopped | Stop::Guarded => true,
+                Stop::Stopped => !is_observed,
+                Stop::Guarded => true,
                 _ => false,
             };
             if !is_own {
@@ -120,23 +138,23 @@ impl TaintedReplay {
         }
     }
 
-    fn step(&mut self) -> Result<(Stop, Stepped)> {
+    fn step(&mut self, other: &mut dyn Observer) -> Result<(Stop, Stepped)> {
         if self.tracker.shadow.size_of_sets() >= self.next_sweep {
             self.tracker.sweep();
             self.next_sweep = FIRST_SWEEP.max(2 * self.tracker.shadow.size_of_sets());
         }
         self.tracker.begin_step(self.replay.cpu_mut(), self.next);
-        let stop = self.replay.step(&mut self.tracker)?;
+        let stop = self.replay.step(&mut Both(&mut self.tracker, other))?;
         let process = self.replay.processes().last_running();
         Ok((stop, self.tracker.end_step(self.replay.cpu(), process)))
     }
 
-    fn run_clean(&mut self, limit: u64) -> Result<(Stop, Stepped)> {
+    fn run_clean(&mut self, limit: u64, other: &mut dyn Observer) -> Result<(Stop, Stepped)> {
         if self.tracker.take_breakpoint_change() {
             self.give_breakpoints();
         }
         let limit = limit.min(self.tracker.prepare(self.replay.cpu_mut(), RegisterSet::EMPTY));
-        Ok((self.replay.run(limit, &mut self.tracker)?, Stepped::Nothing))
+        Ok((self.replay.run(limit, &mut Both(&mut self.tracker, other))?, Stepped::Nothing))
     }
 
     /// Whether the next instruction has a breakpoint of the caller's that is yet to be reported.

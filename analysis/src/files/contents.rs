@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
-use rangemap::RangeMap;
+use rangemap::{RangeMap, RangeSet};
 use relog_introspect::io::Piece;
 use relog_replay::Replay;
 
@@ -67,7 +67,7 @@ impl Contents {
     /// Writes out some bytes, of which none may be [missing](Self::missing).
     pub fn copy(&self, bytes: &Range<u64>, out: &mut dyn Write) -> io::Result<()> {
         assert!(self.missing(bytes).is_empty(), "some of {bytes:?} are missing");
-        let mut buffer = vec![0; CHUNK];
+        let mut buffer = vec![0; (bytes.end - bytes.start).min(CHUNK as u64) as usize];
         for (run, stored) in self.known.overlapping(bytes) {
             let end = run.end.min(bytes.end);
             for start in (run.start.max(bytes.start)..end).step_by(CHUNK) {
@@ -82,6 +82,34 @@ impl Contents {
             }
         }
         Ok(())
+    }
+
+    /// The known bytes at the start of `bytes`.
+    pub(crate) fn prefix(&self, bytes: &Range<u64>) -> io::Result<Vec<u8>> {
+        let end = self.known.gaps(bytes).next().map_or(bytes.end, |missing| missing.start);
+        let mut prefix = Vec::new();
+        if bytes.start < end {
+            self.copy(&(bytes.start..end), &mut prefix)?;
+        }
+        Ok(prefix)
+    }
+
+    /// The offsets at which the known bytes have `text`, which is not empty.
+    pub(crate) fn find(&self, text: &[u8]) -> io::Result<Vec<u64>> {
+        let stored = self.known.iter().filter(|(_, stored)| **stored != Stored::Zeros);
+        let stored: RangeSet<u64> = stored
+            .map(|(run, _)| run.start..run.end.min(self.size))
+            .filter(|run| !run.is_empty())
+            .collect();
+        let (finder, mut found) = (memchr::memmem::Finder::new(text), Vec::new());
+        for run in stored {
+            for start in run.clone().step_by(CHUNK) {
+                let end = run.end.min(start + (CHUNK + text.len() - 1) as u64);
+                let chunk = self.prefix(&(start..end))?;
+                found.extend(finder.find_iter(&chunk).map(|at| start + at as u64));
+            }
+        }
+        Ok(found)
     }
 
     /// Other contents with the same storage, of which nothing is known.

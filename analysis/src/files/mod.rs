@@ -28,8 +28,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::io::Actor;
 pub use contents::Contents;
+pub(crate) use recall::Recall;
 pub use recall::{RecallError, recall};
-pub(crate) use watcher::{FileWatcher, Note};
+pub(crate) use table::FileId;
+pub(crate) use watcher::{FileWatcher, NewBytes, Note};
 
 /// Something that a process did to a file.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -122,13 +122,7 @@ pub(crate) struct Recall {
 impl Recall {
     /// Sets the replay's alarm, which must be left to this.
     pub fn new(replay: &mut Replay, path: &Text, at: Option<Moment>) -> relog_replay::Result<Self> {
-        let recording = replay.recording();
-        let alarm = at.map(|at| match at {
-            Moment::Time(time) => kept_time(time, &recording.summary().intervals)
-                .map(|time| Moment::Time(time.saturating_add(1))),
-            Moment::Position(position) => check_position(recording, position).map(|()| at),
-        });
-        replay.stop_at(alarm.transpose()?);
+        replay.stop_at(Self::alarm(replay.recording(), at)?);
         Ok(Self {
             path: path.clone(),
             at,
@@ -139,6 +133,16 @@ impl Recall {
             storage: Contents::default(),
             frozen: None,
         })
+    }
+
+    /// The alarm that rings once everything at `at` has happened.
+    pub fn alarm(recording: &Reader, at: Option<Moment>) -> relog_replay::Result<Option<Moment>> {
+        let alarm = at.map(|at| match at {
+            Moment::Time(time) => kept_time(time, &recording.summary().intervals)
+                .map(|time| Moment::Time(time.saturating_add(1))),
+            Moment::Position(position) => check_position(recording, position).map(|()| at),
+        });
+        alarm.transpose()
     }
 
     /// Whether the rest of the recording can add nothing.

@@ -8,7 +8,7 @@ use std::ops::Range;
 use relog_cpu::PAGE_SIZE;
 use relog_introspect::Text;
 use relog_introspect::io::{Actor, Dentry, File, Inode, KernelCall, Mount, Piece, Request};
-use relog_replay::{Position, Stop};
+use relog_replay::Stop;
 use rustc_hash::FxHashMap;
 
 use super::mapped::{MappedStores, StoreObserver};
@@ -55,9 +55,8 @@ pub(crate) enum Unnaming {
 pub(crate) enum NewBytes {
     /// In the page cache.
     Cached(Vec<Piece>),
-    /// In the page cache, where a process has been storing since this position.
-    #[expect(dead_code, reason = "only lineage looks at these")]
-    Mapped(Vec<Piece>, Position, Actor),
+    /// In the page cache, where a process has been storing.
+    Mapped(Vec<Piece>),
     /// In the memory of the process that wrote them around the page cache.
     Direct(Vec<Piece>),
     /// Nowhere, as they are zeros or lie past the end.
@@ -79,12 +78,12 @@ pub(crate) struct FileWatcher {
     pub table: FileTable,
     notes: Vec<Note>,
     /// Until the first program runs, the kernel is unpacking the files that the guest starts with.
-    is_booting: bool,
+    pub is_booting: bool,
     /// The mount that each process last chose to change names in.
     mounts: FxHashMap<u32, Mount>,
     stores: MappedStores,
-    /// The offsets of the pages that are being stored to, with who began that when.
-    stored_to: BTreeMap<(FileId, u64), (Position, Actor)>,
+    /// The offsets of the pages that are being stored to, with who does that.
+    stored_to: BTreeMap<(FileId, u64), Actor>,
 }
 
 impl FileWatcher {
@@ -360,7 +359,7 @@ impl FileWatcher {
             let mapping = watch.replay.processes().last_running()?.mapping_at(address.0)?;
             Some(self.meet(inode, &mapping.path))
         })?;
-        self.stored_to.insert((file, offset), (watch.replay.position(), view.actor()?));
+        self.stored_to.insert((file, offset), view.actor()?);
         self.notes.push(Note::WillChange(file, offset..offset + PAGE));
         Some(())
     }
@@ -371,15 +370,14 @@ impl FileWatcher {
             .allowed
             .drain()
             .for_each(|frame| watch.replay.cpu_mut().memory_mut().evict(frame));
-        for ((file, offset), (since, by)) in std::mem::take(&mut self.stored_to) {
+        for ((file, offset), by) in std::mem::take(&mut self.stored_to) {
             let known = self.table.get(file);
             let bytes = offset..known.inode.size.min(offset + PAGE);
             if bytes.is_empty() {
                 continue;
             }
             let pieces = watch.view().cached_pieces(known.inode.cache, bytes.clone());
-            let new =
-                pieces.map_or(NewBytes::Unknown, |it| NewBytes::Mapped(it, since, by.clone()));
+            let new = pieces.map_or(NewBytes::Unknown, NewBytes::Mapped);
             let (path, at) = (known.path.clone(), watch.replay.now());
             self.notes.push(Note::Changed(file, bytes.clone(), new));
             self.notes.push(Note::Event(FileEvent {

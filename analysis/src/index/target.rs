@@ -26,6 +26,17 @@ pub(super) enum Base {
 pub struct BadTarget;
 
 impl Target {
+    /// The addresses, where `find` gives those of a symbol.
+    pub(crate) fn resolve(
+        &self,
+        find: impl FnOnce(&str) -> Option<Range<u64>>,
+    ) -> Option<Range<u64>> {
+        Some(self.within(match self.base {
+            Base::Symbol(ref name) => find(name)?,
+            Base::Address(at) => at..at.saturating_add(1),
+        }))
+    }
+
     /// The addresses, given those of the base. Only a bare symbol is longer than a byte by default.
     pub(super) fn within(&self, base: Range<u64>) -> Range<u64> {
         let start = base.start.saturating_add(self.offset.unwrap_or(0));

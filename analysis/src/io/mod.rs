@@ -1,5 +1,6 @@
 //! Watching a replayed kernel's input and output, for the analyses of files and connections.
 
+mod driver;
 mod history;
 mod watch;
 
@@ -9,6 +10,7 @@ pub use relog_introspect::io::Actor;
 use relog_introspect::io::IoProfileError;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use driver::Driver;
 pub(crate) use history::IoScan;
 pub use history::{IoHistory, Topic};
 pub(crate) use watch::{Seen, Watch};

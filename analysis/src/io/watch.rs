@@ -9,10 +9,10 @@ use std::sync::Arc;
 
 use relog_cpu::{Observer, PhysAddr, VirtAddr, gpr};
 use relog_introspect::io::{Hook, IoProfile, IoView, KernelCall, KnownMemory};
-use relog_replay::{Replay, Stop};
+use relog_replay::Stop;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{IoError, Unseen};
+use super::{Driver, IoError, Unseen};
 
 /// What a [`Watch`] has stopped for.
 #[derive(Debug)]
@@ -26,7 +26,7 @@ pub(crate) enum Seen {
 }
 
 pub(crate) struct Watch {
-    pub replay: Replay,
+    pub replay: Driver,
     pub profile: Arc<IoProfile>,
     wanted: fn(Hook) -> bool,
     hooks: FxHashMap<VirtAddr, Hook>,
@@ -52,7 +52,8 @@ impl KnownMemory for Watch {
 
 impl Watch {
     /// Watches the hooks that are `wanted`, from the present stop of `replay` on.
-    pub fn new(replay: Replay, wanted: fn(Hook) -> bool) -> Result<Self, IoError> {
+    pub fn new(replay: impl Into<Driver>, wanted: fn(Hook) -> bool) -> Result<Self, IoError> {
+        let replay = replay.into();
         let header = replay.recording().header();
         let profile = IoProfile::new(header, replay.cpu().ram(), replay.known())?;
         let mut watch = Self {
@@ -103,7 +104,7 @@ impl Watch {
             if let Some(seen) = self.queue.pop_front() {
                 return Ok(seen);
             }
-            let stop = self.replay.run(u64::MAX, observer)?;
+            let stop = self.replay.next(observer)?;
             match &stop {
                 Stop::Breakpoint | Stop::Time => self.look_at_instruction(),
                 Stop::Gap(gap) => {

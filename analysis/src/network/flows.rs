@@ -11,7 +11,6 @@ use super::sighting::{Headers, Sighting, Tcp, part_of};
 use crate::io::{Actor, Seen, Watch};
 
 /// Some bytes of one direction of a connection, as a packet carries them.
-#[expect(dead_code, reason = "only lineage looks at payloads")]
 pub(crate) struct Payload {
     pub connection: usize,
     pub direction: Direction,
@@ -68,7 +67,6 @@ pub(crate) struct Flows {
 
 impl Flows {
     /// Takes in what the kernel does, and returns the payloads of its packets.
-    #[expect(dead_code, reason = "only lineage looks at payloads")]
     pub fn see(&mut self, watch: &Watch, seen: &Seen) -> Vec<Payload> {
         let payload = |(sighting, pieces): (Sighting, Vec<Piece>)| {
             let Sighting::Packet(packet) = sighting else {
@@ -116,6 +114,21 @@ impl Flows {
             }
         };
         self.flows.iter().map(complete).collect()
+    }
+
+    /// The id of the newest connection with these addresses.
+    pub fn find(&self, endpoints: &Endpoints) -> Option<usize> {
+        self.current.get(endpoints).map(|place| place + 1)
+    }
+
+    /// A connection, without its lengths.
+    pub fn get(&self, id: usize) -> &Connection {
+        &self.flows[id - 1].connection
+    }
+
+    /// Where the byte with this sequence number lies in what a TCP connection has received.
+    pub fn received_offset(&self, id: usize, sequence: u32) -> Option<u64> {
+        self.flows[id - 1].incoming.offset(sequence)?.try_into().ok()
     }
 
     fn note_user(&mut self, endpoints: Endpoints, user: Actor) {

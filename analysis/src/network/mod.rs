@@ -12,9 +12,9 @@ use relog_replay::{Replay, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::io::Actor;
-pub(crate) use flows::Flows;
+pub(crate) use flows::{Flows, Payload};
 pub use pcap::{PcapError, write_pcap};
-pub(crate) use sighting::{Sighting, Sightings};
+pub(crate) use sighting::{Sighting, Sightings, part_of};
 
 /// The guest's end of a TCP connection, or the UDP datagrams between two addresses. A connection
 /// within the guest is two of these.

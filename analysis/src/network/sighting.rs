@@ -195,7 +195,7 @@ fn endpoints(packet: &SlicedPacket, direction: Direction) -> Option<Endpoints> {
 }
 
 /// The pieces that hold these `bytes` of what `pieces` hold.
-pub(super) fn part_of(pieces: &[Piece], bytes: Range<usize>) -> Vec<Piece> {
+pub(crate) fn part_of(pieces: &[Piece], bytes: Range<usize>) -> Vec<Piece> {
     let mut start = 0;
     let clip = |piece: &Piece| {
         let own = start..start + piece.length;

@@ -63,3 +63,26 @@ end
 if $relog_confirm
   set confirm on
 end
+
+define origin
+  set $relog_value = ""
+  set $relog_word = 0
+  while $relog_word < $argc
+    eval "set $relog_value = \"%s $arg%d\"", $relog_value, $relog_word++
+  end
+  if $argc == 0
+    help origin
+  else
+    if $relog_value[1] == '$'
+      eval "monitor origin %s", $relog_value
+    else
+      eval "set $relog_address = &(%s)", $relog_value
+      eval "monitor origin 0x%lx", $relog_address
+    end
+  end
+end
+document origin
+Go back to the instruction or the input that produced a value, through its copies.
+Usage: origin EXPRESSION
+EXPRESSION is something that has an address, or a register such as $rax.
+end

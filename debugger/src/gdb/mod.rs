@@ -8,6 +8,7 @@ mod connection;
 mod files;
 mod inspect;
 mod monitor;
+mod origin;
 mod packets;
 mod registers;
 mod report;

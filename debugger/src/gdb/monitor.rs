@@ -17,6 +17,7 @@ monitor bookmark         remember this instant, under the next number
 monitor bookmarks        list those
 monitor restart [N]      go to one, or to where the session started
 monitor forget N         remove one
+monitor origin VALUE     go to what produced the byte at 0xADDRESS or in $REGISTER, as `origin` does
 monitor ps               the processes that exist now; * marks the one that ran last
 monitor checkpoints      how much memory the checkpoints take
 monitor sync             make the next `continue` stop at once, so that gdb catches up with a goto";
@@ -71,6 +72,7 @@ impl MonitorCmd for Target {
                 Ok(bookmark) => self.restart_at(bookmark)?,
                 Err(refusal) => refusal,
             },
+            ["origin", value, ..] => self.origin(value)?,
             ["ps"] => self.ps(),
             ["checkpoints"] => {
                 let Usage { checkpoints, bytes, budget } = self.session.usage();

@@ -6,6 +6,7 @@
 mod backward;
 mod bookmarks;
 mod forward;
+mod origin;
 mod scan;
 mod vcpus;
 mod visits;
@@ -26,6 +27,7 @@ use relog_replay::{Mark, Moment, Output, Replay, Stop, Timeline, Timestamp, open
 use crate::{Error, Result, Usage};
 pub use bookmarks::Bookmark;
 pub use forward::Plan;
+pub(crate) use origin::{Held, Past, Producer};
 use vcpus::running_vcpu;
 use visits::Visits;
 pub use watch::Watchpoint;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::iter;
+use std::ops::Range;
 
 use relog_cpu::Registers;
 use relog_recording::Header;
@@ -114,6 +115,16 @@ impl Stacks {
     pub fn function_at(&mut self, process: &Process, address: u64) -> Option<&str> {
         let module = self.module_at(process, address)?;
         self.native.function(&module, address)
+    }
+
+    /// Where a process has the function or variable `name`. Its program comes before its libraries.
+    pub fn find_symbol(&mut self, process: &Process, name: &str) -> Option<Range<u64>> {
+        self.native.files.modules(process).iter().find_map(|module| {
+            let symbols = self.native.symbols(module);
+            let found = symbols.find(name)?;
+            let start = found.start.wrapping_sub(symbols.module().bias).wrapping_add(module.bias);
+            Some(start..start.saturating_add(found.end - found.start))
+        })
     }
 
     /// What has made stacks less than whole. Each cause is named once.

@@ -15,6 +15,7 @@ mod files;
 mod hunt;
 mod index;
 mod info;
+mod lineage;
 mod lines;
 mod manual;
 mod pcap;
@@ -63,6 +64,7 @@ pub enum Verb {
     Cat(cat::Args),
     Connections(connections::Args),
     Pcap(pcap::Args),
+    Lineage(lineage::Args),
     Stack(stack::Args),
     Lines(lines::Args),
     Check(check::Args),
@@ -99,6 +101,7 @@ impl Verb {
             Self::Repair(args) => confined(repair::run, args),
             Self::Cat(args) => confined(cat::run, args),
             Self::Pcap(args) => confined(pcap::run, args),
+            Self::Lineage(args) => plain(lineage::run, args),
             Self::Stack(args) => plain(stack::run, args),
             Self::Prune(args) => confined(prune::run, args),
             Self::Core(args) => plain(core::run, args),

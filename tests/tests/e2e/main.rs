@@ -26,6 +26,7 @@ mod incidents;
 mod installed;
 mod kernels;
 mod large_memory;
+mod lineage;
 mod network;
 mod outside;
 mod positions;

@@ -2,13 +2,16 @@
 
 use std::fmt;
 
-use super::{Endpoints, Inode, IoView};
+use super::{Direction, Endpoints, Inode, IoView};
 use crate::Text;
 use crate::kernel::field;
 
 const PIPEFS_MAGIC: u64 = 0x5049_5045;
 const SOCKFS_MAGIC: u64 = 0x534f_434b;
 const ANON_INODE_FS_MAGIC: u64 = 0x0904_1934;
+/// In `file.f_mode`: it is open for reading, and for writing.
+const FMODE_READ: u32 = 1 << 0;
+const FMODE_WRITE: u32 = 1 << 1;
 /// In `file.f_mode`: opening the file has created it.
 const FMODE_CREATED: u32 = 1 << 20;
 
@@ -155,6 +158,12 @@ impl IoView<'_> {
     pub fn is_new(&self, file: File) -> bool {
         let mode = self.kernel.u32(file.0, self.at.file_mode);
         mode.is_some_and(|mode| mode & FMODE_CREATED != 0) || self.has_flag(file, libc::O_TMPFILE)
+    }
+
+    /// Whether the file is open for bytes to go this way.
+    pub fn allows(&self, file: File, direction: Direction) -> bool {
+        let bit = if direction == Direction::In { FMODE_READ } else { FMODE_WRITE };
+        self.kernel.u32(file.0, self.at.file_mode).is_some_and(|mode| mode & bit != 0)
     }
 
     /// Whether the file's reads and writes go around the page cache.

@@ -24,7 +24,7 @@ pub use sockets::{Endpoints, Packet, Protocol};
 pub use transfers::{Direction, Transfer};
 
 use super::{Kernel, Task};
-use crate::Text;
+use crate::{Text, Tid};
 
 /// Says which bytes of a replay's RAM are the guest's. An excerpt does not hold them all.
 pub trait KnownMemory {
@@ -91,6 +91,11 @@ impl IoView<'_> {
         let leader = self.kernel.leader(self.task()?)?;
         let name = Text::until_nul(&self.kernel.comm(leader)?);
         Some(Actor { pid: self.kernel.tid(leader)?.0, name })
+    }
+
+    /// The thread on the CPU.
+    pub fn thread(&self) -> Option<Tid> {
+        self.kernel.tid(self.task()?)
     }
 
     /// Where the first `length` bytes of the running process's `buffers` are, if all are in RAM.

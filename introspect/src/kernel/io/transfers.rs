@@ -2,8 +2,9 @@
 
 use relog_cpu::{Registers, VirtAddr};
 
-use super::{Buffer, IoView};
+use super::Buffer;
 use crate::abi::{self, IOV_MAX, IOVEC_SIZE, Sysno};
+use crate::scripts::Memory;
 
 /// Where a `struct msghdr` has its vectors, and then their number.
 const MESSAGE_VECTORS: u64 = 16;
@@ -28,16 +29,16 @@ pub struct Transfer {
     pub buffers: Vec<Buffer>,
 }
 
-impl IoView<'_> {
+impl Transfer {
     /// What the system call with these registers is about to move, if anything.
-    pub fn transfer(&self, registers: &Registers) -> Option<Transfer> {
+    pub fn of(registers: &Registers, memory: Memory) -> Option<Self> {
         use Direction::*;
         use Sysno::*;
         let [descriptor, address, length, flags, ..] = abi::arguments(registers);
         let single = || Some(vec![Buffer { at: VirtAddr(address), length }]);
         let message = || {
-            let [vectors, count] = self.user_words(address.wrapping_add(MESSAGE_VECTORS))?;
-            self.user_vectors(vectors, count)
+            let [vectors, count] = words(memory, address.wrapping_add(MESSAGE_VECTORS))?;
+            read_vectors(memory, vectors, count)
         };
         // These return a length that is not that of the stream's bytes in the buffer.
         let is_plain =
@@ -45,28 +46,23 @@ impl IoView<'_> {
         let (direction, buffers) = match abi::system_call(registers)? {
             read | pread64 => (In, single()),
             recvfrom if is_plain(flags) => (In, single()),
-            readv | preadv | preadv2 => (In, self.user_vectors(address, length)),
+            readv | preadv | preadv2 => (In, read_vectors(memory, address, length)),
             recvmsg if is_plain(length) => (In, message()),
             write | pwrite64 | sendto => (Out, single()),
-            writev | pwritev | pwritev2 => (Out, self.user_vectors(address, length)),
+            writev | pwritev | pwritev2 => (Out, read_vectors(memory, address, length)),
             sendmsg => (Out, message()),
             _ => return None,
         };
-        Some(Transfer { direction, descriptor: descriptor as u32, buffers: buffers? })
+        Some(Self { direction, descriptor: descriptor as u32, buffers: buffers? })
     }
+}
 
-    fn user_vectors(&self, address: u64, count: u64) -> Option<Vec<Buffer>> {
-        let vector = |index| self.user_words(address.wrapping_add(IOVEC_SIZE * index));
-        let buffer = |[at, length]: [u64; 2]| Buffer { at: VirtAddr(at), length };
-        (0..count.min(IOV_MAX)).map(|index| vector(index).map(buffer)).collect()
-    }
+fn read_vectors(memory: Memory, address: u64, count: u64) -> Option<Vec<Buffer>> {
+    let vector = |index| words(memory, address.wrapping_add(IOVEC_SIZE * index));
+    let buffer = |[at, length]: [u64; 2]| Buffer { at: VirtAddr(at), length };
+    (0..count.min(IOV_MAX)).map(|index| vector(index).map(buffer)).collect()
+}
 
-    fn user_words(&self, address: u64) -> Option<[u64; 2]> {
-        let kernel = &self.kernel;
-        let root = kernel.page_tables(kernel.mm(self.task()?)?)?;
-        let mut words = [[0; 8]; 2];
-        let translate = |at| Some(kernel.ram.translate(root, at)?.phys);
-        kernel.read_through(translate, address, words.as_flattened_mut())?;
-        Some(words.map(u64::from_le_bytes))
-    }
+fn words(memory: Memory, address: u64) -> Option<[u64; 2]> {
+    Some([memory.u64(address, 0)?, memory.u64(address, 8)?])
 }

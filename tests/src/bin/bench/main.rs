@@ -8,6 +8,7 @@ mod comparison;
 mod debugger;
 mod index;
 mod latency;
+mod lineage;
 mod log_rate;
 mod measure;
 mod qemu;
@@ -34,6 +35,7 @@ enum Benchmark {
     Latency(latency::Args),
     LogRate(log_rate::Args),
     Index(index::Args),
+    Lineage(lineage::Args),
     Soak(soak::Args),
     Stages(stages::Args),
     Debugger(debugger::Args),
@@ -53,6 +55,7 @@ fn main() {
         Benchmark::Latency(args) => latency::run(args),
         Benchmark::LogRate(args) => log_rate::run(args),
         Benchmark::Index(args) => index::run(args),
+        Benchmark::Lineage(args) => lineage::run(args),
         Benchmark::Soak(args) => soak::run(args),
         Benchmark::Stages(args) => stages::run(args),
         Benchmark::Debugger(args) => debugger::run(args),

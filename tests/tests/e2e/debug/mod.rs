@@ -3,6 +3,7 @@
 mod clients;
 mod events;
 mod machine;
+mod origin;
 mod process;
 mod redacted;
 mod symbols;

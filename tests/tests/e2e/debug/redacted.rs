@@ -43,3 +43,9 @@ fn a_watchpoint_stops_at_a_cut_that_wrote_its_memory() {
         ],
     );
 }
+
+#[test]
+fn origin_stops_at_a_cut() {
+    let stop = "the trail stops at a gap at @...where instructions were redacted...check ()";
+    debug(&VAULT, &[("break report", ""), ("continue", "report ()"), ("origin attempts", stop)]);
+}
