@@ -11,8 +11,6 @@ pub enum Allowed {
     Nothing,
     /// In JSON, an object may have more keys.
     NewKeys,
-    /// Like `NewKeys`, and a call may show an address in place of what lay there.
-    MoreWithheld,
     /// Each line may have more words.
     NewColumns,
     /// There may be more lines, and more words in each.
@@ -35,9 +33,6 @@ impl Comparison {
             _ if new.status != status => Some(format!("the release's status was {status}")),
             Allowed::Nothing => in_bytes(&old.stdout, &new.stdout),
             Allowed::NewKeys => in_json(&old.json(), &new.json(), ""),
-            Allowed::MoreWithheld => {
-                in_json(&withheld_alike(old.json(), &new.json()), &new.json(), "")
-            }
             Allowed::NewColumns => in_lines(&old.text(), &new.text(), has_words),
             Allowed::NewRows => missing_row(&old.text(), &new.text()),
         };
@@ -81,22 +76,6 @@ pub fn in_json(old: &Value, new: &Value, path: &str) -> Option<String> {
         }
         _ => (old != new).then(|| format!("{path} was {old} and is {new}")),
     }
-}
-
-/// The `old` calls, with the address for each argument that the `new` ones show only the address of.
-fn withheld_alike(mut old: Value, new: &Value) -> Value {
-    for (index, call) in old.as_array_mut().into_iter().flatten().enumerate() {
-        let arguments = call.get_mut("args").and_then(Value::as_array_mut).into_iter().flatten();
-        for (number, argument) in arguments.enumerate() {
-            let is_address =
-                |value: &Value| value.as_str().is_some_and(|text| text.starts_with("0x"));
-            let today = &new[index]["args"][number];
-            if is_address(today) && !is_address(argument) && !argument.is_number() {
-                *argument = today.clone();
-            }
-        }
-    }
-    old
 }
 
 /// The first pair of lines that is not `alike`.

@@ -120,15 +120,21 @@ fn ps_and_strace_list_the_same() {
 
 #[test]
 #[ignore = "builds the release"]
-fn audits_find_the_same() {
-    let mut comparison = Comparison::default();
+fn audits_find_the_secret_in_the_same_processes_and_kinds_of_place() {
     for file in files::all() {
         let is_redacted = [&REDACTED_MACHINE.path, &REDACTED_PROCESS.path].contains(&&file.path);
-        comparison.run(if is_redacted { 0 } else { 1 }, Allowed::NewKeys, |build| {
-            build.run("audit", &file.path).args(["--json", "--string", SECRET])
+        // The release also counted an old copy again whenever its page changed.
+        let [old, new] = [Build::Release, Build::Today].map(|build| {
+            let audit = build.run("audit", &file.path).args(["--json", "--string", SECRET]);
+            let report = audit.output().with_status(if is_redacted { 0 } else { 1 }).json();
+            let kind = |finding: &serde_json::Value| {
+                let place = finding["place"].as_str().unwrap().split(' ').next();
+                (finding["pid"].as_u64(), place.map(String::from))
+            };
+            report["findings"].as_array().unwrap().iter().map(kind).collect::<Vec<_>>()
         });
+        assert!(old.iter().all(|it| new.contains(it)), "{:?}: {old:?} became {new:?}", file.path);
     }
-    comparison.assert_alike();
 }
 
 #[test]

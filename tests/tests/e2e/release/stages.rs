@@ -18,8 +18,7 @@ const DESCRIPTION: [&str; 7] =
 /// Runs a stage with both builds, and compares its report and what its output holds.
 fn compare_stage(comparison: &mut Comparison, input: &File, stage: &[&str], kind: Kind) {
     let (verb, options, output) = (stage[0], &stage[1..], Pair::named("out.rec"));
-    let report = if options.contains(&"--json") { Allowed::NewKeys } else { Allowed::Nothing };
-    comparison.run(0, report, |build| {
+    comparison.run(0, Allowed::Nothing, |build| {
         build.run(verb, &input.path).args(options).arg("-o").arg(output.of(build))
     });
     if !output.today.exists() {
@@ -34,12 +33,8 @@ fn compare_stage(comparison: &mut Comparison, input: &File, stage: &[&str], kind
     });
     comparison.note(format!("the output of {stage:?}"), in_json(&old, &new, ""));
     comparison.run(0, Allowed::Nothing, |build| read(build, "replay"));
-    // Redaction follows more than the release did.
-    let calls = if verb == "redact" { Allowed::MoreWithheld } else { Allowed::NewKeys };
-    for (verb, allowed) in
-        [("verify", Allowed::NewKeys), ("ps", Allowed::NewKeys), ("strace", calls)]
-    {
-        comparison.run(0, allowed, |build| read(build, verb).arg("--json"));
+    for verb in ["verify", "ps", "strace"] {
+        comparison.run(0, Allowed::NewKeys, |build| read(build, verb).arg("--json"));
     }
     let session = Session::on(&File { path: output.release.clone(), kind });
     session.compare(comparison, &output.release, &output.today);
@@ -72,13 +67,21 @@ fn time_slices_and_pruned_files_are_the_same() {
     comparison.assert_alike();
 }
 
+/// Redaction follows more than the release did, and keeps the calls in its cuts, so the cuts differ.
 #[test]
 #[ignore = "builds the release"]
-fn redacted_files_are_the_same() {
+fn redacted_files_are_clean_and_have_the_same_output_and_processes() {
     let mut comparison = Comparison::default();
-    let redact = ["redact", "--json", "--string", SECRET];
-    compare_stage(&mut comparison, &WINDOW, &redact, Kind::MachineExcerpt);
-    compare_stage(&mut comparison, &PRUNED, &redact, Kind::MachineExcerpt);
-    compare_stage(&mut comparison, &PROCESS, &redact, Kind::ProcessSlice);
+    for input in [&*WINDOW, &*PRUNED, &*PROCESS] {
+        let output = Pair::named("out.rec");
+        for build in [Build::Release, Build::Today] {
+            let redact = build.run("redact", &input.path).args(["--string", SECRET]);
+            redact.arg("-o").arg(output.of(build)).succeeds();
+            build.run("audit", output.of(build)).args(["--string", SECRET]).succeeds();
+        }
+        let read = |build: Build, verb| build.run(verb, output.of(build));
+        comparison.run(0, Allowed::Nothing, |build| read(build, "replay"));
+        comparison.run(0, Allowed::NewKeys, |build| read(build, "ps").arg("--json"));
+    }
     comparison.assert_alike();
 }
