@@ -10,6 +10,8 @@ use crate::scripts::{Event, EventKind};
 const TRACEBACK: [u64; 2] = [16, 32];
 /// `PyBaseExceptionObject.traceback`, from 3.11 on.
 const EXCEPTION_TRACEBACK: u64 = 40;
+/// Up to 3.11, a thread has the class of its exception this far before the traceback.
+const CLASS_BEFORE_TRACEBACK: u64 = 16;
 /// How many decoded tables are remembered.
 const CACHED_TABLES: usize = 4096;
 
@@ -111,6 +113,12 @@ impl Rules<'_> {
     }
 }
 
+/// The words of a thread that hold its exception. A compiler may store them in either order.
+pub fn exception_words(objects: Objects) -> impl Iterator<Item = u64> {
+    let last = objects.state + objects.layout.thread.exception;
+    (objects.layout.minor <= 11).then(|| last - CLASS_BEFORE_TRACEBACK).into_iter().chain([last])
+}
+
 /// The event of an exception that has just been given its first frame. One that native code raises
 /// and clears never is.
 pub fn raised(objects: Objects, old: u64) -> Option<Event> {
@@ -126,10 +134,10 @@ pub fn raised(objects: Objects, old: u64) -> Option<Event> {
     if memory.u64(traceback, next)? != 0 || i64::from(memory.i32(traceback, offset)?) != 2 * index {
         return None;
     }
-    // The class comes two words before the traceback. The instance may not have been made yet.
+    // The instance may not have been made yet.
     let class = match description {
         Some(exception) => objects.type_of(exception),
-        None => memory.pointer(state, layout.thread.exception - 16),
+        None => Some(memory.pointer(state, layout.thread.exception - CLASS_BEFORE_TRACEBACK)?),
     };
     let name = class.and_then(|class| objects.type_name(class));
     let kind = EventKind::Exception(name.unwrap_or_else(|| "an exception".into()));

@@ -204,7 +204,8 @@ impl Interpreter for Python {
 
     fn watched(&self, memory: Memory) -> Vec<(Role, u64)> {
         let objects = self.objects(memory);
-        let mut words = vec![(Role::Exception, self.state + self.layout.thread.exception)];
+        let mut words: Vec<_> =
+            events::exception_words(objects).map(|at| (Role::Exception, at)).collect();
         if let CurrentFrame::Through { cframe, .. } = self.layout.thread.current_frame {
             words.push((Role::Link, self.state + cframe));
         }
