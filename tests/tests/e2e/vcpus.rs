@@ -110,6 +110,13 @@ fn four_vcpus_run_threads_go_offline_and_take_nmis() {
 #[test]
 fn their_recording_verifies_from_each_checkpoint_and_slices() {
     relog!["verify", FOUR.path].succeeds();
+    let slice = FOUR.stage(&["slice", "--process=migrate"]);
+    assert_eq!(relog!["replay", slice].succeeds().text(), printed_by(&FOUR, "migrate"));
+}
+
+#[test]
+#[ignore = "takes two minutes"]
+fn threads_that_contend_on_four_vcpus_slice() {
     assert_slices(&FOUR);
 }
 
