@@ -35,6 +35,18 @@ pub fn commit(database: Connection) -> Result {
     Ok(database.close().map_err(|(_, error)| error)?)
 }
 
+/// A view in a table's place could run for ever. Tables that the user added do no harm.
+fn has_known_tables(database: &Connection) -> Result<bool> {
+    const NOT_IN_FIRST_RELEASE: &str = "    length     INTEGER NOT NULL,\n";
+    let mut defined = database.prepare("SELECT 1 FROM sqlite_schema WHERE sql IN (?, ?)")?;
+    for statement in SCHEMA.split_terminator(";\n") {
+        if !defined.exists([statement, &statement.replace(NOT_IN_FIRST_RELEASE, "")])? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
 pub fn open(path: &Path) -> Result<Connection> {
     // SQLite's own errors do not say why a file cannot be opened, and it would wait on a pipe.
     if !path.metadata()?.is_file() {
@@ -49,14 +61,9 @@ pub fn open(path: &Path) -> Result<Connection> {
         }
         _ => return Err(IndexError::NotAnIndex),
     }
-    // A view in a table's place could run for ever. Tables that the user added do no harm.
-    let mut defined = database.prepare("SELECT 1 FROM sqlite_schema WHERE sql = ?")?;
-    for statement in SCHEMA.split_terminator(";\n") {
-        if pragma("user_version")? != VERSION || !defined.exists([statement])? {
-            return Err(IndexError::OtherSchema);
-        }
+    if pragma("user_version")? != VERSION || !has_known_tables(&database)? {
+        return Err(IndexError::OtherSchema);
     }
-    drop(defined);
 
     let (path, stored): (Vec<u8>, Vec<u8>) =
         database.query_row("SELECT path, identity FROM recording", [], |row| row.try_into())?;
@@ -74,4 +81,21 @@ fn identity(recording: &Path) -> std::io::Result<Vec<u8>> {
     let mut tail = vec![0; length.min(IDENTITY_BYTES) as usize];
     file.read_exact_at(&mut tail, length.saturating_sub(IDENTITY_BYTES))?;
     Ok([&length.to_le_bytes()[..], &tail].concat())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tables_of_the_first_release_are_known_and_a_view_is_not() {
+        let released = include_str!("../../../tests/recordings/v1/index.sql");
+        for schema in [SCHEMA, released] {
+            let database = Connection::open_in_memory().unwrap();
+            database.execute_batch(schema).unwrap();
+            assert!(has_known_tables(&database).unwrap());
+            database.execute_batch("DROP TABLE modules; CREATE VIEW modules AS SELECT 1").unwrap();
+            assert!(!has_known_tables(&database).unwrap());
+        }
+    }
 }
