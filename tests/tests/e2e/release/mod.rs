@@ -120,16 +120,15 @@ fn ps_and_strace_list_the_same() {
 
 #[test]
 #[ignore = "builds the release"]
-fn audits_find_the_secret_in_the_same_processes_and_kinds_of_place() {
+fn audits_find_the_secret_in_the_same_kinds_of_place() {
     for file in files::all() {
         let is_redacted = [&REDACTED_MACHINE.path, &REDACTED_PROCESS.path].contains(&&file.path);
-        // The release also counted an old copy again whenever its page changed.
+        // The release reported an old copy again, for whichever process next changed its page.
         let [old, new] = [Build::Release, Build::Today].map(|build| {
             let audit = build.run("audit", &file.path).args(["--json", "--string", SECRET]);
             let report = audit.output().with_status(if is_redacted { 0 } else { 1 }).json();
             let kind = |finding: &serde_json::Value| {
-                let place = finding["place"].as_str().unwrap().split(' ').next();
-                (finding["pid"].as_u64(), place.map(String::from))
+                finding["place"].as_str().unwrap().split(' ').next().map(String::from)
             };
             report["findings"].as_array().unwrap().iter().map(kind).collect::<Vec<_>>()
         });
