@@ -9,6 +9,7 @@ use relog_cpu::{Cpu, VirtAddr};
 use relog_taint_engine::{Cell, CellSpan, Effect, Label, Link, Load, Source};
 use rustc_hash::FxHashMap;
 
+use super::bit_fields::BitUse;
 use super::{Aim, Seed, Wanted};
 
 /// How far a pointer to an object may be from its character.
@@ -19,6 +20,7 @@ const INDEX_LIFETIME: u64 = 300;
 /// An instruction that has run, with the values that tell a pointer from an index.
 pub(super) struct Executed {
     pub effect: Effect,
+    pub bit_use: BitUse,
     registers_before: [u64; 16],
     loaded: Option<Loaded>,
 }
@@ -34,7 +36,7 @@ struct Loaded {
 
 impl Executed {
     /// Call just after the step.
-    pub fn new(effect: &Effect, registers_before: [u64; 16], cpu: &Cpu) -> Self {
+    pub fn new(effect: &Effect, bit_use: BitUse, registers_before: [u64; 16], cpu: &Cpu) -> Self {
         let loaded = effect.load.filter(|load| load.width <= 8).map(|load| {
             let around = CellSpan::memory(cpu, VirtAddr(load.at.0.wrapping_sub(1)), 9);
             let bytes: [u8; 9] = std::array::from_fn(|index| around.cell(index).value(cpu));
@@ -44,7 +46,7 @@ impl Executed {
             let is_lone = is_character && !load.at.is_high();
             Loaded { load, first: around.cell(1), value, is_lone }
         });
-        Self { effect: effect.clone(), registers_before, loaded }
+        Self { effect: effect.clone(), bit_use, registers_before, loaded }
     }
 
     /// The value of a source, if it is a whole general register or what was loaded.

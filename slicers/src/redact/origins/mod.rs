@@ -4,8 +4,10 @@
 //! it has been decrypted. Each round replays parts of a `history` twice: `writes` finds the last
 //! write to each byte, and `window` steps through the instructions before it and walks them
 //! backwards. What was copied from elsewhere goes to the next round, until nothing is left.
-//! `characters` takes over the bytes that an interpreter may have fetched from its cache.
+//! `characters` takes over the bytes that an interpreter may have fetched from its cache, and
+//! `bit_fields` finds those that a decompressor has looked up.
 
+mod bit_fields;
 mod characters;
 mod history;
 mod window;

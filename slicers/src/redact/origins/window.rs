@@ -6,6 +6,7 @@ use relog_replay::{Injected, Stop};
 use relog_taint_engine::{Cell, CellSpan, Grade, Label, Link, NextStep, Source, Stepper};
 use rustc_hash::FxHashMap;
 
+use super::bit_fields::{BitFields, BitUse};
 use super::characters::{Characters, Executed};
 use super::history::History;
 use super::{Aim, Origins, Seed, WINDOW, Wanted};
@@ -71,7 +72,7 @@ pub(super) fn walk(
         let start = earliest.max(replay.count());
         let end = group[group.len() - 1].byte.count;
 
-        let mut changes = Vec::new();
+        let (mut changes, mut bit_fields) = (Vec::new(), BitFields::default());
         loop {
             let count = replay.count();
             let stepping = (start..end).contains(&count);
@@ -91,7 +92,8 @@ pub(super) fn walk(
                 } else {
                     Change::Instruction
                 };
-                changes.push((now, change(Executed::new(effect, registers, replay.cpu()))));
+                let step = Executed::new(effect, bit_fields.pass(effect), registers, replay.cpu());
+                changes.push((now, change(step)));
             }
             if now > start {
                 changes.extend(replay.injected().iter().map(|each| (now, Change::Memory(*each))));
@@ -201,11 +203,17 @@ impl Walk<'_> {
         }
         for (to, index, sources, (role, label)) in written {
             let seed = Seed { count, cell: to.cell(index), label };
-            let is_address = to.whole_gpr().is_some_and(|gpr| effect.addresses >> gpr & 1 != 0);
+            let is_address = to.whole_gpr().is_some_and(|gpr| effect.addresses >> gpr & 1 != 0)
+                && step.bit_use != BitUse::Makes;
             let computed = sources.iter().any(|source| match source.link {
                 Link::Lanes | Link::Mix | Link::Search => true,
                 link => is_table(link),
             });
+            if role == Role::Secret && step.bit_use == BitUse::LooksUp {
+                // It may also be a ring buffer, so what it loaded is followed as well.
+                self.origins.seed(seed, WINDOW);
+                self.follow_index(sources, label);
+            }
             let copied = sources.iter().find(|source| source.link == Link::Copy);
             if let Some(source) = copied.filter(|_| role == Role::Secret)
                 && self.characters.adopt(count, step, source.from.cell(index), label)
@@ -245,6 +253,12 @@ impl Walk<'_> {
                 _ => Role::Secret,
             };
             read_for(source, index).cells().for_each(|cell| self.follow(cell, role, label));
+        }
+    }
+
+    fn follow_index(&mut self, sources: &[Source], label: Label) {
+        for source in sources.iter().filter(|source| matches!(source.link, Link::Lookup { .. })) {
+            source.from.cells().for_each(|cell| self.follow(cell, Role::Operand, label));
         }
     }
 

@@ -1,7 +1,11 @@
 //! Random pipelines of ordinary transformations, in five languages. What each prints is made from
 //! its secret, and must be nowhere in the redacted file.
 
-use std::{fs, ops::Range, path::Path};
+use std::{
+    fs,
+    ops::Range,
+    path::{Path, PathBuf},
+};
 
 use relog_tests::{Mode, Recording, debian_root, relog, scratch, scripts_root};
 
@@ -148,13 +152,14 @@ fn check(root: &Path, languages: &[Language], seeds: Range<usize>) {
 }
 
 /// Records a script that has `folder` as /cases, and prints a line or more for each of the secrets.
+/// Returns the input and the output of its redaction.
 pub fn assert_nothing_printed_remains(
     root: &Path,
     folder: &Path,
     script: &str,
     secrets: &[&str],
     memory: &str,
-) {
+) -> [PathBuf; 2] {
     let recording = Recording::with(Mode::Auto, |record| {
         let copy = format!("--copy={}:/cases", folder.display());
         let script = format!("set -e; /bin/true\n{script}");
@@ -180,6 +185,7 @@ pub fn assert_nothing_printed_remains(
         assert_eq!(after.iter().find_map(|text| parts.first_in(text)), None, "line {number}");
     }
     Fragments::exactly(printed.lines().flat_map(thirds)).assert_removed(&input, &output);
+    [input, output]
 }
 
 #[test]

@@ -2,12 +2,15 @@
 //!
 //! Each script reads /cases/secret and prints lines that are made from it.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use data_encoding::BASE64;
 use relog_tests::{Run, debian_root, scratch, workloads::Suite};
 
-use super::pipelines::assert_nothing_printed_remains;
+use super::{pipelines::assert_nothing_printed_remains, search::Fragments};
 
 const SECRET: &str = "Wd5Kq8ZrT3xNv7Hc2LmB9fYs";
 /// Gives a secret a form that no search recognises.
@@ -19,7 +22,11 @@ const SQLITE: &str = r#"
 
 const BASIC_AUTH: &str = "cat credentials; base64 -d credentials | cut -d: -f2 | turn";
 
-const GZIP_BODY: &str = "{ gunzip <body.gz; echo; } | turn";
+/// GNU gzip and zlib each unpack a short text, with the fixed code, and a long one with a code of its own.
+const GZIP_BODIES: &str = r#"
+    zlib() { python3 -S -c 'import sys, zlib; print(zlib.decompress(open(sys.argv[1], "rb").read(), 31).decode())' $1; }
+    { gunzip <0.gz; echo; } | turn; gunzip <1.gz | tail -n1 | turn; echo
+    zlib 2.gz | turn; zlib 3.gz | tail -n1 | turn"#;
 
 const TLS_BODY: &str = r#"
     key='-nocert -psk 1a2b3c4d -quiet'
@@ -60,12 +67,13 @@ const SCRAM: &str = r#"
     PGPASSWORD=$(cat secret) psql -h 127.0.0.1 -U postgres -Atc \
         "SELECT split_part(rolpassword, '\$', 3) FROM pg_authid WHERE rolname = 'postgres'""#;
 
-/// Runs a script in /cases, with the files that `prepare` has put there.
-fn check(root: &Path, script: &str, prepare: impl FnOnce(&Path)) {
+/// Runs a script in /cases, with the files that `prepare` has put there. Returns the input and the
+/// output of its redaction.
+fn check(root: &Path, script: &str, prepare: impl FnOnce(&Path)) -> [PathBuf; 2] {
     let folder = scratch("cases");
     prepare(&folder);
     let script = format!("cd /cases; {TURN}\n{script}");
-    assert_nothing_printed_remains(root, &folder, &script, &[SECRET], "512M");
+    assert_nothing_printed_remains(root, &folder, &script, &[SECRET], "512M")
 }
 
 fn write_secret(folder: &Path) {
@@ -78,16 +86,31 @@ fn a_secret_goes_from_sqlite_and_from_a_tls_connection() {
     check(&debian_root(), &[SQLITE, TLS_BODY].concat(), write_secret);
 }
 
-/// The packed bytes themselves stay, as docs/redaction.md warns.
 #[test]
 #[ignore = "records and redacts a guest"]
-fn basic_auth_goes_and_so_does_what_is_unpacked_from_gzip() {
-    let packed = Run::new("gzip").input(SECRET).succeeds().stdout;
-    check(&debian_root(), &[BASIC_AUTH, GZIP_BODY].join("\n"), |folder| {
+fn basic_auth_goes() {
+    check(&debian_root(), BASIC_AUTH, |folder| {
         let credentials = BASE64.encode(format!("me:{SECRET}\n").as_bytes());
         fs::write(folder.join("credentials"), credentials + "\n").unwrap();
-        fs::write(folder.join("body.gz"), &packed).unwrap();
     });
+}
+
+#[test]
+fn a_secret_that_arrives_in_gzip_goes_from_the_packed_bytes() {
+    const TRAILER: usize = 8;
+    let list: String = (0..300).map(|number| format!("item {}\n", number * 7919 % 1000)).collect();
+    // What comes first shifts the bits of the secret, so no two bodies have the same bytes for it.
+    let bodies = ["", &list, "\u{e9}", &list[..list.len() / 2]]
+        .map(|start| Run::new("gzip").input(format!("{start}{SECRET}")).succeeds().stdout);
+    let [input, output] = check(&debian_root(), GZIP_BODIES, |folder| {
+        for (number, body) in bodies.iter().enumerate() {
+            fs::write(folder.join(format!("{number}.gz")), body).unwrap();
+        }
+    });
+    for body in &bodies {
+        let packed_secret = &body[..body.len() - TRAILER].last_chunk::<24>().unwrap()[..];
+        Fragments::exactly(packed_secret.windows(8)).assert_removed(&input, &output);
+    }
 }
 
 #[test]
