@@ -11,6 +11,8 @@ use rusqlite::{Connection, ErrorCode, OpenFlags};
 use super::{IndexError, Result};
 
 const SCHEMA: &str = include_str!("schema.sql");
+/// What the first release wrote. It must never change.
+const RELEASED_SCHEMA: &str = include_str!("schema_v1.sql");
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"RLGX");
 const VERSION: i32 = 1;
 /// A recording's end holds its summary and last fingerprints, with their checksums.
@@ -37,14 +39,11 @@ pub fn commit(database: Connection) -> Result {
 
 /// A view in a table's place could run for ever. Tables that the user added do no harm.
 fn has_known_tables(database: &Connection) -> Result<bool> {
-    const NOT_IN_FIRST_RELEASE: &str = "    length     INTEGER NOT NULL,\n";
-    let mut defined = database.prepare("SELECT 1 FROM sqlite_schema WHERE sql IN (?, ?)")?;
-    for statement in SCHEMA.split_terminator(";\n") {
-        if !defined.exists([statement, &statement.replace(NOT_IN_FIRST_RELEASE, "")])? {
-            return Ok(false);
-        }
-    }
-    Ok(true)
+    let mut listing = database.prepare("SELECT sql FROM sqlite_schema WHERE sql IS NOT NULL")?;
+    let defined: Vec<String> =
+        listing.query_map([], |row| row.get(0))?.collect::<rusqlite::Result<_>>()?;
+    let is_defined = |statement| defined.iter().any(|each| each == statement);
+    Ok([SCHEMA, RELEASED_SCHEMA].iter().any(|it| it.split_terminator(";\n").all(is_defined)))
 }
 
 pub fn open(path: &Path) -> Result<Connection> {
@@ -89,8 +88,7 @@ mod tests {
 
     #[test]
     fn the_tables_of_the_first_release_are_known_and_a_view_is_not() {
-        let released = include_str!("../../../tests/recordings/v1/index.sql");
-        for schema in [SCHEMA, released] {
+        for schema in [SCHEMA, RELEASED_SCHEMA] {
             let database = Connection::open_in_memory().unwrap();
             database.execute_batch(schema).unwrap();
             assert!(has_known_tables(&database).unwrap());
