@@ -34,6 +34,8 @@ const KERNEL_OPTIONS: &[&str] = &[
     "tsc=reliable no_timer_check nowatchdog rcupdate.rcu_cpu_stall_suppress=1",
     // Self-tests, and probes for what the machine lacks.
     "cryptomgr.notests noresume 8250.nr_uarts=1",
+    // A seventh of the boot, which only hides weak functions from ftrace.
+    "initcall_blacklist=ftrace_check_for_weak_functions",
 ];
 
 const RESOLVER_PATH: &str = "etc/resolv.conf";

@@ -49,14 +49,18 @@ pub struct Session {
 }
 
 impl Session {
-    /// Prepares the guest, and confines relog to its files. Before that, `prepare` sees what it boots
-    /// from, and says what else the verb needs.
-    pub fn open(args: &GuestArgs, prepare: impl FnOnce(&Boot) -> Result<Needs>) -> Result<Self> {
+    /// Prepares the guest, and confines relog to its files. Before that, `prepare` says what else the
+    /// verb needs. While the guest is loaded, another thread can `examine` what it boots from.
+    pub fn open<T: Send>(
+        args: &GuestArgs,
+        prepare: impl FnOnce() -> Result<Needs>,
+        examine: impl FnOnce(&Boot) -> Result<T> + Send,
+    ) -> Result<(Self, T)> {
         // A file that grows past its limit must fail the write, and not end the guest.
         let signals = Signals::new([SIGUSR1, SIGXFSZ])?;
         let boot = args.describe()?.prepare(&Cache::from_environment()?)?;
         boot.check_memory(args.memory)?;
-        let needs = prepare(&boot)?;
+        let needs = prepare()?;
         if !boot.start.mounts_volumes() {
             volumes::explain_mounting(&args.volume);
         }
@@ -76,12 +80,18 @@ impl Session {
         if let (Some(control), Listener::Init(_)) = (&mut control, &listener) {
             control.attach(&mut host);
         }
-        let mut machine = Machine::boot(&image, host, args.accel.into())?;
+        let (machine, examined) = thread::scope(|scope| {
+            let examining = scope.spawn(|| examine(&boot));
+            let machine = Machine::boot(&image, host, args.accel.into());
+            (machine, examining.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        });
+        let (mut machine, examined) = (machine?, examined?);
         args.chaos().into_iter().for_each(|seed| machine.provoke_races(seed));
         let timeout = Duration::from_nanos(args.stop_timeout);
         let shutdown = Shutdown { listener, stopper: machine.stopper(), timeout };
         signals::ending().into_iter().try_for_each(|signal| signals.add_signal(signal))?;
-        Ok(Self { machine, saver: None, control, filter, signals, stdin_target, shutdown })
+        let saver = None;
+        Ok((Self { machine, saver, control, filter, signals, stdin_target, shutdown }, examined))
     }
 
     /// Runs the guest to its end or to a signal, and returns its status or why it has none.

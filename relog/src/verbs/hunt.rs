@@ -86,7 +86,7 @@ fn hunt(args: &Args) -> Result<u8> {
     if !matches!(boot.start, Start::Command(_)) {
         return Err(Error::usage("hunt needs a command to repeat; put it after --"));
     }
-    let header = record::header(&boot, &args.kernel_info)?;
+    let header = record::header(&boot, &args.kernel_info.read()?)?;
 
     let mut signals = Signals::new(signals::ending().into_iter().chain([SIGXFSZ]))?;
     let folder = WindowFolder::create(&output.path)?;

@@ -16,7 +16,7 @@ use relog_vmm::{
 use crate::{
     error::{About, Error, Result},
     guest::{self, GuestArgs, Session},
-    kernel_info::KernelInfoArgs,
+    kernel_info::{KernelInfoArgs, Supplements},
     output::{Draft, OutputArgs},
     sandbox::Needs,
     saving::{Trigger, Windows, incident_watch},
@@ -63,13 +63,13 @@ fn record(args: &Args) -> Result<u8> {
     } else {
         output.check(&inputs)?;
     }
-    let mut header = Header::new(Level::Machine, Origin::Original);
-    let mut folder = None;
-    let mut session = Session::open(&args.guest, |boot| {
-        header = self::header(boot, &args.kernel_info)?;
+    let (supplements, mut folder) = (args.kernel_info.read()?, None);
+    let prepare = || {
         folder = args.keep_last.map(|_| window_folder(&output.path)).transpose()?;
         Ok(needs(output, folder.as_ref()))
-    })?;
+    };
+    let (mut session, header) =
+        Session::open(&args.guest, prepare, |boot| header(boot, &supplements))?;
 
     if let Ok(profile) = Profile::decode(&header.kernel_profile) {
         let name = move |ram: &_| running_process_name(&profile, ram).map(|name| name.0);
@@ -112,13 +112,13 @@ fn record(args: &Args) -> Result<u8> {
 }
 
 /// The header for a recording of a guest that boots from this.
-pub(super) fn header(boot: &Boot, kernel_info: &KernelInfoArgs) -> Result<Header> {
+pub(super) fn header(boot: &Boot, supplements: &Supplements) -> Result<Header> {
     let mut header = Header::new(Level::Machine, Origin::Original);
     if let Start::Command(words) = &boot.start {
         header.command = words.iter().map(|word| word.as_encoded_bytes().into()).collect();
     }
     header.root.clone_from(&boot.root_folder);
-    kernel_info.describe(KernelInfo::of_image(&boot.vmlinux), &mut header)?;
+    supplements.describe(KernelInfo::of_image(&boot.vmlinux), &mut header)?;
     Ok(header)
 }
 

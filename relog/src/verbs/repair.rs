@@ -50,7 +50,7 @@ pub fn run(Args { file, output, kernel_info }: Args) -> Result {
         let header = header
             .ok_or("--kernel-info needs the original that this was made from")
             .usage_about(&file)?;
-        kernel_info.describe(KernelInfo::of_recording(header), header)?;
+        kernel_info.read()?.describe(KernelInfo::of_recording(header), header)?;
     }
     let report = write(&recording, &file, &draft, &output.path)?;
     print_faults(&file, &report);

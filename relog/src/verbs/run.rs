@@ -17,6 +17,6 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result {
-    let session = Session::open(&args.guest, |_| Ok(Needs::nothing()));
-    guest::exit(session.and_then(|session| session.run(|| ())))
+    let session = Session::open(&args.guest, || Ok(Needs::nothing()), |_| Ok(()));
+    guest::exit(session.and_then(|(session, ())| session.run(|| ())))
 }

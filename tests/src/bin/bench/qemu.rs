@@ -26,7 +26,8 @@ reboot -f
 ";
 /// The options that also save relog's guests time.
 const KERNEL_OPTIONS: &str = "console=ttyS0 loglevel=0 panic=-1 rdinit=/qemu-init mitigations=off \
-                              init_on_alloc=0 cryptomgr.notests no_timer_check nowatchdog noresume";
+                              init_on_alloc=0 cryptomgr.notests no_timer_check nowatchdog noresume \
+                              initcall_blacklist=ftrace_check_for_weak_functions";
 
 /// A guest for QEMU that runs one shell command.
 pub struct QemuGuest {
