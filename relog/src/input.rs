@@ -1,11 +1,15 @@
 //! Opens the recording that a verb reads.
 
-use std::path::Path;
+use std::{ops::Range, path::Path};
 
 use relog_recording::Reader;
-use relog_replay::{Replay, Stop};
+use relog_replay::{Moment, Replay, Stop, check_position};
 
-use crate::error::{About, Error, FAILURE, Result};
+use crate::{
+    error::{About, Error, FAILURE, Result},
+    stage,
+    units::{self, When},
+};
 
 /// Opens a recording for a verb that works on what is sound, and warns of damage as it is met.
 pub fn open(file: &Path) -> Result<Reader> {
@@ -48,6 +52,29 @@ fn warn_about(file: &Path, reader: Reader) -> Reader {
         );
     }
     reader
+}
+
+/// What `--time` means in a recording. Without one it is everything.
+pub fn range(file: &Path, recording: &Reader, time: Option<&Range<When>>) -> Result<Range<Moment>> {
+    let Some(time) = time else { return Ok(Moment::START..Moment::END) };
+    let range = units::range_within(time, recording).usage_about(file)?;
+    check_range(recording, &range).map_err(|error| stage::explain(error.into(), file, file))?;
+    Ok(range)
+}
+
+/// Fails if it is plain without a replay that `range` lies outside the recording.
+fn check_range(recording: &Reader, range: &Range<Moment>) -> relog_replay::Result<()> {
+    let time = |moment, open| match moment {
+        Moment::Time(time) => Ok(time),
+        Moment::Position(position) => check_position(recording, position).map(|()| open),
+    };
+    let (start, end) = (time(range.start, 0)?, time(range.end, u64::MAX)?);
+    let kept = &recording.summary().intervals;
+    if kept.iter().any(|kept| kept.start < end && start <= kept.end) {
+        Ok(())
+    } else {
+        Err(relog_replay::Error::EmptyRange { range: range.clone(), kept: kept.clone() })
+    }
 }
 
 /// How a replay has gone, for a verb that reports a divergence and goes on at the next checkpoint.

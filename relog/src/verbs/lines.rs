@@ -6,17 +6,15 @@ use relog_introspect::{
     RunningThread, Selector,
     scripts::{EventKind, Place},
 };
-use relog_replay::{Moment, Replay, ScriptFollower, Stop, Timestamp};
+use relog_replay::{Replay, ScriptFollower, Stop, Timestamp};
 use serde_json::Value;
 
-use super::strace::check_range;
 use crate::{
     error::{About, Result},
     frames, input,
     jobs::JobsArgs,
     processes,
     sandbox::{Confined, Needs},
-    stage,
     text::{Results, seconds},
     units,
 };
@@ -52,17 +50,11 @@ pub fn run(args: Args) -> Result {
     let file = &args.file;
     let jobs = args.jobs.start_and_confine(file, args.needs())?;
     let recording = input::open(file)?;
-    let range = args.time.as_ref().map(|range| units::range_within(range, &recording));
-    let range = range.transpose().usage_about(file)?;
-    if let Some(range) = &range {
-        check_range(&recording, range).map_err(|error| stage::explain(error.into(), file, file))?;
-    }
-    let range = range.unwrap_or(Moment::START..Moment::END);
+    let range = input::range(file, &recording, args.time.as_ref())?;
     let selected = match &args.process[..] {
         [] => None,
-        selectors => Some(processes::scan(file, &recording, &jobs)?.0.table().select(selectors)),
+        selectors => Some(processes::choose(file, &recording, &jobs, selectors)?.0),
     };
-    let selected = selected.transpose().map_err(|error| processes::select_error(file, error))?;
 
     // A range may begin before the first kept time, or in a gap.
     let from = relog_replay::opening_time(&recording, range.start).about(file)?;

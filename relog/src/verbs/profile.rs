@@ -20,7 +20,7 @@ use crate::{
     processes,
     progress::Progress,
     sandbox::{Confined, Needs},
-    stage, text, units,
+    text, units,
 };
 
 const EXAMPLES: &str = "Examples:
@@ -122,10 +122,8 @@ fn choose(args: &Args, recording: &Reader, jobs: &Jobs) -> Result<Sampling> {
     let narrow = |times: &mut Range<u64>, to: Range<u64>| {
         *times = times.start.max(to.start)..times.end.min(to.end);
     };
-    if let Some(range) = &args.time {
-        sampling.range = units::range_within(range, recording).usage_about(file)?;
-        let checked = super::strace::check_range(recording, &sampling.range);
-        checked.map_err(|error| stage::explain(error.into(), file, file))?;
+    if args.time.is_some() {
+        sampling.range = input::range(file, recording, args.time.as_ref())?;
         narrow(&mut sampling.times, times_around(&sampling.range, recording).about(file)?);
     }
     if !args.process.is_empty() {

@@ -7,8 +7,8 @@ use relog_introspect::{
     ProcessId, Selector, signal_name,
     strace::{Line, Outcome, Tracer, What},
 };
-use relog_recording::{Reader, Version};
-use relog_replay::{Moment, Replay, Stop, Timestamp, check_position, opening_time};
+use relog_recording::Version;
+use relog_replay::{Moment, Replay, Stop, Timestamp, opening_time};
 use serde_json::{Value, json};
 
 use crate::{
@@ -20,7 +20,6 @@ use crate::{
     jobs::JobsArgs,
     processes,
     sandbox::{Confined, Needs},
-    stage,
     text::{Results, seconds},
     units,
 };
@@ -74,12 +73,7 @@ pub fn run(args: Args) -> Result {
     let recording = input::open(file)?;
     let mut stacks = CallStacks::new(stacks.map(|it| it.with_root_of(recording.header())));
     let clock = args.clock.then(|| Clock::of(&recording)).transpose().usage_about(file)?;
-    let range = args.time.as_ref().map(|range| units::range_within(range, &recording));
-    let range = range.transpose().usage_about(file)?;
-    if let Some(range) = &range {
-        check_range(&recording, range).map_err(|error| stage::explain(error.into(), file, file))?;
-    }
-    let range = range.unwrap_or(Moment::START..Moment::END);
+    let range = input::range(file, &recording, args.time.as_ref())?;
     let (selected, lives) = match &args.process[..] {
         [] => (None, 0..u64::MAX),
         // A process goes by its last name, which is known only at the end.
@@ -135,21 +129,6 @@ pub fn run(args: Args) -> Result {
         return Err(relog_replay::Error::AfterEnd { position, end: replay.position() }).about(file);
     }
     results.finish().and(course.result())
-}
-
-/// Fails if it is plain without a replay that `range` lies outside the recording.
-pub(super) fn check_range(recording: &Reader, range: &Range<Moment>) -> relog_replay::Result<()> {
-    let time = |moment, open| match moment {
-        Moment::Time(time) => Ok(time),
-        Moment::Position(position) => check_position(recording, position).map(|()| open),
-    };
-    let (start, end) = (time(range.start, 0)?, time(range.end, u64::MAX)?);
-    let kept = &recording.summary().intervals;
-    if kept.iter().any(|kept| kept.start < end && start <= kept.end) {
-        Ok(())
-    } else {
-        Err(relog_replay::Error::EmptyRange { range: range.clone(), kept: kept.clone() })
-    }
 }
 
 fn is_past(now: Timestamp, moment: Moment) -> bool {
