@@ -22,11 +22,9 @@ mod guess;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeSet;
-
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic};
 use relog_cpu::{Cpu, Frame, GuestRam, PAGE_SIZE, Page, Profile, VirtAddr};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use flow::{Exit, Flow};
 use guess::RunUp;
@@ -65,18 +63,12 @@ struct Cleared {
     places: Vec<CodeAddress>,
 }
 
-/// A page that KVM may execute.
-struct Admitted {
-    frame: Frame,
-    /// The pages that it has links to.
-    targets: Vec<VirtAddr>,
-}
-
 #[derive(Default)]
 struct Space {
-    pages: FxHashMap<VirtAddr, Admitted>,
-    /// Pairs of any page, and an admitted page from which control can come to it.
-    links: BTreeSet<(VirtAddr, VirtAddr)>,
+    /// The pages that KVM may execute.
+    pages: FxHashMap<VirtAddr, Frame>,
+    /// For any page, those from which control can come to it. They may have been unmapped since.
+    sources: FxHashMap<VirtAddr, FxHashSet<VirtAddr>>,
 }
 
 #[derive(Default)]
@@ -136,9 +128,8 @@ impl Admission {
         let Some(cleared) = self.cleared(frame) else { return };
         cleared.places.push(page);
         let exits = cleared.flow.exits().to_vec();
-        let admitted = Admitted { frame, targets: Vec::new() };
         self.pending.extend(entry_points(cpu, page, frame));
-        self.spaces[page.space].pages.insert(page.address, admitted);
+        self.spaces[page.space].pages.insert(page.address, frame);
 
         self.guess_again(cpu, page);
         self.guess_again(cpu, page.plus(PAGE));
@@ -164,11 +155,11 @@ impl Admission {
             }
             None => {
                 for (space, Space { pages, .. }) in self.spaces.iter().enumerate() {
-                    for (&address, admitted) in pages {
+                    for (&address, &frame) in pages {
                         self.pending.extend(entry_points(
                             cpu,
                             CodeAddress { space, address },
-                            admitted.frame,
+                            frame,
                         ));
                     }
                 }
@@ -197,20 +188,16 @@ impl Admission {
 
     /// Notes that KVM no longer has a page.
     pub(super) fn unmap(&mut self, page: CodeAddress) {
-        let space = &mut self.spaces[page.space];
-        let Some(admitted) = space.pages.remove(&page.address) else { return };
-        for target in admitted.targets {
-            space.links.remove(&(target, page.address));
-        }
-        if let Some(cleared) = self.cleared(admitted.frame) {
+        let frame = self.spaces[page.space].pages.remove(&page.address);
+        if let Some(cleared) = frame.and_then(|frame| self.cleared(frame)) {
             cleared.places.retain(|&other| other != page);
         }
     }
 
     /// The same for all pages of an address space.
     pub(super) fn unmap_space(&mut self, space: usize) {
-        for admitted in std::mem::take(&mut self.spaces[space]).pages.into_values() {
-            if let Some(cleared) = self.cleared(admitted.frame) {
+        for frame in std::mem::take(&mut self.spaces[space]).pages.into_values() {
+            if let Some(cleared) = self.cleared(frame) {
                 cleared.places.retain(|page| page.space != space);
             }
         }
@@ -224,7 +211,7 @@ impl Admission {
     }
 
     fn frame_at(&self, place: CodeAddress) -> Option<Frame> {
-        Some(self.spaces[place.space].pages.get(&place.address.page())?.frame)
+        self.spaces[place.space].pages.get(&place.address.page()).copied()
     }
 
     fn bar(&mut self, frame: Frame, offender: &Instruction) {
@@ -265,9 +252,8 @@ impl Admission {
 
     /// Takes the exits that lead to a newly admitted page.
     fn enter(&mut self, cpu: &Cpu, page: CodeAddress) {
-        let links = (page.address, VirtAddr(0))..=(page.address, VirtAddr(u64::MAX));
-        let links: Vec<_> = self.spaces[page.space].links.range(links).copied().collect();
-        for (_, address) in links {
+        let sources = self.spaces[page.space].sources.get(&page.address).cloned();
+        for address in sources.into_iter().flatten() {
             let source = CodeAddress { address, ..page };
             let leads_here = |exit: &Exit| match *exit {
                 Exit::To(distance) => source.plus(distance).page() == page,
@@ -314,12 +300,7 @@ impl Admission {
     }
 
     fn link(&mut self, page: CodeAddress, target: CodeAddress) {
-        let space = &mut self.spaces[page.space];
-        if let Some(admitted) = space.pages.get_mut(&page.address)
-            && space.links.insert((target.address, page.address))
-        {
-            admitted.targets.push(target.address);
-        }
+        self.spaces[page.space].sources.entry(target.address).or_default().insert(page.address);
     }
 }
 
