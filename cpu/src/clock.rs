@@ -12,14 +12,16 @@ use bytemuck::{Pod, Zeroable};
 pub struct LentClock {
     /// What a read would find now.
     pub next: u64,
-    /// What each read adds to that.
+    /// What each read adds to that. One in user mode then adds a unit more.
     pub per_read: u64,
     /// How many more reads it allows.
     pub reads: u64,
     /// The count from which it allows none.
     pub until: u64,
-    /// The count after the last read that it answered.
-    pub last_read: u64,
+    /// How many reads it has answered in user mode.
+    pub user_reads: u64,
+    /// The count after the last read that it answered, or the last return to user mode that was no exit.
+    pub last_tick: Option<u64>,
 }
 
 /// The same for translated code, which knows only what it has spent of its budget.
@@ -32,8 +34,9 @@ pub(crate) struct ClockContext {
     /// Less the instructions that may run before reads stop being allowed.
     pub(crate) instructions_negated: u64,
     pub(crate) first_budget_negated: u64,
-    /// The instructions that ran before the last read.
-    pub(crate) last_read: u64,
+    pub(crate) user_reads: u64,
+    /// The instructions up to and including the last read or return, or zero.
+    pub(crate) last_tick: u64,
 }
 
 impl LentClock {
@@ -54,17 +57,19 @@ impl Vcpu {
             reads: clock.reads,
             instructions_negated: instructions.min(i64::MAX as u64 / 2).wrapping_neg(),
             first_budget_negated: budget.negated(),
-            last_read: 0,
+            user_reads: clock.user_reads,
+            last_tick: 0,
         };
     }
 
-    /// Takes it back, before the instructions that ran are counted.
+    /// Takes it back, before the instructions that ran are counted. Crossings have added `kernel_lead`.
     #[inline]
-    pub(crate) fn unload_clock(&mut self, context: &ClockContext) {
-        if context.reads != self.clock.reads {
-            self.clock.next = context.next.wrapping_sub(self.kernel_count);
-            self.clock.reads = context.reads;
-            self.clock.last_read = self.count.wrapping_add(context.last_read).wrapping_add(1);
+    pub(crate) fn unload_clock(&mut self, context: &ClockContext, kernel_lead: i64) {
+        if context.last_tick != 0 {
+            let kernel_count = self.kernel_count.wrapping_add_signed(kernel_lead);
+            self.clock.next = context.next.wrapping_sub(kernel_count);
+            (self.clock.reads, self.clock.user_reads) = (context.reads, context.user_reads);
+            self.clock.last_tick = Some(self.count.wrapping_add(context.last_tick));
         }
     }
 

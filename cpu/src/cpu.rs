@@ -262,6 +262,11 @@ impl Cpu {
         self.code.entry_log.after(seen)
     }
 
+    /// How many blocks have been made of user code, as they are when it first runs.
+    pub fn user_blocks_made(&self) -> u64 {
+        self.code.user_blocks
+    }
+
     /// Tests what the caches promise: that every TLB entry agrees with the page tables and the
     /// watches, and that the code generated since the last call reaches memory only in checked ways.
     ///

@@ -59,6 +59,7 @@ pub use error::Error;
 pub use exit::{Exception, Exit, Shutdown, Source, Target, Trap};
 pub use fpu::XsaveArea;
 pub use interpret::{Startup, StartupError};
+pub use jit::gate::Gate;
 pub use landmark_filter::LandmarkFilter;
 pub use memory::{
     Bucket, Contents, DirtySet, GuestRam, Loan, PageHashBuckets, Revocation, Translation,

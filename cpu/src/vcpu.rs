@@ -1,9 +1,9 @@
 //! What each processor has to itself: its registers, its counts and what it is in the middle of.
 
-use crate::bits::{cr0, flags, vector};
+use crate::bits::{cr0, cr4, efer, flags, vector};
 use crate::debug::Latch;
 use crate::interpret::Pending;
-use crate::{Exception, Exit, LentClock, State};
+use crate::{Exception, Exit, Gate, LentClock, State, VirtAddr};
 
 /// One processor, without its memory. It holds no cache, so several vCPUs can take turns in it.
 ///
@@ -27,6 +27,8 @@ pub struct Vcpu {
     pub(crate) units: u8,
     /// Its `next` is held less `kernel_count`.
     pub(crate) clock: LentClock,
+    /// Lets translated code cross between the modes, for one run.
+    pub(crate) gate: Option<Gate>,
 }
 
 /// The facts about an instruction's start that its end depends on.
@@ -64,6 +66,18 @@ impl Vcpu {
             || self.state.system.is_debugged()
     }
 
+    /// Whether `syscall` and `sysret` would do no more now than a [crossing](crate::jit::gate) does.
+    #[inline]
+    pub(crate) fn may_cross(&self) -> bool {
+        let system = &self.state.system;
+        self.gate.is_some()
+            && !self.interrupt_waiting
+            && system.efer & efer::SCE != 0
+            && system.cr4 & cr4::TSD == 0
+            && system.latch(Latch::Causes) | system.latch(Latch::Resume) == 0
+            && VirtAddr(system.lstar).is_canonical()
+    }
+
     #[inline]
     pub(crate) fn checks_alignment(&self) -> bool {
         let State { registers, system } = &self.state;
@@ -97,6 +111,16 @@ impl Vcpu {
     pub(crate) fn add_to_count(&mut self, instructions: u64, user: bool) {
         self.count = self.count.wrapping_add(instructions);
         self.kernel_count = self.kernel_count.wrapping_add(if user { 0 } else { instructions });
+    }
+
+    /// What crossings have added to the kernel's count since the last call.
+    #[inline]
+    pub(crate) fn take_kernel_lead(&mut self) -> i64 {
+        let lead = self.gate.as_mut().map_or(0, |gate| std::mem::take(&mut gate.kernel_lead));
+        if lead != 0 {
+            self.units = 0;
+        }
+        lead
     }
 
     /// Completes the instruction that waits for a value.

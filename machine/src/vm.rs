@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use relog_cpu::bits::vector;
-use relog_cpu::{Cpu, Exit, Frame, LentClock, Observer, Shutdown, Source, Target, Trap};
+use relog_cpu::{Cpu, Exit, Frame, Gate, LentClock, Observer, Shutdown, Source, Target, Trap};
 use relog_devices::Board;
 
 use crate::Error;
@@ -17,6 +17,8 @@ use crate::model::{ClockRule, QUARTERS, restore_board};
 
 /// Any more would only make the kernel stop further before a timer.
 const MOST_QUIET_READS: u64 = 256;
+/// A run that may cross between the modes cannot end exactly, so a shorter one is not worth it.
+const SHORTEST_CROSSING_RUN: u64 = 4096;
 const _: () = assert!(QUARTERS == LentClock::UNITS_A_NANOSECOND);
 
 /// The reads of the clock that the caller need not see, because it would have nothing to add.
@@ -31,6 +33,8 @@ pub struct QuietReads {
 impl QuietReads {
     /// Every read is an exit.
     pub const NONE: Self = Self { most: 0, until: 0 };
+    /// None need be.
+    pub const ALL: Self = Self { most: u64::MAX, until: u64::MAX };
 }
 
 /// A processor with its RAM, devices and clock. The recorder and a replay drive it alike.
@@ -118,11 +122,6 @@ impl Vm {
     /// The guest's time, in nanoseconds since boot.
     pub fn time(&self) -> u64 {
         self.clock() / QUARTERS
-    }
-
-    /// The count at which kernel code will have taken the clock to `time`.
-    pub fn count_at(&self, time: u64) -> u64 {
-        self.cpu.count().saturating_add(time.saturating_mul(QUARTERS).saturating_sub(self.clock()))
     }
 
     /// Counts a tick that is not a kernel instruction.
@@ -232,53 +231,79 @@ impl Vm {
         self.run_by(Cpu::run_about, limit, reads, observer)
     }
 
+    /// Runs on through system calls and their returns, for fewer than `room` instructions and so fewer
+    /// ticks. It does nothing if that is too little, or the next timer is too near.
+    #[inline]
+    pub fn run_across(
+        &mut self,
+        room: u64,
+        quiet: QuietReads,
+        gate: &mut Gate,
+        observer: &mut dyn Observer,
+    ) -> Option<Exit> {
+        let (reads, to_timer) = self.share_time_to_timer(quiet);
+        let room = Some(room.min(to_timer)).filter(|&room| room >= SHORTEST_CROSSING_RUN)?;
+        let limit = self.cpu.count().saturating_add(room - 2 * Cpu::SLACK);
+        let exit =
+            self.with_clock(reads, limit, |cpu, limit| cpu.run_across(limit, gate, observer));
+        Some(self.follow(exit, observer))
+    }
+
     #[inline]
     fn run_by(
         &mut self,
         run: impl FnOnce(&mut Cpu, u64, &mut dyn Observer) -> Exit,
-        limit: u64,
+        mut limit: u64,
         quiet: QuietReads,
         observer: &mut dyn Observer,
     ) -> Exit {
-        let (user, per_read) = (self.is_user(), self.clock_rule().per_read);
-        // In user mode a read is also a tick.
-        let each = per_read + u64::from(user);
-        // Reads may use up half of the time to the next timer, and instructions the rest.
-        let to_timer = self.board.deadline().map_or(u64::MAX, |deadline| {
-            deadline.saturating_mul(QUARTERS).saturating_sub(self.clock())
-        });
-        let reads = quiet.most.min(MOST_QUIET_READS).min(to_timer / 2 / each);
-        let next = self.clock().wrapping_add(per_read);
-        let limit = self.nearest_limit(limit, reads * each);
-        self.cpu.lend_clock(LentClock {
-            next,
-            per_read: each,
-            reads,
-            until: quiet.until,
-            last_read: 0,
-        });
-        let exit = run(&mut self.cpu, limit, observer);
-
-        let clock = self.cpu.take_clock();
-        let answered = reads - clock.reads;
-        self.pass(answered * each);
-        if user && answered > 0 {
-            self.tick_offset = self.tick_offset.wrapping_add(answered);
-            self.burst_start = clock.last_read;
+        let (reads, to_timer) = self.share_time_to_timer(quiet);
+        if !self.is_user() {
+            limit = limit.min(self.cpu.count().saturating_add(to_timer));
         }
+        let exit = self.with_clock(reads, limit, |cpu, limit| run(cpu, limit, observer));
         self.follow(exit, observer)
     }
 
-    /// Lowers a limit to the next timer, less `reserved` quarters of a nanosecond.
+    /// Reads may use up half of the time to the next timer, and the kernel's instructions the rest.
+    /// Returns how many there may be of each.
     #[inline]
-    fn nearest_limit(&mut self, mut limit: u64, reserved: u64) -> u64 {
-        if let Some(deadline) = self.board.deadline().filter(|_| !self.is_user()) {
-            limit = limit.min(self.count_at(deadline) - reserved);
-        }
+    fn share_time_to_timer(&self, quiet: QuietReads) -> (QuietReads, u64) {
+        // In user mode a read is also a tick.
+        let each = self.clock_rule().per_read + 1;
+        let to_timer = self.board.deadline().map_or(u64::MAX, |deadline| {
+            deadline.saturating_mul(QUARTERS).saturating_sub(self.clock())
+        });
+        let most = quiet.most.min(MOST_QUIET_READS).min(to_timer / 2 / each);
+        (QuietReads { most, ..quiet }, to_timer - most * each)
+    }
+
+    /// Lends the processor the clock for a run, and counts the reads that it has answered.
+    #[inline]
+    fn with_clock(
+        &mut self,
+        quiet: QuietReads,
+        mut limit: u64,
+        run: impl FnOnce(&mut Cpu, u64) -> Exit,
+    ) -> Exit {
         if let Some(chaos) = &mut self.chaos {
             limit = limit.min(chaos.disturb(&mut self.cpu));
         }
-        limit
+        let per_read = self.clock_rule().per_read;
+        self.cpu.lend_clock(LentClock {
+            next: self.clock().wrapping_add(per_read),
+            per_read,
+            reads: quiet.most,
+            until: quiet.until,
+            ..LentClock::default()
+        });
+        let exit = run(&mut self.cpu, limit);
+
+        let clock = self.cpu.take_clock();
+        self.pass((quiet.most - clock.reads) * per_read + clock.user_reads);
+        self.tick_offset = self.tick_offset.wrapping_add(clock.user_reads);
+        self.burst_start = clock.last_tick.unwrap_or(self.burst_start);
+        exit
     }
 
     /// Runs one instruction, whatever the breakpoints and guards.

@@ -5,18 +5,7 @@ use std::path::Path;
 use relog_replay::{Ahead, Replay, Stop};
 use relog_vmm::Accelerator;
 
-use crate::{error::Result, guest::Accel, input::Course};
-
-/// The KVM engine, if it was asked for and can be had.
-pub fn start(accel: Accel, replay: &mut Replay) -> Result<Option<Accelerator>> {
-    Ok(match accel {
-        Accel::Soft => None,
-        Accel::Kvm => Some(Accelerator::new(replay.cpu_mut())?),
-        Accel::Auto => {
-            Accelerator::new(replay.cpu_mut()).inspect_err(|error| tracing::warn!("{error}")).ok()
-        }
-    })
-}
+use crate::{error::Result, input::Course};
 
 /// Runs to the next stop. Counts of user code, and so positions within it, mean nothing afterwards.
 pub fn run(

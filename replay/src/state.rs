@@ -19,16 +19,30 @@ pub(crate) struct RunLimit {
     pub reports_clock: bool,
     /// Whether user code may pass `count` a little, which is quicker.
     pub is_rough: bool,
+    /// Whether each system call and each return must be a stop. If not, there is no other limit.
+    pub reports_calls: bool,
 }
 
 impl RunLimit {
     pub fn count(count: u64) -> Self {
-        Self { count, position: None, step: false, reports_clock: true, is_rough: false }
+        Self {
+            count,
+            position: None,
+            step: false,
+            reports_clock: true,
+            is_rough: false,
+            reports_calls: true,
+        }
     }
 
     /// For a client that wants to see no more than it must.
     pub fn unwatched(count: u64) -> Self {
         Self { reports_clock: false, is_rough: true, ..Self::count(count) }
+    }
+
+    /// For a client that wants only what the guest prints.
+    pub fn silent() -> Self {
+        Self { reports_calls: false, ..Self::unwatched(u64::MAX) }
     }
 }
 

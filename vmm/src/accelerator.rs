@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use relog_cpu::Cpu;
 
-use crate::Error;
 use crate::kvm::{Choice, Engine, Left, Pacing};
+use crate::{Accel, Error};
 
 /// The translator finishes a burst that has been in KVM this long. It knows when to give up.
 const LONGEST_STAY: Duration = Duration::from_millis(200);
@@ -24,9 +24,11 @@ pub struct Accelerator {
 }
 
 impl Accelerator {
-    /// It shares the processor's RAM, and stays on this thread.
-    pub fn new(cpu: &mut Cpu) -> Result<Self, Error> {
-        Ok(Self { engine: Engine::new(cpu)?, pacing: Pacing::default(), has_run: false })
+    /// The engine, if it is wanted and can be had. It shares the processor's RAM, and stays on this
+    /// thread.
+    pub fn start(accel: Accel, cpu: &mut Cpu) -> Result<Option<Self>, Error> {
+        let new = |engine| Self { engine, pacing: Pacing::default(), has_run: false };
+        Ok(accel.start(cpu)?.map(new))
     }
 
     /// Notes that a burst starts, after this many ticks.

@@ -35,6 +35,8 @@ pub struct CodeCache {
     pub(crate) pages: CodePages,
     pub(crate) probes: Probes,
     pub(crate) entry_log: entry_log::EntryLog,
+    /// How many blocks, as opposed to regions, have been made of user code.
+    pub(crate) user_blocks: u64,
     pub(crate) sampler: Sampler,
     pub(crate) strays: strays::Strays,
     sweeper: sweep::Sweeper,
@@ -50,6 +52,7 @@ impl CodeCache {
             pages,
             probes: Probes::default(),
             entry_log: Default::default(),
+            user_blocks: 0,
             sampler: Sampler::default(),
             strays: Default::default(),
             sweeper: Default::default(),

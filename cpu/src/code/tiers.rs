@@ -10,10 +10,10 @@ use crate::{GuestRam, VirtAddr};
 /// The instructions between two samples, while they find shared pages and once they do not.
 const SHORTEST_INTERVAL: u64 = 32_749;
 const LONGEST_INTERVAL: u64 = 131_071;
-/// The samples that make a page hot. Regions cost as much to make as they save on a million
+/// The samples that make a page hot. Regions cost as much to make as they save on two million
 /// instructions, but the kernel and an address space with apertures are likely to run that long.
 const HOT_IN_LASTING_CODE: u8 = 5;
-const HOT: u8 = 24;
+const HOT: u8 = 48;
 /// The samples after which a page's young regions have counted enough. Each time it takes twice as many.
 const COUNTED: u32 = 4;
 const MOST_DOUBLINGS: u32 = 12;

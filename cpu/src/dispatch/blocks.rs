@@ -157,6 +157,8 @@ impl Cpu {
         if let Some((_, shared)) = self.code.pages[id].binding {
             self.code.pages[shared].branches.extend(&self.code.translator.branches);
             self.code.pages[id].is_counting |= block.is_counting;
+        } else if self.vcpu.state.system.is_user() {
+            self.code.user_blocks += 1;
         }
         self.code.pages[id].calls.extend(&self.code.translator.calls);
         self.memory.add_code(self.code.pages[id].frame, block.stretches);

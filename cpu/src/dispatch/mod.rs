@@ -14,7 +14,7 @@ use crate::interpret::{Interpreter, Outcome};
 use crate::jit::{self, Budget, Reason, unit};
 use crate::table::Treatment;
 use crate::translate::{GuestSite, LinkId, MAX_BLOCK, routines};
-use crate::{Cpu, Exception, Exit, Observer, VirtAddr};
+use crate::{Cpu, Exception, Exit, Gate, Observer, VirtAddr};
 use iced_x86::{FlowControl, Instruction};
 
 /// A shared check in a region gets a careful copy once it has failed this often.
@@ -46,6 +46,19 @@ impl Cpu {
             if self.vcpu.state.system.is_user() { 0 } else { MAX_BLOCK },
             observer,
         )
+    }
+
+    /// Like [`Self::run`], but it may pass the limit by [`Self::SLACK`], and most system calls and their
+    /// returns are no exits. The `gate` says which calls were made.
+    pub fn run_across(&mut self, limit: u64, gate: &mut Gate, observer: &mut dyn Observer) -> Exit {
+        self.vcpu.gate = Some(*gate);
+        let exit = self.run_with_margin(limit, 0, observer);
+        *gate = self.vcpu.gate.take().unwrap_or(*gate);
+        match exit {
+            // A block's `sti` leaves no note of its shadow, so the last instruction runs by itself.
+            Exit::Limit if !self.system().is_user() => self.run(self.vcpu.count + 1, observer),
+            exit => exit,
+        }
     }
 
     /// Runs the last `margin` instructions one at a time.
@@ -173,7 +186,8 @@ impl Cpu {
         single: Option<&Instruction>,
         observer: &mut dyn Observer,
     ) -> Result<Next, Exit> {
-        let user = self.vcpu.state.system.is_user();
+        let mut user = self.vcpu.state.system.is_user();
+        let may_cross = single.is_none() && self.vcpu.may_cross();
         let write_log = self.memory.coverage.as_ref().map(Coverage::write_log_start);
         let budget = write_log.map_or(budget, |_| budget.min(Coverage::BUDGET));
         let (bounds, start) = (self.code.translator.bounds(), Budget::of(budget));
@@ -186,14 +200,20 @@ impl Cpu {
         context.leave = bounds.start as u64 + u64::from(routines::LEAVE);
         context.code = (bounds.start + code as usize) as u64;
         context.write_log = write_log.unwrap_or(0);
+        context.gate = self.vcpu.gate.as_mut().map_or(0, |gate| std::ptr::from_mut(gate) as u64);
 
         let mut abandoned = None;
         let (reason, detail, number) = loop {
             self.memory.update_apertures(user);
+            let other = may_cross.then(|| self.memory.ready_context(!user)).flatten();
+            let other = other.map_or(0, |context| std::ptr::from_mut(context) as u64);
             let context = self.memory.context(user);
-            // SAFETY: `code` starts a block, a miss is resumed only with what `resolve` gave, and
-            // the apertures have just lost the rights that they should.
+            context.other = other;
+            // SAFETY: `code` starts a block, a miss is resumed only with what `resolve` gave, the
+            // apertures have just lost the rights that they should, and `may_cross` needs a gate.
             unsafe { jit::enter(context, &mut self.vcpu.state, bounds.clone()) };
+            user = self.vcpu.state.system.is_user();
+            let context = self.memory.context(user);
             let left = Reason::split(context.reason);
             if left.0 != Reason::Miss {
                 break left;
@@ -212,7 +232,8 @@ impl Cpu {
 
         let context = self.memory.context(user);
         jit::unload(context, &mut self.vcpu.state);
-        self.vcpu.unload_clock(&context.clock);
+        let kernel_lead = self.vcpu.take_kernel_lead();
+        self.vcpu.unload_clock(&context.clock, kernel_lead);
         let (page, address, host_code, ran) =
             (context.page, context.address, context.code, context.budget.spent_since(start));
         let (write_log, link) = (context.write_log, LinkId(context.addend as u32));
@@ -220,6 +241,7 @@ impl Cpu {
         self.code.sampler.remaining = self.code.sampler.remaining.saturating_sub(ran.max(0) as u64);
         self.memory.take_write_log(write_log);
         self.vcpu.add_to_count(ran as u64, user);
+        self.vcpu.kernel_count = self.vcpu.kernel_count.wrapping_add_signed(kernel_lead);
         self.vcpu.state.registers.rip = page.wrapping_add(detail);
         if let Some((reach, range)) =
             self.bounce.write_back.take().filter(|_| reason == Reason::Jump)

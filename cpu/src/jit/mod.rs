@@ -5,6 +5,7 @@
 //! is entered again where it left.
 
 mod faults;
+pub(crate) mod gate;
 pub(crate) mod registers;
 
 pub(crate) use registers::Budget;
@@ -56,18 +57,6 @@ pub(crate) struct JitContext {
     pub(crate) vector_loaded: u32,
     pub(crate) x87_loaded: u32,
     pub(crate) guarded: u64,
-    pub(crate) scratch: [u64; 4],
-    /// Where to enter, and after a miss or fault where it happened.
-    pub(crate) code: u64,
-    /// The registers that translated code calls `ADDRESS` and `ADDEND`.
-    pub(crate) address: u64,
-    pub(crate) addend: u64,
-    /// The register `BUDGET`.
-    pub(crate) budget: Budget,
-    /// The [`Reason`] and its detail. On entry, zero unless a miss is being resumed.
-    pub(crate) reason: u64,
-    /// The arithmetic flags, as `lahf` and `seto al` give them.
-    pub(crate) arithmetic: u64,
     host_stack: u64,
     /// The address of the guest's [`State`].
     pub(crate) state: u64,
@@ -80,7 +69,23 @@ pub(crate) struct JitContext {
     pub(crate) enter: u64,
     pub(crate) back: u64,
     pub(crate) clock: ClockContext,
-    padding: [u64; 3],
+    /// The address of the [`Gate`](gate::Gate).
+    pub(crate) gate: u64,
+
+    /// The other mode's context if code may cross to it, and otherwise zero. What follows does not cross.
+    pub(crate) other: u64,
+    pub(crate) scratch: [u64; 4],
+    /// Where to enter, and after a miss or fault where it happened.
+    pub(crate) code: u64,
+    /// The registers that translated code calls `ADDRESS` and `ADDEND`.
+    pub(crate) address: u64,
+    pub(crate) addend: u64,
+    /// The register `BUDGET`.
+    pub(crate) budget: Budget,
+    /// The [`Reason`] and its detail. On entry, zero unless a miss is being resumed.
+    pub(crate) reason: u64,
+    /// The arithmetic flags, as `lahf` and `seto al` give them.
+    pub(crate) arithmetic: u64,
     legacy: fpu::Legacy,
 }
 
@@ -166,6 +171,31 @@ pub(crate) fn unload(context: &JitContext, state: &mut State) {
     }
 }
 
+/// Loads the vector registers of the [`State`] at `rcx`, given the offsets `mxcsr` and `ymm`. Once an
+/// upper half has been loaded, Intel's processors slow all SSE code down, so zeros are not.
+macro_rules! load_vectors {
+    () => {
+        r"ldmxcsr [rcx + {mxcsr}]
+        vpxor xmm0, xmm0, xmm0
+        .irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15
+        vpor xmm0, xmm0, [rcx + {ymm} + 32 * \n + 16]
+        .endr
+        vptest xmm0, xmm0
+        jnz 7f
+        vzeroupper
+        .irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15
+        vmovdqa xmm\n, [rcx + {ymm} + 32 * \n]
+        .endr
+        jmp 8f
+        7:
+        .irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15
+        vmovdqa ymm\n, [rcx + {ymm} + 32 * \n]
+        .endr
+        8:"
+    };
+}
+use load_vectors;
+
 /// Installs the handler that turns the host's faults in translated code into exits.
 pub(crate) use faults::install as catch_faults;
 
@@ -175,10 +205,11 @@ pub(crate) use faults::install as catch_faults;
 ///
 /// `context` must be those of a TLB set, and `context.code` the start of a block or the place of a
 /// miss within `buffer`, with `context.addend` resolving the missed access to memory of the guest's.
+/// `context.other` must be zero, or as [`gate`] asks.
 #[inline(always)]
 pub(crate) unsafe fn enter(context: &mut JitContext, state: &mut State, buffer: Range<usize>) {
     faults::RUNNING.set((buffer.start, buffer.end));
-    // SAFETY: translated code touches only the set, `state`, apertures and guest memory that
+    // SAFETY: translated code touches only the sets, the gate, `state`, apertures and guest memory that
     // the TLB approved, and comes back through `leave`. Every register is restored or declared.
     unsafe {
         std::arch::asm!(
@@ -194,23 +225,8 @@ pub(crate) unsafe fn enter(context: &mut JitContext, state: &mut State, buffer: 
             "cmp dword ptr [rsp + {x87_loaded}], 0",
             "je 5f",
             "fxrstor64 [rsp + {legacy}]",
-            "5: ldmxcsr [rcx + {mxcsr}]",
-            // Once an upper half has been loaded, Intel's processors slow all SSE code down.
-            "vpxor xmm0, xmm0, xmm0",
-            ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
-            "vpor xmm0, xmm0, [rcx + {ymm} + 32 * \\n + 16]",
-            ".endr",
-            "vptest xmm0, xmm0",
-            "jnz 7f",
-            "vzeroupper",
-            ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
-            "vmovdqa xmm\\n, [rcx + {ymm} + 32 * \\n]",
-            ".endr",
-            "jmp [rsp + {enter}]",
-            "7:",
-            ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
-            "vmovdqa ymm\\n, [rcx + {ymm} + 32 * \\n]",
-            ".endr",
+            "5:",
+            load_vectors!(),
             "2: jmp [rsp + {enter}]",
 
             // `rcx` points at the state again.

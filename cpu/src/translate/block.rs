@@ -6,7 +6,7 @@ use super::flow::{Flow, Label};
 use super::operand::LookUp;
 use super::touch::Touch;
 use super::{GuestSite, MAX_BLOCK, Request, Translator, leave};
-use crate::jit::{JitContext, Reason, unit};
+use crate::jit::{JitContext, Reason, gate, unit};
 use crate::memory::column;
 use crate::table::Treatment;
 use crate::{LandmarkFilter, PAGE_SIZE, PhysAddr, RegisterSet, VirtAddr};
@@ -113,10 +113,12 @@ impl<'a> Block<'a> {
     pub(super) fn interpreter_exit(&mut self, decoded: &Decoded) -> u32 {
         match decoded.instruction.code() {
             // They are the commonest by far, and the dispatcher needs nothing else to run them.
-            Code::Syscall if decoded.instruction.len() == 2 => {
-                return self.side_exit(Reason::Syscall);
+            Code::Syscall if decoded.instruction.len() == 2 && self.request.user => {
+                return self.gate_exit(Reason::Syscall, gate::syscall());
             }
-            Code::Sysretq if !self.request.user => return self.side_exit(Reason::Sysret),
+            Code::Sysretq if !self.request.user => {
+                return self.gate_exit(Reason::Sysret, gate::sysret());
+            }
             _ => {}
         }
         let start = self.out.cold.here();
@@ -124,6 +126,18 @@ impl<'a> Block<'a> {
         let defined = matches!(decoded.treatment, Treatment::Interpreted | Treatment::Expanded);
         self.out.interpreted.push(if defined { decoded.instruction } else { Default::default() });
         self.side_exit(Reason::Interpret);
+        start
+    }
+
+    /// Writes a way to the code at the host address `gate`, which crosses to the other mode or leaves.
+    fn gate_exit(&mut self, reason: Reason, gate: u64) -> u32 {
+        self.count();
+        self.page_address(ADDRESS, self.instructions[self.index].instruction.next_ip());
+        let (code, cold) = (reason.with(self.offset, self.page_number()), &mut self.out.cold);
+        let start = cold.here();
+        cold.constant(SCRATCH, code.into());
+        cold.constant(ADDEND, gate);
+        cold.jump_to_register(ADDEND);
         start
     }
 

@@ -2,6 +2,7 @@
 
 use super::counts::Ways;
 use super::touch::{Derivation, Touch};
+use super::traits::Traits;
 use super::{Request, Translator, system};
 use crate::memory::stretches_of;
 use crate::table::{Treatment, acts_before_its_store};
@@ -114,13 +115,14 @@ fn is_plain_fill_or_copy(instruction: &Instruction) -> bool {
 impl Translator {
     pub(super) fn classify(
         &mut self,
-        instruction: Instruction,
+        &instruction: &Instruction,
         following: &[u8],
         request: &Request,
     ) -> Decoded {
         let inline = !request.user
             && request.blocks.is_some()
             && (instruction.next_ip() as usize) < PAGE_SIZE;
+        let Traits { treatment, used, read, written, operands } = self.traits.find(&instruction);
         let treatment = match instruction.code() {
             Code::Cli | Code::Sti | Code::Swapgs if inline => Treatment::Expanded,
             Code::Pause if self.stops_at_pauses && request.blocks.is_some() => {
@@ -135,19 +137,8 @@ impl Translator {
             _ if request.blocks.is_some() && is_plain_fill_or_copy(&instruction) => {
                 Treatment::Expanded
             }
-            _ => self.profile.treatment(&instruction),
+            _ => treatment,
         };
-        let info = self.info.info(&instruction);
-        let (mut read, mut written) = (0, 0);
-        for used in info.used_registers().iter().filter(|used| used.register().is_gpr()) {
-            let bit = 1 << used.register().full_register().number();
-            match used.access() {
-                OpAccess::Read | OpAccess::CondRead => read |= bit,
-                OpAccess::Write => written |= bit,
-                _ => (read, written) = (read | bit, written | bit),
-            }
-        }
-        let used = RegisterSet::used_by(&instruction, info);
         // The host may do part of these before it faults, or not try their store at all.
         let needs_tlb = used.intersects(RegisterSet::X87) || acts_before_its_store(&instruction);
         let binding = request.binding.filter(|_| !needs_tlb);
@@ -157,7 +148,7 @@ impl Translator {
             used,
             read,
             written,
-            operands: std::array::from_fn(|i| info.op_access(i as u32)),
+            operands,
             memory: Touch::Nothing,
             derivation: None,
             narrows: None,

@@ -19,8 +19,9 @@
 //! 2. **Every access is checked.** An operand is the context, or a guest address plus the `ADDEND`
 //!    that a check of those very bytes gave. A TLB entry leads only into the guest's RAM. A region may
 //!    take `ADDEND` from an `aperture` instead, where the host's MMU does the check.
-//! 3. **Control stays in the buffer.** Branches go to blocks, to `routines`, or out through
-//!    [`leave`]. Indirect ones take their target from a table of blocks, which the guest cannot reach.
+//! 3. **Control stays in the buffer.** Branches go to blocks, to `routines`, to the other mode through
+//!    [`gate`](crate::jit::gate), or out through [`leave`]. Indirect ones take their target from a
+//!    table of blocks, which the guest cannot reach.
 //! 4. **The state is exact before each instruction.** An instruction changes nothing until its
 //!    checks have passed, and no generated sequence changes a flag, so the guest's flags are the host's.
 //! 5. **It ends.** The budget is tested wherever code is entered, and after at most [`MAX_BLOCK`]
@@ -75,6 +76,7 @@ pub(crate) mod routines;
 mod spills;
 mod system;
 mod touch;
+mod traits;
 
 pub(crate) use area::Age;
 pub(crate) use counts::Branches;
@@ -90,10 +92,11 @@ use crate::{
 use area::{Area, COUNTERS, MATURE, WAYS_OUT, YOUNG};
 use asm::{Assembler, Mem, SCRATCH};
 
-use iced_x86::{Encoder, Instruction, InstructionInfoFactory, OpAccess, UsedMemory};
+use iced_x86::{Encoder, Instruction, OpAccess, UsedMemory};
 use links::Link;
 use rustc_hash::FxHashMap;
 use std::mem::offset_of;
+use traits::TraitFinder;
 
 /// More than any block or region needs in any part of the buffer.
 const BLOCK_ROOM: u32 = 512 << 10;
@@ -212,7 +215,6 @@ pub(crate) struct Translated {
 
 /// The translator and the code that it has written.
 pub(crate) struct Translator {
-    profile: Profile,
     buffer: CodeBuffer,
     recent_targets: u64,
     /// The usual paths, and the ways out of them.
@@ -242,14 +244,13 @@ pub(crate) struct Translator {
     pub(crate) stops_at_pauses: bool,
 
     encoder: Encoder,
-    info: InstructionInfoFactory,
+    traits: TraitFinder,
 }
 
 impl Translator {
     /// `recent_targets` is the host's address of that table, which must outlive the translator.
     pub(crate) fn new(profile: Profile, recent_targets: u64) -> Result<Self, Error> {
         let mut translator = Self {
-            profile,
             buffer: CodeBuffer::new(WAYS_OUT.end as usize, COUNTERS.len())?,
             recent_targets,
             hot: Assembler::default(),
@@ -270,7 +271,7 @@ impl Translator {
             stops_at_pauses: false,
 
             encoder: Encoder::new(64),
-            info: InstructionInfoFactory::new(),
+            traits: TraitFinder::new(profile),
         };
 
         // The variable lets a benchmark on one vendor's host measure the other's form.
@@ -462,11 +463,11 @@ impl Translator {
                 writes,
             })
         };
-        self.info.info(instruction).used_memory().iter().filter_map(access).collect()
+        self.traits.info.info(instruction).used_memory().iter().filter_map(access).collect()
     }
 
     pub(crate) fn registers_of(&mut self, instruction: &Instruction) -> RegisterSet {
-        RegisterSet::used_by(instruction, self.info.info(instruction))
+        self.traits.find(instruction).used
     }
 }
 

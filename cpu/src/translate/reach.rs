@@ -9,7 +9,7 @@ use super::decode::{Decoded, MAX_BLOCK};
 use super::routines::NO_BLOCK;
 use super::{Request, Translator};
 use crate::PAGE_SIZE;
-use iced_x86::{Decoder, DecoderError, DecoderOptions};
+use iced_x86::{Decoder, DecoderError, DecoderOptions, Instruction};
 
 /// The most instructions in a region.
 const MAX_REGION: usize = 512;
@@ -22,17 +22,18 @@ impl Translator {
         let mut found: Vec<Decoded> = Vec::with_capacity(MAX_BLOCK as usize);
         // A region's first conditional branch decides.
         let mut age = request.binding.is_none().then_some(Age::Young);
+        let mut instruction = Instruction::new();
         // In falling order.
         let mut pending = vec![request.offset as u64];
         while let Some(offset) = pending.pop().filter(|_| found.len() < most) {
             decoder.set_ip(offset);
             _ = decoder.set_position(offset as usize - request.offset);
-            let instruction = decoder.decode();
+            decoder.decode_out(&mut instruction);
             if decoder.last_error() == DecoderError::NoMoreBytes {
                 continue;
             }
             let following = request.bytes.get(decoder.position()..).unwrap_or_default();
-            let mut decoded = self.classify(instruction, following, request);
+            let mut decoded = self.classify(&instruction, following, request);
             if let Some(binding) = request.binding.filter(|_| decoded.is_plain_condition()) {
                 let ways = counters_at(binding.branches, offset).and_then(|it| self.ways(it));
                 match *age.get_or_insert(ways.map_or(Age::Young, |_| Age::Mature)) {

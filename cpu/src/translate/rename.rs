@@ -4,7 +4,7 @@ use super::asm::{ADDEND, ADDRESS, Mem, Reg, SCRATCH};
 use super::block::Block;
 use super::decode::Decoded;
 use crate::gpr::RCX;
-use crate::jit::registers::{HOMES, Home};
+use crate::jit::registers::{HOMES, Home, host_register};
 use crate::table::has_memory_operand;
 use iced_x86::OpCodeOperandKind::r64_or_mem;
 use iced_x86::{Code, Instruction, Mnemonic as M, OpAccess, OpKind, Register};
@@ -15,6 +15,9 @@ impl Block<'_> {
         let mut instruction = decoded.instruction;
         if self.plain_move(&instruction) {
             return true;
+        }
+        if !must_borrow(&instruction) {
+            return self.in_own_registers(decoded);
         }
         let slot = name_slot(&mut instruction, |guest| !self.is_worth_a_copy(guest));
         let original = instruction;
@@ -54,7 +57,9 @@ impl Block<'_> {
         // There is one processor, and the host might punish a lock that spans cache lines.
         instruction.set_has_lock_prefix(false);
 
-        let borrowed = (0..16).filter_map(|guest| Some((guest, borrowed[guest]?)));
+        let guests =
+            (0..16).fold(0, |all, guest| all | u16::from(borrowed[guest].is_some()) << guest);
+        let borrowed = members(guests).filter_map(|guest| Some((guest, borrowed[guest]?)));
         for (guest, host) in borrowed.clone() {
             let mut uses =
                 operands.clone().filter(|(_, register)| register.full_register().number() == guest);
@@ -78,6 +83,27 @@ impl Block<'_> {
             self.set(guest, host);
         }
         true
+    }
+
+    /// The same for the usual instruction, whose registers all have a host register that it can name.
+    fn in_own_registers(&mut self, decoded: &Decoded) -> bool {
+        let mut instruction = decoded.instruction;
+        for operand in 0..instruction.op_count() {
+            let register = instruction.op_register(operand);
+            match instruction.op_kind(operand) {
+                OpKind::Memory => set_memory(&mut instruction, self.memory_operand(decoded)),
+                OpKind::Register if register.is_gpr() => {
+                    let host = host_register(register.full_register().number());
+                    instruction.set_op_register(operand, renamed(register, host));
+                }
+                _ => {}
+            }
+        }
+        instruction.set_has_lock_prefix(false);
+        let copies = self.out.hot.copies;
+        let is_encoded = self.encode(&instruction);
+        self.out.hot.copies = copies;
+        is_encoded
     }
 
     /// Writes a host instruction that stands for the current one, and may fault for it.
@@ -198,6 +224,21 @@ fn with_memory_second(code: Code) -> Option<Code> {
         Mov_rm32_r32 => Mov_r32_rm32,
         _ => return None,
     })
+}
+
+/// The numbers of the bits that are set.
+fn members(set: u16) -> impl Iterator<Item = usize> + Clone {
+    let rests = std::iter::successors(Some(set), |rest| Some(rest & rest.wrapping_sub(1)));
+    rests.take_while(|&rest| rest != 0).map(|rest| rest.trailing_zeros() as usize)
+}
+
+/// Whether an operand lives in memory, or the encoding rules out its host register.
+fn must_borrow(instruction: &Instruction) -> bool {
+    let is_awkward = |operand| {
+        let register = instruction.op_register(operand);
+        register.is_gpr() && (is_high_byte(register) || matches!(home_of(register), Home::Slot(_)))
+    };
+    (0..instruction.op_count()).any(is_awkward) || needs_real_rcx(instruction)
 }
 
 fn home_of(register: Register) -> Home {

@@ -30,7 +30,7 @@ pub(crate) const ENTER: u32 = RETRIES + 2 * ROUTINE_SIZE;
 /// Stores them, with the [`Reason`] in `SCRATCH`, and goes back to the host.
 pub(crate) const LEAVE: u32 = ENTER + ROUTINE_SIZE;
 /// Goes to the canonical guest address in `ADDRESS`.
-pub(super) const JUMP: u32 = LEAVE + ROUTINE_SIZE;
+pub(crate) const JUMP: u32 = LEAVE + ROUTINE_SIZE;
 /// Returns to the guest address in `ADDRESS`, or else leaves with the reason in `SCRATCH`.
 pub(super) const RETURN_TO: u32 = JUMP + ROUTINE_SIZE;
 /// The same by way of the recent targets, which serve only regions.
@@ -249,13 +249,18 @@ fn write_clock(code: &mut Assembler, user: bool) {
     give_up_if_zero(code);
     code.lea(SCRATCH, Mem::at(SCRATCH, -1));
     code.store(field(offset_of!(ClockContext, reads)), SCRATCH);
-    code.store(field(offset_of!(ClockContext, last_read)), ADDRESS);
+    code.lea(SCRATCH, Mem::at(ADDRESS, 1));
+    code.store(field(offset_of!(ClockContext, last_tick)), SCRATCH);
 
     code.load(low, field(offset_of!(ClockContext, next)));
     code.load(high, field(offset_of!(ClockContext, per_read)));
-    sum(code, high, high, low);
+    code.lea(high, Mem::indexed(high, low, 0, user.into()));
     code.store(field(offset_of!(ClockContext, next)), high);
-    if !user {
+    if user {
+        code.load(SCRATCH, field(offset_of!(ClockContext, user_reads)));
+        code.lea(SCRATCH, Mem::at(SCRATCH, 1));
+        code.store(field(offset_of!(ClockContext, user_reads)), SCRATCH);
+    } else {
         sum(code, low, low, ADDRESS);
     }
     code.constant(SCRATCH, LentClock::UNITS_A_NANOSECOND.ilog2().into());

@@ -20,16 +20,17 @@ fn run_with(clock: LentClock) -> (u64, u64, LentClock) {
 
 #[test]
 fn a_lent_clock_answers_as_many_reads_as_it_allows() {
-    let clock = LentClock { next: 4000, per_read: 40, reads: 3, until: u64::MAX, last_read: 0 };
+    let clock =
+        LentClock { next: 4000, per_read: 39, reads: 3, until: u64::MAX, ..LentClock::default() };
     let (count, sum, after) = run_with(clock);
     assert_eq!((count, sum), (9, 1000 + 1010 + 1020));
-    assert_eq!((after.next, after.reads, after.last_read), (4120, 0, 7));
+    assert_eq!((after.next, after.reads, after.user_reads, after.last_tick), (4120, 0, 3, Some(7)));
 }
 
 #[test]
 fn a_lent_clock_answers_no_read_from_its_last_count_on() {
     for (until, reads) in [(0, 0), (1, 1), (3, 1), (4, 2)] {
-        let clock = LentClock { next: 0, per_read: 4, reads: 100, until, last_read: 0 };
+        let clock = LentClock { next: 0, per_read: 4, reads: 100, until, ..LentClock::default() };
         let (count, _, after) = run_with(clock);
         assert_eq!((count, after.reads), (3 * reads, 100 - reads), "until {until}");
     }

@@ -4,6 +4,7 @@ mod apertures;
 mod caches;
 mod clock;
 mod differential;
+mod gate;
 mod generate;
 mod guest;
 mod host;

@@ -6,6 +6,7 @@ use std::{
 };
 
 use relog_replay::{Output, Replay, Stop, Stream};
+use relog_vmm::Accelerator;
 
 use crate::{
     accelerated,
@@ -52,11 +53,12 @@ pub fn run(Args { file, console, accel, gdb, server }: Args) -> Result {
         return gdb_server::serve(&file, endpoint, server);
     }
     let mut replay = Replay::plain(&input::open(&file)?).about(&file)?;
-    let (mut kvm, mut course) = (accelerated::start(accel, &mut replay)?, Course::default());
+    let mut kvm = Accelerator::start(accel.into(), replay.cpu_mut())?;
+    let mut course = Course::default();
     loop {
         let stop = match &mut kvm {
             Some(kvm) => accelerated::run(kvm, &mut course, &mut replay, &file)?,
-            None => course.run(&mut replay, &file)?,
+            None => course.run_with(&mut replay, &file, Replay::run_for_output)?,
         };
         match stop {
             Stop::Output(output) => print(&output, console)?,

@@ -73,7 +73,12 @@ impl Cursor {
         self.batch.entry_flags.get(self.entry - 1).copied()
     }
 
-    pub(super) fn has_entry_flags(&self) -> bool {
-        self.entry < self.batch.entry_flags.len()
+    /// The flags of the batch's kernel entries that are still to come.
+    pub(super) fn entry_flags(&self) -> &[u8] {
+        self.batch.entry_flags.get(self.entry..).unwrap_or_default()
+    }
+
+    pub(super) fn pass_entries(&mut self, entries: usize) {
+        self.entry += entries;
     }
 }

@@ -118,7 +118,7 @@ impl Examination<'_, '_> {
             return Ok(Some(error.into()));
         }
         loop {
-            match player.next(RunLimit::unwatched(u64::MAX), &mut Unobserved) {
+            match player.next(RunLimit::silent(), &mut Unobserved) {
                 Ok(Stop::End) => return (self.listener)(Finding::Batch(&batch)).map(|()| None),
                 Ok(_) => {}
                 Err(error) => {

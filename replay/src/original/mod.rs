@@ -11,7 +11,7 @@ mod tracked;
 
 use std::sync::Arc;
 
-use relog_cpu::{Cpu, Exit, Observer, Source, Target, Trap};
+use relog_cpu::{Cpu, Exit, Gate, Observer, Source, Target, Trap};
 use relog_devices::{Board, Transcript};
 use relog_machine::event::{Action, Event, Landmark, MAX_BURST, MachineState, Progress};
 use relog_machine::log::Checkpoint;
@@ -195,6 +195,8 @@ impl Player {
                 Exit::Trap(self.vm.acknowledge())
             } else if limit.step {
                 self.vm.step(observer)
+            } else if let Some(exit) = self.run_across(limit, distance, observer) {
+                exit
             } else {
                 let next_look = self.vm.cpu.count().saturating_add(distance);
                 let reads = self.quiet_reads(limit);
@@ -222,6 +224,23 @@ impl Player {
                 Exit::Guarded => Stop::Guarded,
             });
         }
+    }
+
+    /// Runs through the system calls that come well before the next event, if the client does not want them.
+    #[inline]
+    fn run_across(
+        &mut self,
+        limit: RunLimit,
+        distance: u64,
+        observer: &mut dyn Observer,
+    ) -> Option<Exit> {
+        let cursor = &mut self.playback.cursor;
+        let event = cursor.peek().filter(|_| !limit.reports_calls && limit.position.is_none())?;
+        let room = distance.min(event.point.ticks.saturating_sub(self.vm.ticks()));
+        let mut gate = Gate::imposing(cursor.entry_flags());
+        let exit = self.vm.run_across(room, QuietReads::ALL, &mut gate, observer);
+        cursor.pass_entries(gate.calls().len());
+        exit
     }
 
     /// The reads of the clock that come before the next event, if the client does not want them.
@@ -265,7 +284,7 @@ impl Player {
             if let Extent::Reached(_) = self.playback.extent {
                 break;
             }
-            if self.playback.cursor.has_entry_flags() {
+            if !self.playback.cursor.entry_flags().is_empty() {
                 return Err(self.diverged("the recording entered the kernel more often"));
             }
             match self.playback.cursor.next_batch(ticks) {

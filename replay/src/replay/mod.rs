@@ -147,6 +147,17 @@ impl Replay {
         self.next_stop(RunLimit::unwatched(limit), &mut Plain(&mut relog_cpu::Unobserved))
     }
 
+    /// Like [`Self::run_unwatched`], but a [plain](Self::plain) replay may leave out system calls and
+    /// returns as well.
+    pub fn run_for_output(&mut self) -> Result<Stop> {
+        match self.processes_wanted {
+            Processes::Followed => self.run_unwatched(),
+            Processes::Ignored => {
+                self.next_stop(RunLimit::silent(), &mut Plain(&mut relog_cpu::Unobserved))
+            }
+        }
+    }
+
     /// What lies before the next event.
     #[inline]
     pub fn ahead(&self) -> crate::Ahead {

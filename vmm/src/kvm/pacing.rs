@@ -16,6 +16,10 @@ const KVM_THRESHOLDS: std::ops::RangeInclusive<u64> = 500..=8_000_000;
 const FIRST_LOOK: u64 = 8_000;
 /// A burst is long from this many instructions for each nanosecond of a trip.
 const LONG_PER_NANOSECOND: u64 = 5;
+/// About how many instructions KVM runs in a nanosecond.
+const SPEED: u64 = 2;
+/// After a long burst, the start of each burst matters for this many instructions.
+const WATCH: u64 = 20_000_000;
 /// An address space that writes too much is first barred for this long, in nanoseconds.
 const FIRST_BAN: u64 = 1_000_000_000;
 
@@ -65,6 +69,9 @@ pub(crate) struct Pacing {
     phase: Phase,
     /// The count at which the translator must stop, for [`Self::choose`].
     pub(crate) switch_at: u64,
+    watchful_until: u64,
+    /// How many blocks the translator had made at the last stay.
+    blocks: u64,
 }
 
 impl Default for Pacing {
@@ -78,6 +85,8 @@ impl Default for Pacing {
             start: 0,
             phase: Phase::InKvm,
             switch_at: 0,
+            watchful_until: 0,
+            blocks: 0,
         }
     }
 }
@@ -96,6 +105,25 @@ impl Pacing {
     pub(crate) fn wait(&mut self, cpu: &Cpu, ticks: u64) {
         self.begin(Site::of(cpu), ticks, cpu.count());
         self.switch_at = cpu.count() + self.stats(cpu).kvm_threshold.min(FIRST_LOOK);
+    }
+
+    /// Whether bursts have lately been long, so that it must be told where each one starts.
+    #[inline]
+    pub(crate) fn is_watchful(&self, count: u64) -> bool {
+        count < self.watchful_until
+    }
+
+    /// Like [`Self::wait`], for a burst from an unknown site that has run `burst` instructions.
+    #[inline]
+    pub(crate) fn wait_until_long(&mut self, cpu: &Cpu, ticks: u64, burst: u64) {
+        self.begin(Site::default(), ticks, cpu.count().saturating_sub(burst));
+        self.phase = Phase::Waiting;
+        self.switch_at = self.start + self.long().min(self.stats(cpu).kvm_threshold);
+    }
+
+    /// The instructions from which a burst is long.
+    fn long(&self) -> u64 {
+        LONG_PER_NANOSECOND * self.trip
     }
 
     #[inline]
@@ -128,7 +156,10 @@ impl Pacing {
         }
         let (ran, threshold) =
             (cpu.count().saturating_sub(self.start), self.stats(cpu).kvm_threshold);
-        let long = LONG_PER_NANOSECOND * self.trip;
+        let long = self.long();
+        if ran >= long {
+            self.watchful_until = cpu.count() + WATCH;
+        }
         if self.phase == Phase::Fresh && ran >= FIRST_LOOK {
             let expects_long = self.sites.expects_long(self.site);
             self.phase = if expects_long { Phase::Predicted } else { Phase::Watched };
@@ -152,13 +183,17 @@ impl Pacing {
     }
 
     /// Learns from a stay in KVM.
-    pub(crate) fn learn(&mut self, cpu: &Cpu, Stay { nanoseconds, trips, left }: Stay) {
+    pub(crate) fn learn(&mut self, cpu: &mut Cpu, Stay { nanoseconds, trips, left }: Stay) {
+        self.watchful_until = cpu.count() + WATCH;
         let kicked = left == Left::Kicked;
         if trips != 0 && !kicked {
             self.trip = self.trip.min(nanoseconds / trips).max(1);
         }
         // A usual trip takes half as long again as the shortest.
         let trip = self.trip * 3 / 2;
+        cpu.memory_mut().note_running_elsewhere(nanoseconds.saturating_sub(trips * trip) * SPEED);
+        let blocks = cpu.user_blocks_made();
+        let is_cold = blocks > std::mem::replace(&mut self.blocks, blocks);
         if self.phase == Phase::Predicted {
             self.phase = Phase::InKvm;
             // A trip that maps pages does so for the bursts to come.
@@ -172,10 +207,11 @@ impl Pacing {
         if trips == 0 || nanoseconds == 0 {
             return;
         }
-        let (useful, stats) = (nanoseconds.saturating_sub(trips * trip), self.stats(cpu));
-        let kvm_threshold = match useful {
-            // The translator would have taken several times as long.
-            _ if 2 * useful > trip => stats.kvm_threshold * 4 / (4 + 2 * useful / trip).min(64),
+        // The translator would have taken several times as long, and more for code that is new to it.
+        let (trip, saving) = if is_cold { (self.trip * 5 / 4, 4) } else { (trip, 2) };
+        let (saved, stats) = (saving * nanoseconds.saturating_sub(trips * trip), self.stats(cpu));
+        let kvm_threshold = match saved {
+            _ if saved > trip => stats.kvm_threshold * 4 / (4 + saved / trip).min(64),
             _ if kicked => stats.kvm_threshold,
             _ => stats.kvm_threshold * 3 / 2,
         };

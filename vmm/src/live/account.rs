@@ -21,6 +21,8 @@ pub(super) struct Account {
     /// What has been done since the host's time `since`. Waiting is no activity.
     activity: Option<Activity>,
     since: u64,
+    /// If that ran in both modes, the share of its instructions that were the kernel's.
+    kernel_share: Option<f32>,
     /// Those of the current batch.
     costs: Costs,
     /// The time in translated user code that no sample stands for yet.
@@ -37,6 +39,7 @@ impl Default for Account {
         Self {
             activity: None,
             since: 0,
+            kernel_share: None,
             costs: Costs::default(),
             unsampled: 0,
             obstacle: Obstacle::ShortBursts,
@@ -50,8 +53,13 @@ impl Account {
     /// Ends the present activity at the host's time `now`, and returns it.
     #[inline]
     pub(super) fn switch(&mut self, now: u64, next: Option<Activity>) -> Option<Activity> {
-        let spent = now.saturating_sub(self.since);
+        let mut spent = now.saturating_sub(self.since);
         self.since += spent;
+        if let Some(share) = self.kernel_share.take() {
+            let in_kernel = spent.min((spent as f32 * share) as u64);
+            self.costs.spend(Activity::Kernel, in_kernel);
+            spent -= in_kernel;
+        }
         if let Some(activity) = self.activity {
             self.costs.spend(activity, spent);
         }
@@ -59,6 +67,13 @@ impl Account {
             self.unsampled += spent;
         }
         mem::replace(&mut self.activity, next)
+    }
+
+    /// Divides the present turn between the modes, by their instructions.
+    #[inline]
+    pub(super) fn split(&mut self, instructions: u64, in_kernel: u64) {
+        self.activity = Some(Activity::User);
+        self.kernel_share = Some(in_kernel as f32 / instructions.max(1) as f32);
     }
 
     /// How long the thread has worked in the current batch.

@@ -68,7 +68,7 @@ impl Machine {
         if self.is_braked() {
             self.translate_braked(now, limit)
         } else {
-            self.translate(now, limit)
+            self.translate_across(now).unwrap_or_else(|| self.translate(now, limit))
         }
     }
 

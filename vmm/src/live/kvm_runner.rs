@@ -147,8 +147,19 @@ impl Machine {
     pub(super) fn start_in_translator(&mut self) {
         let Some(kvm) = &mut self.kvm else { return };
         kvm.pacing.wait(&self.vm.cpu, self.vm.ticks());
+        self.keep_in_translator();
+    }
+
+    /// The same for a burst whose start was not seen.
+    pub(super) fn go_on_in_translator(&mut self) {
+        let Some(kvm) = &mut self.kvm else { return };
+        kvm.pacing.wait_until_long(&self.vm.cpu, self.vm.ticks(), self.vm.burst());
+        self.keep_in_translator();
+    }
+
+    fn keep_in_translator(&mut self) {
         self.account.obstacle = Obstacle::ShortBursts;
-        if let Some(chaos) = &mut self.vm.chaos {
+        if let Some((kvm, chaos)) = self.kvm.as_mut().zip(self.vm.chaos.as_mut()) {
             kvm.pacing.force(self.vm.cpu.count() + chaos.up_to(22));
         }
     }

@@ -5,6 +5,7 @@ mod alarm;
 mod audit;
 mod checkpoints;
 mod checks;
+mod crossing;
 mod door;
 mod holds;
 mod kvm_runner;
@@ -62,6 +63,16 @@ pub enum Accel {
     Soft,
 }
 
+impl Accel {
+    pub(crate) fn start(self, cpu: &mut Cpu) -> Result<Option<Engine>, Error> {
+        Ok(match self {
+            Self::Soft => None,
+            Self::Kvm => Some(Engine::new(cpu)?),
+            Self::Auto => Engine::new(cpu).inspect_err(|error| tracing::warn!("{error}")).ok(),
+        })
+    }
+}
+
 /// Is shown the processor at a breakpoint, and the guest's time. It must not wait.
 pub type BreakpointHandler = Box<dyn FnMut(&Cpu, u64) + Send>;
 
@@ -114,13 +125,7 @@ impl Machine {
         if config.cpus() > 1 {
             cpu.stop_at_pauses();
         }
-        let engine = match accel {
-            Accel::Soft => None,
-            Accel::Kvm => Some(Engine::new(&mut cpu)?),
-            Accel::Auto => {
-                Engine::new(&mut cpu).inspect_err(|error| tracing::warn!("{error}")).ok()
-            }
-        };
+        let engine = accel.start(&mut cpu)?;
         let alarm = Arc::new(Alarm::default());
         let ringer = alarm.clone();
         host.set_waker(Arc::new(move || ringer.ring()));

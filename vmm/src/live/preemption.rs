@@ -51,12 +51,18 @@ impl Machine {
         Some(self.timer_due()).filter(|due| (self.prompt.from..self.prompt.until).contains(due))
     }
 
+    /// The instructions that will seldom take until the next timer.
+    #[inline]
+    pub(super) fn stretch(&self, now: u64) -> u64 {
+        let wait = self.timer_due().checked_sub(now);
+        wait.map_or(QUANTUM, |wait| QUANTUM.min(wait / NANOSECONDS_AN_INSTRUCTION))
+    }
+
     /// Runs the translator up to the count `limit`, and user code not much beyond the next timer.
     #[inline]
     pub(super) fn translate(&mut self, now: u64, limit: u64) -> Exit {
         let count = self.vm.cpu.count();
-        let wait = self.timer_due().checked_sub(now).filter(|_| self.vm.is_user());
-        let stretch = wait.map_or(QUANTUM, |wait| QUANTUM.min(wait / NANOSECONDS_AN_INSTRUCTION));
+        let stretch = if self.vm.is_user() { self.stretch(now) } else { QUANTUM };
         let rest_of_turn = self.turns.limit.map_or(u64::MAX, |end| end.saturating_sub(count));
         let reads = self.quiet_reads(now);
         let observer: &mut dyn Observer = match &mut self.holds {

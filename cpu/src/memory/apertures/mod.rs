@@ -33,6 +33,7 @@ pub(crate) use host_map::{ZoneTable, zone_of};
 
 use super::GuestRam;
 use super::tlb::{Group, SETS};
+use crate::jit::JitContext;
 use crate::{Frame, VirtAddr};
 use host_map::{HostMap, Rights};
 use policy::{Account, Change};
@@ -135,7 +136,7 @@ impl GuestRam {
 
     /// Opens the host map of this mode and address space, if the host has the addresses for it.
     pub(crate) fn open_apertures(&mut self, user: bool) {
-        let group = self.apertureed_group(user);
+        let group = self.aperture_group(user);
         let (apertures, table) = self.tlb.apertures_with_table(group);
         if !apertures.accounts[group.set()].is_open() && apertures.maps[group.set()].prepare(table)
         {
@@ -146,7 +147,7 @@ impl GuestRam {
 
     /// Notes that instructions have run in this mode and address space, which may open or close its host map.
     pub(crate) fn note_running(&mut self, user: bool, instructions: u64) {
-        let (group, apertures) = (self.apertureed_group(user), &mut self.tlb.apertures);
+        let (group, apertures) = (self.aperture_group(user), &mut self.tlb.apertures);
 
         let waited = if user { instructions } else { instructions / KERNEL_PATIENCE };
         match apertures.accounts[group.set()].run(instructions, waited) {
@@ -156,9 +157,16 @@ impl GuestRam {
         }
     }
 
+    /// Notes that another engine has run about this many instructions of the current address space. One
+    /// that mostly runs there needs no host map.
+    pub fn note_running_elsewhere(&mut self, instructions: u64) {
+        let set = self.aperture_group(true).set();
+        self.tlb.apertures.accounts[set].put_off(instructions);
+    }
+
     /// Notes that an instruction faulted in an aperture.
     pub(crate) fn note_aperture_fault(&mut self, user: bool) {
-        let set = self.apertureed_group(user).set();
+        let set = self.aperture_group(user).set();
         self.tlb.apertures.accounts[set].pay_for_fault();
     }
 
@@ -168,20 +176,20 @@ impl GuestRam {
         if !self.has_apertures(user, address) {
             return;
         }
-        let (page, set) = (address.page(), self.apertureed_group(user).set());
+        let (page, set) = (address.page(), self.aperture_group(user).set());
         let is_writable = self.cached(address, true, user).is_some();
         let rights = if is_writable { Rights::Write } else { Rights::Read };
         if HostMap::host_is_full() {
             self.tlb.empty_apertures();
         }
-        let (apertures, table) = self.tlb.apertures_with_table(self.apertureed_group(user));
+        let (apertures, table) = self.tlb.apertures_with_table(self.aperture_group(user));
         if let Some(old) = apertures.maps[set].frame_at(page) {
             apertures.forget(old, (set, page));
         }
         if apertures.maps[set].show(page, frame, rights, &self.ram, table).is_err() {
             // The host has run out of addresses or mappings, and the page's state is unknown.
             apertures.accounts[set].give_up();
-            return self.tlb.flush(self.apertureed_group(user));
+            return self.tlb.flush(self.aperture_group(user));
         }
         let shown = apertures.frames.entry(frame).or_default();
         shown.places.push((set, page));
@@ -193,10 +201,17 @@ impl GuestRam {
     /// Makes the host take away the rights that the host map has lost. It must be called before code runs.
     #[inline]
     pub(crate) fn update_apertures(&mut self, user: bool) {
-        let group = self.apertureed_group(user);
+        let group = self.aperture_group(user);
         if self.tlb.apertures.maps[group.set()].is_behind() {
             self.catch_up_apertures(group);
         }
+    }
+
+    /// A mode's context, if code may run in it without [`Self::update_apertures`].
+    #[inline]
+    pub(crate) fn ready_context(&mut self, user: bool) -> Option<&mut JitContext> {
+        let is_behind = self.tlb.apertures.maps[self.aperture_group(user).set()].is_behind();
+        (!is_behind).then(|| self.context(user))
     }
 
     #[cold]
@@ -208,7 +223,7 @@ impl GuestRam {
         }
     }
 
-    fn apertureed_group(&self, user: bool) -> Group {
+    fn aperture_group(&self, user: bool) -> Group {
         if user { Group::user(self.tables.space) } else { Group::KERNEL_HIGH }
     }
 }

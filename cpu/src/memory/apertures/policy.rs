@@ -74,6 +74,13 @@ impl Account {
         Change::None
     }
 
+    /// Makes a wait longer, if there is no host map yet.
+    pub(super) fn put_off(&mut self, instructions: u64) {
+        if let State::Closed { ran } = &mut self.state {
+            *ran = ran.saturating_sub(instructions);
+        }
+    }
+
     pub(super) fn pay_for_fault(&mut self) {
         self.pay(FAULT);
     }
