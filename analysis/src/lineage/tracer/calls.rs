@@ -93,9 +93,12 @@ impl Tracer<'_> {
         Ok(())
     }
 
+    fn is_init_running(&self) -> bool {
+        self.traffic.replay().running().is_some_and(|it| it.process.pid == INIT)
+    }
+
     fn enter(&mut self, call: &Call) -> Result {
-        let is_init = self.traffic.replay().running().is_some_and(|it| it.process.pid == INIT);
-        if let (Channel::Stream(site), true) = (&call.channel, is_init) {
+        if let (Channel::Stream(site), true) = (&call.channel, self.is_init_running()) {
             self.calls.of_init.insert(site.clone());
         }
         match (&call.channel, call.direction) {
@@ -235,7 +238,9 @@ impl Tracer<'_> {
     /// Numbers the bytes that were read from a stream and that nobody was seen to put there.
     fn take_in(&mut self, site: &Site, length: u64, pieces: &[Piece]) -> Result {
         let offset = self.calls.advance(site, Direction::In, length);
-        if !self.survey.shows_kernel && self.is_program(pieces) {
+        // Init sets the clock from the kernel's command line, which would taint every time there is.
+        let is_setting = matches!(site, Site::Device(_)) && self.is_init_running();
+        if is_setting || !self.survey.shows_kernel && self.is_program(pieces) {
             return Ok(());
         }
         let (mut runs, splicer) =
