@@ -2,12 +2,12 @@
 
 use crate::bits::flags;
 use crate::debug::Latch;
-use crate::dispatch::Bounce;
+use crate::dispatch::{Bounce, rebased};
 use crate::interpret::Interpreter;
 use crate::translate::{MAX_BLOCK, MAX_LENGTH, decode_at};
 use crate::{
-    CodeCache, Error, Frame, GuestRam, LandmarkFilter, Observer, Profile, Ram, RegisterSet,
-    Registers, Shutdown, State, System, Tiering, Translation, Trap, Vcpu, VirtAddr,
+    CodeCache, Error, Frame, GuestRam, LandmarkFilter, Observer, PhysAddr, Profile, Ram,
+    RegisterSet, Registers, Shutdown, State, System, Tiering, Translation, Trap, Vcpu, VirtAddr,
 };
 use iced_x86::Instruction;
 
@@ -120,6 +120,15 @@ impl Cpu {
         self.ram().translate(self.system().page_tables(), address)
     }
 
+    /// The same, but quicker, as it says nothing of rights.
+    #[inline]
+    pub fn physical(&self, address: VirtAddr) -> Option<PhysAddr> {
+        match self.memory.known_frame(address, self.system().is_user()) {
+            Some(frame) => Some(frame.address() + address.offset() as u64),
+            None => self.translate(address).map(|page| page.phys),
+        }
+    }
+
     /// Reads the current address space, with no side effects and whatever the rights are.
     pub fn read_virtual(&self, address: VirtAddr, bytes: &mut [u8]) -> Option<()> {
         self.ram().read_virtual(self.system().page_tables(), address, bytes)
@@ -128,6 +137,9 @@ impl Cpu {
     /// The instruction at `rip`, if its bytes are mapped. There are no side effects.
     pub fn next_instruction(&self) -> Option<Instruction> {
         let (rip, mut bytes) = (VirtAddr(self.registers().rip), [0; MAX_LENGTH]);
+        if let Some(single) = self.recent_single() {
+            return Some(rebased(single.instruction, rip.0));
+        }
         rip.pieces(MAX_LENGTH).find_map(|(at, range)| {
             let end = range.end;
             self.read_virtual(at, &mut bytes[range])

@@ -24,6 +24,7 @@
 
 mod address;
 pub mod bits;
+mod byte_set;
 mod clock;
 mod code;
 mod coverage;
@@ -50,6 +51,7 @@ mod translate;
 mod vcpu;
 
 pub use address::{Frame, PAGE_SIZE, Page, PhysAddr, VirtAddr};
+pub use byte_set::ByteSet;
 pub use clock::LentClock;
 pub use code::{CodeCache, Tiering};
 pub use coverage::PageBits;

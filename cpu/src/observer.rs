@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::{PAGE_SIZE, PhysAddr, Ram, VirtAddr};
+use crate::{ByteSet, PAGE_SIZE, PhysAddr, Ram, VirtAddr};
 
 /// What an access does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,18 +60,14 @@ pub struct DataAccess {
 }
 
 /// An observer's answer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
     /// Go on, and report no more accesses of this kind, by this accessor through this virtual page,
     /// until it is evicted. Caching a write caches reads too.
     Cache,
-    /// Like `Cache`, but go on reporting the accesses that touch these offsets of the page.
-    CacheAround {
-        /// The first offset.
-        start: u16,
-        /// The one after the last.
-        end: u16,
-    },
+    /// Like `Cache`, but go on reporting the accesses that touch these bytes of the page, its *holes*.
+    /// The others cost several times as much as under `Cache`, and a tenth of a report.
+    CacheExcept(Box<ByteSet>),
     /// Go on, and report the next access as well.
     Once,
     /// Stop before the instruction, with [`Exit::Stopped`](crate::Exit::Stopped). It counts as
@@ -83,11 +79,32 @@ impl Verdict {
     /// Caches the page of `virt`, but goes on reporting the accesses that touch `ranges` of addresses.
     pub fn around(virt: VirtAddr, ranges: impl Iterator<Item = Range<u64>>) -> Self {
         let page = virt.page().0;
-        let offset = |at: u64| at.saturating_sub(page).min(PAGE_SIZE as u64) as u16;
-        let holes = ranges.map(|range| offset(range.start)..offset(range.end));
-        let hole = (holes.filter(|hole| !hole.is_empty()))
-            .reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
-        hole.map_or(Self::Cache, |Range { start, end }| Self::CacheAround { start, end })
+        let offset = |at: u64| at.saturating_sub(page).min(PAGE_SIZE as u64) as usize;
+        Self::except(ranges.map(|range| offset(range.start)..offset(range.end)))
+    }
+
+    /// Caches a page, but goes on reporting the accesses that touch these offsets.
+    pub fn except(holes: impl IntoIterator<Item = Range<usize>>) -> Self {
+        let mut all: Option<Box<ByteSet>> = None;
+        for hole in holes.into_iter().filter(|hole| !hole.is_empty()) {
+            all.get_or_insert_default().insert(hole);
+        }
+        all.map_or(Self::Cache, Self::CacheExcept)
+    }
+
+    /// A verdict that hides no access that either of two would report.
+    #[inline]
+    pub fn and(self, other: Self) -> Self {
+        use Verdict::*;
+        match (self, other) {
+            (Stop, _) | (_, Stop) => Stop,
+            (Once, _) | (_, Once) => Once,
+            (Cache, other) | (other, Cache) => other,
+            (CacheExcept(mut holes), CacheExcept(others)) => {
+                *holes = *holes | *others;
+                CacheExcept(holes)
+            }
+        }
     }
 }
 
@@ -158,5 +175,29 @@ impl Observer for Unobserved {
 
     fn interest(&self) -> Interest {
         Interest::NOTHING
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_merged_verdict_hides_nothing_that_either_side_wants() {
+        let except = |hole| Verdict::except([hole]);
+        let all = [Verdict::Cache, except(1..3), except(5..6), Verdict::Once, Verdict::Stop];
+        let reports = |verdict: &Verdict, offset| match verdict {
+            Verdict::Cache => false,
+            Verdict::CacheExcept(holes) => holes.contains(offset),
+            Verdict::Once | Verdict::Stop => true,
+        };
+        for (a, b) in all.iter().flat_map(|a| all.iter().map(move |b| (a, b))) {
+            let merged = a.clone().and(b.clone());
+            assert_eq!(merged == Verdict::Stop, *a == Verdict::Stop || *b == Verdict::Stop);
+            for offset in 0..8 {
+                let is_wanted = reports(a, offset) || reports(b, offset);
+                assert_eq!(reports(&merged, offset), is_wanted, "{a:?} and {b:?} at {offset}");
+            }
+        }
     }
 }

@@ -23,7 +23,6 @@
 #![forbid(unsafe_code)]
 
 mod ahead;
-mod byte_set;
 mod divergence;
 mod error;
 mod examine;
@@ -45,7 +44,6 @@ pub mod time;
 mod timeline;
 
 pub use ahead::Ahead;
-pub use byte_set::ByteSet;
 pub use divergence::Divergence;
 pub use error::{Error, Result};
 pub use examine::{Examiner, Loss, Report, verify};
@@ -53,6 +51,7 @@ pub use excerpt::{Instant, survey};
 pub use known::Known;
 pub use observe::{Both, InformedObserver};
 pub use position::{BadPosition, Moment, Position, Timestamp};
+pub use relog_cpu::ByteSet;
 pub use repair::repair;
 pub use replay::{
     Motion, Replay, Snapshot, check_position, checkpoint_time, opening_time, require_processes,

@@ -19,7 +19,7 @@ impl Observer for Both<'_> {
     fn access(&mut self, ram: &Ram, access: &Access) -> Verdict {
         let first = self.0.access(ram, access);
         let second = self.1.access(ram, access);
-        stricter(first, second)
+        first.and(second)
     }
 
     fn next_eviction(&mut self) -> Option<Frame> {
@@ -28,19 +28,6 @@ impl Observer for Both<'_> {
 
     fn interest(&self) -> Interest {
         self.0.interest().and(self.1.interest())
-    }
-}
-
-/// A verdict that hides no access that either of two would report.
-fn stricter(first: Verdict, second: Verdict) -> Verdict {
-    use Verdict::*;
-    match (first, second) {
-        (Stop, _) | (_, Stop) => Stop,
-        (Once, _) | (_, Once) => Once,
-        (Cache, other) | (other, Cache) => other,
-        (CacheAround { start, end }, CacheAround { start: other_start, end: other_end }) => {
-            CacheAround { start: start.min(other_start), end: end.max(other_end) }
-        }
     }
 }
 
@@ -136,29 +123,5 @@ impl<O: InformedObserver> Observer for Informing<'_, O> {
 
     fn next_eviction(&mut self) -> Option<Frame> {
         self.observer.next_eviction()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_merged_verdict_hides_nothing_that_either_side_wants() {
-        let around = |start, end| Verdict::CacheAround { start, end };
-        let all = [Verdict::Cache, around(1, 3), around(5, 6), Verdict::Once, Verdict::Stop];
-        let reports = |verdict, offset| match verdict {
-            Verdict::Cache => false,
-            Verdict::CacheAround { start, end } => (start..end).contains(&offset),
-            Verdict::Once | Verdict::Stop => true,
-        };
-        for (a, b) in all.into_iter().flat_map(|a| all.map(|b| (a, b))) {
-            let merged = stricter(a, b);
-            assert_eq!(merged == Verdict::Stop, a == Verdict::Stop || b == Verdict::Stop);
-            assert_eq!(merged == Verdict::Cache, a == Verdict::Cache && b == Verdict::Cache);
-            for offset in (0..8).filter(|&offset| reports(a, offset) || reports(b, offset)) {
-                assert!(reports(merged, offset), "{a:?} and {b:?} at {offset}");
-            }
-        }
     }
 }

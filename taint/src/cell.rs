@@ -160,8 +160,8 @@ impl CellSpan {
 
     /// Up to a page of the memory that the processor sees now.
     pub fn memory(cpu: &Cpu, at: VirtAddr, length: usize) -> Self {
-        let cell = |at| match cpu.translate(at) {
-            Some(page) if cpu.ram().contains(page.phys.frame()) => Cell::memory(page.phys),
+        let cell = |at| match cpu.physical(at) {
+            Some(at) if cpu.ram().contains(at.frame()) => Cell::memory(at),
             _ => Cell::NOWHERE,
         };
         let length = length.min(PAGE_SIZE);

@@ -51,8 +51,8 @@
 //! # Invariants
 //!
 //! - No instruction reads or writes a tainted byte outside a step. For that, a frame is evicted
-//!   from the TLB when it gains its first taint, and is not cached again while it has any, but for
-//!   code whose tainted bytes have breakpoints (`code`).
+//!   from the TLB when it gains taint. It is cached again only with its tainted bytes as holes, and for
+//!   fetches only once those have breakpoints (`code`).
 //! - All assignments of an effect read the labels from before the instruction.
 //! - A branch on a tainted flag taints nothing, unless the linkage is [`Linkage::Control`].
 //! - The stack pointer and page table entries in use hold no taint, as nothing could run without them.

@@ -205,7 +205,11 @@ impl Observer for TaintTracker {
                     Fetch::TooTainted => {}
                 }
             }
-            Accessor::User | Accessor::Kernel => {}
+            Accessor::User | Accessor::Kernel => {
+                let holes = Box::new(*tainted);
+                self.shadow.note_cached(frame);
+                return Verdict::CacheExcept(holes);
+            }
         }
         Verdict::Once
     }

@@ -100,8 +100,8 @@ impl Context<'_, '_> {
 
     /// Has the next access to a page shown to the tool.
     pub fn evict(&mut self, page: VirtAddr) {
-        if let Some(translation) = self.replay.cpu().translate(page) {
-            self.replay.cpu_mut().memory_mut().evict(translation.phys.frame());
+        if let Some(at) = self.replay.cpu().physical(page) {
+            self.replay.cpu_mut().memory_mut().evict(at.frame());
         }
     }
 

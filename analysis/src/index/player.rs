@@ -73,7 +73,7 @@ impl Observer for Watch {
         self.last =
             if self.hit && self.last.end == start { self.last.start..write.end } else { write };
         self.hit = true;
-        self.on_hit
+        self.on_hit.clone()
     }
 }
 

@@ -3,7 +3,9 @@
 use super::Next;
 use crate::code::{Checks, CodeId};
 use crate::memory::Caching;
-use crate::translate::{Binding, LinkId, LinkKind, MAX_LENGTH, Request, Translated, decode_at};
+use crate::translate::{
+    Binding, Bytes, LinkId, LinkKind, MAX_LENGTH, Request, Single, Translated, decode_at,
+};
 use crate::{Cpu, Exception, Exit, Observer, PAGE_SIZE, VirtAddr};
 use iced_x86::Instruction;
 
@@ -57,6 +59,28 @@ impl Cpu {
             }
         }
         Err(Exception::PROTECTION.into())
+    }
+
+    /// The instruction at `rip`, if it has lately run by itself there and the TLB allows its fetch.
+    #[inline]
+    pub(crate) fn recent_single(&self) -> Option<&Single> {
+        let rip = VirtAddr(self.vcpu.state.registers.rip);
+        let page = self.ram().page(self.memory.cached_fetch(rip, self.system().is_user())?)?;
+        self.code.translator.recent_single(rip, Bytes::new(page[rip.offset()..].first_chunk()?))
+    }
+
+    /// Fetches the instruction at `rip`, and prepares it to run by itself.
+    #[inline]
+    pub(super) fn fetch_single(&mut self, observer: &mut dyn Observer) -> Result<Single, Exit> {
+        if let Some(&single) = self.recent_single() {
+            return Ok(single);
+        }
+        if self.code.translator.is_full() {
+            self.code.make_room(&mut self.memory);
+        }
+        let (instruction, bytes) = self.fetch_instruction(observer)?;
+        let (rip, bytes) = (VirtAddr(self.vcpu.state.registers.rip), &bytes[..instruction.len()]);
+        Ok(self.code.translator.single(rip, instruction, bytes, self.memory.ram()))
     }
 
     /// The block at `rip`, unless its page cannot be cached or the place is not worth one.

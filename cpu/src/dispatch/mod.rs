@@ -13,8 +13,8 @@ use crate::gpr::RSP;
 use crate::interpret::{Interpreter, Outcome};
 use crate::jit::{self, Budget, Reason, unit};
 use crate::table::Treatment;
-use crate::translate::{GuestSite, LinkId, MAX_BLOCK, routines};
-use crate::{Cpu, Exception, Exit, Gate, Observer, VirtAddr};
+use crate::translate::{GuestSite, LinkId, MAX_BLOCK, Single, routines};
+use crate::{Cpu, Exception, Exit, Gate, Observer, RegisterSet, VirtAddr};
 use iced_x86::{FlowControl, Instruction};
 
 /// A shared check in a region gets a careful copy once it has failed this often.
@@ -126,32 +126,26 @@ impl Cpu {
     }
 
     fn run_single(&mut self, guarded: bool, observer: &mut dyn Observer) -> Result<Next, Exit> {
-        let (instruction, bytes) = self.fetch_instruction(observer)?;
+        let single = self.fetch_single(observer)?;
+        let Single { instruction, treatment, used, code } = single;
         let rip = self.vcpu.state.registers.rip;
         self.cover(VirtAddr(rip), instruction.len());
-        if guarded
-            && self.guarded.0 != 0
-            && self.guarded.intersects(self.code.translator.registers_of(&instruction))
-        {
+        if guarded && self.guarded.intersects(used) {
             return Err(Exit::Guarded);
         }
         if self.vcpu.checks_alignment() {
             self.interpreter(observer).check_alignment(&rebased(instruction, rip))?;
         }
-        match self.profile.treatment(&instruction) {
+        match treatment {
             Treatment::Undefined => return Err(Exception::INVALID_OPCODE.into()),
             Treatment::Interpreted => return self.interpret(rebased(instruction, rip), observer),
             _ => {}
         }
-        if self.code.translator.is_full() {
-            self.code.make_room(&mut self.memory);
-        }
-        let code = self.code.translator.single(&bytes[..instruction.len()], self.memory.ram());
         let (start, before) = (self.vcpu.begin_instruction(), self.vcpu.count);
         let mut next = Ok(Next::Single);
         // It may first have to ask for a register unit.
         while next.is_ok() && self.vcpu.count == before {
-            next = self.enter(code, rip, 0, Some(&instruction), observer);
+            next = self.enter(code, rip, 0, Some(&single), observer);
         }
         if self.vcpu.count != before {
             self.vcpu.end_instruction(start);
@@ -183,7 +177,7 @@ impl Cpu {
         code: u32,
         page: u64,
         budget: u64,
-        single: Option<&Instruction>,
+        single: Option<&Single>,
         observer: &mut dyn Observer,
     ) -> Result<Next, Exit> {
         let mut user = self.vcpu.state.system.is_user();
@@ -192,7 +186,11 @@ impl Cpu {
         let budget = write_log.map_or(budget, |_| budget.min(Coverage::BUDGET));
         let (bounds, start) = (self.code.translator.bounds(), Budget::of(budget));
         let context = self.memory.context(user);
-        jit::load(context, &self.vcpu.state, self.vcpu.units | if user { unit::VECTOR } else { 0 });
+        let units = match single {
+            Some(single) if !single.used.intersects(RegisterSet::MXCSR | RegisterSet::X87) => 0,
+            _ => self.vcpu.units | if user { unit::VECTOR } else { 0 },
+        };
+        jit::load(context, &self.vcpu.state, units);
         self.vcpu.load_clock(&mut context.clock, start);
         context.undisturbed = u64::from(!self.vcpu.interrupt_waiting);
         (context.page, context.budget, context.guarded) = (page, start, self.guarded.0);
@@ -290,7 +288,7 @@ impl Cpu {
                 {
                     self.add_careful_copy(host_code);
                 }
-                self.abandon(exit, single, observer)
+                self.abandon(exit, single.map(|single| &single.instruction), observer)
             }
         }
     }
@@ -343,7 +341,7 @@ impl Cpu {
 
 /// Moves an instruction that was decoded at an offset from `base` to its real address.
 #[inline]
-fn rebased(mut instruction: Instruction, base: u64) -> Instruction {
+pub(crate) fn rebased(mut instruction: Instruction, base: u64) -> Instruction {
     instruction.set_next_ip(instruction.next_ip().wrapping_add(base));
     if instruction.is_ip_rel_memory_operand() {
         instruction

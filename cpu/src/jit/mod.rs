@@ -6,6 +6,7 @@
 
 mod faults;
 pub(crate) mod gate;
+pub(crate) mod holes;
 pub(crate) mod registers;
 
 pub(crate) use registers::Budget;
@@ -86,6 +87,9 @@ pub(crate) struct JitContext {
     pub(crate) reason: u64,
     /// The arithmetic flags, as `lahf` and `seto al` give them.
     pub(crate) arithmetic: u64,
+    /// The address of the bitmap of [`holes`], less an eighth of RAM's.
+    pub(crate) holes: u64,
+    padding: [u64; 7],
     legacy: fpu::Legacy,
 }
 

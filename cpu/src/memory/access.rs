@@ -4,7 +4,8 @@ use super::walk::Path;
 use super::{GuestRam, watch};
 use crate::bits::{page_fault, pte, vector};
 use crate::{
-    Access, AccessKind, Accessor, Exception, Exit, Frame, Observer, PhysAddr, Verdict, VirtAddr,
+    Access, AccessKind, Accessor, ByteSet, Exception, Exit, Frame, Observer, PhysAddr, Verdict,
+    VirtAddr,
 };
 
 /// What physical addresses without RAM or a device read as.
@@ -15,6 +16,13 @@ impl GuestRam {
     #[inline]
     pub(crate) fn cached(&self, address: VirtAddr, write: bool, user: bool) -> Option<Frame> {
         self.tlb.data(self.group(user, address), address, write)
+    }
+
+    /// The frame that the TLB knows an address to lead to, whether or not it lets accesses hit.
+    #[inline]
+    pub(crate) fn known_frame(&self, address: VirtAddr, user: bool) -> Option<Frame> {
+        let group = self.group(user, address);
+        self.tlb.data(group, address, false).or_else(|| self.tlb.watched(group, address, false))
     }
 
     /// Resolves a fetch that missed the TLB. The answer need not be RAM.
@@ -61,7 +69,10 @@ impl GuestRam {
         let host = self.ram.host_address(frame.address());
         match caching {
             Caching::Page => self.tlb.fill_data(group, virt, frame, host, write),
-            Caching::Around(hole) => self.tlb.fill_around(group, virt, frame, host, write, hole),
+            Caching::Except(holes) => {
+                self.tlb.set_holes(frame, &holes);
+                self.tlb.fill_holed(group, virt, frame, host, write);
+            }
             Caching::Walk if self.tlb.watched(group, virt, write).is_none() => {
                 self.tlb.fill_watched(group, virt, frame, write)
             }
@@ -106,7 +117,7 @@ impl GuestRam {
             // The tables that the walk went through may have lost their watch since.
             _ if generation != self.tables.generation => Caching::Nothing,
             Verdict::Cache => Caching::Page,
-            Verdict::CacheAround { start, end } => Caching::Around([start, end]),
+            Verdict::CacheExcept(holes) => Caching::Except(holes),
             Verdict::Once | Verdict::Stop => Caching::Walk,
         };
         Ok((phys, caching))
@@ -235,14 +246,14 @@ impl GuestRam {
 }
 
 /// What the TLB may hold after an access.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(PartialEq)]
 pub(crate) enum Caching {
     Nothing,
     /// Only where the page is. Each access is still reported.
     Walk,
     Page,
-    /// The page, but for the offsets from the first up to the second.
-    Around([u16; 2]),
+    /// The page, but for these bytes.
+    Except(Box<ByteSet>),
 }
 
 /// Where the bytes of an access lie.

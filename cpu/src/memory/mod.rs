@@ -90,7 +90,7 @@ impl GuestRam {
         let ram = Ram::new(size)?;
         Ok(Self {
             frames: Mapping::new(ram.frame_limit())?,
-            tlb: Tlb::new(ram.frame_limit())?,
+            tlb: Tlb::new(&ram)?,
             tables: tables::Tables::default(),
             stale_code: Vec::new(),
             mirror: mirror::Mirror::default(),

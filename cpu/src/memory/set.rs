@@ -16,7 +16,7 @@ pub(crate) const MARKS: usize = 16_384;
 /// What a mark holds while it is set. As a mask, it picks bits that only a negative budget has, and
 /// its top byte is the shift that leaves a sign.
 pub(super) const MARKED: u32 = 63 << 24;
-/// The tag of a page that is cached around a hole is this many pages off, so that its checks miss
+/// The tag of a page that is cached but for its holes is this many pages off, so that its checks miss
 /// in a way that translated code can tell.
 pub(crate) const HOLED: u16 = 2;
 /// The tag of a page whose every access is reported is this many pages off. Its checks all miss,
@@ -24,8 +24,6 @@ pub(crate) const HOLED: u16 = 2;
 const WATCHED: u16 = HOLED + 1;
 /// Up to this entry, a tag of zero could pass for one of those, or for a hit.
 const LAST_EDGE: u16 = WATCHED + 1;
-/// The pages that can have a hole at once. The low 16 bits of an address index their room.
-const HOLES: usize = (1 << 16) / PAGE_SIZE;
 
 /// The padding keeps the columns out of each other's cache sets.
 #[derive(Clone, Copy)]
@@ -71,10 +69,6 @@ pub(super) struct Set {
     pub(super) blocks: Column<FETCH_ENTRIES>,
     pub(super) fetch_frames: [u32; FETCH_ENTRIES],
     pub(super) fetch_marks: [u16; FETCH_ENTRIES],
-    /// Each hole's entry, its first offset and the one after its last.
-    holes: [[u32; 3]; HOLES],
-    /// For each offset of a page with a hole, how many bytes from there are covered, up to 255.
-    room: [[u8; PAGE_SIZE]; HOLES],
 }
 
 /// Where translated code finds the columns, from the stack pointer.
@@ -89,7 +83,6 @@ pub(crate) mod column {
     pub(crate) const FETCH_FRAME: i32 = (offset_of!(Set, fetch_frames) - CONTEXT) as i32;
     pub(crate) const FETCH_MARKS: i32 = (offset_of!(Set, fetch_marks) - CONTEXT) as i32;
     pub(crate) const MARKS: i32 = (offset_of!(Set, marks) - CONTEXT) as i32;
-    pub(crate) const ROOM: i32 = (offset_of!(Set, room) - CONTEXT) as i32;
 }
 
 impl Set {
@@ -117,17 +110,15 @@ impl Set {
         self.fetch.0[index] = empty_tag(index);
     }
 
-    /// Describes the hole in the page of a data entry. That may cost another page its entry.
-    pub(super) fn dig_hole(&mut self, index: usize, [start, end]: [u16; 2]) {
-        let hole = [index as u32, start.into(), end.into()];
-        let old = std::mem::replace(&mut self.holes[index % HOLES], hole);
-        if old == hole {
-            return;
-        }
-        self.clear_data(old[0] as usize);
-        for (offset, room) in self.room[index % HOLES].iter_mut().enumerate() {
-            let next = if offset < end.into() { PAGE_SIZE.min(start.into()) } else { PAGE_SIZE };
-            *room = next.saturating_sub(offset).min(u8::MAX.into()) as u8;
+    /// Empties a data entry if its page is cached but for its holes.
+    pub(super) fn clear_if_holed(&mut self, index: usize) {
+        // A tag's page number and the entry's index add up to 1 on a hit.
+        let is_holed = |tag: u64| {
+            (tag >> PAGE_SHIFT).wrapping_add(index as u64) % DATA_ENTRIES as u64
+                == 1 + u64::from(HOLED)
+        };
+        if is_holed(self.data.read.0[index]) || is_holed(self.data.write.0[index]) {
+            self.clear_data(index);
         }
     }
 }

@@ -7,7 +7,7 @@ use super::set::{
 use crate::address::PAGE_SHIFT;
 use crate::jit::JitContext;
 use crate::mapping::{self, Mapping};
-use crate::{AccessKind, Error, Frame, PAGE_SIZE, VirtAddr};
+use crate::{AccessKind, ByteSet, Error, Frame, PAGE_SIZE, PhysAddr, Ram, VirtAddr};
 use bytemuck::{Pod, Zeroable};
 use rustc_hash::FxHashSet;
 
@@ -101,6 +101,8 @@ pub(crate) struct Tlb {
     sets: Mapping<Set>,
     pub(super) apertures: Apertures,
     aliases: Mapping<Aliases>,
+    /// The holes of each frame, and then a word or more that a test may read.
+    holes: Mapping<ByteSet>,
     /// What each group has filled, so that a flush costs no more than the fills did.
     filled: [Vec<Entry>; Group::COUNT],
     /// The stripes that take host memory. Each new process uses others, as its addresses are random.
@@ -109,13 +111,19 @@ pub(crate) struct Tlb {
 }
 
 impl Tlb {
-    pub(crate) fn new(frames: usize) -> Result<Self, Error> {
-        let mut sets = Mapping::<Set>::new(SETS)?;
-        sets.iter_mut().for_each(Set::mark_edges);
+    pub(crate) fn new(ram: &Ram) -> Result<Self, Error> {
+        let frames = ram.frame_limit();
+        let (mut sets, holes) = (Mapping::<Set>::new(SETS)?, Mapping::new(frames + 1)?);
+        for set in sets.iter_mut() {
+            set.mark_edges();
+            set.context.holes =
+                (holes.pointer() as u64).wrapping_sub(ram.host_address(PhysAddr(0)) / 8);
+        }
         Ok(Self {
             sets,
             apertures: Apertures::default(),
             aliases: Mapping::new(frames)?,
+            holes,
             filled: Default::default(),
             stripes: FxHashSet::default(),
             most_stripes: SPARE_STRIPES + 2 * frames / STRIPE,
@@ -185,36 +193,59 @@ impl Tlb {
         data.addend.0[index] = host.wrapping_sub(address.page().0);
     }
 
-    /// Like [`Self::fill_data`], but for the `offsets` of the page. Reads that are cached stay so.
-    pub(crate) fn fill_around(
+    /// Replaces a frame's holes. Entries that were filled around others lose their rights.
+    pub(crate) fn set_holes(&mut self, frame: Frame, holes: &ByteSet) {
+        let stored = &mut self.holes[frame.0 as usize];
+        let keeps_all = holes.includes(stored);
+        *stored = *holes;
+        if keeps_all {
+            return;
+        }
+        for entry in self.aliases[frame.0 as usize] {
+            if entry.lane() == Lane::Data && self.points_at(entry, frame) {
+                self.sets[entry.set()].clear_if_holed(entry.index());
+            }
+        }
+    }
+
+    /// Like [`Self::fill_data`], but for the frame's holes. Reads that are cached stay so.
+    pub(crate) fn fill_holed(
         &mut self,
         group: Group,
         address: VirtAddr,
         frame: Frame,
         host: u64,
         write: bool,
-        offsets: [u16; 2],
     ) {
         let entry = Entry::new(group, Lane::Data, address);
         let readable = self.data(group, address, false) == Some(frame);
-        self.sets[entry.set()].dig_hole(entry.index(), offsets);
-        self.fill_data(group, address, frame, host, false);
+        let writable = write || self.has_holed_writes(entry, address, frame);
+        if self.watched(group, address, false) != Some(frame) {
+            self.fill_data(group, address, frame, host, false);
+        }
         let data = &mut self.sets[entry.set()].data;
+        data.addend.0[entry.index()] = host.wrapping_sub(address.page().0);
         if !readable {
             data.read.0[entry.index()] = holed_tag(address);
         }
-        if write {
+        if writable {
             data.write.0[entry.index()] = holed_tag(address);
         }
     }
 
-    /// The frame of a page that [`Self::fill_watched`] has noted.
+    fn has_holed_writes(&self, entry: Entry, address: VirtAddr, frame: Frame) -> bool {
+        self.points_at(entry, frame)
+            && self.sets[entry.set()].data.write.0[entry.index()] == holed_tag(address)
+    }
+
+    /// The frame of a page that [`Self::fill_watched`] or [`Self::fill_holed`] has noted.
     #[inline]
     pub(crate) fn watched(&self, group: Group, address: VirtAddr, write: bool) -> Option<Frame> {
         let entry = Entry::new(group, Lane::Data, address);
         let data = &self.sets[entry.set()].data;
         let tags = if write { &data.write } else { &data.read };
-        (tags.0[entry.index()] == watched_tag(address))
+        [watched_tag(address), holed_tag(address)]
+            .contains(&tags.0[entry.index()])
             .then(|| Frame(data.frames[entry.index()] - 1))
     }
 
@@ -227,7 +258,8 @@ impl Tlb {
         write: bool,
     ) {
         let entry = Entry::new(group, Lane::Data, address);
-        if self.data(group, address, false) != Some(frame) {
+        let known = self.data(group, address, false).or(self.watched(group, address, false));
+        if known != Some(frame) {
             self.use_stripe(entry);
             self.claim(group, entry, frame);
             let data = &mut self.sets[entry.set()].data;

@@ -299,6 +299,10 @@ impl Assembler {
         self.with_register(false, &[0xff], Reg(4), target);
     }
 
+    pub(super) fn call_register(&mut self, target: Reg) {
+        self.with_register(false, &[0xff], Reg(2), target);
+    }
+
     pub(super) fn jump_through(&mut self, mem: Mem) {
         self.with_memory(false, &[0xff], Reg(4), mem);
     }

@@ -73,6 +73,7 @@ mod operand;
 mod reach;
 mod rename;
 pub(crate) mod routines;
+mod singles;
 mod spills;
 mod system;
 mod touch;
@@ -82,21 +83,21 @@ pub(crate) use area::Age;
 pub(crate) use counts::Branches;
 pub(crate) use decode::{MAX_BLOCK, MAX_LENGTH, decode_at, reads_flags_only};
 pub(crate) use links::{LinkId, LinkKind};
+pub(crate) use singles::{Bytes, Single};
 
 use crate::code::{Blocks, CodeBuffer};
 use crate::jit::JitContext;
 use crate::memory::{Need, stretches_of};
-use crate::{
-    DataAccess, Error, LandmarkFilter, PAGE_SIZE, Profile, Ram, RegisterSet, Registers, VirtAddr,
-};
+use crate::table::Treatment;
+use crate::{DataAccess, Error, LandmarkFilter, PAGE_SIZE, Profile, Ram, Registers, VirtAddr};
 use area::{Area, COUNTERS, MATURE, WAYS_OUT, YOUNG};
 use asm::{Assembler, Mem, SCRATCH};
 
 use iced_x86::{Encoder, Instruction, OpAccess, UsedMemory};
 use links::Link;
-use rustc_hash::FxHashMap;
+use singles::Singles;
 use std::mem::offset_of;
-use traits::TraitFinder;
+use traits::{TraitFinder, Traits};
 
 /// More than any block or region needs in any part of the buffer.
 const BLOCK_ROOM: u32 = 512 << 10;
@@ -235,7 +236,7 @@ pub(crate) struct Translator {
     /// The check that is to lead to the next translation.
     diverted: Option<u64>,
     interpreted: Vec<Instruction>,
-    singles: FxHashMap<[u8; MAX_LENGTH + 1], u32>,
+    singles: Singles,
     /// Whether blocks test for guarded registers.
     pub(crate) guards: bool,
     /// Whether blocks note their writes for [`Coverage`](crate::coverage::Coverage).
@@ -265,7 +266,7 @@ impl Translator {
 
             diverted: None,
             interpreted: Vec::new(),
-            singles: FxHashMap::default(),
+            singles: Singles::default(),
             guards: false,
             logs_writes: false,
             stops_at_pauses: false,
@@ -363,11 +364,36 @@ impl Translator {
         }
     }
 
-    /// The translation of the one instruction that `bytes` holds, for any address and mode.
-    pub(crate) fn single(&mut self, bytes: &[u8], ram: &Ram) -> u32 {
-        let mut key = [0; MAX_LENGTH + 1];
-        key[..bytes.len()].copy_from_slice(bytes);
-        if let Some(&start) = self.singles.get(&key) {
+    /// The instruction that some bytes begin with, if it has lately run by itself at their address.
+    #[inline]
+    pub(crate) fn recent_single(&self, at: VirtAddr, bytes: Bytes) -> Option<&Single> {
+        self.singles.recent(at, bytes)
+    }
+
+    /// Prepares the instruction at an address, which has these bytes, to run by itself.
+    pub(crate) fn single(
+        &mut self,
+        at: VirtAddr,
+        instruction: Instruction,
+        bytes: &[u8],
+        ram: &Ram,
+    ) -> Single {
+        let Traits { treatment, used, .. } = self.traits.find(&instruction);
+        let code = match treatment {
+            Treatment::Interpreted | Treatment::Undefined => routines::NO_BLOCK,
+            _ => self.code_of_single(bytes, ram),
+        };
+        let single = Single { instruction, treatment, used, code };
+        // The length of an invalid instruction says nothing of the bytes that make it so.
+        if treatment != Treatment::Undefined {
+            self.singles.remember(at, Bytes::of(bytes), single);
+        }
+        single
+    }
+
+    fn code_of_single(&mut self, bytes: &[u8], ram: &Ram) -> u32 {
+        let key = Bytes::of(bytes);
+        if let Some(&start) = self.singles.code.get(&key) {
             return start;
         }
         let request = Request {
@@ -384,7 +410,7 @@ impl Translator {
             ram,
         };
         let start = self.translate(&request).start;
-        self.singles.insert(key, start);
+        self.singles.code.insert(key, start);
         start
     }
 
@@ -464,10 +490,6 @@ impl Translator {
             })
         };
         self.traits.info.info(instruction).used_memory().iter().filter_map(access).collect()
-    }
-
-    pub(crate) fn registers_of(&mut self, instruction: &Instruction) -> RegisterSet {
-        self.traits.find(instruction).used
     }
 }
 

@@ -9,8 +9,8 @@ use super::operand::LookUp;
 use crate::clock::ClockContext;
 use crate::gpr::{RAX, RCX, RDI, RDX, RSI};
 use crate::jit::registers::{HOMES, Home, host_register};
-use crate::jit::{Budget, JitContext, Reason};
-use crate::memory::{HOLED, column};
+use crate::jit::{Budget, JitContext, Reason, holes};
+use crate::memory::HOLED;
 use crate::{LentClock, PAGE_SIZE, State};
 use std::mem::offset_of;
 
@@ -188,11 +188,11 @@ fn write_leave(code: &mut Assembler) {
     code.jump_through(Mem::slot(offset_of!(JitContext, back)));
 }
 
-/// Returns at once if the bytes keep clear of the hole in their page, or if they cross into a page
+/// Returns at once if the bytes keep clear of the holes in their page, or if they cross into a page
 /// that follows it in RAM too. `SCRATCH` holds their number, negated.
 fn write_retry(code: &mut Assembler, write: bool) {
     // The first two words may hold a value of the instruction's.
-    let kept = slot(offset_of!(JitContext, scratch) + 16);
+    let kept = slot(holes::LENGTH);
     // Leaves `SCRATCH` zero if the page of an address is cached.
     let look_up = |code: &mut Assembler| {
         LookUp::data(write, 0).load(code, ADDRESS, DEPTH);
@@ -204,14 +204,9 @@ fn write_retry(code: &mut Assembler, write: bool) {
     let crossing = code.short_branch(JRCXZ);
     code.lea(SCRATCH, Mem::at(SCRATCH, -i32::from(HOLED)));
     code.jump_unless_zero(MISS);
-    code.mov(SCRATCH, ADDRESS);
-    code.keep_low_word(SCRATCH);
-    code.load8(SCRATCH, Mem::indexed(CONTEXT, SCRATCH, 0, column::ROOM + DEPTH));
-    code.load(ADDEND, kept);
-    code.lea(SCRATCH, Mem::indexed(SCRATCH, ADDEND, 0, 0));
-    code.shrx(SCRATCH, SCRATCH, BUDGET);
+    code.constant(SCRATCH, holes::test());
+    code.call_register(SCRATCH);
     code.jump_unless_zero(MISS);
-    LookUp::data(write, 0).load(code, ADDRESS, DEPTH);
     code.raw(&[RETURN]);
 
     code.land(crossing);

@@ -159,7 +159,7 @@ fn an_observer_sees_each_uncached_write_and_can_stop_one() {
 }
 
 #[test]
-fn a_page_is_cached_around_a_hole() {
+fn a_page_is_cached_but_for_its_holes() {
     #[derive(Default)]
     struct Around(Vec<usize>);
     impl Observer for Around {
@@ -168,7 +168,7 @@ fn a_page_is_cached_around_a_hole() {
                 return Verdict::Cache;
             }
             self.0.push(access.virt.offset());
-            Verdict::CacheAround { start: 500, end: 502 }
+            Verdict::except([500..502, 700..701])
         }
     }
     for swapped in [false, true] {
@@ -181,7 +181,7 @@ fn a_page_is_cached_around_a_hole() {
         guest.map(DATA, Frame(51), WRITABLE);
         assert_eq!(guest.cpu.run(u64::MAX, &mut seen), INT3);
         seen.0.dedup();
-        assert_eq!(seen.0, [0, 100, 497, 498, 499, 500, 501]);
+        assert_eq!(seen.0, [0, 100, 497, 498, 499, 500, 501, 697, 698, 699, 700]);
         let first_words = [50, 51].map(|frame| guest.cpu.ram().word(Frame(frame).address() + 96));
         assert_eq!(first_words, [Some(0x0101_0101), Some(0x0101_0101 << 32)]);
     }

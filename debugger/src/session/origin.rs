@@ -326,10 +326,10 @@ impl Observer for StoreWatch {
         }
         let is_instruction = matches!(access.accessor, Accessor::User | Accessor::Kernel);
         let is_hit = self.at.0.wrapping_sub(access.phys.0) < access.length as u64;
-        let offset = self.at.offset() as u16;
+        let offset = self.at.offset();
         match is_hit && is_instruction && !self.is_stepping {
             true => Verdict::Stop,
-            false => Verdict::CacheAround { start: offset, end: offset + 1 },
+            false => Verdict::except(std::iter::once(offset..offset + 1)),
         }
     }
 

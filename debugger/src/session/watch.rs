@@ -110,7 +110,7 @@ impl Observer for WatchpointObserver {
         let in_space = self.space.is_some_and(|space| {
             access.virt.is_high() || (space.0 ^ access.page_tables.0) & !ISOLATION_BIT == 0
         });
-        let mut hole: Option<Range<usize>> = None;
+        let mut holes = Vec::new();
         for piece in &self.pieces {
             let Watchpoint { reads, writes, .. } = piece.watchpoint;
             let same_page = piece.frame == Some(access.phys.page())
@@ -119,17 +119,13 @@ impl Observer for WatchpointObserver {
             if !same_page || access.kind == AccessKind::Read && !reads {
                 continue;
             }
-            let Range { start, end } = hole.unwrap_or(piece.offsets.clone());
-            hole = Some(start.min(piece.offsets.start)..end.max(piece.offsets.end));
+            holes.push(piece.offsets.clone());
             let counts = access.kind == AccessKind::Read || writes || access.reads;
             if counts && piece.overlaps(access.phys.offset(), access.length) {
                 self.touched = Some(piece.watchpoint);
                 return if self.passing { Verdict::Once } else { Verdict::Stop };
             }
         }
-        hole.map_or(Verdict::Cache, |hole| Verdict::CacheAround {
-            start: hole.start as u16,
-            end: hole.end as u16,
-        })
+        Verdict::except(holes)
     }
 }

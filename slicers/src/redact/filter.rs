@@ -106,11 +106,7 @@ impl Observer for RedactionFilter<'_> {
         if access.accessor == Accessor::Device && taint != Verdict::Cache {
             self.injections.note(ram, access);
         }
-        match (taint, search) {
-            (Verdict::Stop, _) | (_, Verdict::Stop) => Verdict::Stop,
-            (Verdict::Cache, Verdict::Cache) => Verdict::Cache,
-            _ => Verdict::Once,
-        }
+        taint.and(search)
     }
 }
 

@@ -25,12 +25,7 @@ impl InformedObserver for Watch<'_> {
         }
         let input = InputMemory { ram, known, filter: self.filter };
         for relogger in &mut *self.reloggers {
-            let own = relogger.observe(input, access);
-            verdict = match (verdict, own) {
-                (_, Verdict::Cache) => verdict,
-                (Verdict::Cache, _) => own,
-                _ => Verdict::Once,
-            };
+            verdict = verdict.and(relogger.observe(input, access));
         }
         verdict
     }

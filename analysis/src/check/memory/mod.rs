@@ -1,7 +1,7 @@
 //! Memory errors and leaks.
 //!
-//! The `heap` marks forbidden and undefined bytes in a `shadow`. Pages without marks are cached, and
-//! cost nothing. An instruction that reaches a mark is stepped, unless all it does is define bytes.
+//! The `heap` marks forbidden and undefined bytes in a `shadow`. Pages are cached but for their
+//! marks. An instruction that reaches a mark is stepped, unless all it does is define bytes.
 //! So is one that uses a register with undefined bits, and `flow` says where those go.
 
 mod flow;
@@ -204,7 +204,9 @@ impl Tool for MemoryChecker {
             Some(Role::String(_)) => access.kind == AccessKind::Write,
             Some(_) => false,
         };
-        if marks == CLEAN || !is_checked() {
+        if marks == CLEAN {
+            return Verdict::CacheExcept(self.heap.shadow.marked_bytes(access.virt.page()).into());
+        } else if !is_checked() {
             return Verdict::Once;
         } else if access.reads || marks & FORBIDDEN != 0 {
             return Verdict::Stop;
@@ -301,7 +303,6 @@ impl Tool for MemoryChecker {
                 self.check_use(context, here, "read", &from);
                 self.check_use(context, here, "write", &to);
                 self.heap.copy(&from, to);
-                self.evict_marked(context);
             }
             Role::String(scan) => {
                 for range in scan.needs(call.arguments, &|at, bytes| context.read(at, bytes)) {
@@ -313,6 +314,7 @@ impl Tool for MemoryChecker {
             }
             Role::Allocate(_) | Role::UsableSize | Role::Housekeeping | Role::Lock(_) => {}
         }
+        self.evict_marked(context);
     }
 
     fn leave(&mut self, context: &mut Context, call: &Call, result: u64) {

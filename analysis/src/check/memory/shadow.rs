@@ -4,7 +4,7 @@ use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::rc::Rc;
 
-use relog_cpu::{PAGE_SIZE, VirtAddr};
+use relog_cpu::{ByteSet, PAGE_SIZE, VirtAddr};
 use rustc_hash::FxHashMap;
 
 /// The state of a byte. The low eight bits say which of its bits are undefined.
@@ -17,8 +17,8 @@ pub const FORBIDDEN: Mark = 0x100;
 #[derive(Clone)]
 struct Marks {
     bytes: [Mark; PAGE_SIZE],
-    /// How many are not clean.
-    marked: usize,
+    /// The bytes that are not clean.
+    marked: ByteSet,
 }
 
 #[derive(Clone)]
@@ -28,11 +28,11 @@ enum Page {
     Mixed(Rc<Marks>),
 }
 
-/// The marks of an address space. A page is here just if it has any, and must then not be cached.
+/// The marks of an address space. A page is here just if it has any, and is then cached but for those.
 #[derive(Clone, Default)]
 pub struct Shadow {
     pages: FxHashMap<VirtAddr, Page>,
-    /// The pages that have gained their first mark, and are yet to be evicted.
+    /// The pages that may have gained a mark, and are yet to be evicted.
     pub newly_marked: Vec<VirtAddr>,
 }
 
@@ -46,10 +46,6 @@ pub struct Run {
 fn pieces(range: &Range<u64>) -> impl Iterator<Item = (VirtAddr, Range<usize>)> + use<> {
     let pieces = VirtAddr(range.start).pieces(range.end.saturating_sub(range.start) as usize);
     pieces.map(|(at, part)| (at.page(), at.offset()..at.offset() + part.len()))
-}
-
-fn count_marked(marks: &[Mark]) -> usize {
-    marks.iter().map(|&mark| u16::from(mark != CLEAN)).fold(0, u16::wrapping_add).into()
 }
 
 impl Page {
@@ -76,17 +72,20 @@ impl Page {
                 *mark != CLEAN
             }
             Self::Uniform(mark) => {
-                let marked = if *mark == CLEAN { 0 } else { PAGE_SIZE };
+                let marked = if *mark == CLEAN { ByteSet::EMPTY } else { ByteSet::FULL };
                 *self = Self::Mixed(Rc::new(Marks { bytes: [*mark; PAGE_SIZE], marked }));
                 self.change(offsets, new)
             }
             Self::Mixed(marks) => {
                 let Marks { bytes, marked } = Rc::make_mut(marks);
-                let bytes = &mut bytes[offsets];
-                *marked -= count_marked(bytes);
-                bytes.iter_mut().for_each(|mark| *mark = new(*mark));
-                *marked += count_marked(bytes);
-                *marked > 0
+                let mut at = offsets.start;
+                bytes[offsets.clone()].iter_mut().for_each(|mark| *mark = new(*mark));
+                for run in bytes[offsets].chunk_by(|a, b| (*a == CLEAN) == (*b == CLEAN)) {
+                    let range = at..at + run.len();
+                    at = range.end;
+                    if run[0] == CLEAN { marked.remove(range) } else { marked.insert(range) }
+                }
+                !marked.is_empty()
             }
         }
     }
@@ -97,6 +96,15 @@ impl Shadow {
     #[inline]
     pub fn of_access(&self, at: VirtAddr, length: usize) -> Option<Mark> {
         Some(self.pages.get(&at.page())?.union(at.offset()..at.offset() + length))
+    }
+
+    /// The bytes of a page that are not clean.
+    pub fn marked_bytes(&self, page: VirtAddr) -> ByteSet {
+        match self.pages.get(&page) {
+            Some(Page::Mixed(marks)) => marks.marked,
+            Some(Page::Uniform(_)) => ByteSet::FULL,
+            None => ByteSet::EMPTY,
+        }
     }
 
     pub fn at(&self, address: u64) -> Mark {
@@ -173,8 +181,10 @@ impl Shadow {
                 Entry::Vacant(_) if only_removes => {}
                 Entry::Vacant(entry) => {
                     entry.insert(Page::Uniform(CLEAN)).change(offsets, new);
-                    self.newly_marked.push(page);
                 }
+            }
+            if !only_removes && self.newly_marked.last() != Some(&page) {
+                self.newly_marked.push(page);
             }
         }
     }
@@ -225,7 +235,9 @@ mod tests {
             part.fill(mark);
             for (index, page) in plain.chunks(PAGE_SIZE).enumerate() {
                 let is_here = shadow.of_access(VirtAddr((index * PAGE_SIZE) as u64), 1).is_some();
-                assert_eq!(is_here, count_marked(page) > 0);
+                let marked = ByteSet::from_fn(|offset| page[offset] != CLEAN);
+                assert_eq!(is_here, !marked.is_empty());
+                assert_eq!(shadow.marked_bytes(VirtAddr((index * PAGE_SIZE) as u64)), marked);
             }
         }
     }

@@ -5,12 +5,10 @@
 //! is seen, and the difference is stored at the last stop before it.
 //!
 //! `supply` stores what is needed from the `input`, and `writes` follows the kept instructions.
-//! `page` is the account of one frame, `slots` numbers the frames in the output, `evictions`
-//! collects what the TLB must forget, and `holes` what it may keep of a frame that is partly known.
-//! `transit` holds what one kept process sends to another.
+//! `page` is the account of one frame, `slots` numbers the frames in the output, and `evictions`
+//! collects what the TLB must forget. `transit` holds what one kept process sends to another.
 
 mod evictions;
-mod holes;
 mod input;
 mod page;
 mod slots;
@@ -118,13 +116,13 @@ impl OutputMemory {
     /// frame. A fetch has been given all that the player may have.
     #[inline]
     pub fn verdict(&mut self, has: Extent, access: &Access) -> Verdict {
-        let (frame, offset) = (access.phys.frame(), access.phys.offset());
+        let frame = access.phys.frame();
         if has == Extent::Whole || access.kind == AccessKind::Fetch {
             return Verdict::Cache;
         }
         // Any other frame that is used much becomes whole, for which its uses must be counted.
         let stored = self.written_in_gap.contains(&frame).then(|| self.frames.get_mut(&frame));
-        stored.flatten().map_or(Verdict::Once, |it| it.verdict(offset..offset + access.length))
+        stored.flatten().map_or(Verdict::Once, OutputPage::verdict)
     }
 
     pub fn is_in_stage_gap(&self) -> bool {

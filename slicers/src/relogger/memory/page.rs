@@ -8,11 +8,12 @@ use relog_replay::ByteSet;
 use relog_replay::excerpt::Edit;
 
 use super::Extent;
-use super::holes::Hole;
 use crate::excerpt_writer::{ExcerptWriter, When};
 
 /// Patches that are at most this far apart become one, as a record costs more than that.
 const BRIDGED: usize = 4;
+/// The TLB is told which bytes are unknown once they have stayed so for this many accesses.
+const STEADY: u8 = 3;
 
 /// The player has the known bytes of `before`, or else of the input's frame, and zeros elsewhere.
 pub(crate) struct OutputPage {
@@ -26,7 +27,8 @@ pub(crate) struct OutputPage {
     pub hidden: bool,
     /// Unknown bytes that kept instructions have written since the last stop.
     written: Option<Box<ByteSet>>,
-    hole: Hole,
+    /// How many accesses have been seen since the known bytes last changed.
+    steady: u8,
     /// How many accesses have needed nothing new since it was last stale.
     pub uses: u32,
     /// Its share of the fingerprint of memory.
@@ -55,7 +57,7 @@ impl OutputPage {
             before: None,
             hidden: false,
             written: None,
-            hole: Hole::default(),
+            steady: 0,
             uses: 0,
             hash: 0,
             unhashed: false,
@@ -88,12 +90,14 @@ impl OutputPage {
 
     /// Notes a kept access to a frame that is partly known, and says which others may go unseen.
     #[inline]
-    pub fn verdict(&mut self, range: Range<usize>) -> Verdict {
-        self.known.as_ref().map_or(Verdict::Once, |known| self.hole.verdict(known, range))
+    pub fn verdict(&mut self) -> Verdict {
+        self.steady = self.steady.saturating_add(1);
+        let known = self.known.as_ref().filter(|_| self.steady >= STEADY);
+        known.map_or(Verdict::Once, |known| Verdict::CacheExcept(Box::new(!**known)))
     }
 
     pub fn set_known(&mut self, known: ByteSet) {
-        self.hole.reset();
+        self.steady = 0;
         match &mut self.known {
             _ if known.is_full() => self.known = None,
             Some(old) => **old = known,
@@ -199,12 +203,11 @@ impl OutputPage {
     /// there if `known`.
     pub fn note_write(&mut self, range: Range<usize>, known: bool) {
         self.written.get_or_insert_default().insert(range.clone());
+        self.steady = 0;
         let bytes = self.known.get_or_insert_with(|| Box::new(ByteSet::FULL));
         if known {
-            self.hole.fill(&range);
             bytes.insert(range);
         } else {
-            self.hole.reset();
             bytes.remove(range);
         }
         self.known.take_if(|bytes| bytes.is_full());

@@ -38,6 +38,9 @@ impl OutputMemory {
             self.unreported.push(frame);
         }
         stored.note_write(range.clone(), replaces);
+        if !replaces {
+            self.evictions.push(frame);
+        }
         remember(&mut self.last_stores, (frame, range), STORES_AT_ONCE);
     }
 

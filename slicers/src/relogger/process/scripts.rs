@@ -138,10 +138,7 @@ impl Scripts {
         if pulse.wrapping_sub(access.virt.0) < access.length as u64 {
             self.keep_current_code(keeper);
         }
-        match (verdict, Verdict::around(access.virt, std::iter::once(pulse..pulse + 1))) {
-            (Verdict::Cache, stricter) | (stricter, Verdict::Cache) => stricter,
-            _ => Verdict::Once,
-        }
+        verdict.and(Verdict::around(access.virt, std::iter::once(pulse..pulse + 1)))
     }
 
     fn keep_current_code(&mut self, keeper: &mut Keeper) {

@@ -3,13 +3,16 @@
 use std::ops::{BitAnd, BitOr, Not, Range};
 use std::{array, fmt, iter};
 
-use relog_cpu::{PAGE_SIZE, Page, PageBits};
+use bytemuck::{Pod, Zeroable};
+
+use crate::{PAGE_SIZE, Page, PageBits};
 
 const BITS: usize = u64::BITS as usize;
 const WORDS: usize = PAGE_SIZE / BITS;
 
 /// Some of the offsets in a page. Offsets beyond the page are never members.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
 pub struct ByteSet([u64; WORDS]);
 
 impl ByteSet {
@@ -92,14 +95,24 @@ impl ByteSet {
         masks(range).for_each(|(word, mask)| self.0[word] &= !mask);
     }
 
+    /// Whether every member of `other` is one.
+    pub fn includes(&self, other: &Self) -> bool {
+        self.0.iter().zip(&other.0).fold(0, |missing, (ours, theirs)| missing | theirs & !ours) == 0
+    }
+
     /// The first offset from `start` on that is a member, or that is none. The page's size if
     /// there is no such offset.
     pub fn find(&self, start: usize, member: bool) -> usize {
-        let found = masks(start..PAGE_SIZE).find_map(|(word, mask)| {
-            let bits = mask & if member { self.0[word] } else { !self.0[word] };
-            (bits != 0).then(|| word * BITS + bits.trailing_zeros() as usize)
-        });
-        found.unwrap_or(PAGE_SIZE)
+        let (first, flip) = (start / BITS, if member { 0 } else { u64::MAX });
+        let mut mask = u64::MAX << (start % BITS);
+        for (index, word) in self.0.iter().enumerate().skip(first) {
+            let bits = (word ^ flip) & mask;
+            if bits != 0 {
+                return index * BITS + bits.trailing_zeros() as usize;
+            }
+            mask = u64::MAX;
+        }
+        PAGE_SIZE
     }
 
     /// The longest ranges of members, in order.
@@ -148,6 +161,7 @@ impl Default for ByteSet {
 
 impl BitAnd for ByteSet {
     type Output = Self;
+    #[inline]
     fn bitand(self, other: Self) -> Self {
         Self(array::from_fn(|word| self.0[word] & other.0[word]))
     }
@@ -155,6 +169,7 @@ impl BitAnd for ByteSet {
 
 impl BitOr for ByteSet {
     type Output = Self;
+    #[inline]
     fn bitor(self, other: Self) -> Self {
         Self(array::from_fn(|word| self.0[word] | other.0[word]))
     }
@@ -162,6 +177,7 @@ impl BitOr for ByteSet {
 
 impl Not for ByteSet {
     type Output = Self;
+    #[inline]
     fn not(self) -> Self {
         Self(self.0.map(Not::not))
     }
