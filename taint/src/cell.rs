@@ -53,6 +53,7 @@ impl Cell {
         Self(Self::REGISTERS + offset as u64)
     }
 
+    #[inline]
     pub(crate) fn storage(self) -> Storage {
         match self.0 {
             ..Self::REGISTERS => Storage::Memory(PhysAddr(self.0)),
@@ -218,6 +219,18 @@ impl CellSpan {
     /// The bytes from `offset` on.
     pub(crate) fn rest(self, offset: usize) -> Self {
         self.part(offset, usize::MAX)
+    }
+
+    /// How many bytes lie in the first page.
+    #[inline]
+    pub(crate) fn split(self) -> usize {
+        self.split.into()
+    }
+
+    /// Where the bytes before the split begin, and those from there on.
+    #[inline]
+    pub(crate) fn storages(self) -> [Storage; 2] {
+        [self.first.storage(), self.second.storage()]
     }
 
     /// The parts that are contiguous, each with its place in the span.

@@ -68,7 +68,7 @@ impl OriginSets {
         if let Some(&known) = self.unions.get(&pair) {
             return known;
         }
-        let union = self.union_of([one, other].into_iter());
+        let union = self.intern(self.ranges(one).chain(self.ranges(other)).collect());
         self.unions.insert(pair, union);
         union
     }
@@ -78,6 +78,9 @@ impl OriginSets {
         let mut sets: Vec<_> = sets.collect();
         sets.sort_unstable();
         sets.dedup();
+        if let [one, other] = sets[..] {
+            return self.union(one, other);
+        }
         let ranges = sets.into_iter().flat_map(|set| self.ranges(set)).collect();
         self.intern(ranges)
     }

@@ -112,9 +112,13 @@ impl Propagation<'_> {
             let start = new.len();
             new.resize(start + to.length(), all);
             for source in sources.iter().filter(|source| source.link.is_bytewise()) {
-                for (labels, offset) in shadow.pieces(source.from) {
-                    for (new, &label) in new[start..].iter_mut().skip(offset).zip(labels) {
-                        *new = shadow.join(*new, carry(label, source.link));
+                for (labels, offset) in
+                    shadow.halves(source.from).iter().zip([0, source.from.split()])
+                {
+                    for (new, &label) in new[start..].iter_mut().skip(offset).zip(*labels) {
+                        if label.is_tainted() {
+                            *new = shadow.join(*new, carry(label, source.link));
+                        }
                     }
                 }
             }
@@ -124,10 +128,10 @@ impl Propagation<'_> {
         for (to, sources) in self.effect.assignments() {
             let labels;
             (labels, rest) = rest.split_at_mut(to.length());
-            for label in labels.iter_mut().filter(|label| label.is_tainted()) {
-                let settled = self.settle(*label, to, sources);
-                positions |= settled != *label && settled.grade() == Some(Grade::Position);
-                *label = settled;
+            for same in labels.chunk_by_mut(|a, b| a == b).filter(|same| same[0].is_tainted()) {
+                let settled = self.settle(same[0], to, sources);
+                positions |= settled != same[0] && settled.grade() == Some(Grade::Position);
+                same.fill(settled);
             }
             shadow.write(to, labels);
         }

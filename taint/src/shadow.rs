@@ -56,6 +56,12 @@ fn has_taint(labels: &[Label]) -> bool {
     labels.iter().fold(false, |found, label| found | label.is_tainted())
 }
 
+#[inline]
+fn strongest_of([first, second]: [&[Label]; 2]) -> Label {
+    let strongest = |labels: &[Label]| labels.iter().copied().fold(Label::CLEAN, Label::stronger);
+    strongest(first).stronger(strongest(second))
+}
+
 impl ShadowPage {
     fn clean() -> Box<Self> {
         let (labels, tainted) = ([Label::CLEAN; PAGE_SIZE], ByteSet::EMPTY);
@@ -117,7 +123,8 @@ impl Shadow {
     /// Whether any of the bytes is tainted.
     #[inline]
     pub fn any(&self, span: CellSpan) -> bool {
-        self.pieces(span).any(|(labels, _)| has_taint(labels))
+        let [first, second] = self.halves(span);
+        has_taint(first) || has_taint(second)
     }
 
     /// The label of a byte that depends on both.
@@ -135,24 +142,21 @@ impl Shadow {
 
     /// The label of something that depends on all of the bytes.
     pub fn join_all(&self, span: CellSpan) -> Label {
-        let strongest = self.strongest(span);
-        if !strongest.is_tainted() {
+        let halves = self.halves(span);
+        let strongest = strongest_of(halves);
+        let is_other = |it: &&Label| it.set() != strongest.set() && it.counts_beside(strongest);
+        if !strongest.is_tainted() || !halves.iter().any(|half| half.iter().any(|it| is_other(&it)))
+        {
             return strongest;
         }
-        let labels = || self.pieces(span).flat_map(|(labels, _)| labels);
-        let sets = || labels().filter(|it| it.counts_beside(strongest)).map(|label| label.set());
-        if sets().all(|set| set == strongest.set()) {
-            return strongest;
-        }
-        strongest.with_set(self.sets.borrow_mut().union_of(sets()))
+        let others = halves.into_iter().flatten().filter(is_other).map(|label| label.set());
+        strongest.with_set(self.sets.borrow_mut().union_of(others.chain([strongest.set()])))
     }
 
     /// Like [`Self::join_all`], but with only some of the origins.
     #[inline]
     pub(crate) fn strongest(&self, span: CellSpan) -> Label {
-        let strongest =
-            |labels: &[Label]| labels.iter().copied().fold(Label::CLEAN, Label::stronger);
-        self.pieces(span).map(|(labels, _)| strongest(labels)).fold(Label::CLEAN, Label::stronger)
+        strongest_of(self.halves(span))
     }
 
     /// Gives all of the bytes one label.
@@ -256,14 +260,17 @@ impl Shadow {
         });
     }
 
-    /// The labels of those parts of a span that may hold taint, each with its offset in the span.
-    #[inline]
-    pub(crate) fn pieces(&self, span: CellSpan) -> impl Iterator<Item = (&[Label], usize)> {
-        span.pieces()
-            .filter_map(|(storage, range)| Some((self.labels(storage, range.len())?, range.start)))
+    /// The labels of a span before its [split](CellSpan::split) and from there on. A half that cannot
+    /// hold taint is empty.
+    #[inline(always)]
+    pub(crate) fn halves(&self, span: CellSpan) -> [&[Label]; 2] {
+        let [first, second] = span.storages();
+        let (split, rest) = (span.split(), span.length() - span.split());
+        let half = |storage, length| self.labels(storage, length).unwrap_or_default();
+        [half(first, split), if rest == 0 { &[] } else { half(second, rest) }]
     }
 
-    #[inline]
+    #[inline(always)]
     fn labels(&self, storage: Storage, length: usize) -> Option<&[Label]> {
         match storage {
             Storage::Memory(at) => Some(&self.frame(at.frame())?[at.offset()..][..length]),

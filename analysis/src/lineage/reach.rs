@@ -88,16 +88,16 @@ impl Contacts {
                 _ => {}
             }
         }
-        match &news.seen {
-            &Seen::Call(KernelCall::Uses(file)) => {
-                for direction in [Direction::In, Direction::Out] {
-                    let allows = kernel.watch.view().allows(file, direction);
-                    let channel = allows.then(|| kernel.channel(file, direction)).flatten();
-                    if let Some((channel, pid)) = channel.zip(actor()) {
-                        self.use_channel(kernel, pid, channel, direction);
-                    }
+        for &file in &news.uses {
+            for direction in [Direction::In, Direction::Out] {
+                let allows = kernel.watch.view().allows(file, direction);
+                let channel = allows.then(|| kernel.channel(file, direction)).flatten();
+                if let Some((channel, pid)) = channel.zip(actor()) {
+                    self.use_channel(kernel, pid, channel, direction);
                 }
             }
+        }
+        match &news.seen {
             &Seen::Call(KernelCall::UsesSocket(endpoints)) => {
                 actor().into_iter().for_each(|pid| self.use_socket(kernel, pid, &endpoints));
             }

@@ -6,7 +6,8 @@
 use relog_cpu::{Trap, Unobserved, gpr};
 use relog_introspect::abi::SYSCALL_LENGTH;
 use relog_introspect::io::{
-    Actor, Buffer, Descriptor, Direction, Endpoints, File, IoProfile, IoView, Piece, Transfer,
+    Actor, Buffer, Descriptor, Direction, Endpoints, File, IoProfile, IoView, KernelCall, Piece,
+    Transfer,
 };
 use relog_introspect::{Text, Tid};
 use relog_recording::Level;
@@ -50,6 +51,8 @@ pub(super) struct News {
     pub seen: Seen,
     pub notes: Vec<Note>,
     pub payloads: Vec<Payload>,
+    /// The open files that the running thread is about to read, write or map.
+    pub uses: Vec<File>,
     pub entered: Option<Call>,
     /// A call, and how many bytes it has moved.
     pub returned: Option<(Call, u64)>,
@@ -128,9 +131,14 @@ impl Traffic {
                 (Seen::Stop(replay.next(&mut Unobserved)?), Vec::new(), Vec::new())
             }
         };
-        let mut news = News { seen, notes, payloads, entered: None, returned: None };
+        let mut news =
+            News { seen, notes, payloads, uses: Vec::new(), entered: None, returned: None };
         match &news.seen {
+            &Seen::Call(KernelCall::Uses(file)) => news.uses.push(file),
             Seen::Stop(Stop::Entering(Trap::Syscall)) => {
+                // The kernel does not ask for permission to use the pipe of a splice.
+                let spliced = Transfer::spliced(self.replay().cpu().registers());
+                news.uses.extend(spliced.into_iter().filter_map(|it| self.view()?.file(it)));
                 news.entered = self.next_call();
                 self.calls.extend(news.entered.clone().map(|call| (call.key, call)));
             }

@@ -55,7 +55,6 @@ impl<'a> Block<'a> {
         if self.request.blocks.is_some() && self.request.binding.is_none() {
             self.out.entries.push((self.offset as u16, self.start));
             self.check_budget();
-            self.check_guards();
         }
         let mut is_reached = true;
         for (index, decoded) in self.instructions.iter().enumerate() {
@@ -66,6 +65,7 @@ impl<'a> Block<'a> {
             if self.flow.since_test == MAX_BLOCK {
                 self.check_budget();
             }
+            self.check_guards();
             self.flow.since_test += 1;
             self.ends_in_call = false;
             self.check_straddler(decoded);
@@ -194,18 +194,24 @@ impl<'a> Block<'a> {
         self.out.hot.jump_if_zero(exit);
     }
 
+    /// Leaves if an instruction from here to the next branch uses a guarded register. Only blocks test
+    /// guards, so all that lies before has run.
     fn check_guards(&mut self) {
-        if self.out.guards {
-            let used = self
-                .instructions
-                .iter()
-                .fold(RegisterSet::EMPTY, |all, decoded| all | decoded.used);
+        let (before, rest) = self.instructions.split_at(self.index);
+        let starts_run = before.last().is_none_or(Decoded::is_branch);
+        if !self.out.guards || self.request.blocks.is_none() || !starts_run {
+            return;
+        }
+        let run = rest.split_inclusive(Decoded::is_branch).next().unwrap_or_default();
+        let used = |all: &[Decoded]| all.iter().fold(0, |set, decoded| set | decoded.used.0);
+        let untested = used(run) & !used(before);
+        if untested != 0 {
             let exit = self.side_exit(Reason::Step);
             let hot = &mut self.out.hot;
             hot.load(SCRATCH, Mem::slot(offset_of!(JitContext, guarded)));
-            hot.constant(ADDRESS, used.0);
+            hot.constant(ADDRESS, untested);
             hot.pext(SCRATCH, SCRATCH, ADDRESS);
-            hot.jump_unless_zero(exit);
+            hot.unless_zero(0, exit);
         }
     }
 

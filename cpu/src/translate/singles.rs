@@ -6,7 +6,7 @@ use crate::{RegisterSet, VirtAddr};
 use iced_x86::Instruction;
 use rustc_hash::FxHashMap;
 
-const RECENT: usize = 1 << 13;
+const RECENT: usize = 1 << 15;
 
 /// The bytes from the start of an instruction on, lowest first.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

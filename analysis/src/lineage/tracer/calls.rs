@@ -3,7 +3,7 @@
 //! The kernel's copy in a pipe must get other numbers than the writer's. So the writer's buffer is
 //! *lent*: it has the pipe's numbers during the call, and gets its own back at the return.
 
-use relog_introspect::io::{Direction, File, KernelCall, Piece};
+use relog_introspect::io::{Direction, File, Piece};
 use relog_introspect::{Change, ProcessEvent, ProcessId};
 use relog_replay::{Output, Stop};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -76,8 +76,8 @@ impl Tracer<'_> {
             Some((call, length)) => self.end_loan(call.key, *length)?,
             None => {}
         }
+        news.uses.iter().for_each(|&file| _ = self.note_splice(file));
         match &news.seen {
-            &Seen::Call(KernelCall::Uses(file)) => _ = self.note_splice(file),
             Seen::Stop(Stop::Output(output)) => self.print(output)?,
             Seen::Stop(Stop::Process(ProcessEvent { process, change: Change::Exec { .. } })) => {
                 self.calls.launched.insert(*process);

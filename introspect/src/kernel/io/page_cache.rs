@@ -88,7 +88,10 @@ impl IoView<'_> {
         }
         let cache = kernel.pointer(inode, at.inode_cache)?;
         let methods = kernel.pointer(cache, at.cache_methods)?;
-        kernel.pointer(methods, at.method_dirty).or(kernel.pointer(methods, at.method_fill))?;
+        // An excerpt may lack the methods, if nothing has written to such a file.
+        if [at.method_dirty, at.method_fill].map(|it| kernel.u64(methods, it)) == [Some(0); 2] {
+            return None;
+        }
         Some(Inode {
             key: InodeKey {
                 device: kernel.u32(kernel.pointer(inode, at.inode_volume)?, at.volume_device)?,

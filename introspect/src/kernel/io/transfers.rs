@@ -55,6 +55,18 @@ impl Transfer {
         };
         Some(Self { direction, descriptor: descriptor as u32, buffers: buffers? })
     }
+
+    /// The descriptors between which the system call with these registers is about to splice bytes.
+    pub fn spliced(registers: &Registers) -> Vec<u32> {
+        let arguments = abi::arguments(registers);
+        let indices: &[usize] = match abi::system_call(registers) {
+            Some(Sysno::sendfile | Sysno::tee) => &[0, 1],
+            Some(Sysno::splice) => &[0, 2],
+            Some(Sysno::vmsplice) => &[0],
+            _ => &[],
+        };
+        indices.iter().map(|&index| arguments[index] as u32).collect()
+    }
 }
 
 fn read_vectors(memory: Memory, address: u64, count: u64) -> Option<Vec<Buffer>> {
