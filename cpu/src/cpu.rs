@@ -214,13 +214,11 @@ impl Cpu {
         let instruction = if trap == Trap::Descriptor { self.next_instruction() } else { None };
         self.dismiss_trap();
         self.vcpu.kernel_count += 1;
-        Interpreter::new(
-            self.profile,
-            &mut self.vcpu.state,
-            &mut self.memory,
-            &mut Unstoppable(observer),
-        )
-        .deliver(trap, instruction)
+        let observer = &mut Unstoppable(observer);
+        self.memory.without_stopping(|memory| {
+            Interpreter::new(self.profile, &mut self.vcpu.state, memory, observer)
+                .deliver(trap, instruction)
+        })
     }
 
     /// Counts a trap without delivering it, where there is no kernel to enter.

@@ -64,8 +64,8 @@ pub use interpret::{Startup, StartupError};
 pub use jit::gate::Gate;
 pub use landmark_filter::LandmarkFilter;
 pub use memory::{
-    Bucket, Contents, DirtySet, GuestRam, Loan, PageHashBuckets, Revocation, Translation,
-    page_fingerprint,
+    Borrower, Borrowers, Bucket, Contention, Contents, DirtySet, GuestRam, Loan, PageHashBuckets,
+    Revocation, Right, Translation, page_fingerprint,
 };
 pub use observer::{
     Access, AccessKind, Accessor, DataAccess, Interest, Observer, Unobserved, Verdict,

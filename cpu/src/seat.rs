@@ -15,7 +15,8 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    AccessKind, GuestRam, Observer, PAGE_SIZE, PhysAddr, Ram, Registers, State, System, Table, X87,
+    AccessKind, GuestRam, Observer, PAGE_SIZE, PhysAddr, Ram, Registers, Right, State, System,
+    Table, X87,
 };
 
 const FIRST_SAVE_AREA: PhysAddr = PhysAddr(0xd_0000);
@@ -167,6 +168,7 @@ impl GuestRam {
         if !self.ram().contains(phys.frame()) {
             return;
         }
+        self.check_unstoppable(phys.frame(), Right::Write);
         let access = crate::Access {
             kind,
             reads: kind == AccessKind::Read,

@@ -16,7 +16,7 @@ use crate::pci::PciBus;
 use crate::rtc::Rtc;
 use crate::serial::Serial;
 use crate::virtio::{Block, Bus, Console, Net, Rng, Transport, Virtio, Volume, mmio, pci};
-use crate::{BoardConfig, Dma, Input, InvalidState, Output, Processors, VirtioBus};
+use crate::{BoardConfig, Dma, Input, InvalidState, Output, PhysRange, Processors, VirtioBus};
 
 const RTC_DATA_PORT: u16 = RTC_PORT + 1;
 const SERIAL_LAST_PORT: u16 = SERIAL_PORT + SERIAL_PORTS as u16 - 1;
@@ -182,6 +182,19 @@ impl Board {
             Input::Volume(reply) => board.first_volume_slot() + usize::from(reply.volume),
         };
         self.drive(slot, dma, |device, bus| device.input(input, bus));
+    }
+
+    /// The RAM that the next input, or write to a device, may read or write.
+    pub fn reach(&self, dma: &dyn Dma) -> Vec<PhysRange> {
+        let BoardState { console, rng, networks, disks, volumes, .. } = &self.0;
+        let mut reach = Vec::new();
+        let mut list = |device: &dyn Virtio| device.list_reach(dma.memory(), &mut reach);
+        list(console);
+        list(rng);
+        networks.iter().for_each(|device| list(device));
+        disks.iter().for_each(|device| list(device));
+        volumes.iter().for_each(|device| list(device));
+        reach
     }
 
     /// The oldest output that has not been taken yet.

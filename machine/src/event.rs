@@ -59,10 +59,26 @@ pub struct Landmark {
     pub lanes: Vec<u8>,
     /// The digest of the general registers, `words` and `lanes` that translated code computes.
     pub digest: u64,
-    /// The whole state.
+    /// The state, as far as `scope` covers it.
     pub fingerprint: Fingerprint,
+    /// What that is.
+    pub scope: Scope,
     /// The binary logarithm of more instructions than can have run since the last tick.
     pub ceiling: u8,
+}
+
+/// How much of the state a landmark covers. The rest cannot tell two instants of its burst apart.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// The registers, and RAM but for these frames, which the burst cannot write. They are in order.
+    AllBut(Vec<Range<Frame>>),
+    /// The registers alone, since they make the next instruction do what the burst has not yet done.
+    Registers,
+}
+
+impl Scope {
+    /// The whole state.
+    pub const ALL: Self = Self::AllBut(Vec::new());
 }
 
 impl Landmark {
@@ -97,6 +113,9 @@ pub enum Action {
     Switch(u8),
     /// This vCPU, which has had a start-up IPI, comes through its start-up code.
     Start(u8),
+    /// No interrupt is delivered before the next tick. It comes before a burst that ran on another
+    /// thread, and so knew nothing of the interrupts that have become due.
+    Defer,
 }
 
 /// The state at a point, in a form that is small and still says what differs.

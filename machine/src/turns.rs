@@ -22,6 +22,11 @@ impl Vm {
         }
     }
 
+    /// Whether the turn can pass on now. A switch ends an interrupt shadow, as any trap does.
+    pub fn may_switch(&self) -> bool {
+        !self.cpu.system().step_trap_due
+    }
+
     /// Whether an action can happen now. Those of a damaged recording may not.
     pub fn allows(&self, action: &Action) -> bool {
         match *action {
@@ -29,8 +34,9 @@ impl Vm {
                 let standby = self.board.processors().standby(next);
                 matches!(standby, Some(Standby::Ready | Standby::Halted | Standby::Stopped))
                     && next != self.running()
-                    && self.cpu.is_settled()
+                    && self.may_switch()
             }
+            Action::Defer => self.is_user(),
             Action::Start(vcpu) => matches!(self.startup(vcpu), Some(Ok(_))),
             Action::Clock(_) | Action::Random(_) | Action::Input(_) | Action::Check(_) => true,
         }

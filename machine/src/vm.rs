@@ -12,7 +12,7 @@ use relog_devices::Board;
 
 use crate::Error;
 use crate::chaos::Chaos;
-use crate::event::{Action, Check, Fingerprint, MachineState, SystemCheck};
+use crate::event::{Action, Check, Fingerprint, MachineState, Scope, SystemCheck};
 use crate::model::{ClockRule, QUARTERS, restore_board};
 
 /// Any more would only make the kernel stop further before a timer.
@@ -52,13 +52,24 @@ pub struct Vm {
     clock_offset: u64,
     /// The processor's count at the last tick, while it is in user mode.
     pub burst_start: u64,
+    /// The ticks after the last [`Action::Defer`]. No checkpoint lies between that and the next tick.
+    pub deferred_at: Option<u64>,
 }
 
 impl Vm {
     /// A machine at time zero.
     pub fn new(cpu: Cpu, board: Board) -> Self {
         let chaos = Chaos::from_environment();
-        Self { cpu, board, halted: false, chaos, tick_offset: 0, clock_offset: 0, burst_start: 0 }
+        Self {
+            cpu,
+            board,
+            halted: false,
+            chaos,
+            tick_offset: 0,
+            clock_offset: 0,
+            burst_start: 0,
+            deferred_at: None,
+        }
     }
 
     /// A machine in the given state, with zeroed RAM.
@@ -82,7 +93,7 @@ impl Vm {
     /// Takes the processor, the ticks and the clock from `state`.
     pub fn set_all_but_board(&mut self, state: &MachineState) {
         self.cpu.set_state(state.cpu.clone());
-        self.halted = state.halted;
+        (self.halted, self.deferred_at) = (state.halted, None);
         self.tick_offset = state.ticks.wrapping_sub(self.cpu.kernel_count());
         self.clock_offset = state.clock.wrapping_sub(self.cpu.kernel_count());
     }
@@ -150,6 +161,10 @@ impl Vm {
             }
             Action::Start(vcpu) => self.start(*vcpu, observer),
             Action::Switch(_) => return,
+            Action::Defer => {
+                self.deferred_at = Some(self.ticks() + 1);
+                self.cpu.set_interrupt_waiting(false);
+            }
             Action::Random(_) | Action::Check(_) => {}
         }
         if self.is_user() && !at_read {
@@ -163,9 +178,19 @@ impl Vm {
         if self.board.deadline().is_some_and(|deadline| deadline <= self.time()) {
             self.board.advance(self.time());
         }
+        if self.is_deferring() {
+            self.cpu.set_interrupt_waiting(false);
+            return false;
+        }
         let pending = self.board.interrupt_pending();
         self.cpu.set_interrupt_waiting(pending);
         pending && self.cpu.is_interruptible() || self.nmi_is_due()
+    }
+
+    /// Whether interrupts wait for the next tick, which must therefore end a run.
+    #[inline]
+    fn is_deferring(&self) -> bool {
+        self.deferred_at == Some(self.ticks())
     }
 
     /// An NMI can become due only at a write to the APIC, a switch or an `iret`, each of which ends a run.
@@ -241,6 +266,9 @@ impl Vm {
         gate: &mut Gate,
         observer: &mut dyn Observer,
     ) -> Option<Exit> {
+        if self.is_deferring() {
+            return None;
+        }
         let (reads, to_timer) = self.share_time_to_timer(quiet);
         let room = Some(room.min(to_timer)).filter(|&room| room >= SHORTEST_CROSSING_RUN)?;
         let limit = self.cpu.count().saturating_add(room - 2 * Cpu::SLACK);
@@ -274,7 +302,8 @@ impl Vm {
         let to_timer = self.board.deadline().map_or(u64::MAX, |deadline| {
             deadline.saturating_mul(QUARTERS).saturating_sub(self.clock())
         });
-        let most = quiet.most.min(MOST_QUIET_READS).min(to_timer / 2 / each);
+        let wanted = if self.is_deferring() { 0 } else { quiet.most };
+        let most = wanted.min(MOST_QUIET_READS).min(to_timer / 2 / each);
         (QuietReads { most, ..quiet }, to_timer - most * each)
     }
 
@@ -349,12 +378,13 @@ impl Vm {
         value
     }
 
-    /// Hashes of the registers and of RAM.
-    pub fn fingerprint(&mut self) -> Fingerprint {
-        Fingerprint {
-            registers: self.cpu.registers().fingerprint(),
-            memory: self.cpu.memory_mut().fingerprint(),
-        }
+    /// Hashes of the registers and of RAM, as far as `scope` covers it.
+    pub fn fingerprint(&mut self, scope: &Scope) -> Fingerprint {
+        let memory = match scope {
+            Scope::AllBut(excluded) => self.cpu.memory_mut().fingerprint_without(excluded),
+            Scope::Registers => 0,
+        };
+        Fingerprint { registers: self.cpu.registers().fingerprint(), memory }
     }
 
     /// The state, with this many buckets for naming pages and registers. Of RAM it covers these

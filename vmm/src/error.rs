@@ -28,6 +28,12 @@ pub enum Error {
     /// `RELOG_AUDIT` found that a replay would diverge.
     #[error("the audit of KVM failed: {0}")]
     Audit(String),
+    /// The guest lets user code reach memory that the processor or a device uses by itself.
+    #[error(
+        "a trap or a device reached the page at {0} while user code on another vCPU could, so the \
+         run would not replay; record this guest with `--accel soft` or `--cpus 1`"
+    )]
+    Trespass(relog_cpu::PhysAddr),
     /// The recording cannot be read or written.
     #[error(transparent)]
     Recording(#[from] relog_recording::Error),

@@ -14,7 +14,7 @@ use crate::interpret::{Interpreter, Outcome};
 use crate::jit::{self, Budget, Reason, unit};
 use crate::table::Treatment;
 use crate::translate::{GuestSite, LinkId, MAX_BLOCK, Single, routines};
-use crate::{Cpu, Exception, Exit, Gate, Observer, RegisterSet, VirtAddr};
+use crate::{Cpu, Exception, Exit, Gate, Observer, RegisterSet, Trap, VirtAddr};
 use iced_x86::{FlowControl, Instruction};
 
 /// A shared check in a region gets a careful copy once it has failed this often.
@@ -73,15 +73,20 @@ impl Cpu {
                 return exit;
             }
             let careful = limit - self.vcpu.count <= margin || self.vcpu.needs_care();
+            let is_in_blocks = matches!(next, Next::Blocks | Next::Resume) && !careful;
             let ran = match next {
-                Next::Blocks | Next::Resume if !careful => {
-                    self.run_blocks(limit - margin, next, observer)
-                }
+                _ if is_in_blocks => self.run_blocks(limit - margin, next, observer),
                 Next::Faulted => self.run_faulted(observer),
                 _ => self.run_alone(true, observer),
             };
             match ran {
                 Ok(then) => next = then,
+                // Among claims, only an instruction that runs by itself is stopped for good.
+                Err(Exit::Stopped | Exit::Trap(Trap::Descriptor))
+                    if is_in_blocks && !self.memory.enforced_claims().is_empty() =>
+                {
+                    next = Next::Single
+                }
                 Err(exit) => return exit,
             }
         }
@@ -125,7 +130,17 @@ impl Cpu {
         next
     }
 
+    #[inline]
     fn run_single(&mut self, guarded: bool, observer: &mut dyn Observer) -> Result<Next, Exit> {
+        if self.memory.enforced_claims().is_empty() {
+            return self.attempt_single(guarded, observer);
+        }
+        self.memory.begin_attempt();
+        let outcome = self.attempt_single(guarded, observer);
+        self.memory.end_attempt(outcome)
+    }
+
+    fn attempt_single(&mut self, guarded: bool, observer: &mut dyn Observer) -> Result<Next, Exit> {
         let single = self.fetch_single(observer)?;
         let Single { instruction, treatment, used, code } = single;
         let rip = self.vcpu.state.registers.rip;

@@ -97,6 +97,9 @@ impl GuestRam {
             Some(frame) => frame.address() + virt.offset() as u64,
             None => self.walk(virt, kind, user, observer)?,
         };
+        if self.claims.are_in_use() {
+            self.respect_claims(phys, length, kind)?;
+        }
         if !self.ram.contains(phys.frame()) {
             return Ok((phys, Caching::Nothing));
         }
@@ -112,8 +115,9 @@ impl GuestRam {
         if kind == AccessKind::Write {
             self.before_write(phys, length);
         }
+        let is_special = |frame| self.is_watched(frame) || self.claims.is_enforced_table(frame);
         let caching = match verdict {
-            _ if kind == AccessKind::Write && self.is_watched(phys.frame()) => Caching::Nothing,
+            _ if kind == AccessKind::Write && is_special(phys.frame()) => Caching::Nothing,
             // The tables that the walk went through may have lost their watch since.
             _ if generation != self.tables.generation => Caching::Nothing,
             Verdict::Cache => Caching::Page,
@@ -130,9 +134,9 @@ impl GuestRam {
         kind: AccessKind,
         user: bool,
         observer: &mut dyn Observer,
-    ) -> Result<PhysAddr, Exception> {
+    ) -> Result<PhysAddr, Exit> {
         if !virt.is_canonical() {
-            return Err(Exception::PROTECTION);
+            return Err(Exception::PROTECTION.into());
         }
         let (rules, page_tables) = (self.tables.rules, self.tables.root);
         let path = Path::follow(&self.ram, self.tables.root, virt, rules.no_execute);
@@ -145,7 +149,11 @@ impl GuestRam {
             phys,
             length: 8,
         };
+        let is_among_claims = !self.enforced_claims().is_empty();
         for &(at, _) in path.entries() {
+            if is_among_claims {
+                self.before_reading_entry(at)?;
+            }
             self.report(observer, &walker(AccessKind::Read, at));
         }
         let allowed = path.outcome.and_then(|page| {
@@ -164,6 +172,9 @@ impl GuestRam {
             let dirty = kind == AccessKind::Write && depth + 1 == path.entries().len();
             let bits = pte::ACCESSED | if dirty { pte::DIRTY } else { 0 };
             if entry & bits != bits {
+                if is_among_claims {
+                    self.before_setting_bits(at, entry)?;
+                }
                 self.report(observer, &walker(AccessKind::Write, at));
                 self.set_entry_bits(at, bits as u8);
             }

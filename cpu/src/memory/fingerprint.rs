@@ -37,6 +37,19 @@ impl GuestRam {
         self.fingerprint
     }
 
+    /// The same, less the shares of some frames, which are not read. The ranges must be in order.
+    pub fn fingerprint_without(&mut self, excluded: &[Range<Frame>]) -> u64 {
+        let (mut next, mut shares) = (Frame(0), 0_u64);
+        for Range { start, end } in excluded {
+            self.hash_range(next..*start);
+            let frames = self.frames.iter().take(end.0 as usize).skip(start.0 as usize);
+            shares = frames.fold(shares, |sum, info| sum.wrapping_add(info.hash));
+            next = *end;
+        }
+        self.hash_range(next..Frame(u32::MAX));
+        self.fingerprint.wrapping_sub(shares)
+    }
+
     /// The share of some frames in the fingerprint, and in its buckets. No others are read.
     pub fn fingerprint_of(&mut self, frames: Range<Frame>) -> (u64, PageHashBuckets) {
         self.hash_range(frames.clone());
@@ -63,7 +76,9 @@ impl GuestRam {
 
     /// Hashes up to `count` of those frames, which no fingerprint then reads until they change.
     pub fn hash_ahead(&mut self, count: usize) {
-        let frames: Vec<_> = self.dirty[UNHASHED].iter_from(Frame(0)).take(count).collect();
+        let frames = self.dirty[UNHASHED].iter_from(Frame(0));
+        let frames: Vec<_> =
+            frames.filter(|&frame| !self.claims.is_being_written(frame)).take(count).collect();
         for frame in frames {
             self.rehash(frame);
             self.leave_sets(frame, 1 << UNHASHED);

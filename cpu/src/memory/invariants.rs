@@ -2,7 +2,7 @@
 
 use super::tlb::{Cached, Group};
 use super::walk::Path;
-use super::{GuestRam, watch};
+use super::{GuestRam, Right, watch};
 use crate::AccessKind;
 use crate::bits::pte;
 
@@ -35,6 +35,10 @@ impl GuestRam {
             // The kernel's entries outlive the top table, and `switch_space` compares it whole.
             require(value & pte::ACCESSED != 0 || is_root && !user, "is not marked accessed");
         }
+
+        let right = if kind == AccessKind::Write { Right::Write } else { Right::Read };
+        let rivals = self.rivals(frame, right) & self.enforced_claims();
+        require(rivals.is_empty(), "conflicts with an enforced claim");
 
         let info = &self.frames[frame.0 as usize];
         if kind == AccessKind::Fetch {

@@ -2,11 +2,14 @@
 //!
 //! Every write passes [`GuestRam::before_write`], or a TLB entry that it approved. That one door keeps
 //! translated code (`fetch`), cached translations (`tables`), dirty sets (`dirty`) and pages on loan
-//! to another engine (`mirror`) in step with RAM.
+//! to another engine (`mirror`) in step with RAM. While such an engine runs on another thread, `claims`
+//! keeps the processor off its pages.
 
 mod access;
 mod apertures;
+mod borrower;
 mod buckets;
+mod claims;
 mod dirty;
 mod fetch;
 mod fingerprint;
@@ -21,7 +24,9 @@ mod walk;
 pub(crate) use access::{Caching, Need, Reach};
 
 pub(crate) use apertures::{REACH, ZoneTable, zone_of};
+pub use borrower::{Borrower, Borrowers};
 pub use buckets::{Bucket, PageHashBuckets};
+pub use claims::{Contention, Right};
 pub use dirty::DirtySet;
 pub(crate) use fetch::stretches_of;
 pub use fingerprint::{Contents, page_fingerprint};
@@ -74,6 +79,7 @@ pub struct GuestRam {
     /// The frames whose translations the code cache has yet to forget.
     stale_code: Vec<Frame>,
     mirror: mirror::Mirror,
+    claims: claims::Claims,
     dirty: [frame_set::FrameSet; dirty::SETS],
     /// Every frame that may not be zero.
     written: Vec<Frame>,
@@ -94,6 +100,7 @@ impl GuestRam {
             tables: tables::Tables::default(),
             stale_code: Vec::new(),
             mirror: mirror::Mirror::default(),
+            claims: claims::Claims::new(ram.frame_limit())?,
             dirty: std::array::from_fn(|_| frame_set::FrameSet::new(ram.frame_limit())),
             written: Vec::new(),
             dirty_owners: Default::default(),
@@ -147,6 +154,7 @@ impl GuestRam {
                 break;
             }
             let length = range.len();
+            self.check_unstoppable(phys.frame(), Right::Write);
             self.report(
                 observer,
                 &Access {

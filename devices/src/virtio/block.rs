@@ -174,6 +174,10 @@ impl Device for Block {
         self.notify(REQUESTS, queues)
     }
 
+    fn held_chains(&self) -> Vec<&Chain> {
+        self.in_flight.values().map(|request| &request.chain).collect()
+    }
+
     /// Requests in flight keep their tags, and count towards the limit, until the host answers.
     fn reset(&mut self) {
         self.in_flight.values_mut().for_each(|request| request.abandoned = true);

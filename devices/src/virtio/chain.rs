@@ -123,6 +123,10 @@ impl Chain {
         }
     }
 
+    pub fn ranges(&self) -> impl Iterator<Item = PhysRange> {
+        self.readable.0.iter().chain(&self.writable.0).copied()
+    }
+
     pub fn within_limits(&self) -> bool {
         self.readable.0.len() + self.writable.0.len() <= MAX_BUFFERS && self.len() <= MAX_BYTES
     }

@@ -1,7 +1,7 @@
 //! Virtio 1.2 devices.
 //!
 //! A [`Transport`] holds the registers around a [`Device`], which the guest reaches by [`mmio`] or
-//! by [`pci`]. The device knows neither. It takes [`Chain`](chain::Chain)s of buffers from its
+//! by [`pci`]. The device knows neither. It takes [`Chain`]s of buffers from its
 //! [`Queues`], and gives them back when it is done. A driver that breaks the rules of a queue leaves
 //! the device [`Broken`] until it resets it.
 
@@ -26,6 +26,7 @@ pub(crate) use transport::{Transport, Virtio};
 pub(crate) use volume::Volume;
 
 use crate::{Dma, Input, InvalidState, Output};
+use chain::Chain;
 use queue::Queues;
 
 /// The driver did something that the device cannot recover from.
@@ -62,6 +63,11 @@ pub(crate) trait Device {
     /// Sends what it was holding back, since the queues are about to go away.
     fn drain(&mut self, _queues: &mut Queues) -> Result<(), Broken> {
         Ok(())
+    }
+
+    /// The chains that it has taken and not given back.
+    fn held_chains(&self) -> Vec<&Chain> {
+        Vec::new()
     }
 
     /// Forgets the driver.

@@ -4,7 +4,7 @@
 //! indexes the driver notifies a queue only after the device has found it empty, and is
 //! interrupted at most once a call.
 
-use relog_cpu::PhysAddr;
+use relog_cpu::{DmaMemory, PhysAddr};
 use relog_recording::mirror;
 use relog_recording::wire::v1;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
@@ -12,8 +12,9 @@ use virtio_queue::{Queue, QueueOwnedT, QueueState, QueueT};
 
 use super::chain::Chain;
 use super::{Broken, Bus};
-use crate::{Dma, Output};
+use crate::{Dma, Output, PhysRange};
 
+const DESCRIPTOR_SIZE: u32 = 16;
 const USED_INDEX_OFFSET: u64 = 2;
 const USED_ELEMENTS_OFFSET: u64 = 4;
 const USED_ELEMENT_SIZE: u64 = 8;
@@ -145,18 +146,44 @@ impl<'a, 'bus> Queues<'a, 'bus> {
         let Some(registers) = self.registers.get(index).filter(|queue| queue.ready) else {
             return Ok(None);
         };
+        let has_event_index = self.has_feature(VIRTIO_RING_F_EVENT_IDX);
+        registers.load(self.max_sizes[index], has_event_index, self.bus.dma.memory()).map(Some)
+    }
+}
+
+impl QueueRegisters {
+    fn load(
+        &self,
+        max_size: u16,
+        event_idx_enabled: bool,
+        memory: &DmaMemory,
+    ) -> Result<Queue, Broken> {
         let queue = Queue::try_from(QueueState {
-            max_size: self.max_sizes[index],
-            next_avail: registers.next_available,
-            next_used: registers.next_used,
-            event_idx_enabled: self.has_feature(VIRTIO_RING_F_EVENT_IDX),
-            size: registers.size,
+            max_size,
+            next_avail: self.next_available,
+            next_used: self.next_used,
+            event_idx_enabled,
+            size: self.size,
             ready: true,
-            desc_table: registers.descriptors,
-            avail_ring: registers.available,
-            used_ring: registers.used,
+            desc_table: self.descriptors,
+            avail_ring: self.available,
+            used_ring: self.used,
         });
-        queue.ok().filter(|queue| queue.is_valid(self.bus.dma.memory())).map(Some).ok_or(Broken)
+        queue.ok().filter(|queue| queue.is_valid(memory)).ok_or(Broken)
+    }
+
+    /// Lists the queue's rings, and the buffers that wait in it.
+    pub(super) fn list_reach(&self, max_size: u16, memory: &DmaMemory, reach: &mut Vec<PhysRange>) {
+        let Some(mut queue) = self.load(max_size, false, memory).ok().filter(|_| self.ready) else {
+            return;
+        };
+        // No ring is longer than the table of descriptors.
+        let length = DESCRIPTOR_SIZE * u32::from(self.size);
+        let rings = [self.descriptors, self.available, self.used];
+        reach.extend(rings.map(|start| PhysRange { start: PhysAddr(start), length }));
+        for chain in queue.iter(memory).into_iter().flatten().flat_map(Chain::collect) {
+            reach.extend(chain.ranges());
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! [`mmio`](super::mmio) and [`pci`](super::pci) only say where the guest finds these registers.
 
+use relog_cpu::DmaMemory;
 use relog_recording::mirror;
 use relog_recording::wire::{FromWire, ToWire, v1};
 use virtio_bindings::virtio_config::{
@@ -12,7 +13,7 @@ use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRE
 
 use super::queue::{QueueRegisters, Queues};
 use super::{Broken, Bus, Device};
-use crate::{Input, InvalidState};
+use crate::{Input, InvalidState, PhysRange};
 
 const INTERRUPT_QUEUE: u32 = 1;
 const INTERRUPT_CONFIG: u32 = 2;
@@ -69,6 +70,8 @@ pub(crate) trait Virtio {
     fn input(&mut self, input: &Input, bus: &mut Bus);
     /// See [`Device::drain`].
     fn drain(&mut self, bus: &mut Bus);
+    /// Lists the RAM that its next call may read or write.
+    fn list_reach(&self, memory: &DmaMemory, reach: &mut Vec<PhysRange>);
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -242,6 +245,13 @@ impl<D: Device> Virtio for Transport<D> {
 
     fn drain(&mut self, bus: &mut Bus) {
         self.run(bus, D::drain);
+    }
+
+    fn list_reach(&self, memory: &DmaMemory, reach: &mut Vec<PhysRange>) {
+        reach.extend(self.device.held_chains().into_iter().flat_map(|chain| chain.ranges()));
+        for (queue, &max_size) in self.registers.queues.iter().zip(D::QUEUE_SIZES) {
+            queue.list_reach(max_size, memory, reach);
+        }
     }
 }
 

@@ -13,15 +13,18 @@ use relog_recording::wire::{v1, v2};
 use relog_recording::{Chunk, Error, Kind, Reader, Result, Version, Writer, encode, take};
 
 use super::content::{self, Deltas, PieceId, Store};
-use crate::event::{Action, Batch, Event, Landmark, Progress};
+use crate::event::{Action, Batch, Event, Landmark, Progress, Scope};
 
 /// The most memory that a decoded batch may take.
 const MOST_BYTES: u64 = 64 << 20;
 
 /// About how much memory an event takes.
 pub fn memory_bytes(event: &Event) -> usize {
-    let point = match event.point.progress {
-        Progress::Landmark(_) => size_of::<Landmark>(),
+    let point = match &event.point.progress {
+        Progress::Landmark(landmark) => match &landmark.scope {
+            Scope::AllBut(excluded) => size_of::<Landmark>() + size_of_val(&**excluded),
+            Scope::Registers => size_of::<Landmark>(),
+        },
         Progress::Kernel | Progress::Read | Progress::Count(_) => 0,
     };
     let action = match &event.action {
@@ -31,7 +34,11 @@ pub fn memory_bytes(event: &Event) -> usize {
             let system = check.system.as_ref().map_or(0, |system| size_of_val(&*system.buckets));
             size_of_val(&*check.pages) + system
         }
-        Action::Clock(_) | Action::Random(_) | Action::Switch(_) | Action::Start(_) => 0,
+        Action::Clock(_)
+        | Action::Random(_)
+        | Action::Switch(_)
+        | Action::Start(_)
+        | Action::Defer => 0,
     };
     size_of::<Event>() + point + action
 }

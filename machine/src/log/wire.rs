@@ -7,15 +7,64 @@ use relog_recording::wire::{FromWire, ToWire, v1, v2};
 use relog_recording::{Error, Result, mirror};
 
 use crate::event::{
-    Action, Check, Event, ExecutionPoint, Fingerprint, Landmark, MachineState, Progress,
+    Action, Check, Event, ExecutionPoint, Fingerprint, Landmark, MachineState, Progress, Scope,
     SystemCheck,
 };
 
 mirror! {
-    enum Progress = v1::Progress { Kernel, Read, Count(count), Landmark(landmark) }
-    struct Landmark = v1::Landmark { rip, flags, words, lanes, digest, fingerprint, ceiling }
     struct Fingerprint = v1::Fingerprint { registers, memory }
     struct SystemCheck = v2::SystemCheck { fingerprint, buckets }
+}
+
+impl ToWire<v2::Progress> for Progress {
+    fn to_wire(&self) -> v2::Progress {
+        let landmark = match self {
+            Self::Kernel => return v2::Progress::Kernel,
+            Self::Read => return v2::Progress::Read,
+            Self::Count(count) => return v2::Progress::Count(*count),
+            Self::Landmark(landmark) => &**landmark,
+        };
+        let &Landmark { rip, flags, digest, ceiling, .. } = landmark;
+        let (words, lanes) = (landmark.words.to_wire(), landmark.lanes.clone());
+        let fingerprint = landmark.fingerprint.to_wire();
+        let stored =
+            Box::new(v1::Landmark { rip, flags, words, lanes, digest, fingerprint, ceiling });
+        match &landmark.scope {
+            Scope::Registers => v2::Progress::RegisterLandmark(stored),
+            Scope::AllBut(excluded) if excluded.is_empty() => v2::Progress::Landmark(stored),
+            Scope::AllBut(excluded) => {
+                let ends = [0].into_iter().chain(excluded.iter().map(|run| run.end.0));
+                let runs = excluded.iter().zip(ends);
+                let runs = runs.map(|(run, end)| (run.start.0 - end, run.end.0 - run.start.0));
+                v2::Progress::PartialLandmark(stored, runs.collect())
+            }
+        }
+    }
+}
+
+impl FromWire<v2::Progress> for Progress {
+    #[inline]
+    fn from_wire(wire: v2::Progress) -> Self {
+        let (stored, scope) = match wire {
+            v2::Progress::Kernel => return Self::Kernel,
+            v2::Progress::Read => return Self::Read,
+            v2::Progress::Count(count) => return Self::Count(count),
+            v2::Progress::Landmark(stored) => (stored, Scope::ALL),
+            v2::Progress::RegisterLandmark(stored) => (stored, Scope::Registers),
+            v2::Progress::PartialLandmark(stored, runs) => {
+                let excluded = runs.into_iter().scan(0_u32, |end, (gap, length)| {
+                    let start = end.saturating_add(gap);
+                    *end = start.saturating_add(length);
+                    Some(Frame(start)..Frame(*end))
+                });
+                (stored, Scope::AllBut(excluded.collect()))
+            }
+        };
+        let v1::Landmark { rip, flags, words, lanes, digest, fingerprint, ceiling } = *stored;
+        let (words, fingerprint) = (FromWire::from_wire(words), FromWire::from_wire(fingerprint));
+        let landmark = Landmark { rip, flags, words, lanes, digest, fingerprint, scope, ceiling };
+        Self::Landmark(Box::new(landmark))
+    }
 }
 
 impl ToWire<v2::Action> for Action {
@@ -25,6 +74,7 @@ impl ToWire<v2::Action> for Action {
             Self::Random(value) => v2::Action::Random(*value),
             Self::Switch(vcpu) => v2::Action::Switch(*vcpu),
             Self::Start(vcpu) => v2::Action::Start(*vcpu),
+            Self::Defer => v2::Action::Defer,
             Self::Input(input) => v2::Action::Input(input.to_wire()),
             Self::Check(Check { frames, fingerprint, registers, pages, system }) => {
                 let (fingerprint, pages) = (fingerprint.to_wire(), pages.to_wire());
@@ -48,6 +98,7 @@ impl FromWire<v2::Action> for Action {
             v2::Action::Random(value) => Self::Random(value),
             v2::Action::Switch(vcpu) => Self::Switch(vcpu),
             v2::Action::Start(vcpu) => Self::Start(vcpu),
+            v2::Action::Defer => Self::Defer,
             v2::Action::Input(input) => Self::Input(FromWire::from_wire(input)),
             v2::Action::Check(check, system) => live_check(check, system, None),
             v2::Action::RangeCheck(check, system, Range { start, end }) => {

@@ -86,7 +86,10 @@ impl Session {
             (machine, examining.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
         let (mut machine, examined) = (machine?, examined?);
-        args.chaos().into_iter().for_each(|seed| machine.provoke_races(seed));
+        match args.chaos() {
+            Some(seed) => machine.provoke_races(seed),
+            None => machine.run_in_parallel(),
+        }
         let timeout = Duration::from_nanos(args.stop_timeout);
         let shutdown = Shutdown { listener, stopper: machine.stopper(), timeout };
         signals::ending().into_iter().try_for_each(|signal| signals.add_signal(signal))?;

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use relog_cpu::{Cpu, Exit, Gate, Observer, Source, Target, Trap};
 use relog_devices::{Board, Transcript};
-use relog_machine::event::{Action, Event, Landmark, MAX_BURST, MachineState, Progress};
+use relog_machine::event::{Action, Event, Landmark, MAX_BURST, MachineState, Progress, Scope};
 use relog_machine::log::Checkpoint;
 use relog_machine::{QuietReads, Vm};
 use relog_recording::{IndexEntry, Reader};
@@ -63,6 +63,7 @@ struct SavedPlayer {
     board: Board,
     count: u64,
     burst_start: u64,
+    deferred_at: Option<u64>,
     playback: Playback,
 }
 
@@ -133,6 +134,7 @@ impl Player {
             board: vm.board.clone(),
             count: vm.cpu.count(),
             burst_start: vm.burst_start,
+            deferred_at: vm.deferred_at,
             playback: self.playback.clone(),
         }
     }
@@ -141,7 +143,7 @@ impl Player {
         self.vm.set_all_but_board(&saved.state);
         self.vm.board.clone_from(&saved.board);
         self.vm.cpu.set_count(saved.count);
-        self.vm.burst_start = saved.burst_start;
+        (self.vm.burst_start, self.vm.deferred_at) = (saved.burst_start, saved.deferred_at);
         self.playback.clone_from(&saved.playback);
         self.end_search();
     }
@@ -373,7 +375,9 @@ impl Player {
         if let Progress::Landmark(landmark) = &point.progress {
             self.vm.cpu.set_arithmetic_flags(landmark.flags);
             self.end_search();
-            self.playback.matched = timestamp(&self.vm);
+            if landmark.scope == Scope::ALL {
+                self.playback.matched = timestamp(&self.vm);
+            }
             effect = Effect::Changed;
         }
         if let Action::Switch(next) = *action {
@@ -436,7 +440,7 @@ fn search(vm: &mut Vm, landmark: &Landmark) -> Search {
     let registers = vm.cpu.registers();
     if registers.rip == landmark.rip
         && registers.fingerprint() == landmark.fingerprint.registers
-        && vm.fingerprint() == landmark.fingerprint
+        && vm.fingerprint(&landmark.scope) == landmark.fingerprint
     {
         return Search::Found;
     }

@@ -42,6 +42,9 @@ pub(super) struct Timer {
     due: Option<Instant>,
 }
 
+// SAFETY: the id is a number that holds in all threads of the process, and points at nothing.
+unsafe impl Send for Timer {}
+
 impl Timer {
     pub(super) fn new(vcpu: &VcpuFd) -> io::Result<Self> {
         let signals = create_sigset(&[signal()])?;

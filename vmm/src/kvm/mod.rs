@@ -2,8 +2,11 @@
 //!
 //! It never causes an effect of its own. It maps only pages that the guest's tables allow and that
 //! `admission` clears, and at anything else it stops before the instruction, for the translator to run.
+//!
+//! The main thread has one [`Engine`], and waits while that runs. [`Workers`] have more, which run beside it.
 
 mod admission;
+mod holdings;
 mod kick;
 mod monitor;
 mod pacing;
@@ -12,17 +15,20 @@ mod shadow;
 mod sites;
 mod tables;
 mod trial;
+mod worker;
+mod workers;
 
 use std::time::{Duration, Instant};
 
 use relog_cpu::bits::{efer, flags, vector, xstate};
-use relog_cpu::{Cpu, GuestRam, VirtAddr};
+use relog_cpu::{Cpu, GuestRam, PhysAddr, VirtAddr};
 
 pub(crate) use kick::Kicker;
-pub(crate) use pacing::{Choice, Pacing};
+pub(crate) use pacing::{Choice, PacedBurst, Pacing};
+pub(crate) use workers::{Ending, Landing, Workers};
 
 use crate::Error;
-use sandbox::{Sandbox, Stop, failed};
+use sandbox::{Sandbox, Stop};
 use shadow::{Fill, Shadow};
 
 /// More page tables than a few fills make.
@@ -67,14 +73,12 @@ impl Engine {
     pub(crate) fn new(cpu: &mut Cpu) -> Result<Self, Error> {
         let mut sandbox = Sandbox::new(cpu.ram())?;
         trial::run(&mut sandbox, cpu)?;
-        Ok(Self {
-            sandbox,
-            stop_by: None,
-            shadow: Shadow::default(),
-            unserved: None,
-            entries: 0,
-            time_inside: Duration::ZERO,
-        })
+        Ok(Self::with(sandbox, Shadow::default()))
+    }
+
+    fn with(sandbox: Sandbox, shadow: Shadow) -> Self {
+        let time_inside = Duration::ZERO;
+        Self { sandbox, stop_by: None, shadow, unserved: None, entries: 0, time_inside }
     }
 
     pub(crate) fn kicker(&self) -> Kicker {
@@ -113,15 +117,8 @@ impl Engine {
         until: Instant,
         rung: &dyn Fn() -> bool,
     ) -> Result<Left, Error> {
-        self.make_room(cpu.memory_mut())?;
-        if self.shadow.map_code(&mut self.sandbox.monitor, cpu) == Fill::Refused {
+        if self.prepare(cpu)? != Fill::Granted {
             return Ok(Left::Stuck);
-        }
-        // The guest has probably mapped that page by now, and will use it again.
-        if let Some((_, address, error)) =
-            self.unserved.take_if(|(space, ..)| *space == cpu.memory().space())
-        {
-            self.shadow.fill(&mut self.sandbox.monitor, cpu, address, error);
         }
         self.sandbox.load_vectors(cpu.registers())?;
         let until = self.stop_by.map_or(until, |instant| instant.min(until));
@@ -130,41 +127,64 @@ impl Engine {
         Ok(left)
     }
 
+    /// Maps the first pages that a burst needs.
+    fn prepare(&mut self, cpu: &mut Cpu) -> Result<Fill, Error> {
+        self.make_room(cpu.memory_mut())?;
+        let code = self.shadow.map_code(&mut self.sandbox.monitor, cpu);
+        if code != Fill::Granted {
+            return Ok(code);
+        }
+        // The guest has probably mapped that page by now, and will use it again.
+        if let Some((_, address, error)) =
+            self.unserved.take_if(|(space, ..)| *space == cpu.memory().space())
+        {
+            self.shadow.fill(&mut self.sandbox.monitor, cpu, address, error);
+        }
+        Ok(code)
+    }
+
+    /// Brings the current address space's tables up to date for one entry into the sandbox. It returns
+    /// their root, and the entries that KVM has yet to see.
+    fn aim(&mut self, cpu: &mut Cpu) -> Result<(PhysAddr, Vec<PhysAddr>), Error> {
+        // A fill can itself bring revocations, when it finds a new page table or page of code.
+        self.make_room(cpu.memory_mut())?;
+        self.shadow.follow_rip(&self.sandbox.monitor, cpu);
+        let space = cpu.memory().space();
+        self.shadow.ran[space] = true;
+        let tree = &mut self.shadow.trees[space];
+        self.entries += 1 + u64::from(!tree.stale.is_empty());
+        Ok((tree.root(&mut self.sandbox.monitor), std::mem::take(&mut tree.stale)))
+    }
+
+    /// Maps what a page fault asked for, or else remembers it for the next burst.
+    fn serve(&mut self, cpu: &mut Cpu, address: VirtAddr, error: u32) -> Fill {
+        let fill = self.shadow.fill(&mut self.sandbox.monitor, cpu, address, error);
+        if fill == Fill::Refused {
+            self.unserved = Some((cpu.memory().space(), address, error));
+        }
+        fill
+    }
+
     fn run_and_fill(
         &mut self,
         cpu: &mut Cpu,
         until: Instant,
         rung: &dyn Fn() -> bool,
     ) -> Result<Left, Error> {
-        let space = cpu.memory().space();
         loop {
-            // A fill can itself bring revocations, when it finds a new page table or page of code.
-            self.make_room(cpu.memory_mut())?;
-            self.shadow.follow_rip(&self.sandbox.monitor, cpu);
-            let tree = &mut self.shadow.trees[space];
-            let root = tree.root(&mut self.sandbox.monitor);
-            self.entries += 1 + u64::from(!tree.stale.is_empty());
+            let (root, stale) = self.aim(cpu)?;
             let began = Instant::now();
-            self.sandbox.rewrite(&std::mem::take(&mut tree.stale), root)?;
-            let now = Instant::now();
-            if now >= until {
+            self.sandbox.rewrite(&stale, root)?;
+            if !self.sandbox.arm(until, rung)? {
                 return Ok(Left::Kicked);
             }
-            self.sandbox.timer.set(now, until).map_err(failed("setting a timer"))?;
-            // Both of those discard kicks.
-            if rung() {
-                return Ok(Left::Kicked);
-            }
-            self.shadow.ran[space] = true;
             let stop = self.sandbox.run(cpu, root)?;
             self.time_inside += began.elapsed();
             match stop {
                 Stop::Kicked => return Ok(Left::Kicked),
                 Stop::Syscall => return Ok(Left::Syscall),
                 Stop::PageFault(address, error) => {
-                    let fill = self.shadow.fill(&mut self.sandbox.monitor, cpu, address, error);
-                    if fill == Fill::Refused {
-                        self.unserved = Some((space, address, error));
+                    if self.serve(cpu, address, error) != Fill::Granted {
                         return Ok(Left::Stuck);
                     }
                 }
@@ -194,7 +214,7 @@ impl Engine {
 
     /// Unmaps every page.
     pub(crate) fn forget_everything(&mut self, memory: &mut GuestRam) -> Result<(), Error> {
-        std::mem::take(&mut self.shadow).mark_dirty(memory);
+        self.shadow.drop_everything(memory);
         self.sandbox.forget_tables()
     }
 

@@ -50,6 +50,10 @@ enum Phase {
     InKvm,
 }
 
+/// What is known of a burst that has gone to a worker, for when it comes back.
+#[derive(Clone, Copy)]
+pub(crate) struct PacedBurst(Site, Phase);
+
 /// Where user code runs next.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Choice {
@@ -180,6 +184,16 @@ impl Pacing {
         };
         self.switch_at = self.start + next_look.min(threshold);
         Choice::Translator
+    }
+
+    /// The present burst, which is moving to KVM.
+    pub(crate) fn burst(&self) -> PacedBurst {
+        PacedBurst(self.site, self.phase)
+    }
+
+    /// Makes it the present one again, to learn from its stay.
+    pub(crate) fn resume(&mut self, PacedBurst(site, phase): PacedBurst) {
+        (self.site, self.phase) = (site, phase);
     }
 
     /// Learns from a stay in KVM.

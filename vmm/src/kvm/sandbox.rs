@@ -1,6 +1,7 @@
 //! A KVM vCPU that runs the guest's user code in ring 3, until its first exception or a kick.
 
 use std::io;
+use std::time::Instant;
 
 use kvm_bindings::{
     KVM_MAX_CPUID_ENTRIES, KVM_SYNC_X86_EVENTS, KVM_SYNC_X86_REGS, KVM_SYNC_X86_SREGS, Msrs,
@@ -81,7 +82,7 @@ fn general(regs: &mut kvm_regs) -> [&mut u64; 16] {
 }
 
 impl Sandbox {
-    /// The sandbox shares `ram`. It stays on this thread.
+    /// The sandbox shares `ram`. It runs on this thread, until [`Self::move_here`].
     pub(super) fn new(ram: &Ram) -> Result<Self, Error> {
         let kvm = Kvm::new().map_err(failed("opening /dev/kvm"))?;
         if !kvm.check_extension(Cap::SyncRegs) {
@@ -118,6 +119,24 @@ impl Sandbox {
         }
         sandbox.set_monitor_slot(monitor::SIZE)?;
         Ok(sandbox)
+    }
+
+    /// Makes the calling thread the one that runs it.
+    pub(super) fn move_here(&mut self) -> Result<(), Error> {
+        self.timer = Timer::new(&self.vcpu).map_err(failed("making a timer"))?;
+        Ok(())
+    }
+
+    /// Gets ready to run until `until`, and says whether there is still time to. `rung` says whether
+    /// a kick has been sent.
+    pub(super) fn arm(&mut self, until: Instant, rung: &dyn Fn() -> bool) -> Result<bool, Error> {
+        let now = Instant::now();
+        if now >= until {
+            return Ok(false);
+        }
+        self.timer.set(now, until).map_err(failed("setting a timer"))?;
+        // Both that and a rewrite discard kicks.
+        Ok(!rung())
     }
 
     fn set_slot(
@@ -214,11 +233,23 @@ impl Sandbox {
         Ok(())
     }
 
-    /// Runs user code under the page tables at `root`. It writes the processor's RAM, to which the
-    /// exclusive borrow rules out any reference.
+    /// Runs user code under the page tables at `root`.
     pub(super) fn run(&mut self, cpu: &mut Cpu, root: PhysAddr) -> Result<Stop, Error> {
         assert!(self.ram.is(cpu.ram()), "the sandbox was made for another processor");
-        let registers = cpu.registers_mut();
+        // SAFETY: the exclusive borrow of the processor rules out any reference to its RAM.
+        unsafe { self.run_beside(cpu.registers_mut(), root) }
+    }
+
+    /// The same, while the processor is at work on another thread.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may write a page that the tables map, or read one that they let be written.
+    pub(super) unsafe fn run_beside(
+        &mut self,
+        registers: &mut Registers,
+        root: PhysAddr,
+    ) -> Result<Stop, Error> {
         let mut regs =
             kvm_regs { rip: registers.rip, rflags: registers.rflags, ..Default::default() };
         general(&mut regs).into_iter().zip(registers.gpr).for_each(|(place, value)| *place = value);

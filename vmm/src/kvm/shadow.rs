@@ -1,10 +1,14 @@
 //! Which of the guest's pages the sandbox maps, and with what rights.
 
 use relog_cpu::bits::{page_fault, pte};
-use relog_cpu::{Contents, Cpu, Frame, GuestRam, Loan, PAGE_SIZE, PhysAddr, Revocation, VirtAddr};
+use relog_cpu::{
+    Borrower, Borrowers, Contents, Cpu, Frame, GuestRam, Loan, PAGE_SIZE, PhysAddr, Revocation,
+    Right, VirtAddr,
+};
 use rustc_hash::FxHashMap;
 
 use super::admission::{Admission, CodeAddress};
+use super::holdings::Holdings;
 use super::monitor::Monitor;
 use super::tables::{READABLE, Trees};
 
@@ -19,6 +23,9 @@ const COLD: u8 = 48;
 pub(super) enum Fill {
     Granted,
     Refused,
+    /// It was refused to a worker, because these others have the frame. There are none if the worker
+    /// has given it up for good.
+    Disputed(Frame, Borrowers),
 }
 
 /// A leaf entry, and the address space that it is in.
@@ -32,6 +39,9 @@ struct Writable {
 
 #[derive(Default)]
 pub(super) struct Shadow {
+    borrower: Borrower,
+    /// A worker's. The main thread's sandbox never runs beside anything, and claims nothing.
+    pub(super) holdings: Option<Holdings>,
     pub(super) trees: Trees,
     writable: FxHashMap<Frame, Writable>,
     /// An entry is executable only while its page is admitted.
@@ -44,6 +54,15 @@ fn frame_of(entry: u64) -> Frame {
     PhysAddr(entry & pte::ADDRESS).frame()
 }
 
+/// The first address of the region that an address lies in.
+pub(super) fn region_of(address: VirtAddr) -> VirtAddr {
+    VirtAddr(address.0 & !(REGION - 1))
+}
+
+fn right_to(write: bool) -> Right {
+    if write { Right::Write } else { Right::Read }
+}
+
 fn is_executable(entry: u64) -> bool {
     entry & (pte::PRESENT | pte::NO_EXECUTE) == pte::PRESENT
 }
@@ -53,6 +72,10 @@ fn place_of_rip(cpu: &Cpu) -> CodeAddress {
 }
 
 impl Shadow {
+    pub(super) fn for_worker(borrower: Borrower) -> Self {
+        Self { borrower, holdings: Some(Holdings::new(borrower)), ..Self::default() }
+    }
+
     /// The number of frames that each fingerprint may have to hash.
     pub(super) fn writable_frames(&self) -> usize {
         self.writable.len()
@@ -68,10 +91,19 @@ impl Shadow {
     ) -> Fill {
         let (write, fetch) = (error & page_fault::WRITE != 0, error & page_fault::FETCH != 0);
         let space = cpu.memory().space();
-        let loan = cpu.memory_mut().lend(address).filter(|loan| {
+        let loan = cpu.memory_mut().lend(self.borrower, address).filter(|loan| {
             !address.is_high() && (loan.writable || !write) && (loan.executable || !fetch)
         });
         let Some(loan) = loan else { return Fill::Refused };
+        if let Some(holdings) = &self.holdings {
+            let rivals = holdings.rivals(cpu.memory(), loan.frame, right_to(write));
+            if !rivals.is_empty() || holdings.shuns(address.page()) {
+                return Fill::Disputed(loan.frame, rivals);
+            }
+            if holdings.is_path_unstable(cpu, address) {
+                return Fill::Refused;
+            }
+        }
         let entry = self.trees[space].reach(monitor, address);
         let before = monitor.read(entry);
         if fetch {
@@ -82,29 +114,60 @@ impl Shadow {
         if before == after || fetch && !is_executable(after) {
             return Fill::Refused;
         }
-        if before == 0 || write {
-            let (start, table) = (VirtAddr(address.0 & !(REGION - 1)), entry.page());
-            for page in 0..REGION / PAGE {
-                let (address, entry) = (start + page * PAGE, table + page * 8);
-                let wanted = if write { pte::WRITABLE } else { pte::PRESENT };
-                if let Some(loan) = (monitor.read(entry) & wanted == 0)
-                    .then(|| cpu.memory_mut().lend(address))
-                    .flatten()
-                {
-                    self.map(monitor, cpu, address, entry, loan, write);
-                }
-            }
+        let is_disputed =
+            self.holdings.as_ref().is_some_and(|it| it.is_in_disputed_region(address));
+        if (before == 0 || write) && !is_disputed {
+            self.map_region(monitor, cpu, region_of(address), entry.page(), write);
         }
         Fill::Granted
+    }
+
+    /// Maps whatever can be had of the region at `start`, whose leaf table is `table`.
+    fn map_region(
+        &mut self,
+        monitor: &Monitor,
+        cpu: &mut Cpu,
+        start: VirtAddr,
+        table: PhysAddr,
+        write: bool,
+    ) {
+        let wanted = if write { pte::WRITABLE } else { pte::PRESENT };
+        for page in 0..REGION / PAGE {
+            let (address, entry) = (start + page * PAGE, table + page * 8);
+            if monitor.read(entry) & wanted != 0 {
+                continue;
+            }
+            let Some(loan) = cpu.memory_mut().lend(self.borrower, address) else { continue };
+            let right = right_to(write && loan.writable);
+            let is_free = |it: &Holdings| it.rivals(cpu.memory(), loan.frame, right).is_empty();
+            if self.holdings.as_ref().is_none_or(is_free) {
+                self.map(monitor, cpu, address, entry, loan, write);
+            }
+        }
+    }
+
+    /// Whether the sandbox lacks the right that a page fault in this address space asked for.
+    pub(super) fn lacks(
+        &self,
+        monitor: &Monitor,
+        space: usize,
+        address: VirtAddr,
+        error: u32,
+    ) -> bool {
+        let value = self.trees[space].find(monitor, address).map_or(0, |entry| monitor.read(entry));
+        value == 0
+            || error & page_fault::WRITE != 0 && value & pte::WRITABLE == 0
+            || error & page_fault::FETCH != 0 && !is_executable(value)
     }
 
     /// Maps the code at `rip` unless it is already, and takes account of where the translator has been.
     pub(super) fn map_code(&mut self, monitor: &mut Monitor, cpu: &mut Cpu) -> Fill {
         let rip = place_of_rip(cpu);
-        if !self.admission.is_admitted(rip)
-            && self.fill(monitor, cpu, rip.address, page_fault::FETCH) == Fill::Refused
-        {
-            return Fill::Refused;
+        if !self.admission.is_admitted(rip) {
+            match self.fill(monitor, cpu, rip.address, page_fault::FETCH) {
+                Fill::Granted => {}
+                refusal => return refusal,
+            }
         }
         self.admission.follow_translator(cpu);
         self.follow_rip(monitor, cpu);
@@ -142,9 +205,13 @@ impl Shadow {
         if value == 0 {
             value = frame.address().0 | READABLE | pte::NO_EXECUTE;
             self.trees[space].pages += 1;
+            self.holdings.iter_mut().for_each(|holdings| holdings.add(cpu, address, frame));
         }
         if write && loan.writable && value & pte::WRITABLE == 0 {
             cpu.memory_mut().lend_for_writing(frame);
+            if self.holdings.is_some() {
+                cpu.memory_mut().set_claim(self.borrower, frame, Some(Right::Write));
+            }
             self.writable.entry(frame).or_default().holders.push((space, entry));
             value |= pte::WRITABLE;
         }
@@ -161,8 +228,9 @@ impl Shadow {
 
     /// Unmaps what the guest's memory has taken back.
     pub(super) fn revoke(&mut self, monitor: &Monitor, memory: &mut GuestRam) {
-        for revocation in memory.take_revocations() {
+        for revocation in memory.take_revocations(self.borrower) {
             match revocation {
+                Revocation::Everything => self.drop_everything(memory),
                 Revocation::Space(space) => self.drop_space(memory, space),
                 Revocation::Pages(space, start, pages) => {
                     // The pages lie in one leaf table.
@@ -187,6 +255,7 @@ impl Shadow {
             let entry = tree.find(monitor, address);
             if let Some(entry) = entry.filter(|&entry| is_executable(monitor.read(entry))) {
                 tree.narrow(monitor, entry, |value| value | pte::NO_EXECUTE);
+                self.holdings.iter_mut().for_each(|it| it.narrow(frame_of(monitor.read(entry))));
             }
         }
     }
@@ -215,6 +284,7 @@ impl Shadow {
         }
         self.trees[holder.0].narrow(monitor, holder.1, |_| 0);
         self.trees[holder.0].pages -= 1;
+        self.holdings.iter_mut().for_each(|holdings| holdings.remove(address, frame));
     }
 
     /// Takes the right to write a frame from every address space.
@@ -223,6 +293,7 @@ impl Shadow {
             self.writable.remove(&frame).map(|writable| writable.holders).unwrap_or_default()
         {
             self.trees[space].narrow(monitor, entry, |value| value & !pte::WRITABLE);
+            self.holdings.iter_mut().for_each(|holdings| holdings.narrow(frame));
             memory.mark_dirty(frame);
         }
     }
@@ -233,6 +304,7 @@ impl Shadow {
             return;
         }
         self.admission.unmap_space(space);
+        self.holdings.iter_mut().for_each(Holdings::remove_all);
         self.writable.retain(|&frame, writable| {
             if writable.holders.iter().any(|holder| holder.0 == space) {
                 writable.holders.retain(|holder| holder.0 != space);
@@ -240,6 +312,39 @@ impl Shadow {
             }
             !writable.holders.is_empty()
         });
+    }
+
+    /// Abandons every tree, and all that is known of code.
+    pub(super) fn drop_everything(&mut self, memory: &mut GuestRam) {
+        (0..GuestRam::SPACES).for_each(|space| self.drop_space(memory, space));
+        self.admission = Admission::default();
+    }
+
+    /// Cuts a worker's claims down to what it has mapped. No burst may be under way.
+    pub(super) fn settle_claims(&mut self, memory: &mut GuestRam) {
+        if let Some(holdings) = &mut self.holdings {
+            holdings.settle(memory, |frame| self.writable.contains_key(&frame));
+        }
+    }
+
+    /// Unmaps a frame that another wants. That one probably wants those around it too, so the pages of
+    /// its region that have the same rights go with it.
+    pub(super) fn give_up(&mut self, monitor: &Monitor, memory: &mut GuestRam, frame: Frame) {
+        let space = self.trees.iter().position(|tree| tree.pages > 0);
+        let Some((holdings, space)) = self.holdings.as_mut().zip(space) else { return };
+        let wanted: Vec<_> = holdings.pages_of(frame).collect();
+        wanted.iter().for_each(|&page| holdings.note_dispute(page));
+        for page in wanted {
+            let Some(entry) = self.trees[space].find(monitor, page) else { continue };
+            let rights = |entry| monitor.read(entry) & !pte::ADDRESS;
+            let (like, start) = (rights(entry), region_of(page));
+            for other in 0..REGION / PAGE {
+                let entry = entry.page() + other * 8;
+                if rights(entry) == like {
+                    self.unmap(monitor, memory, (space, entry), start + other * PAGE);
+                }
+            }
+        }
     }
 
     /// Hashes the frames that the sandbox may have written, and protects those that have gone cold.
@@ -256,10 +361,5 @@ impl Shadow {
             }
         }
         cold.into_iter().for_each(|frame| self.protect(monitor, memory, frame));
-    }
-
-    /// Marks every frame that the sandbox can write as dirty.
-    pub(super) fn mark_dirty(&self, memory: &mut GuestRam) {
-        self.writable.keys().for_each(|&frame| memory.mark_dirty(frame));
     }
 }

@@ -69,6 +69,11 @@ impl Account {
         mem::replace(&mut self.activity, next)
     }
 
+    /// Adds the time of another thread.
+    pub(super) fn add(&mut self, activity: Activity, nanos: u64) {
+        self.costs.spend(activity, nanos);
+    }
+
     /// Divides the present turn between the modes, by their instructions.
     #[inline]
     pub(super) fn split(&mut self, instructions: u64, in_kernel: u64) {
@@ -117,7 +122,8 @@ impl Machine {
 
     /// The costs since the last call.
     pub(super) fn take_costs(&mut self) -> Costs {
-        let entries = self.kvm.as_ref().map_or(0, |kvm| kvm.engine.entries);
+        let entries = self.kvm.as_ref().map_or(0, |kvm| kvm.engine.entries)
+            + self.parallel.as_ref().map_or(0, |parallel| parallel.workers.entries());
         let mut costs = mem::take(&mut self.account.costs);
         costs.kvm_entries = entries - mem::replace(&mut self.account.kvm_entries, entries);
         costs

@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use relog_cpu::{Exit, LandmarkFilter, Source, Unobserved, VirtAddr};
+use relog_cpu::{Exit, LandmarkFilter, Source, Unobserved};
 use relog_devices::Input;
 use relog_recording::Activity;
 
@@ -11,7 +11,7 @@ use super::preemption::NANOSECONDS_AN_INSTRUCTION;
 use super::{BurstEnd, Machine, landmark};
 use crate::log::Copying;
 use relog_machine::QuietReads;
-use relog_machine::event::{Action, CLOCK_STEP, Event, ExecutionPoint, Progress};
+use relog_machine::event::{Action, CLOCK_STEP, Event, ExecutionPoint, Progress, Scope};
 
 /// A read of the clock is at most this far behind the host's, in nanoseconds.
 const CLOCK_LAG: u64 = 250_000;
@@ -29,7 +29,11 @@ impl Machine {
         if self.held.is_none() {
             self.held = self.host.poll(&self.vm.board);
         }
-        let ending = now >= self.end || self.alarm.is_stopped();
+        // Bursts may have to land before an input, which they cannot under an interrupt shadow.
+        if !self.busy_workers().is_empty() && !self.vm.cpu.is_settled() {
+            return ControlFlow::Continue(());
+        }
+        let ending = (now >= self.end || self.alarm.is_stopped()) && self.busy_workers().is_empty();
         let outcome = if ending { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
         let Some(nanos) = self.uncounted() else {
             let late = !self.vm.halted && self.timer_due() <= now;
@@ -65,39 +69,39 @@ impl Machine {
     }
 
     /// Runs on to an instant that a landmark can name, and that may lie at any instruction.
-    fn approach_landmark(&mut self) -> Result<LandmarkFilter, Exit> {
-        let mut filter = landmark::approach(&mut self.vm)?;
+    pub(super) fn approach_landmark(&mut self) -> Result<LandmarkFilter, Exit> {
+        let filter = landmark::approach(&mut self.vm)?;
         match self.scatter() {
-            Exit::Limit => {}
-            exit => return Err(exit),
+            Exit::Limit | Exit::Pause => Ok(landmark::aimed(filter, &self.vm.cpu)),
+            exit => Err(exit),
         }
-        let cpu = &self.vm.cpu;
-        filter.rip = VirtAddr(cpu.registers().rip);
-        filter.digest = filter.digest_of(cpu.registers(), cpu.ram());
-        Ok(filter)
     }
 
     /// Corrects the clock in a burst that has been in KVM for `nanos` nanoseconds.
-    fn force_tick(&mut self, now: u64, nanos: u64, filter: LandmarkFilter) {
-        let mut progress = Progress::Count(0);
+    pub(super) fn force_tick(&mut self, now: u64, nanos: u64, filter: LandmarkFilter) {
+        let mut scope = Scope::ALL;
         if self.is_recording() {
             self.find_kvm_writes();
-            let fingerprint = self.vm.fingerprint();
-            progress = Progress::Landmark(Box::new(landmark::landmark(
-                &self.vm,
-                filter,
-                fingerprint,
-                nanos,
-            )));
+            scope = Scope::AllBut(self.vm.cpu.memory().frames_being_written());
         }
+        self.tick_at_landmark(nanos, filter, scope);
         let later = self.now();
         self.account.switch(later, Some(Activity::Kernel));
-        self.act_at(progress, Action::Clock(self.lag(later) / CLOCK_STEP));
         if let Some(kvm) = &mut self.kvm {
             // One slow landmark may be the host's doing.
             kvm.landmark_cost = (later - now).min(2 * kvm.landmark_cost + CLOCK_LAG);
             self.prompt.pay_for_landmark(later, kvm.landmark_cost);
         }
+    }
+
+    /// Logs that correction, at a landmark with this scope.
+    pub(super) fn tick_at_landmark(&mut self, nanos: u64, filter: LandmarkFilter, scope: Scope) {
+        let mut progress = Progress::Count(0);
+        if self.is_recording() {
+            let landmark = landmark::landmark(&mut self.vm, filter, scope, nanos);
+            progress = Progress::Landmark(Box::new(landmark));
+        }
+        self.act_at(progress, Action::Clock(self.lag(self.now()) / CLOCK_STEP));
     }
 
     pub(super) fn is_recording(&self) -> bool {
@@ -108,6 +112,9 @@ impl Machine {
     pub(super) fn find_kvm_writes(&mut self) {
         if let Some(kvm) = &mut self.kvm {
             kvm.engine.find_writes(self.vm.cpu.memory_mut());
+        }
+        if let Some(parallel) = &mut self.parallel {
+            parallel.workers.find_writes(self.vm.cpu.memory_mut());
         }
     }
 
@@ -120,17 +127,22 @@ impl Machine {
 
     fn catch_up(&mut self, now: u64, ending: bool) {
         while let Some(input) = self.held.take() {
+            self.make_way_for_devices();
             if let (Input::Frame { .. }, Some(kvm)) = (&input, &mut self.kvm) {
                 kvm.budget.note_request(now);
             }
             self.act(Action::Input(input));
             self.pass_outputs();
+            self.hurry_called_vcpus();
             if !self.writer.as_ref().is_some_and(|writer| writer.batch_is_full()) {
                 self.held = self.host.poll(&self.vm.board);
             }
         }
 
-        let Some(writer) = &self.writer else { return };
+        // With vCPUs away, the run loop lands them first and comes here again.
+        let Some(writer) = self.writer.as_ref().filter(|_| self.busy_workers().is_empty()) else {
+            return;
+        };
         let is_over = writer.batch_is_full() || now >= self.batch_began + BATCH_TIME;
         if self.take_copy_turn(now) == Copying::Ready {
             self.end_batch(now, BatchEnd::Checkpoint);

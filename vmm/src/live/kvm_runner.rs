@@ -10,6 +10,7 @@ use relog_recording::Obstacle;
 
 use super::Machine;
 use super::landmark_budget::LandmarkBudget;
+use super::parallel::Route;
 use crate::Error;
 use crate::kvm::{Choice, Engine, Left, Pacing};
 
@@ -63,16 +64,26 @@ impl Machine {
 
     /// The host's time at which a burst that has been in KVM is ended by force.
     pub(super) fn burst_deadline(&self) -> u64 {
-        let Some(KvmRunner { burst, landmark_cost, .. }) = self.kvm else { return 0 };
-        let timer = self.vm.board.deadline().map(|deadline| {
-            deadline.saturating_add(TIMER_WAIT.max(TIMER_WAIT_IN_LANDMARKS * landmark_cost))
-        });
-        let input = self
-            .held
-            .as_ref()
-            .map(|_| burst.began + INPUT_WAIT.min(INPUT_WAIT_IN_LANDMARKS * landmark_cost));
+        let Some(KvmRunner { burst, .. }) = self.kvm else { return 0 };
+        let input = self.held.as_ref().map_or(u64::MAX, |_| burst.began + self.input_wait());
         let duty = self.next_duty().max(burst.began + TIMER_WAIT);
-        [timer, input, Some(duty)].into_iter().flatten().fold(burst.began + LONGEST_BURST, u64::min)
+        self.timer_deadline(burst.began).min(input).min(duty)
+    }
+
+    /// The same for the sake of timers alone, for a burst that began at the host's time `began`.
+    pub(super) fn timer_deadline(&self, began: u64) -> u64 {
+        let wait = TIMER_WAIT.max(TIMER_WAIT_IN_LANDMARKS * self.landmark_cost());
+        let timer = self.vm.board.deadline().unwrap_or(u64::MAX);
+        timer.saturating_add(wait).min(began + LONGEST_BURST)
+    }
+
+    /// The nanoseconds from a burst's start for which input waits.
+    pub(super) fn input_wait(&self) -> u64 {
+        INPUT_WAIT.min(INPUT_WAIT_IN_LANDMARKS * self.landmark_cost())
+    }
+
+    fn landmark_cost(&self) -> u64 {
+        self.kvm.as_ref().map_or(0, |kvm| kvm.landmark_cost)
     }
 
     /// What keeps the current address space out of KVM, however long its bursts are.
@@ -103,11 +114,22 @@ impl Machine {
         let (start, fresh) = (self.now(), self.uncounted().is_none());
         self.keep_landmarks_cheap(start);
         let obstacle = self.obstacle_to_entry(start);
+        let route = match obstacle {
+            Some(obstacle) => {
+                self.account.obstacle = obstacle;
+                Route::Nowhere
+            }
+            None if fresh => self.route(start),
+            None => Route::MainThread,
+        };
         let (Some(kvm), cpu) = (&mut self.kvm, &mut self.vm.cpu) else { return Ok(()) };
-        if let Some(obstacle) = obstacle {
-            self.account.obstacle = obstacle;
-            kvm.pacing.postpone(cpu.count() + super::QUANTUM);
-            return Ok(());
+        match route {
+            Route::MainThread => {}
+            Route::Worker(worker) => return self.depart(worker, start),
+            Route::Nowhere => {
+                kvm.pacing.postpone(cpu.count() + super::QUANTUM);
+                return Ok(());
+            }
         }
         if fresh {
             kvm.burst = Burst { ticks: Some(self.vm.ticks()), began: start, nanos: 0 };
@@ -116,7 +138,8 @@ impl Machine {
             }
         }
 
-        let mut wait = self.burst_deadline().saturating_sub(start).min(self.longest_stay(start));
+        let longest = self.longest_stay(start, self.writable_frames());
+        let mut wait = self.burst_deadline().saturating_sub(start).min(longest);
         let (Some(kvm), cpu) = (&mut self.kvm, &mut self.vm.cpu) else { return Ok(()) };
         if let Some(chaos) = &mut self.vm.chaos {
             wait = wait.min(20_000 + chaos.up_to(24));
@@ -135,12 +158,15 @@ impl Machine {
             Left::Syscall => self.enter(Trap::Syscall),
             Left::Kicked if self.vm.chaos.is_none() => {}
             Left::Kicked => self.start_in_translator(),
-            Left::Stuck => {
-                self.start_in_translator();
-                self.account.obstacle = Obstacle::Code;
-            }
+            Left::Stuck => self.stay_out_of_kvm(),
         }
         Ok(())
+    }
+
+    /// Leaves code that KVM could not run to the translator.
+    pub(super) fn stay_out_of_kvm(&mut self) {
+        self.start_in_translator();
+        self.account.obstacle = Obstacle::Code;
     }
 
     /// Lets the translator run user code for a while before KVM may.

@@ -1,9 +1,11 @@
 //! Names an instant in a burst that KVM has run part of, where there is no count to name it by.
 
-use relog_cpu::{Cpu, Exit, Frame, LandmarkFilter, Page, PhysAddr, Ram, Unobserved, VirtAddr};
+use relog_cpu::{
+    Cpu, Exit, Frame, LandmarkFilter, Page, PhysAddr, Ram, Right, Unobserved, VirtAddr,
+};
 
 use relog_machine::Vm;
-use relog_machine::event::{Fingerprint, Landmark};
+use relog_machine::event::{Landmark, Scope};
 
 /// KVM may have stopped inside a `rep`, where replay never does, so the translator runs on a little.
 const RUN_ON: u64 = 400;
@@ -22,6 +24,11 @@ impl Written {
             let Some(frame) = cpu.translate(access.address).map(|it| it.phys.frame()) else {
                 continue;
             };
+            // The instruction will be stopped, and the page must not be read.
+            let memory = cpu.memory();
+            if !(memory.rivals(frame, Right::Write) & memory.enforced_claims()).is_empty() {
+                continue;
+            }
             if self.0.len() < MOST_PAGES && self.0.iter().all(|(known, _)| *known != frame) {
                 self.0.extend(cpu.ram().page(frame).map(|page| (frame, *page)));
             }
@@ -41,6 +48,18 @@ impl Written {
     }
 }
 
+/// Describes the present instant by its registers, which is enough if they have not been seen before.
+pub(super) fn here(cpu: &Cpu) -> LandmarkFilter {
+    aimed(LandmarkFilter { rip: VirtAddr(0), lanes: Vec::new(), words: Vec::new(), digest: 0 }, cpu)
+}
+
+/// The filter with the same hints that the present instant passes.
+pub(super) fn aimed(mut filter: LandmarkFilter, cpu: &Cpu) -> LandmarkFilter {
+    filter.rip = VirtAddr(cpu.registers().rip);
+    filter.digest = filter.digest_of(cpu.registers(), cpu.ram());
+    filter
+}
+
 /// Runs on to an instant that replay passes too, and describes it by what changed on the way. If
 /// something happens first, that makes a tick and no landmark is needed.
 pub(super) fn approach(vm: &mut Vm) -> Result<LandmarkFilter, Exit> {
@@ -49,7 +68,7 @@ pub(super) fn approach(vm: &mut Vm) -> Result<LandmarkFilter, Exit> {
     for _ in 0..RUN_ON {
         written.look_ahead(&mut vm.cpu);
         match vm.run(vm.cpu.count() + 1, &mut Unobserved) {
-            Exit::Limit => {}
+            Exit::Limit | Exit::Pause => {}
             exit => return Err(exit),
         }
     }
@@ -58,23 +77,11 @@ pub(super) fn approach(vm: &mut Vm) -> Result<LandmarkFilter, Exit> {
         (0..64).filter(|&lane| before[usize::from(lane)] != after[usize::from(lane)]).collect();
     lanes.sort_by_key(|lane| lane % 4);
     lanes.truncate(LandmarkFilter::MAX_HINTS);
-    let mut filter = LandmarkFilter {
-        rip: VirtAddr(cpu.registers().rip),
-        lanes,
-        words: written.changed_words(cpu.ram()),
-        digest: 0,
-    };
-    filter.digest = filter.digest_of(cpu.registers(), cpu.ram());
-    Ok(filter)
+    Ok(aimed(LandmarkFilter { lanes, words: written.changed_words(cpu.ram()), ..here(cpu) }, cpu))
 }
 
 /// The landmark for the present instant, in a burst that has had `nanos` nanoseconds in KVM.
-pub(super) fn landmark(
-    vm: &Vm,
-    filter: LandmarkFilter,
-    fingerprint: Fingerprint,
-    nanos: u64,
-) -> Landmark {
+pub(super) fn landmark(vm: &mut Vm, filter: LandmarkFilter, scope: Scope, nanos: u64) -> Landmark {
     let most = vm.burst() + nanos * MOST_INSTRUCTIONS_A_NANOSECOND;
     let LandmarkFilter { rip, lanes, words, digest } = filter;
     let ceiling = (most + 1).next_power_of_two().ilog2() as u8;
@@ -84,7 +91,8 @@ pub(super) fn landmark(
         words,
         lanes,
         digest,
-        fingerprint,
+        fingerprint: vm.fingerprint(&scope),
+        scope,
         ceiling,
     }
 }

@@ -5,6 +5,7 @@
 //! ended at once. A backlog is worked off in turns. An address space that is too large for the
 //! sandbox, or that writes as fast as the backlog shrinks, is banned from KVM for a while.
 
+use relog_cpu::Borrower;
 use relog_recording::Activity;
 
 use super::Machine;
@@ -48,7 +49,7 @@ impl Machine {
         }
     }
 
-    fn writable_frames(&self) -> usize {
+    pub(super) fn writable_frames(&self) -> usize {
         self.kvm.as_ref().map_or(0, |kvm| kvm.engine.writable_frames())
     }
 
@@ -60,10 +61,20 @@ impl Machine {
         self.backlog().max(self.writable_frames()) > self.landmark_frames(now)
     }
 
-    /// The nanoseconds in which the sandbox cannot get far beyond the budget.
-    pub(super) fn longest_stay(&self, now: u64) -> u64 {
-        let room = self.landmark_frames(now).saturating_sub(self.writable_frames());
+    /// The nanoseconds in which a sandbox with so many writable frames cannot get far beyond the budget.
+    pub(super) fn longest_stay(&self, now: u64, writable: usize) -> u64 {
+        let room = self.landmark_frames(now).saturating_sub(writable);
         (room as u64).saturating_mul(FASTEST_MAPPING).max(SHORTEST_STAY)
+    }
+
+    /// Bans the current address space from KVM if its worker, which has just landed, is over the budget.
+    pub(super) fn keep_worker_cheap(&mut self, worker: Borrower, now: u64) {
+        let most = self.landmark_frames(now);
+        let (Some(kvm), Some(parallel)) = (&mut self.kvm, &mut self.parallel) else { return };
+        if parallel.workers.idle_engine(worker).is_some_and(|it| it.writable_frames() > most) {
+            parallel.workers.clear(worker, self.vm.cpu.memory_mut());
+            kvm.pacing.ban(&self.vm.cpu, now);
+        }
     }
 
     /// Takes one step towards the budget, for an address space that would enter KVM.

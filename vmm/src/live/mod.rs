@@ -9,11 +9,14 @@ mod crossing;
 mod door;
 mod holds;
 mod kvm_runner;
+mod landing;
 mod landmark;
 mod landmark_budget;
 mod limits;
+mod parallel;
 mod preemption;
 mod rounds;
+mod sharing;
 mod turns;
 
 use std::io::Write;
@@ -41,6 +44,7 @@ use checks::Rotation;
 use holds::Holds;
 use kvm_runner::KvmRunner;
 use limits::{Limits, Outlook};
+use parallel::Parallel;
 use preemption::Prompt;
 use relog_machine::Vm;
 use relog_machine::event::CLOCK_STEP;
@@ -79,6 +83,7 @@ pub type BreakpointHandler = Box<dyn FnMut(&Cpu, u64) + Send>;
 /// A guest with its devices and the host behind them.
 pub struct Machine {
     kvm: Option<KvmRunner>,
+    parallel: Option<Box<Parallel>>,
     vm: Vm,
     prompt: Prompt,
     limits: Limits,
@@ -131,6 +136,7 @@ impl Machine {
         host.set_waker(Arc::new(move || ringer.ring()));
         Ok(Self {
             kvm: engine.map(KvmRunner::new),
+            parallel: None,
             audit: Audit::from_environment(&mut cpu)?,
 
             vm: Vm::new(cpu, Board::new(&config)),
@@ -202,6 +208,9 @@ impl Machine {
         loop {
             let now = self.now();
             self.book_turn(now);
+            if self.tend_workers(now)? == Turn::Interrupted {
+                continue;
+            }
             if self.serve(now).is_break() {
                 return Ok(());
             }
@@ -234,12 +243,12 @@ impl Machine {
         }
     }
 
-    /// The count at which the present burst moves to KVM, where no turn can end on time and no
-    /// access can be observed.
+    /// The count at which the present burst moves to KVM, where no access can be observed, and
+    /// where no turn can end on time unless a worker takes it.
     #[inline]
     fn switch_to_kvm_at(&self) -> u64 {
         let is_free = self.vm.is_user()
-            && self.turns.limit.is_none()
+            && (self.turns.limit.is_none() || self.parallel.is_some())
             && !self.holds.as_ref().is_some_and(Holds::is_observing);
         self.kvm.as_ref().filter(|_| is_free).map_or(u64::MAX, |kvm| kvm.pacing.switch_at)
     }
@@ -259,7 +268,12 @@ impl Machine {
             Exit::Write(..) => self.pass_outputs(),
             Exit::Returned => self.hold_at_return(),
             Exit::Pause => return self.turns.has_paused = true,
-            Exit::Stopped => return self.hold_at_access(),
+            Exit::Stopped => {
+                return match self.vm.cpu.memory_mut().take_contention() {
+                    Some(contention) => self.settle(contention),
+                    None => self.hold_at_access(),
+                };
+            }
             Exit::Breakpoint => return (self.on_breakpoint)(&self.vm.cpu, self.vm.time()),
             _ => return,
         }
@@ -322,7 +336,7 @@ impl Machine {
         if timer <= now {
             self.vm.idle();
         } else {
-            let release = self.holds.as_ref().map_or(u64::MAX, Holds::next_end);
+            let release = self.holds.as_ref().map_or(self.next_recall(), Holds::next_end);
             let until = timer.min(self.next_duty()).min(release).max(now + CLOCK_STEP);
             self.account.switch(now, None);
             self.alarm.sleep(Duration::from_nanos(until - now));

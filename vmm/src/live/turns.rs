@@ -47,7 +47,7 @@ pub(super) struct Turns {
     charged: u64,
     /// The count at which it ends whatever the shares are, if it is a loan or has a random length.
     fixed_end: Option<u64>,
-    /// The count at which to look again. While there is one, no burst moves to KVM.
+    /// The count at which to look again. While there is one, no burst moves to the main thread's KVM.
     pub(super) limit: Option<u64>,
     /// Whether the last instruction was `pause`.
     pub(super) has_paused: bool,
@@ -96,7 +96,7 @@ impl Machine {
         self.start_vcpus();
         self.holds.iter_mut().for_each(|holds| holds.expire(now));
         let turns = &mut self.turns;
-        turns.share(running).used += now - std::mem::replace(&mut turns.charged, now);
+        turns.share(running).used += now.saturating_sub(std::mem::replace(&mut turns.charged, now));
         let has_paused = std::mem::take(&mut turns.has_paused);
 
         let is_held = self.is_held(Thread::running(&self.vm.cpu));
@@ -120,8 +120,8 @@ impl Machine {
         next.map_or(Turn::GoesOn, |next| self.switch_to(now, next))
     }
 
-    /// The other vCPUs that have work, one bit each.
-    fn ready_vcpus(&self) -> u16 {
+    /// The other vCPUs that have work and are not away, one bit each.
+    pub(super) fn ready_vcpus(&self) -> u16 {
         let processors = self.vm.board.processors();
         let has_work = |&vcpu: &u8| match processors.standby(vcpu) {
             Some(Standby::Ready) if !self.is_held(self.turns.shares[usize::from(vcpu)].thread) => {
@@ -130,7 +130,35 @@ impl Machine {
             Some(Standby::Ready | Standby::Halted | Standby::Stopped) => processors.is_called(vcpu),
             Some(Standby::Reset | Standby::Starting(_)) | None => false,
         };
-        processors.others().filter(has_work).fold(0, |all, vcpu| all | 1 << vcpu)
+        let at_home = processors.others().filter(|&vcpu| !self.is_away(vcpu));
+        at_home.filter(has_work).fold(0, |all, vcpu| all | 1 << vcpu)
+    }
+
+    /// A vCPU that can take the turn from one that has gone away: one with work, or else one that idles.
+    pub(super) fn vcpu_at_home(&self) -> Option<u8> {
+        let (processors, ready) = (self.vm.board.processors(), self.ready_vcpus());
+        let with_work = processors.others().filter(|vcpu| ready >> vcpu & 1 != 0);
+        let idles = |&vcpu: &u8| processors.standby(vcpu) == Some(Standby::Halted);
+        let least_served = with_work.min_by_key(|&vcpu| self.turns.shares[usize::from(vcpu)].used);
+        least_served.or_else(|| processors.others().find(idles))
+    }
+
+    /// Whether the kernel spins, and no vCPU at home has been able to end that.
+    pub(super) fn waits_for_an_answer(&self) -> bool {
+        let has_lent_in_vain =
+            self.turns.shares[usize::from(self.vm.running())].loan > 2 * FIRST_LOAN;
+        self.turns.has_paused && !self.vm.is_user() && (self.ready_vcpus() == 0 || has_lent_in_vain)
+    }
+
+    /// Gives the turn to a vCPU that has been away. Like one that wakes, it has a head start.
+    pub(super) fn welcome_back(&mut self, now: u64, vcpu: u8) {
+        let foremost = self.turns.shares.iter().map(|share| share.used).max().unwrap_or(0);
+        let share = self.turns.share(vcpu);
+        share.used = share.used.max(foremost.saturating_sub(HEAD_START));
+        self.turns.charged = now;
+        if vcpu != self.vm.running() {
+            self.switch_to(now, vcpu);
+        }
     }
 
     fn is_held(&self, thread: Option<Thread>) -> bool {
@@ -224,7 +252,7 @@ impl Machine {
             _ if is_blocked => 0,
             Some(end) => end,
             None if lead < LEAD => return None,
-            None if now - turns.began > SHORTEST_TURN_TIME => 0,
+            None if now > turns.began + SHORTEST_TURN_TIME => 0,
             None => began + SHORTEST_TURN,
         };
         if count < end {
@@ -254,7 +282,7 @@ impl Machine {
         ready.max_by_key(|_| draw(u32::BITS))
     }
 
-    fn switch_to(&mut self, now: u64, next: u8) -> Turn {
+    pub(super) fn switch_to(&mut self, now: u64, next: u8) -> Turn {
         self.turns.share(self.vm.running()).thread = Thread::running(&self.vm.cpu);
         self.act(Action::Switch(next));
         self.enter(Trap::Switch(next));
@@ -267,7 +295,12 @@ impl Machine {
     }
 
     /// From now on, schedules so as to provoke races.
+    ///
+    /// # Panics
+    ///
+    /// After [`Self::run_in_parallel`].
     pub fn provoke_races(&mut self, seed: u64) {
+        assert!(self.parallel.is_none(), "races are provoked in turns");
         self.holds = Some(Holds::new(seed, self.now()));
     }
 }

@@ -12,6 +12,8 @@ use crate::wire::v1;
 pub const MOST_VCPUS: usize = 16;
 /// The most buckets in a [`SystemCheck`].
 pub const MOST_SYSTEM_BUCKETS: usize = 16;
+/// The most runs of frames that a landmark leaves out.
+pub const MOST_EXCLUDED_RUNS: usize = 1 << 21;
 
 /// Everything but RAM that a checkpoint holds.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -40,9 +42,30 @@ pub struct Event {
     /// The ticks since the event before it in the chunk, or since boot.
     pub elapsed: u64,
     /// How far that vCPU had come since the last tick.
-    pub progress: v1::Progress,
+    pub progress: Progress,
     /// What happened.
     pub action: Action,
+}
+
+/// Where between two ticks an event lies.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Progress {
+    /// In kernel mode.
+    Kernel,
+    /// At a read of the clock or of a random number.
+    Read,
+    /// After this many instructions of user code.
+    Count(u64),
+    /// At a landmark that covers all of RAM.
+    Landmark(Box<v1::Landmark>),
+    /// At one that leaves out some runs of frames. Each is given by the frames since the end of the
+    /// last, and by its length.
+    PartialLandmark(
+        Box<v1::Landmark>,
+        #[serde(deserialize_with = "at_most::<MOST_EXCLUDED_RUNS, _, _>")] Vec<(u32, u32)>,
+    ),
+    /// At one that covers only the registers.
+    RegisterLandmark(Box<v1::Landmark>),
 }
 
 /// Something that came from outside.
@@ -62,6 +85,8 @@ pub enum Action {
     Switch(u8),
     /// This vCPU comes through its start-up code.
     Start(u8),
+    /// No interrupt is delivered before the next tick.
+    Defer,
 }
 
 /// Hashes of the values that [`visit_system_registers`](super::visit_system_registers) lists.
@@ -90,6 +115,12 @@ impl From<v1::Event> for Event {
             v1::Action::Random(value) => Action::Random(value),
             v1::Action::Input(input) => Action::Input(input.into()),
             v1::Action::Check(check) => Action::Check(check, None),
+        };
+        let progress = match progress {
+            v1::Progress::Kernel => Progress::Kernel,
+            v1::Progress::Read => Progress::Read,
+            v1::Progress::Count(count) => Progress::Count(count),
+            v1::Progress::Landmark(landmark) => Progress::Landmark(landmark),
         };
         Self { vcpu: 0, elapsed, progress, action }
     }
