@@ -79,7 +79,7 @@ impl Suite {
 }
 
 /// The last core that this process may use. The first tends to take the host's interrupts.
-fn last_core() -> usize {
+pub fn last_core() -> usize {
     let allowed = sched_getaffinity(None).expect("a process may ask about itself");
     (0..CpuSet::MAX_CPU).rfind(|&core| allowed.is_set(core)).expect("this runs on some core")
 }

@@ -27,7 +27,7 @@ impl Accelerator {
     /// The engine, if it is wanted and can be had. It shares the processor's RAM, and stays on this
     /// thread.
     pub fn start(accel: Accel, cpu: &mut Cpu) -> Result<Option<Self>, Error> {
-        let new = |engine| Self { engine, pacing: Pacing::default(), has_run: false };
+        let new = |(engine, pacing)| Self { engine, pacing, has_run: false };
         Ok(accel.start(cpu)?.map(new))
     }
 

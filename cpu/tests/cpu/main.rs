@@ -2,6 +2,7 @@
 
 mod apertures;
 mod caches;
+mod claims;
 mod clock;
 mod differential;
 mod gate;

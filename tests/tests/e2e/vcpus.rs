@@ -5,13 +5,21 @@ use std::{
     sync::LazyLock,
 };
 
-use relog_tests::{Mode, Recording, Run, compile, kvm_opens, newer_kernel, relog, scratch};
+use relog_machine::{
+    event::{Action, Progress, Scope},
+    log::Checkpoint,
+};
+use relog_recording::Reader;
+use relog_tests::{
+    Mode, Recording, Run, compile, kvm_opens, newer_kernel, relog, relog_binary, scratch, skip,
+    skip_without_kvm, workloads::last_core,
+};
 use serde_json::Value;
 
 use crate::{debug::debug, exact};
 
 /// The programs of `guests/vcpus` that print the same on the host.
-const PROGRAMS: [&str; 5] = ["spinlock", "queue", "under", "siblings", "buffer"];
+const PROGRAMS: [&str; 7] = ["spinlock", "queue", "under", "siblings", "buffer", "fight", "apart"];
 /// What `migrate` reads, and keeps in two registers.
 const SECRET: &str = "k7Qx2mZp9Lw4Tv8R";
 
@@ -27,6 +35,11 @@ static CHAOTIC: LazyLock<Recording> = LazyLock::new(|| record(Mode::Chaos(3), &[
 /// The option with which other topics record, if `RELOG_TEST_CPUS` asks for several vCPUs.
 pub fn from_environment() -> Option<String> {
     std::env::var("RELOG_TEST_CPUS").ok().map(|count| format!("--cpus={count}"))
+}
+
+/// relog, on a host that seems to have one core.
+fn on_one_core() -> Run {
+    Run::new("taskset").args(["--cpu-list", &last_core().to_string()]).arg(relog_binary())
 }
 
 fn program(name: &str) -> PathBuf {
@@ -105,6 +118,74 @@ fn four_vcpus_run_threads_go_offline_and_take_nmis() {
     if kvm_opens() {
         exact::assert_used_kvm(&FOUR.info());
     }
+}
+
+/// The events of a recording that only bursts on workers make.
+#[derive(Debug, Default)]
+struct Landings {
+    all: usize,
+    by_registers: usize,
+    beside_another: usize,
+}
+
+fn landings(file: &Path) -> Landings {
+    let (mut found, snapshot) =
+        (Landings::default(), Checkpoint::before(&Reader::open(file).unwrap(), 0).unwrap());
+    for event in snapshot.batches().flat_map(|batch| batch.unwrap().events) {
+        found.all += usize::from(event.action == Action::Defer);
+        match event.point.progress {
+            Progress::Landmark(it) if it.scope == Scope::Registers => found.by_registers += 1,
+            Progress::Landmark(it) if it.scope != Scope::ALL => found.beside_another += 1,
+            _ => {}
+        }
+    }
+    found
+}
+
+fn skip_without_workers() -> bool {
+    let has_one_core = std::thread::available_parallelism().unwrap().get() == 1;
+    if has_one_core {
+        skip("this host has one core");
+    }
+    has_one_core || skip_without_kvm()
+}
+
+#[test]
+fn bursts_run_on_workers_and_end_in_every_way() {
+    if skip_without_workers() {
+        return;
+    }
+    for recording in [&*FOUR, &*CHAOTIC] {
+        let found = landings(&recording.path);
+        assert!(found.all.min(found.by_registers).min(found.beside_another) > 0, "{found:?}");
+    }
+}
+
+#[test]
+fn a_disk_reads_into_a_buffer_that_a_worker_is_summing() {
+    if skip_without_workers() {
+        return;
+    }
+    let disk = scratch("disk").join("random.img");
+    std::fs::write(&disk, (0..8 << 20).map(|_| fastrand::u8(..)).collect::<Vec<_>>()).unwrap();
+    let recording = Recording::with(Mode::Kvm, |record| {
+        let copy = format!("--copy={}:/bin/", program("direct").display());
+        record.args(["--cpus=2", &copy, "--disk"]).arg(&disk).args(["--", "direct", "/dev/vda"])
+    });
+    assert!(landings(&recording.path).all > 0);
+    recording.assert_replays();
+}
+
+#[test]
+fn on_one_host_core_the_vcpus_take_turns_and_a_parallel_recording_replays() {
+    let file = scratch("turns").join("vm.rec");
+    let copy = format!("--copy={}:/bin/", program("apart").display());
+    let guest = ["--cpus=2", &copy, "--", "apart"];
+    let recorded = on_one_core().args(["record", "-o"]).arg(&file).args(guest).succeeds();
+    assert_eq!(recorded.text(), printed_by(&FOUR, "apart"));
+    assert_eq!(landings(&file).all, 0);
+    let replayed = on_one_core().arg("replay").arg(&FOUR.path).succeeds();
+    assert_eq!(replayed.text(), FOUR.output.text());
 }
 
 #[test]

@@ -53,7 +53,11 @@ impl Holdings {
         self.disputes.get(&page).is_some_and(|&count| count >= DISPUTES_BEFORE_SHUNNING)
     }
 
-    /// Whether only those pages around this one should be mapped that are really used.
+    /// Whether others have wanted the page, so that it should be mapped only if it is really used.
+    pub(super) fn is_disputed(&self, page: VirtAddr) -> bool {
+        self.disputes.contains_key(&page)
+    }
+
     pub(super) fn is_in_disputed_region(&self, page: VirtAddr) -> bool {
         self.disputed_regions.contains(&region_of(page))
     }

@@ -49,11 +49,32 @@ pub(crate) enum Left {
 /// One run of the engine.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Stay {
-    /// How often it entered the sandbox.
+    /// How often it entered user code in the sandbox.
     pub(crate) trips: u64,
     /// The time that those entries took, without the work of mapping pages for them.
     pub(crate) nanoseconds: u64,
+    /// The nanoseconds that it took to make KVM forget pages.
+    pub(crate) rewriting: u64,
     pub(crate) left: Left,
+}
+
+/// What an engine has done since it was made.
+#[derive(Clone, Copy, Default)]
+struct Totals {
+    trips: u64,
+    inside: Duration,
+    rewriting: Duration,
+}
+
+impl Totals {
+    fn stay_since(self, before: Self, left: Left) -> Stay {
+        Stay {
+            trips: self.trips - before.trips,
+            nanoseconds: (self.inside - before.inside).as_nanos() as u64,
+            rewriting: (self.rewriting - before.rewriting).as_nanos() as u64,
+            left,
+        }
+    }
 }
 
 pub(crate) struct Engine {
@@ -61,24 +82,27 @@ pub(crate) struct Engine {
     shadow: Shadow,
     /// The last page fault that the guest had to deal with: its address space, address and error code.
     unserved: Option<(usize, VirtAddr, u32)>,
-    /// How often the sandbox has been entered.
-    pub(crate) entries: u64,
-    time_inside: Duration,
+    totals: Totals,
     /// An instant at which every run ends, whatever time it was given.
     pub(crate) stop_by: Option<Instant>,
 }
 
 impl Engine {
-    /// The engine shares the processor's RAM. It is only made if KVM really runs code.
-    pub(crate) fn new(cpu: &mut Cpu) -> Result<Self, Error> {
+    /// The engine shares the processor's RAM. It is only made if KVM really runs code, and comes with
+    /// a pacing for what that costs on this host.
+    pub(crate) fn new(cpu: &mut Cpu) -> Result<(Self, Pacing), Error> {
         let mut sandbox = Sandbox::new(cpu.ram())?;
-        trial::run(&mut sandbox, cpu)?;
-        Ok(Self::with(sandbox, Shadow::default()))
+        let trip = trial::run(&mut sandbox, cpu)?;
+        Ok((Self::with(sandbox, Shadow::default()), Pacing::new(trip)))
     }
 
     fn with(sandbox: Sandbox, shadow: Shadow) -> Self {
-        let time_inside = Duration::ZERO;
-        Self { sandbox, stop_by: None, shadow, unserved: None, entries: 0, time_inside }
+        Self { sandbox, stop_by: None, shadow, unserved: None, totals: Totals::default() }
+    }
+
+    /// How often the sandbox has been entered.
+    pub(crate) fn entries(&self) -> u64 {
+        self.totals.trips
     }
 
     pub(crate) fn kicker(&self) -> Kicker {
@@ -103,10 +127,9 @@ impl Engine {
         until: Instant,
         rung: &dyn Fn() -> bool,
     ) -> Result<Stay, Error> {
-        let (entries, time_inside) = (self.entries, self.time_inside);
+        let before = self.totals;
         let left = self.prepare_and_run(cpu, until, rung)?;
-        let nanoseconds = (self.time_inside - time_inside).as_nanos() as u64;
-        let stay = Stay { trips: self.entries - entries, nanoseconds, left };
+        let stay = self.totals.stay_since(before, left);
         tracing::trace!(?stay, rip = format_args!("{:#x}", cpu.registers().rip));
         Ok(stay)
     }
@@ -152,13 +175,30 @@ impl Engine {
         let space = cpu.memory().space();
         self.shadow.ran[space] = true;
         let tree = &mut self.shadow.trees[space];
-        self.entries += 1 + u64::from(!tree.stale.is_empty());
         Ok((tree.root(&mut self.sandbox.monitor), std::mem::take(&mut tree.stale)))
+    }
+
+    /// Makes KVM see the entries that have lost a right.
+    fn rewrite(&mut self, stale: &[PhysAddr], root: PhysAddr) -> Result<(), Error> {
+        let began = Instant::now();
+        self.sandbox.rewrite(stale, root)?;
+        self.totals.rewriting += began.elapsed();
+        Ok(())
+    }
+
+    /// Counts and times an entry into user code.
+    fn make_trip<T>(&mut self, enter: impl FnOnce(&mut Sandbox) -> T) -> T {
+        let began = Instant::now();
+        let stop = enter(&mut self.sandbox);
+        self.totals.trips += 1;
+        self.totals.inside += began.elapsed();
+        stop
     }
 
     /// Maps what a page fault asked for, or else remembers it for the next burst.
     fn serve(&mut self, cpu: &mut Cpu, address: VirtAddr, error: u32) -> Fill {
         let fill = self.shadow.fill(&mut self.sandbox.monitor, cpu, address, error);
+        tracing::trace!(%address, error, ?fill);
         if fill == Fill::Refused {
             self.unserved = Some((cpu.memory().space(), address, error));
         }
@@ -173,13 +213,11 @@ impl Engine {
     ) -> Result<Left, Error> {
         loop {
             let (root, stale) = self.aim(cpu)?;
-            let began = Instant::now();
-            self.sandbox.rewrite(&stale, root)?;
+            self.rewrite(&stale, root)?;
             if !self.sandbox.arm(until, rung)? {
                 return Ok(Left::Kicked);
             }
-            let stop = self.sandbox.run(cpu, root)?;
-            self.time_inside += began.elapsed();
+            let stop = self.make_trip(|sandbox| sandbox.run(cpu, root))?;
             match stop {
                 Stop::Kicked => return Ok(Left::Kicked),
                 Stop::Syscall => return Ok(Left::Syscall),

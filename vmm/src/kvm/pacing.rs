@@ -1,21 +1,27 @@
 //! When user code is worth running in KVM.
 //!
-//! A trip into KVM and back costs as much as a hundred thousand translated instructions, on some hosts.
+//! A trip into KVM and back costs from a few microseconds to a few hundred, depending on the host.
 //! So each burst of user code starts in the translator. It moves to KVM early if bursts from its `Site`
 //! have been long. Otherwise it moves once it has outlasted its address space's *threshold*, which grows
 //! when such moves end soon and shrinks when they last.
+
+use std::time::Duration;
 
 use relog_cpu::{Cpu, GuestRam, PhysAddr};
 
 use super::sites::{Outcome, Site, Sites};
 use super::{Left, Stay};
 
-const FIRST_KVM_THRESHOLD: u64 = 400_000;
-const KVM_THRESHOLDS: std::ops::RangeInclusive<u64> = 500..=8_000_000;
+/// The first and the highest threshold, in instructions for each nanosecond of a trip.
+const FIRST_THRESHOLD_PER_NANOSECOND: u64 = 10;
+const HIGHEST_THRESHOLD_PER_NANOSECOND: u64 = 200;
+/// The lowest is one instruction for this many nanoseconds. That adds little to a trip, and often gets
+/// a burst past the next page that would end it.
+const NANOSECONDS_IN_LOWEST_THRESHOLD: u64 = 4;
 /// Most bursts are shorter than this, and their sites are never looked at.
 const FIRST_LOOK: u64 = 8_000;
 /// A burst is long from this many instructions for each nanosecond of a trip.
-const LONG_PER_NANOSECOND: u64 = 5;
+const LONG_PER_NANOSECOND: u64 = 3;
 /// About how many instructions KVM runs in a nanosecond.
 const SPEED: u64 = 2;
 /// After a long burst, the start of each burst matters for this many instructions.
@@ -32,8 +38,9 @@ struct SpaceStats {
 }
 
 impl SpaceStats {
-    fn new(root: PhysAddr) -> Self {
-        Self { root, kvm_threshold: FIRST_KVM_THRESHOLD, banned_until: 0, next_ban: FIRST_BAN }
+    fn new(root: PhysAddr, trip: u64) -> Self {
+        let kvm_threshold = FIRST_THRESHOLD_PER_NANOSECOND * trip;
+        Self { root, kvm_threshold, banned_until: 0, next_ban: FIRST_BAN }
     }
 }
 
@@ -64,7 +71,8 @@ pub(crate) enum Choice {
 pub(crate) struct Pacing {
     spaces: [SpaceStats; GuestRam::SPACES],
     sites: Sites,
-    /// The shortest trip so far, in nanoseconds.
+    /// The nanoseconds of a trip that ran one instruction, and of a usual one that gets little done.
+    empty_trip: u64,
     trip: u64,
     /// The present burst: its site, the ticks and the count at its start, and its phase.
     site: Site,
@@ -78,12 +86,14 @@ pub(crate) struct Pacing {
     blocks: u64,
 }
 
-impl Default for Pacing {
-    fn default() -> Self {
+impl Pacing {
+    pub(super) fn new(empty_trip: Duration) -> Self {
+        let trip = empty_trip.as_nanos() as u64;
         Self {
-            spaces: [SpaceStats::new(PhysAddr(0)); GuestRam::SPACES],
+            spaces: [SpaceStats::new(PhysAddr(0), trip); GuestRam::SPACES],
             sites: Sites::default(),
-            trip: 50_000,
+            empty_trip: trip,
+            trip,
             site: Site::default(),
             ticks: 0,
             start: 0,
@@ -93,13 +103,16 @@ impl Default for Pacing {
             blocks: 0,
         }
     }
-}
 
-impl Pacing {
+    /// What a trip costs, in nanoseconds.
+    pub(crate) fn trip(&self) -> u64 {
+        self.trip
+    }
+
     fn stats(&mut self, cpu: &Cpu) -> &mut SpaceStats {
         let (stats, root) = (&mut self.spaces[cpu.memory().space()], cpu.system().page_tables());
         if stats.root != root {
-            *stats = SpaceStats::new(root);
+            *stats = SpaceStats::new(root, self.trip);
         }
         stats
     }
@@ -197,14 +210,14 @@ impl Pacing {
     }
 
     /// Learns from a stay in KVM.
-    pub(crate) fn learn(&mut self, cpu: &mut Cpu, Stay { nanoseconds, trips, left }: Stay) {
+    pub(crate) fn learn(&mut self, cpu: &mut Cpu, stay: Stay) {
+        let Stay { nanoseconds, trips, rewriting, left } = stay;
         self.watchful_until = cpu.count() + WATCH;
         let kicked = left == Left::Kicked;
-        if trips != 0 && !kicked {
-            self.trip = self.trip.min(nanoseconds / trips).max(1);
+        if !kicked && nanoseconds < 2 * trips * self.empty_trip {
+            self.trip = ((15 * self.trip + nanoseconds / trips) / 16).max(1);
         }
-        // A usual trip takes half as long again as the shortest.
-        let trip = self.trip * 3 / 2;
+        let (trip, nanoseconds) = (self.trip, nanoseconds.saturating_sub(rewriting));
         cpu.memory_mut().note_running_elsewhere(nanoseconds.saturating_sub(trips * trip) * SPEED);
         let blocks = cpu.user_blocks_made();
         let is_cold = blocks > std::mem::replace(&mut self.blocks, blocks);
@@ -218,18 +231,20 @@ impl Pacing {
             }
             return;
         }
-        if trips == 0 || nanoseconds == 0 {
+        if trips == 0 {
             return;
         }
         // The translator would have taken several times as long, and more for code that is new to it.
-        let (trip, saving) = if is_cold { (self.trip * 5 / 4, 4) } else { (trip, 2) };
+        let (trip, saving) = if is_cold { (trip * 5 / 6, 4) } else { (trip, 2) };
         let (saved, stats) = (saving * nanoseconds.saturating_sub(trips * trip), self.stats(cpu));
         let kvm_threshold = match saved {
             _ if saved > trip => stats.kvm_threshold * 4 / (4 + saved / trip).min(64),
             _ if kicked => stats.kvm_threshold,
             _ => stats.kvm_threshold * 3 / 2,
         };
-        stats.kvm_threshold = kvm_threshold.clamp(*KVM_THRESHOLDS.start(), *KVM_THRESHOLDS.end());
+        let highest = HIGHEST_THRESHOLD_PER_NANOSECOND * trip;
+        stats.kvm_threshold =
+            kvm_threshold.min(highest).max(1 + trip / NANOSECONDS_IN_LOWEST_THRESHOLD);
     }
 
     pub(crate) fn is_banned(&mut self, cpu: &Cpu, now: u64) -> bool {

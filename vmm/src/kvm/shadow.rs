@@ -1,5 +1,7 @@
 //! Which of the guest's pages the sandbox maps, and with what rights.
 
+use std::ops::Range;
+
 use relog_cpu::bits::{page_fault, pte};
 use relog_cpu::{
     Borrower, Borrowers, Contents, Cpu, Frame, GuestRam, Loan, PAGE_SIZE, PhysAddr, Revocation,
@@ -15,11 +17,13 @@ use super::tables::{READABLE, Trees};
 const PAGE: u64 = PAGE_SIZE as u64;
 /// A fault maps all that it can of a region this large, which costs less than one more exit.
 const REGION: u64 = 512 * PAGE;
+/// In a region that others use too, it maps no more than this many pages from its own on.
+const AHEAD_IN_DISPUTE: u64 = 32;
 /// A page that has not changed for this many fingerprints loses the right to be written.
 const COLD: u8 = 48;
 
 /// Whether the sandbox got the right that it lacked.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Fill {
     Granted,
     Refused,
@@ -114,32 +118,38 @@ impl Shadow {
         if before == after || fetch && !is_executable(after) {
             return Fill::Refused;
         }
-        let is_disputed =
-            self.holdings.as_ref().is_some_and(|it| it.is_in_disputed_region(address));
-        if (before == 0 || write) && !is_disputed {
-            self.map_region(monitor, cpu, region_of(address), entry.page(), write);
+        if before == 0 || write {
+            let own = entry.offset() as u64 / 8;
+            let pages =
+                match self.holdings.as_ref().is_some_and(|it| it.is_in_disputed_region(address)) {
+                    true => own..(own + AHEAD_IN_DISPUTE).min(REGION / PAGE),
+                    false => 0..REGION / PAGE,
+                };
+            self.map_around(monitor, cpu, (region_of(address), entry.page()), pages, write);
         }
         Fill::Granted
     }
 
-    /// Maps whatever can be had of the region at `start`, whose leaf table is `table`.
-    fn map_region(
+    /// Maps whatever can be had of some pages of a region, which is given by its start and its leaf table.
+    fn map_around(
         &mut self,
         monitor: &Monitor,
         cpu: &mut Cpu,
-        start: VirtAddr,
-        table: PhysAddr,
+        (start, table): (VirtAddr, PhysAddr),
+        pages: Range<u64>,
         write: bool,
     ) {
         let wanted = if write { pte::WRITABLE } else { pte::PRESENT };
-        for page in 0..REGION / PAGE {
+        for page in pages {
             let (address, entry) = (start + page * PAGE, table + page * 8);
             if monitor.read(entry) & wanted != 0 {
                 continue;
             }
             let Some(loan) = cpu.memory_mut().lend(self.borrower, address) else { continue };
             let right = right_to(write && loan.writable);
-            let is_free = |it: &Holdings| it.rivals(cpu.memory(), loan.frame, right).is_empty();
+            let is_free = |it: &Holdings| {
+                !it.is_disputed(address) && it.rivals(cpu.memory(), loan.frame, right).is_empty()
+            };
             if self.holdings.as_ref().is_none_or(is_free) {
                 self.map(monitor, cpu, address, entry, loan, write);
             }

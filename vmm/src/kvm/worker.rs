@@ -107,19 +107,17 @@ impl Drop for Worker {
 
 impl Trip {
     fn make(&mut self, is_recalled: &dyn Fn() -> bool) -> Result<Stop, Error> {
-        let (began, (root, stale), sandbox) =
-            (Instant::now(), &self.tables, &mut self.engine.sandbox);
-        sandbox.rewrite(stale, *root)?;
-        sandbox.load_vectors(&self.registers)?;
+        let Self { engine, registers, tables: (root, stale), until } = self;
+        engine.rewrite(stale, *root)?;
+        engine.sandbox.load_vectors(registers)?;
         let mut stop = Stop::Kicked;
         // A kick may have been meant for an earlier trip.
-        while matches!(stop, Stop::Kicked) && sandbox.arm(self.until, is_recalled)? {
+        while matches!(stop, Stop::Kicked) && engine.sandbox.arm(*until, is_recalled)? {
             // SAFETY: the tables map only what the engine has claimed, and the caller of `send` keeps
             // everything else from conflicting with that.
-            stop = unsafe { sandbox.run_beside(&mut self.registers, *root) }?;
+            stop = engine.make_trip(|sandbox| unsafe { sandbox.run_beside(registers, *root) })?;
         }
-        sandbox.store_vectors(&mut self.registers)?;
-        self.engine.time_inside += began.elapsed();
+        engine.sandbox.store_vectors(registers)?;
         Ok(stop)
     }
 }

@@ -6,14 +6,14 @@
 //!
 //! A page that another worker holds is taken from that one if it is idle. Otherwise the burst ends there.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use relog_cpu::{Borrower, Borrowers, Cpu, Frame, GuestRam, Registers, State, System, VirtAddr};
 
 use super::sandbox::{Sandbox, Stop};
 use super::shadow::{Fill, Shadow};
 use super::worker::{Trip, Waker, Worker};
-use super::{Engine, Left, Stay, undo_trap};
+use super::{Engine, Left, Stay, Totals, undo_trap};
 use crate::Error;
 
 /// Why a burst came back.
@@ -50,8 +50,8 @@ impl Landing {
 /// A burst that has departed.
 struct Burst {
     system: System,
-    /// The engine's entries and time before it.
-    before: (u64, Duration),
+    /// The engine's, before it.
+    before: Totals,
     landing: Option<Landing>,
 }
 
@@ -158,7 +158,7 @@ impl Workers {
             self.member(worker).engine = Some(engine);
             return Ok(false);
         }
-        let before = (engine.entries, engine.time_inside);
+        let before = engine.totals;
         let tables = engine.aim(cpu)?;
         engine.shadow.settle_claims(cpu.memory_mut());
         cpu.memory_mut().enforce_claims(worker);
@@ -254,8 +254,7 @@ impl Workers {
             }
         };
         let Trip { engine, registers, .. } = trip;
-        let nanoseconds = (engine.time_inside - burst.before.1).as_nanos() as u64;
-        let stay = Stay { trips: engine.entries - burst.before.0, nanoseconds, left };
+        let stay = engine.totals.stay_since(burst.before, left);
         tracing::trace!(
             ?worker,
             ?stay,
@@ -265,7 +264,8 @@ impl Workers {
         );
         burst.landing = Some(Landing { ending, is_disputed, stay, registers, vector });
         let member = self.member(worker);
-        (member.entries, member.engine, member.burst) = (engine.entries, Some(engine), Some(burst));
+        (member.entries, member.engine, member.burst) =
+            (engine.entries(), Some(engine), Some(burst));
         Ok(())
     }
 }

@@ -122,7 +122,7 @@ impl Machine {
 
     /// The costs since the last call.
     pub(super) fn take_costs(&mut self) -> Costs {
-        let entries = self.kvm.as_ref().map_or(0, |kvm| kvm.engine.entries)
+        let entries = self.kvm.as_ref().map_or(0, |kvm| kvm.engine.entries())
             + self.parallel.as_ref().map_or(0, |parallel| parallel.workers.entries());
         let mut costs = mem::take(&mut self.account.costs);
         costs.kvm_entries = entries - mem::replace(&mut self.account.kvm_entries, entries);

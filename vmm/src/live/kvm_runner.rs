@@ -44,10 +44,10 @@ struct Burst {
 }
 
 impl KvmRunner {
-    pub(super) fn new(engine: Engine) -> Self {
+    pub(super) fn new((engine, pacing): (Engine, Pacing)) -> Self {
         Self {
             engine,
-            pacing: Pacing::default(),
+            pacing,
             burst: Burst::default(),
             landmark_cost: 0,
             budget: LandmarkBudget::default(),

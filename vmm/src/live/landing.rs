@@ -16,7 +16,8 @@ use crate::kvm::{Ending, Landing};
 
 impl Machine {
     /// Gives the vCPU the turn, in the state that its burst has come to.
-    pub(super) fn land(&mut self, Away { vcpu, worker, paced, .. }: Away) -> Result<(), Error> {
+    pub(super) fn land(&mut self, away: Away) -> Result<(), Error> {
+        let Away { vcpu, worker, paced, .. } = away;
         let (now, Some(parallel)) = (self.now(), &mut self.parallel) else { return Ok(()) };
         let landing = parallel.workers.land(worker, &mut self.vm.cpu)?;
         self.welcome_back(now, vcpu);
@@ -27,13 +28,14 @@ impl Machine {
         self.account.add(Activity::Kvm, stay.nanoseconds);
         if let Some((kvm, parallel)) = self.kvm.as_mut().zip(self.parallel.as_mut()) {
             parallel.sharing.earn(&self.vm.cpu, stay.nanoseconds);
-            if is_disputed {
-                // The pacing would keep it in the translator, where turns in KVM serve it better.
-                parallel.sharing.pay(&self.vm.cpu, 0, now);
-            } else {
+            // The pacing would keep a disputed one in the translator, where turns in KVM serve it better.
+            if !is_disputed {
                 kvm.pacing.resume(paced);
                 kvm.pacing.learn(&mut self.vm.cpu, stay);
             }
+        }
+        if is_disputed {
+            self.pay_for_early_end(away, now);
         }
         self.keep_worker_cheap(worker, now);
         match ending {

@@ -35,7 +35,7 @@ pub use rounds::Seeder;
 use crate::Error;
 use crate::boot::{self, BootImage};
 use crate::host::{Host, Report};
-use crate::kvm::{Choice, Engine};
+use crate::kvm::{Choice, Engine, Pacing};
 use crate::log::{self, Saver, Writer};
 use account::Account;
 use alarm::Alarm;
@@ -68,7 +68,7 @@ pub enum Accel {
 }
 
 impl Accel {
-    pub(crate) fn start(self, cpu: &mut Cpu) -> Result<Option<Engine>, Error> {
+    pub(crate) fn start(self, cpu: &mut Cpu) -> Result<Option<(Engine, Pacing)>, Error> {
         Ok(match self {
             Self::Soft => None,
             Self::Kvm => Some(Engine::new(cpu)?),

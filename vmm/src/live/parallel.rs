@@ -27,7 +27,7 @@ use relog_cpu::{Borrower, Borrowers, Contention, Right, Unobserved};
 
 use super::Machine;
 use super::holds::Thread;
-use super::sharing::Sharing;
+use super::sharing::{Rest, Sharing};
 use super::turns::Turn;
 use crate::Error;
 use crate::kvm::{PacedBurst, Workers};
@@ -48,11 +48,19 @@ pub(super) struct Parallel {
 }
 
 /// The thread whose pages a worker holds.
+#[derive(Clone, Copy)]
 struct Tenant {
     worker: Borrower,
     thread: Thread,
     /// The host's time of its last departure.
     departed: u64,
+    rest: Rest,
+}
+
+impl Tenant {
+    fn new(worker: Borrower, thread: Thread, now: u64) -> Self {
+        Self { worker, thread, departed: now, rest: Rest::default() }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -118,15 +126,17 @@ impl Machine {
         let has_company = !is_alone || self.ready_vcpus() != 0;
         let is_checkpoint_due =
             self.writer.as_ref().is_some_and(|it| it.checkpoint_is_due(self.vm.time()));
-        match (has_company && !is_checkpoint_due).then(|| self.choose_worker(now)).flatten() {
-            Some(worker) => Route::Worker(worker),
+        let worker = (has_company && !is_checkpoint_due).then(|| self.choose_worker(now)).flatten();
+        match worker {
+            Some(tenant) if tenant.rest.lasts_at(now) => Route::Nowhere,
+            Some(tenant) => Route::Worker(tenant.worker),
             None if is_alone && self.turns.limit.is_none() => Route::MainThread,
             None => Route::Nowhere,
         }
     }
 
     /// The running thread's worker, a new one, or the one that has been idle longest.
-    fn choose_worker(&mut self, now: u64) -> Option<Borrower> {
+    fn choose_worker(&mut self, now: u64) -> Option<Tenant> {
         let (busy, cpu) = (self.busy_workers(), &mut self.vm.cpu);
         let (parallel, thread) = self.parallel.as_deref_mut().zip(Thread::running(cpu))?;
         if parallel.sharing.takes_turns(cpu, now) {
@@ -137,13 +147,13 @@ impl Machine {
             parallel.tenants.iter_mut().filter(is_idle).find(|it| it.thread == thread)
         {
             own.departed = now;
-            return Some(own.worker);
+            return Some(*own);
         }
         if parallel.tenants.len() < parallel.most {
             match parallel.workers.add(cpu) {
                 Ok(worker) => {
-                    parallel.tenants.push(Tenant { worker, thread, departed: now });
-                    return Some(worker);
+                    parallel.tenants.push(Tenant::new(worker, thread, now));
+                    return parallel.tenants.last().copied();
                 }
                 Err(error) => {
                     tracing::warn!("no more vCPUs will run at once: {error}");
@@ -156,8 +166,8 @@ impl Machine {
             return None;
         }
         parallel.workers.clear(oldest.worker, cpu.memory_mut());
-        (oldest.thread, oldest.departed) = (thread, now);
-        Some(oldest.worker)
+        *oldest = Tenant::new(oldest.worker, thread, now);
+        Some(*oldest)
     }
 
     /// Sends the running vCPU away, unless KVM may not run its code.
@@ -270,15 +280,24 @@ impl Machine {
             return;
         }
         let running = self.vm.running();
-        self.land_each(workers, |this, began, now| {
-            let parallel = this.parallel.iter_mut();
-            parallel.for_each(|it| it.sharing.pay(&this.vm.cpu, now - began, now));
-        });
+        self.land_each(workers, Self::pay_for_early_end);
         self.switch_to(self.now(), running);
     }
 
-    /// Calls `landed` after each landing, with the host's times at its start and its end.
-    fn land_each(&mut self, workers: Borrowers, landed: impl Fn(&mut Self, u64, u64)) {
+    /// Charges the running vCPU's address space for a burst that had to end for the sake of others, and
+    /// whose landing began at the host's time `ended`.
+    pub(super) fn pay_for_early_end(&mut self, away: Away, ended: u64) {
+        let now = self.now();
+        let Some((parallel, kvm)) = self.parallel.as_mut().zip(self.kvm.as_ref()) else { return };
+        let cost = kvm.pacing.trip() + now - ended;
+        let tenant = parallel.tenants.iter_mut().find(|tenant| tenant.worker == away.worker);
+        let rest = tenant.map_or(0, |it| it.rest.begin(now, ended - away.departed, cost));
+        // The translator gets something done meanwhile.
+        parallel.sharing.pay(&self.vm.cpu, cost + rest / 4, now);
+    }
+
+    /// Calls `landed` after each landing, with the host's time at its start.
+    fn land_each(&mut self, workers: Borrowers, landed: impl Fn(&mut Self, Away, u64)) {
         let Some(parallel) = &mut self.parallel else { return };
         workers.iter().for_each(|worker| parallel.workers.kick(worker));
         let mut all: Vec<_> =
@@ -291,7 +310,7 @@ impl Machine {
             let Some(parallel) = &mut self.parallel else { return };
             parallel.away.retain(|other| other.worker != away.worker);
             parallel.failure = parallel.failure.take().or(landing.err());
-            landed(self, began, self.now());
+            landed(self, away, began);
         }
     }
 

@@ -1,17 +1,41 @@
-//! Sends address spaces whose threads keep taking pages from each other back to turns.
+//! Keeps threads that get in each other's way from making matters worse on workers.
 //!
-//! Each has a balance. Time on a worker adds to it, and each burst that had to end for the sake of a
-//! page or a device takes from it.
+//! A thread whose burst had to end for the sake of another *rests* in the translator, where that costs
+//! little, since such ends come in runs. If they go on, its address space goes back to turns. Each has a
+//! balance for that, which time on a worker adds to and early ends take from.
 
 use relog_cpu::{Cpu, GuestRam, PhysAddr};
 
 /// The balance stays within this many nanoseconds of zero. At the lower end, turns begin.
 const MOST_BALANCE: i64 = 30_000_000;
-/// What the end of a burst costs beside its landing, in nanoseconds.
-const RESTART: u64 = 200_000;
+/// What the end of a burst costs in switches and wake-ups, in nanoseconds.
+const RESTART: u64 = 150_000;
 /// How long the turns last at first, and at most, in nanoseconds.
 const FIRST_TURNS: u64 = 250_000_000;
 const LONGEST_TURNS: u64 = 16_000_000_000;
+const LONGEST_REST: u64 = 8_000_000;
+
+/// How long a thread stays off its worker.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Rest {
+    until: u64,
+    length: u64,
+}
+
+impl Rest {
+    pub(super) fn lasts_at(&self, now: u64) -> bool {
+        now < self.until
+    }
+
+    /// Begins one after a burst that `lasted` so many nanoseconds, and returns its length. That doubles
+    /// while bursts are too short to make up for what their ends `cost`.
+    pub(super) fn begin(&mut self, now: u64, lasted: u64, cost: u64) -> u64 {
+        let length = if lasted < 4 * cost { 2 * self.length } else { self.length / 4 };
+        self.length = length.max(cost).min(LONGEST_REST);
+        self.until = now + self.length;
+        self.length
+    }
+}
 
 #[derive(Clone, Copy)]
 struct Account {
@@ -58,7 +82,7 @@ impl Sharing {
         }
     }
 
-    /// Notes a burst that was ended early, and whose landing took `nanos`.
+    /// Notes a burst that was ended early, which has cost `nanos`.
     pub(super) fn pay(&mut self, cpu: &Cpu, nanos: u64, now: u64) {
         let account = self.account(cpu);
         account.balance = account.balance.saturating_sub_unsigned(RESTART + nanos);

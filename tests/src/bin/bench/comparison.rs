@@ -34,6 +34,7 @@ pub enum Way {
     Record,
     Replay,
     RecordSoft,
+    RecordTwoVcpus,
     QemuRecord,
     QemuReplay,
 }
@@ -78,6 +79,7 @@ impl Column<'_> {
             Way::Run => suite.in_guest(relog.arg("run"), job),
             Way::Record => suite.in_guest(record(relog), job),
             Way::RecordSoft => suite.in_guest(Mode::Soft.apply(record(relog)), job),
+            Way::RecordTwoVcpus => suite.in_guest(record(relog).arg("--cpus=2"), job),
             Way::Replay => relog.arg("replay").arg(log),
             Way::QemuRecord => qemu("record"),
             Way::QemuReplay => qemu("replay"),

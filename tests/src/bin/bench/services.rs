@@ -10,6 +10,9 @@ pub struct Args {
     /// The services to run
     #[arg(long, value_delimiter = ',', default_values = SERVICES, value_parser = SERVICES)]
     services: Vec<String>,
+    /// Also record with `--cpus 2`
+    #[arg(long)]
+    two_vcpus: bool,
     #[command(flatten)]
     options: comparison::Options,
 }
@@ -23,6 +26,7 @@ pub fn run(args: Args) {
         );
         std::process::exit(2);
     }
-    let ways = [Way::Native, Way::Record, Way::Replay];
+    let mut ways = vec![Way::Native, Way::Record, Way::Replay];
+    ways.extend(args.two_vcpus.then_some(Way::RecordTwoVcpus));
     comparison::run(Suite::Services, &args.services, &ways, &args.options);
 }
