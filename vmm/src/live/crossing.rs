@@ -3,6 +3,7 @@
 use relog_cpu::{Exit, Gate, Unobserved};
 
 use super::Machine;
+use super::turns::TurnEnd;
 
 impl Machine {
     /// Whether the turns of vCPUs, chaos and KVM's pacing can do without the start of each burst.
@@ -14,7 +15,7 @@ impl Machine {
             None => self.kvm.as_ref().is_none_or(|kvm| !kvm.pacing.is_watchful(count)),
         };
         is_wanted
-            && self.turns.limit.is_none()
+            && !matches!(self.turns.end, TurnEnd::At(_))
             && self.holds.is_none()
             && self.uncounted().is_none()
     }

@@ -17,6 +17,7 @@ use relog_cpu::{
 use rustc_hash::FxHashMap;
 
 use super::Machine;
+use super::turns::TurnEnd;
 
 /// The base-2 logarithms of the odds against a hold at an ordinary access. A seed picks one.
 const ODDS_BITS: std::ops::Range<f32> = 3.0..7.0;
@@ -244,7 +245,7 @@ impl Machine {
 
     /// Perhaps holds a thread that comes back from the kernel, where processes race with each other.
     pub(super) fn hold_at_return(&mut self) {
-        let others_have_work = self.turns.limit.is_some();
+        let others_have_work = self.turns.end != TurnEnd::Open;
         let Some(holds) = self.holds.as_mut().filter(|_| others_have_work) else { return };
         if let Some(thread) =
             Thread::running(&self.vm.cpu).filter(|_| holds.rng.f32() < holds.chance)

@@ -49,7 +49,7 @@ use preemption::Prompt;
 use relog_machine::Vm;
 use relog_machine::event::CLOCK_STEP;
 use rounds::Rounds;
-use turns::{Turn, Turns};
+use turns::{Turn, TurnEnd, Turns};
 
 /// The translator looks at the outside world after this many instructions.
 const QUANTUM: u64 = 100_000;
@@ -248,7 +248,7 @@ impl Machine {
     #[inline]
     fn switch_to_kvm_at(&self) -> u64 {
         let is_free = self.vm.is_user()
-            && (self.turns.limit.is_none() || self.parallel.is_some())
+            && (self.turns.end == TurnEnd::Open || self.parallel.is_some())
             && !self.holds.as_ref().is_some_and(Holds::is_observing);
         self.kvm.as_ref().filter(|_| is_free).map_or(u64::MAX, |kvm| kvm.pacing.switch_at)
     }

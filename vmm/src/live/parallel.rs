@@ -28,7 +28,7 @@ use relog_cpu::{Borrower, Borrowers, Contention, Right, Unobserved};
 use super::Machine;
 use super::holds::Thread;
 use super::sharing::{Rest, Sharing};
-use super::turns::Turn;
+use super::turns::{Turn, TurnEnd};
 use crate::Error;
 use crate::kvm::{PacedBurst, Workers};
 
@@ -130,7 +130,7 @@ impl Machine {
         match worker {
             Some(tenant) if tenant.rest.lasts_at(now) => Route::Nowhere,
             Some(tenant) => Route::Worker(tenant.worker),
-            None if is_alone && self.turns.limit.is_none() => Route::MainThread,
+            None if is_alone && self.turns.end == TurnEnd::Open => Route::MainThread,
             None => Route::Nowhere,
         }
     }

@@ -12,6 +12,7 @@ use std::time::Duration;
 use relog_cpu::{Cpu, Exit, Observer, Unobserved};
 use relog_machine::event::CLOCK_STEP;
 
+use super::turns::TurnEnd;
 use super::{Machine, QUANTUM};
 use crate::Error;
 
@@ -63,7 +64,10 @@ impl Machine {
     pub(super) fn translate(&mut self, now: u64, limit: u64) -> Exit {
         let count = self.vm.cpu.count();
         let stretch = if self.vm.is_user() { self.stretch(now) } else { QUANTUM };
-        let rest_of_turn = self.turns.limit.map_or(u64::MAX, |end| end.saturating_sub(count));
+        let rest_of_turn = match self.turns.end {
+            TurnEnd::At(end) => end.saturating_sub(count),
+            TurnEnd::Open | TurnEnd::Soon => u64::MAX,
+        };
         let reads = self.quiet_reads(now);
         let observer: &mut dyn Observer = match &mut self.holds {
             Some(holds) if holds.is_observing() => holds,

@@ -18,9 +18,10 @@ use super::holds::{Holds, Thread};
 /// A vCPU's turn ends when it is this far ahead of another, in nanoseconds.
 const LEAD: u64 = 2_000_000;
 const HEAD_START: u64 = 2 * LEAD;
-/// But not before this many instructions or nanoseconds, as one that has woken another often sleeps.
-const SHORTEST_TURN: u64 = 50_000;
-const SHORTEST_TURN_TIME: u64 = 200_000;
+/// But not before this many instructions or nanoseconds. One that has woken another often has more for
+/// it, and then sleeps.
+const SHORTEST_TURN: u64 = 800_000;
+const SHORTEST_TURN_TIME: u64 = 1_000_000;
 /// The first and the longest loan, in instructions.
 const FIRST_LOAN: u64 = 2_000;
 const LONGEST_LOAN: u64 = 1_000_000;
@@ -47,10 +48,19 @@ pub(super) struct Turns {
     charged: u64,
     /// The count at which it ends whatever the shares are, if it is a loan or has a random length.
     fixed_end: Option<u64>,
-    /// The count at which to look again. While there is one, no burst moves to the main thread's KVM.
-    pub(super) limit: Option<u64>,
+    pub(super) end: TurnEnd,
     /// Whether the last instruction was `pause`.
     pub(super) has_paused: bool,
+}
+
+/// When the present turn needs another look. Unless it is open, no burst moves to the main thread's KVM.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum TurnEnd {
+    Open,
+    /// When the translator next hands back.
+    Soon,
+    /// At exactly this count.
+    At(u64),
 }
 
 /// What came of a look at the vCPUs.
@@ -64,7 +74,14 @@ pub(super) enum Turn {
 impl Turns {
     pub(super) fn new(cpus: u8) -> Self {
         let shares = vec![Share::default(); cpus.into()];
-        Self { shares, began: 0, charged: 0, fixed_end: None, limit: None, has_paused: false }
+        Self {
+            shares,
+            began: 0,
+            charged: 0,
+            fixed_end: None,
+            end: TurnEnd::Open,
+            has_paused: false,
+        }
     }
 
     fn share(&mut self, vcpu: u8) -> &mut Share {
@@ -79,13 +96,13 @@ impl Machine {
         if self.turns.shares.len() == 1 && self.holds.is_none() {
             return Turn::GoesOn;
         }
-        self.turns.limit = None;
+        self.turns.end = TurnEnd::Open;
         // A burst that has been in KVM has no position until a timer ends it.
         if self.uncounted().is_some() {
             return Turn::GoesOn;
         }
         if !self.vm.cpu.is_settled() {
-            self.turns.limit = Some(self.vm.cpu.count() + 1);
+            self.turns.end = TurnEnd::At(self.vm.cpu.count() + 1);
             return Turn::GoesOn;
         }
         self.look_at_vcpus(now)
@@ -256,7 +273,7 @@ impl Machine {
             None => began + SHORTEST_TURN,
         };
         if count < end {
-            turns.limit = Some(end);
+            turns.end = turns.fixed_end.map_or(TurnEnd::Soon, TurnEnd::At);
             return None;
         }
         // A borrower that is owed more than the lender keeps the turn.
@@ -276,7 +293,7 @@ impl Machine {
         };
         let end = *self.turns.fixed_end.get_or_insert_with(|| count + draw(RANDOM_TURN_BITS));
         if count < end && !is_blocked {
-            self.turns.limit = Some(end);
+            self.turns.end = TurnEnd::At(end);
             return None;
         }
         ready.max_by_key(|_| draw(u32::BITS))
