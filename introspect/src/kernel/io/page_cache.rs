@@ -96,11 +96,12 @@ impl IoView<'_> {
             key: InodeKey {
                 device: kernel.u32(kernel.pointer(inode, at.inode_volume)?, at.volume_device)?,
                 number: kernel.u64(inode, at.inode_number)?,
-                generation: kernel.u32(inode, at.inode_generation)?,
+                // The kernel hardly ever reads it, so an excerpt lacks that of a file from a gap.
+                generation: kernel.u32(inode, at.inode_generation).unwrap_or(0),
             },
             cache: PageCache(cache),
             size: kernel.u64(inode, at.inode_size)?.min(i64::MAX as u64),
-            is_deleted: kernel.u32(inode, at.inode_links)? == 0,
+            is_deleted: kernel.u32(inode, at.inode_links) == Some(0),
         })
     }
 
@@ -114,30 +115,36 @@ impl IoView<'_> {
         self.kernel.u64(cache.0, self.kernel.at.cache_pages).map(Entry::new)
     }
 
-    /// A folio that fills several slots is in the first, and the others have that slot's number.
-    fn slot(&self, node: u64, slot: u64) -> Option<Entry> {
+    /// A folio that fills several slots is in the first, and the others have that slot's number. This
+    /// gives the entry with the number of its first slot.
+    fn slot(&self, node: u64, slot: u64) -> Option<(u64, Entry)> {
         let word =
             |slot: u64| self.kernel.u64(node.wrapping_add(8 * slot), self.kernel.at.xarray_slots);
-        match word(slot)? {
-            sibling if sibling & 3 == XARRAY_NODE && sibling >> 2 < SLOTS => word(sibling >> 2),
-            own => Some(own),
-        }
-        .map(Entry::new)
+        let first = match word(slot)? {
+            sibling if sibling & 3 == XARRAY_NODE && sibling >> 2 < slot => sibling >> 2,
+            _ => slot,
+        };
+        Some((first, Entry::new(word(first)?)))
     }
 
-    /// The page of a file with this index, if it is in memory.
+    /// The page of a file with this index, if it is in memory. It reads only what the kernel does to
+    /// find the page, since an excerpt may hold no more.
     pub fn cached_page(&self, cache: PageCache, index: u64) -> Option<CachedPage> {
-        let mut entry = self.root(cache)?;
+        // The distance from the first index that the entry stands for.
+        let (mut entry, mut place) = (self.root(cache)?, index);
+        if matches!(entry, Entry::Folio(_)) && index > 0 {
+            return None;
+        }
         for _ in 0..DEPTH {
             let Entry::Node(node) = entry else { break };
             let shift = self.u8(node, self.at.node_shift)?;
-            entry = self.slot(node, index.checked_shr(shift.into())? % SLOTS)?;
+            let slot = place.checked_shr(shift.into()).filter(|&slot| slot < SLOTS)?;
+            let (first, below) = self.slot(node, slot)?;
+            (entry, place) = (below, place - (first << shift));
         }
         let Entry::Folio(folio) = entry else { return None };
-        let place = index.checked_sub(self.kernel.u64(folio, self.at.folio_index)?)?;
         let frame = Frame(self.kernel.frame_of(folio)?.0.checked_add(place.try_into().ok()?)?);
-        // The tree leads somewhere for an index beyond its reach too.
-        (self.folio_of(frame)? == folio).then_some(())?;
+        self.kernel.ram.contains(frame).then_some(())?;
         let flags = self.kernel.u64(folio, self.at.folio_flags)?;
         Some(CachedPage {
             frame,
@@ -167,8 +174,9 @@ impl IoView<'_> {
                 let width = 1u64.checked_shl(self.u8(node, self.at.node_shift)?.into())?;
                 for slot in 0..SLOTS {
                     let start = indexes.start.checked_add(slot.checked_mul(width)?)?;
-                    let (entry, indexes) =
-                        (self.slot(node, slot)?, start..start.checked_add(width)?);
+                    // An excerpt may lack the slots of pages that were never used.
+                    let Some((_, entry)) = self.slot(node, slot) else { continue };
+                    let indexes = start..start.checked_add(width)?;
                     self.collect_indexes(entry, indexes, depth.checked_sub(1)?, found)?;
                 }
             }
