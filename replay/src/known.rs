@@ -33,6 +33,7 @@ impl Known {
     }
 
     /// Whether all of the frame is known.
+    #[inline]
     pub fn is_whole(&self, frame: Frame) -> bool {
         self.everything || self.whole.contains(frame) && !self.hidden.contains(frame)
     }
@@ -104,6 +105,7 @@ impl Known {
 struct Frames(Vec<u64>);
 
 impl Frames {
+    #[inline]
     fn contains(&self, frame: Frame) -> bool {
         self.0.get(frame.0 as usize / 64).is_some_and(|word| word >> (frame.0 % 64) & 1 != 0)
     }

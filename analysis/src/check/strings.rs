@@ -39,6 +39,13 @@ pub enum Until {
 }
 
 impl Scan {
+    /// What a short comparison can need at most, which takes no reading.
+    pub fn bounds(self, arguments: [u64; 3]) -> Option<[Range<u64>; 2]> {
+        const SHORT: u64 = 4096;
+        let length = Some(arguments[self.limit?]).filter(|&it| it <= SHORT)? * self.unit as u64;
+        (self.until == Until::Difference).then(|| [0, 1].map(|it| span(arguments[it], length)))
+    }
+
     /// What a call needs of its first argument, and of its second.
     pub fn needs(self, arguments: [u64; 3], read: Read) -> [Range<u64>; 2] {
         let [first, second, _] = arguments;

@@ -200,6 +200,8 @@ impl Cpu {
         let write_log = self.memory.coverage.as_ref().map(Coverage::write_log_start);
         let budget = write_log.map_or(budget, |_| budget.min(Coverage::BUDGET));
         let (bounds, start) = (self.code.translator.bounds(), Budget::of(budget));
+        let passes_breakpoint = self.vcpu.reported_breakpoint == Some(self.vcpu.count)
+            && self.code.probes.has_breakpoint(VirtAddr(self.vcpu.state.registers.rip));
         let context = self.memory.context(user);
         let units = match single {
             Some(single) if !single.used.intersects(RegisterSet::MXCSR | RegisterSet::X87) => 0,
@@ -213,6 +215,7 @@ impl Cpu {
         context.leave = bounds.start as u64 + u64::from(routines::LEAVE);
         context.code = (bounds.start + code as usize) as u64;
         context.write_log = write_log.unwrap_or(0);
+        context.passes_breakpoint = passes_breakpoint.into();
         context.gate = self.vcpu.gate.as_mut().map_or(0, |gate| std::ptr::from_mut(gate) as u64);
 
         let mut abandoned = None;
@@ -245,6 +248,7 @@ impl Cpu {
 
         let context = self.memory.context(user);
         jit::unload(context, &mut self.vcpu.state);
+        context.passes_breakpoint = 0;
         let kernel_lead = self.vcpu.take_kernel_lead();
         self.vcpu.unload_clock(&context.clock, kernel_lead);
         let (page, address, host_code, ran) =

@@ -89,7 +89,9 @@ pub(crate) struct JitContext {
     pub(crate) arithmetic: u64,
     /// The address of the bitmap of [`holes`], less an eighth of RAM's.
     pub(crate) holes: u64,
-    padding: [u64; 7],
+    /// Not zero if the code that is entered starts at a breakpoint that has been reported.
+    pub(crate) passes_breakpoint: u64,
+    padding: [u64; 6],
     legacy: fpu::Legacy,
 }
 

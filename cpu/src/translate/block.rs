@@ -69,7 +69,8 @@ impl<'a> Block<'a> {
             self.flow.since_test += 1;
             self.ends_in_call = false;
             self.check_straddler(decoded);
-            is_reached = self.probe() && self.instruction(decoded);
+            self.probe();
+            is_reached = self.instruction(decoded);
             if is_reached && decoded.successors[0] != Some(index + 1) {
                 self.jump_to(decoded.straight_on());
                 is_reached = false;
@@ -239,23 +240,23 @@ impl<'a> Block<'a> {
         }
     }
 
-    /// Hands over to the dispatcher at a breakpoint or a likely landmark; false if it always does.
-    fn probe(&mut self) -> bool {
+    /// Hands over to the dispatcher at a breakpoint or a likely landmark.
+    fn probe(&mut self) {
         let (request, offset) = (self.request, self.offset as usize);
         let here =
             |address: &VirtAddr| address.offset() == offset && request.probes.contains(address);
         if request.probes.is_empty() {
-            return true;
+            return;
         }
         if request.breakpoints.iter().any(here) {
-            let exit = self.side_exit(Reason::Step);
-            self.out.hot.jump(exit);
-            return false;
-        }
-        if let Some(filter) = request.filter.filter(|filter| request.user && here(&filter.rip)) {
+            let (exit, hot) = (self.side_exit(Reason::Step), &mut self.out.hot);
+            let passes = Mem::slot(offset_of!(JitContext, passes_breakpoint));
+            hot.load(SCRATCH, passes);
+            hot.jump_if_zero(exit);
+            hot.store_constant(passes, 0);
+        } else if let Some(filter) = request.filter.filter(|it| request.user && here(&it.rip)) {
             self.compare_digest(filter);
         }
-        true
     }
 
     /// Computes [`LandmarkFilter::digest_of`].

@@ -32,6 +32,11 @@ impl From<&str> for Text {
 
 impl fmt::Display for Text {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let is_plain =
+            |text: &&str| text.bytes().all(|it| matches!(it, b' '..=b'~') && it != b'\\');
+        if let Some(text) = str::from_utf8(&self.0).ok().filter(is_plain) {
+            return f.pad(text);
+        }
         let mut shown = String::new();
         for chunk in self.0.utf8_chunks() {
             for character in chunk.valid().chars() {

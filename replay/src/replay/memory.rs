@@ -1,6 +1,6 @@
 //! What a replay shows of memory.
 
-use relog_cpu::{DiskTransfer, Frame, PhysAddr, VirtAddr};
+use relog_cpu::{DiskTransfer, Frame, PAGE_SIZE, PhysAddr, VirtAddr};
 use relog_introspect::ProcessId;
 use relog_recording::Level;
 
@@ -26,18 +26,33 @@ impl Replay {
     /// Fills `bytes` from virtual memory, up to the first byte that is unmapped or not known, and
     /// returns how many it filled.
     pub fn read(&self, page_tables: PhysAddr, at: VirtAddr, bytes: &mut [u8]) -> usize {
-        let ram = self.cpu().ram();
+        if at.offset() + bytes.len() <= PAGE_SIZE {
+            return self.read_in_page(page_tables, at, bytes).unwrap_or(0);
+        }
         for (at, part) in at.pieces(bytes.len()) {
-            let read = ram.translate(page_tables, at).and_then(|translation| {
-                let known = self.known().prefix(translation.phys, part.len());
-                ram.read(translation.phys, &mut bytes[part.start..][..known])?;
-                Some(known)
-            });
-            if read != Some(part.len()) {
-                return part.start + read.unwrap_or(0);
+            let read = self.read_in_page(page_tables, at, &mut bytes[part.clone()]).unwrap_or(0);
+            if read != part.len() {
+                return part.start + read;
             }
         }
         bytes.len()
+    }
+
+    /// Interpreters and checkers read words all the time, and mostly those that the guest has just used.
+    #[inline]
+    fn read_in_page(&self, page_tables: PhysAddr, at: VirtAddr, bytes: &mut [u8]) -> Option<usize> {
+        let cpu = self.cpu();
+        let phys = match page_tables == cpu.system().page_tables() {
+            true => cpu.physical(at)?,
+            false => cpu.ram().translate(page_tables, at)?.phys,
+        };
+        let page = cpu.ram().page(phys.frame())?;
+        let known = match self.known().is_whole(phys.frame()) {
+            true => bytes.len(),
+            false => self.known().prefix(phys, bytes.len()),
+        };
+        bytes[..known].copy_from_slice(&page[phys.offset()..][..known]);
+        Some(known)
     }
 
     /// Which bytes of RAM are the guest's.

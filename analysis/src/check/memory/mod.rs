@@ -102,6 +102,10 @@ impl MemoryChecker {
         self.heap.shadow.newly_marked.drain(..).for_each(|page| context.evict(page));
     }
 
+    fn are_clean(&self, ranges: &[Range<u64>]) -> bool {
+        ranges.iter().all(|range| self.heap.shadow.find(range, FORBIDDEN | UNDEFINED).is_none())
+    }
+
     /// Reports a use of forbidden bytes, and returns whether there is none.
     fn check_use(&self, context: &mut Context, here: Here, verb: &str, range: &Range<u64>) -> bool {
         let Some(address) = self.heap.shadow.find(range, FORBIDDEN) else { return true };
@@ -123,6 +127,9 @@ impl MemoryChecker {
 
     /// Reports undefined bits in the first arguments. Each has at least those of an `int`.
     fn check_arguments(&self, context: &mut Context, here: Here, user: &str, count: usize) {
+        if self.guards() == RegisterSet::EMPTY {
+            return;
+        }
         for (index, &register) in ARGUMENTS[..count].iter().enumerate() {
             let bits = self.current.1.undefined.slot(Slot::gpr(register)).part(0, 4);
             if bits.any() {
@@ -298,12 +305,16 @@ impl Tool for MemoryChecker {
                 let moving = self.release(context, call).zip(undefined);
                 self.thread().moving = moving.map(|(block, undefined)| Moving { block, undefined });
             }
+            Role::Copy if self.are_clean(&[span(first, third), span(second, third)]) => {}
             Role::Copy => {
                 let (to, from) = (span(first, third), span(second, third));
                 self.check_use(context, here, "read", &from);
                 self.check_use(context, here, "write", &to);
                 self.heap.copy(&from, to);
             }
+            // Most calls lie in bytes without a mark, and then it does not matter how far they go.
+            Role::String(scan)
+                if scan.bounds(call.arguments).is_some_and(|all| self.are_clean(&all)) => {}
             Role::String(scan) => {
                 for range in scan.needs(call.arguments, &|at, bytes| context.read(at, bytes)) {
                     self.check_input(context, here, name, &range);

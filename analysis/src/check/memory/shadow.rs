@@ -112,7 +112,17 @@ impl Shadow {
     }
 
     /// The first byte of a range that has any of the bits `wanted`.
+    #[inline]
     pub fn find(&self, range: &Range<u64>, wanted: Mark) -> Option<u64> {
+        let (start, length) = (VirtAddr(range.start), range.end.saturating_sub(range.start));
+        let is_in_one_page = length <= (PAGE_SIZE - start.offset()) as u64;
+        if is_in_one_page && self.of_access(start, length as usize).unwrap_or(CLEAN) & wanted == 0 {
+            return None;
+        }
+        self.search(range, wanted)
+    }
+
+    fn search(&self, range: &Range<u64>, wanted: Mark) -> Option<u64> {
         self.marked_pieces(range).find_map(|(page, mut offsets)| {
             let marks =
                 self.pages.get(&page).filter(|it| it.union(offsets.clone()) & wanted != 0)?;
