@@ -55,10 +55,6 @@ impl RegisterSet {
             matches!(feature, Feature::FPU | Feature::FPU287 | Feature::FPU387 | Feature::MMX)
         });
         let mnemonic = instruction.mnemonic();
-        let mxcsr = matches!(
-            mnemonic,
-            Mnemonic::Ldmxcsr | Mnemonic::Stmxcsr | Mnemonic::Vldmxcsr | Mnemonic::Vstmxcsr
-        );
         let mark = instruction.code() == Code::Nop_rm32
             && instruction.memory_displacement32() >> 8 == 0x47_4c52;
         named
@@ -67,7 +63,7 @@ impl RegisterSet {
                 Self::FLAGS,
             )
             | when(x87 || mnemonic == Mnemonic::Wait, Self::X87)
-            | when(mxcsr || named.intersects(Self::VECTORS), Self::MXCSR)
+            | when(uses_mxcsr_alone(mnemonic) || named.intersects(Self::VECTORS), Self::MXCSR)
             | when(table::moves_all_state(instruction), Self::VECTORS | Self::X87 | Self::MXCSR)
             | when(mark, Self::MARK)
     }
@@ -87,4 +83,13 @@ impl std::ops::BitOr for RegisterSet {
     fn bitor(self, other: Self) -> Self {
         Self(self.0 | other.0)
     }
+}
+
+/// Whether an instruction uses MXCSR even in a form that names no vector register.
+fn uses_mxcsr_alone(mnemonic: Mnemonic) -> bool {
+    use Mnemonic::*;
+    matches!(mnemonic, Ldmxcsr | Stmxcsr | Vldmxcsr | Vstmxcsr)
+        || matches!(mnemonic, Cvtss2si | Cvtsd2si | Cvttss2si | Cvttsd2si)
+        || matches!(mnemonic, Vcvtss2si | Vcvtsd2si | Vcvttss2si | Vcvttsd2si)
+        || matches!(mnemonic, Cvtps2pi | Cvtpd2pi | Cvttps2pi | Cvttpd2pi)
 }
