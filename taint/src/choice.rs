@@ -11,6 +11,7 @@
 //!
 //! - What the chosen object shares with its neighbours, such as its type, says nothing of the choice.
 //! - A choice is followed through [`DEEPEST`] further pointers, as from a bucket to its entry's text.
+//!   A walk along a list, as past the other entries of that bucket, counts as one.
 //! - A choice is *retired* when the program builds something where it points. It was then a cursor
 //!   or a block from an allocator, and what is there has labels of its own.
 //!
@@ -27,6 +28,8 @@ use super::{Label, Shadow};
 
 /// How many pointers are followed from a choice.
 const DEEPEST: u8 = 2;
+/// How many more steps along a list count with the first.
+const LONGEST_WALK: u8 = 8;
 /// A word that its page holds this often belongs to no one object.
 const COMMON: usize = 8;
 
@@ -116,33 +119,50 @@ impl Program<'_> {
     }
 }
 
+/// What is known of the choices that have one number.
+#[derive(Clone, Copy, Default)]
+struct History {
+    is_retired: bool,
+    /// The instruction that loaded it through another choice, and how often in a row that has done so.
+    walk: Option<(VirtAddr, u8)>,
+}
+
 /// The choices so far.
 pub(crate) struct Choices {
-    /// Whether each number is retired. The next to be given out is its length.
-    retired: Vec<bool>,
+    /// By their numbers. The next to be given out is its length.
+    histories: Vec<History>,
 }
 
 impl Default for Choices {
     fn default() -> Self {
-        Self { retired: vec![false] }
+        Self { histories: vec![History::default()] }
     }
 }
 
 impl Choices {
     /// The choice that the present step makes from a secret byte, if it makes one.
     pub fn next(&self) -> Choice {
-        Choice { number: self.retired.len() as u16, depth: 0 }
+        Choice { number: self.histories.len() as u16, depth: 0 }
     }
 
-    /// The choice that the present step loads through another, unless that lies too deep.
-    pub fn next_through(&self, choice: Choice) -> Option<Choice> {
-        (choice.depth < DEEPEST).then(|| Choice { depth: choice.depth + 1, ..self.next() })
+    /// The choice that the instruction `at` loads through another, unless that lies too deep.
+    pub fn next_through(&self, choice: Choice, at: VirtAddr) -> Option<Choice> {
+        let is_walking = (1..=LONGEST_WALK).contains(&self.steps_taken(choice, at));
+        let depth = choice.depth + u8::from(!is_walking);
+        (depth <= DEEPEST).then(|| Choice { depth, ..self.next() })
     }
 
-    /// Notes that a step has used [`Self::next`].
-    pub fn advance(&mut self, shadow: &mut Shadow) {
-        self.retired.push(false);
-        if self.retired.len() < 1 << Choice::NUMBER_BITS {
+    /// How many loads in a row the instruction `at` made on the way to a choice.
+    fn steps_taken(&self, choice: Choice, at: VirtAddr) -> u8 {
+        let walk = self.histories[usize::from(choice.number)].walk;
+        walk.filter(|walk| walk.0 == at).map_or(0, |walk| walk.1)
+    }
+
+    /// Notes that a step has used [`Self::next`], and `through` which choice and where it loaded that.
+    pub fn advance(&mut self, shadow: &mut Shadow, through: Option<(Choice, VirtAddr)>) {
+        let walk = through.map(|(choice, at)| (at, self.steps_taken(choice, at).saturating_add(1)));
+        self.histories.push(History { is_retired: false, walk });
+        if self.histories.len() < 1 << Choice::NUMBER_BITS {
             return;
         }
         shadow.relabel(|label| match label.choice() {
@@ -154,7 +174,7 @@ impl Choices {
     }
 
     fn is_retired(&self, label: Label) -> bool {
-        label.choice().is_some_and(|choice| self.retired[usize::from(choice.number)])
+        label.choice().is_some_and(|choice| self.histories[usize::from(choice.number)].is_retired)
     }
 
     /// Retires the choice that the step stored through, if it built something there.
@@ -162,7 +182,7 @@ impl Choices {
         let Some(store) = &effect.store else { return };
         let Some(choice) = shadow.strongest(store.pointer).choice() else { return };
         if choice.number != Choice::LASTING && program.builds(store) {
-            self.retired[usize::from(choice.number)] = true;
+            self.histories[usize::from(choice.number)].is_retired = true;
             let labels = shadow.registers_mut().iter_mut();
             labels.filter(|label| self.is_retired(**label)).for_each(|it| *it = Label::CLEAN);
         }

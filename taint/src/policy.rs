@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use relog_cpu::VirtAddr;
+
 use super::choice::{Choices, Content, Program};
 use super::effect::{Effect, Link, Source};
 use super::{CellSpan, Grade, Label, Shadow};
@@ -94,9 +96,12 @@ impl Propagation<'_> {
     /// Returns whether it made a new position. `new` is a buffer.
     pub fn apply(self, shadow: &mut Shadow, new: &mut Vec<Label>) -> bool {
         new.clear();
-        let mut positions = false;
+        let (mut positions, mut through) = (false, None);
         let mut carry = |label: Label, link| {
             let carried = self.carry(label, link);
+            if carried.choice() != label.choice() && carried.choice().is_some() {
+                through = label.choice();
+            }
             positions |=
                 carried.grade() == Some(Grade::Position) && label.grade() > carried.grade();
             carried
@@ -137,9 +142,14 @@ impl Propagation<'_> {
         }
         let next = self.choices.next().number;
         if new.iter().filter_map(|label| label.choice()).any(|choice| choice.number == next) {
-            self.choices.advance(shadow);
+            self.choices.advance(shadow, through.map(|choice| (choice, self.address())));
         }
         positions
+    }
+
+    /// That of the instruction.
+    fn address(&self) -> VirtAddr {
+        VirtAddr(self.effect.instruction.map_or(0, |instruction| instruction.ip()))
     }
 
     fn carry(&self, label: Label, link: Link) -> Label {
@@ -149,7 +159,8 @@ impl Propagation<'_> {
             (Link::Lookup { .. }, Some(load)) => match self.program.content(load) {
                 Content::Data => label.with_grade(Grade::Derived),
                 Content::Pointer => {
-                    self.choices.next_through(choice).map_or(position, |it| label.with_choice(it))
+                    let next = self.choices.next_through(choice, self.address());
+                    next.map_or(position, |it| label.with_choice(it))
                 }
                 Content::Count => position,
                 Content::Shared => Label::CLEAN,

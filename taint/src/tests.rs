@@ -146,12 +146,22 @@ fn what_all_objects_share_is_not_chosen() {
 }
 
 #[test]
+fn a_walk_along_a_list_counts_as_one_pointer() {
+    // The word at 0x30 points to itself. `mov rax, [rax]` follows it, and `mov rcx, [rax]` once more.
+    let code = |walk: &str| format!("488d4530 488900 0fb606 4801e8 {walk} 488b08 48890f");
+    let in_a_loop = |steps: u8| code(&format!("b9{steps:02x}000000 488b00 ffc9 75f9"));
+    assert_eq!(run(Policy::default(), &in_a_loop(5)), "dddddddd");
+    assert_eq!(run(Policy::default(), &in_a_loop(20)), "");
+    assert_eq!(run(Policy::default(), &code(&"488b00".repeat(5))), "");
+}
+
+#[test]
 fn a_choice_outlives_the_numbers() {
     let (mut choices, mut shadow) = (super::choice::Choices::default(), Shadow::default());
     let cell = Cell::memory(PhysAddr(DATA));
     shadow.add(cell, secret().with_choice(choices.next()));
     for _ in 0..40_000 {
-        choices.advance(&mut shadow);
+        choices.advance(&mut shadow, None);
         assert_ne!(shadow.label(cell).choice().unwrap().number, choices.next().number);
     }
 }
