@@ -35,6 +35,8 @@ pub(super) struct Spaces {
     roots: FxHashMap<PhysAddr, Root>,
     /// The addresses that have been given a new meaning since the opening.
     new_mappings: Vec<Range<u64>>,
+    /// The spaces that were dropped since the opening. One comes back with its process's next `vfork`.
+    dropped: FxHashSet<SpaceId>,
 }
 
 struct Root {
@@ -58,6 +60,7 @@ impl Spaces {
     /// Begins a snapshot or a stitch. Any page may have been replaced in the gap.
     pub fn open(&mut self) {
         self.new_mappings.clear();
+        self.dropped.clear();
         self.roots.clear();
         for space in self.spaces.values_mut() {
             space.unmapped.clear();
@@ -166,6 +169,7 @@ impl Spaces {
         let at_opening = memory.is_as_at_opening(frame)
             && old.is_none()
             && !pages.unmapped.contains(&page)
+            && !self.dropped.contains(&space)
             && !self.new_mappings.iter().any(|range| range.contains(&page.0));
         let relatives = self.spaces.iter().filter(|(id, _)| **id != space).take(RELATIVES);
         let like =
@@ -230,6 +234,9 @@ impl Spaces {
             }
             if let Some(space) = self.spaces.remove(&id) {
                 memory.out.edit(When::Now, Edit::Drop(id));
+                if memory.out.is_open() {
+                    self.dropped.insert(id);
+                }
                 self.roots.values_mut().for_each(|root| root.trusted &= root.space != id);
                 space.pages.into_iter().for_each(|(page, old)| self.unlink(memory, old, id, page));
             }

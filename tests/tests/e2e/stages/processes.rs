@@ -5,7 +5,7 @@ use std::fs;
 use relog_cpu::{Unobserved, VirtAddr, gpr};
 use relog_introspect::ExitStatus;
 use relog_replay::{Replay, Stop};
-use relog_tests::{relog, scratch};
+use relog_tests::{Mode, relog, scratch};
 
 use super::*;
 
@@ -127,4 +127,11 @@ fn what_the_kernel_wrote_is_reported_at_its_return() {
             return assert_eq!(replay.cpu().registers().gpr[gpr::RAX], 5);
         }
     }
+}
+
+#[test]
+fn two_children_that_were_vforked_slice_together_and_again() {
+    let recording = Recording::of_script(Mode::Auto, &[compile("slices/vforks")], "vforks");
+    let first = recording.stage(&["slice", "--process", "echo"]);
+    assert_eq!(replayed(&stage(&first, &["slice", "--process", "echo"])), "one\ntwo\n");
 }
