@@ -50,6 +50,18 @@ impl MachineWriter {
         output.push(&Record::System(Box::new(input.replay.cpu().system().clone())));
     }
 
+    /// Stores the top page table. The TLB's entries for the kernel outlast a change of that table, so
+    /// code can run on a new one without any walk being seen.
+    pub fn keep_top_table(&self, output: &mut Output, input: Input) {
+        let (cpu, known) = (input.replay.cpu(), input.replay.known());
+        let top = cpu.system().page_tables().frame();
+        let is_usable =
+            || cpu.ram().contains(top) && known.bytes(top).is_full() && !known.is_hidden(top);
+        if output.memory.current(top) != Some(Extent::Whole) && is_usable() {
+            output.memory.provide(input.memory(), top, Need::Page, Hint::default());
+        }
+    }
+
     /// Stores what devices have written to frames that the player has.
     pub fn write_device_changes(&self, output: &mut Output, input: Input) {
         for frame in output.memory.take_stale() {

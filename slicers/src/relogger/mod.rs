@@ -227,6 +227,7 @@ impl Relogger {
         let delivering = replay.entering().is_some();
         let stop = replay.advance(motion, &mut Watch { reloggers, filter, delivering })?;
         for relogger in reloggers {
+            relogger.keep_top_table(Input { replay, filter });
             relogger.arrive(replay, &stop);
             relogger.assert_states_agree();
             relogger.output.status()?;

@@ -27,12 +27,20 @@ impl Relogger {
         if self.phase == Phase::Keeping {
             self.writer.catch_up(&mut self.output, input);
         }
+        self.keep_top_table(input);
         if self.is_executing() {
             self.output.write_time();
             if self.is_check_due(input) && !self.writer.is_resuming() {
                 self.write_check(input);
             }
             self.prepare_entry(input);
+        }
+    }
+
+    /// Sees to it that a machine's player has the page tables that the input is on.
+    pub(super) fn keep_top_table(&mut self, input: Input) {
+        if let (Phase::Keeping, Writer::Machine(writer)) = (self.phase, &self.writer) {
+            writer.keep_top_table(&mut self.output, input);
         }
     }
 

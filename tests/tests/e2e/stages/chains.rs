@@ -240,3 +240,30 @@ fn thousands_of_gaps_at_exact_counts_replay_and_can_be_sliced() {
         }
     }
 }
+
+#[test]
+fn an_interval_that_ends_just_after_a_change_of_page_tables_replays() {
+    let (input, start) = (open(&AFTER_BOOT), process("remap").start);
+    let mut scout = Replay::open(&input, start).unwrap();
+    let mut first = None;
+    let after_change = loop {
+        assert!(!matches!(scout.run(scout.count() + 4, &mut Unobserved).unwrap(), Stop::End));
+        let tables = scout.cpu().system().page_tables();
+        if scout.time() > start && *first.get_or_insert(tables) != tables {
+            break scout.count() + 1;
+        }
+    };
+
+    let (path, mut replay) =
+        (scratch("tables").join("out.rec"), Replay::open(&input, start).unwrap());
+    let options = Options::like(&replay, "tables");
+    let mut relogger = Relogger::new(&replay, File::create(&path).unwrap(), options).unwrap();
+    for end in [after_change - 20, after_change] {
+        while replay.count() < end {
+            relogger.run(&mut replay, end, &mut Unobserved).unwrap();
+        }
+        relogger.keep();
+    }
+    relogger.finish(&mut replay, &mut Unobserved).unwrap();
+    assert_eq!(relog_replay::verify(&open(&path), &mut |_| {}).unwrap(), 20);
+}
