@@ -7,6 +7,9 @@
 //! from the branch comes to, which is found by reading the function's code. Where there is none, or
 //! the code does not show it, the scope closes when the function returns.
 //!
+//! Under [`Linkage::Index`] only a branch on a tally does, and only if its paths meet. A compressor
+//! builds its table of codes by such branches, and the table shows which bytes its input has.
+//!
 //! The kernel's branches open no scope, as one in the scheduler would taint the whole machine.
 //! Pushes and pops keep their own labels, so a call gives its caller's registers back as they were.
 //!
@@ -18,7 +21,7 @@ use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction};
 use relog_cpu::{Cpu, PhysAddr, VirtAddr, gpr};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Effect, Grade, Label, Shadow};
+use super::{Effect, Grade, Label, Linkage, Shadow};
 
 /// The most instructions that are read to find where paths meet. Any beyond count as a return.
 const MOST_READ: usize = 4096;
@@ -74,13 +77,13 @@ impl Control {
     }
 
     /// Opens and closes scopes for an instruction that has just run, before its labels are moved.
-    pub fn follow(&mut self, effect: &Effect, cpu: &Cpu, shadow: &Shadow) {
+    pub fn follow(&mut self, effect: &Effect, cpu: &Cpu, shadow: &Shadow, linkage: Linkage) {
         let Some(instruction) = &effect.instruction else { return };
         // The kernel's return to a program is none of the program's instructions.
         let is_programs = !VirtAddr(instruction.ip()).is_high();
         let Some(thread) = Thread::running(cpu).filter(|_| is_programs) else { return };
         let (rip, stack) = (cpu.registers().rip, cpu.registers().gpr[gpr::RSP]);
-        if let Some(opened) = self.opened_by(instruction, effect, cpu, shadow) {
+        if let Some(opened) = self.opened_by(instruction, effect, cpu, shadow, linkage) {
             let scopes = self.scopes.entry(thread).or_default();
             let place = (opened.meeting, opened.stack);
             match scopes.iter_mut().find(|scope| (scope.meeting, scope.stack) == place) {
@@ -105,13 +108,16 @@ impl Control {
         effect: &Effect,
         cpu: &Cpu,
         shadow: &Shadow,
+        linkage: Linkage,
     ) -> Option<Scope> {
         use FlowControl::{ConditionalBranch, IndirectBranch, IndirectCall};
         if !matches!(branch.flow_control(), ConditionalBranch | IndirectBranch | IndirectCall) {
             return None;
         }
         let read = effect.sources().iter().map(|source| shadow.join_all(source.from));
-        let label = read.filter(|label| label.spreads()).reduce(|all, it| shadow.join(all, it))?;
+        let follows_all = linkage == Linkage::Control;
+        let decides = |label: &Label| if follows_all { label.spreads() } else { label.is_tally() };
+        let label = read.filter(decides).reduce(|all, it| shadow.join(all, it))?;
         let meeting = match branch.flow_control() {
             IndirectCall => Some(branch.next_ip()),
             IndirectBranch => None,
@@ -123,7 +129,8 @@ impl Control {
         };
         let pushed = i64::from(branch.stack_pointer_increment());
         let stack = cpu.registers().gpr[gpr::RSP].wrapping_add_signed(-pushed);
-        Some(Scope { meeting, stack, label: label.with_grade(Grade::Derived) })
+        let label = label.with_grade(Grade::Derived);
+        (follows_all || meeting.is_some()).then_some(Scope { meeting, stack, label })
     }
 }
 

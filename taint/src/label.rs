@@ -18,7 +18,8 @@ pub enum Grade {
     Copy,
 }
 
-/// The taint of one byte. Only a chosen pointer has a depth and a number.
+/// The taint of one byte. Only a chosen pointer has a depth and a number. A derived byte uses the
+/// depth to say that it is a [tally](Self::is_tally).
 ///
 /// ```text
 /// 63   61 60   59 58    45 44            0
@@ -92,6 +93,19 @@ impl Label {
         let depth = u64::from(choice.depth) << Self::DEPTH_SHIFT;
         let number = u64::from(choice.number) << Self::NUMBER_SHIFT;
         Self(self.with_grade(Grade::Chosen).0 | depth | number)
+    }
+
+    /// Whether the byte counts how often something tainted had a certain value.
+    #[inline]
+    pub(crate) fn is_tally(self) -> bool {
+        self.is_tainted() && self == self.as_tally()
+    }
+
+    /// The same origins, as a tally.
+    #[inline]
+    pub(crate) fn as_tally(self) -> Self {
+        debug_assert!(self.is_tainted());
+        Self(self.with_grade(Grade::Derived).0 | 1 << Self::DEPTH_SHIFT)
     }
 
     /// Whether all that is computed from the byte is tainted as well.

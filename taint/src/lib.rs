@@ -54,7 +54,8 @@
 //!   from the TLB when it gains taint. It is cached again only with its tainted bytes as holes, and for
 //!   fetches only once those have breakpoints (`code`).
 //! - All assignments of an effect read the labels from before the instruction.
-//! - A branch on a tainted flag taints nothing, unless the linkage is [`Linkage::Control`].
+//! - A branch on a tainted flag taints nothing, unless the linkage is [`Linkage::Control`] or the
+//!   flag comes from a tally.
 //! - The stack pointer and page table entries in use hold no taint, as nothing could run without them.
 
 #![forbid(unsafe_code)]

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use iced_x86::Mnemonic;
 use relog_cpu::VirtAddr;
 
 use super::choice::{Choices, Content, Program};
@@ -16,7 +17,8 @@ pub enum Linkage {
     Copy,
     /// What is computed from them.
     Data,
-    /// What is looked up by them, as in encoding to hex or base64.
+    /// What is looked up by them, as in encoding to hex or base64, and what is decided by counts of
+    /// their values, as a compressor's codes are.
     #[default]
     Index,
     /// What a program writes after a branch on them, until the paths meet.
@@ -153,7 +155,11 @@ impl Propagation<'_> {
     }
 
     fn carry(&self, label: Label, link: Link) -> Label {
-        let Some(choice) = label.choice() else { return self.policy.carry(label, link) };
+        let Some(choice) = label.choice() else {
+            let carried = self.policy.carry(label, link);
+            let is_tally = carried.is_tainted() && self.makes_tally(label, link);
+            return if is_tally { carried.as_tally() } else { carried };
+        };
         let position = label.with_grade(Grade::Position);
         match (link, self.effect.load) {
             (Link::Lookup { .. }, Some(load)) => match self.program.content(load) {
@@ -167,6 +173,22 @@ impl Propagation<'_> {
             },
             (Link::Search, _) => position,
             _ => label,
+        }
+    }
+
+    /// A tally begins where a tainted index picks a counter, and lasts through copies and comparisons.
+    fn makes_tally(&self, label: Label, link: Link) -> bool {
+        use Mnemonic::{Add, Cmp, Inc, Test};
+        let Some(instruction) = &self.effect.instruction else { return false };
+        let counts = || match instruction.mnemonic() {
+            Inc => true,
+            Add => instruction.try_immediate(1).is_ok_and(|step| step == 1),
+            _ => false,
+        };
+        match link {
+            Link::Lookup { .. } => label.spreads() && counts(),
+            Link::Copy | Link::Shuffle => label.is_tally(),
+            _ => label.is_tally() && matches!(instruction.mnemonic(), Cmp | Test),
         }
     }
 

@@ -206,6 +206,19 @@ fn a_branch_taints_what_it_decides_until_the_paths_meet() {
     }
 }
 
+#[test]
+fn by_default_only_a_branch_on_a_tally_taints() {
+    // Each counts the secret's first byte in a table, tests the count of '0', and stores twice.
+    for (name, code, expected) in [
+        ("tally", "0fb606 66ff444500 66837d6000 7403 c60701 c6470101", "d"),
+        ("its copy", "0fb606 668344450001 0fb74d60 85c9 7403 c60701 c6470101", "d"),
+        ("a sum", "0fb606 668344450007 66837d6000 7403 c60701 c6470101", ""),
+        ("made from it", "0fb606 66ff444500 0fb74d60 01c9 7403 c60701 c6470101", ""),
+    ] {
+        assert_eq!(run(Policy::default(), code), expected, "{name}");
+    }
+}
+
 /// A random instruction that does not jump. Its memory operand is usually near a register.
 fn random_instruction(random: &mut fastrand::Rng) -> (Vec<u8>, iced_x86::Instruction) {
     loop {

@@ -12,7 +12,7 @@ use super::control::Control;
 use super::policy::Propagation;
 use super::rules::Rules;
 use super::stepper::Stepper;
-use super::{CellSpan, Effect, Grade, Label, Linkage, NextStep, Policy, Shadow};
+use super::{CellSpan, Effect, Grade, Label, NextStep, Policy, Shadow};
 
 /// What a single step had to do with taint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,12 +127,10 @@ impl TaintTracker {
     pub fn begin_step(&mut self, cpu: &mut Cpu, next: NextStep) {
         self.shadow.take_fresh().for_each(|frame| cpu.memory_mut().evict(frame));
         self.stepping = true;
-        if self.policy.linkage == Linkage::Control {
-            self.decided = match next {
-                NextStep::Instruction => self.control.label(cpu, &self.shadow),
-                _ => Label::CLEAN,
-            };
-        }
+        self.decided = match next {
+            NextStep::Instruction => self.control.label(cpu, &self.shadow),
+            _ => Label::CLEAN,
+        };
         self.stepper.begin(cpu, next);
     }
 
@@ -145,9 +143,7 @@ impl TaintTracker {
         choices.note_store(effect, &mut self.shadow, program);
         if touched {
             choices.forget_retired(effect, &mut self.shadow);
-            if self.policy.linkage == Linkage::Control {
-                self.control.follow(effect, cpu, &self.shadow);
-            }
+            self.control.follow(effect, cpu, &self.shadow, self.policy.linkage);
             let saves = effect.instruction.is_some_and(|it| it.is_stack_instruction());
             let control = if saves { Label::CLEAN } else { self.decided };
             let propagation =
