@@ -68,7 +68,7 @@ pub use memory::{
     Revocation, Right, Translation, page_fingerprint,
 };
 pub use observer::{
-    Access, AccessKind, Accessor, DataAccess, Interest, Observer, Unobserved, Verdict,
+    Access, AccessKind, Accessor, DataAccess, Interest, LateReads, Observer, Unobserved, Verdict,
 };
 pub use profile::{MachineModel, Profile, host_model, host_vendor};
 pub use ram::{PinnedRam, Ram};

@@ -68,6 +68,9 @@ pub enum Verdict {
     /// Like `Cache`, but go on reporting the accesses that touch these bytes of the page, its *holes*.
     /// The others cost several times as much as under `Cache`, and a tenth of a report.
     CacheExcept(Box<ByteSet>),
+    /// Like `Once`, but reads may be made first, and then go to [`Observer::were_read`]. That costs a
+    /// fifth of a report.
+    Later,
     /// Go on, and report the next access as well.
     Once,
     /// Stop before the instruction, with [`Exit::Stopped`](crate::Exit::Stopped). It counts as
@@ -100,6 +103,8 @@ impl Verdict {
             (Stop, _) | (_, Stop) => Stop,
             (Once, _) | (_, Once) => Once,
             (Cache, other) | (other, Cache) => other,
+            (Later, Later) => Later,
+            (Later, CacheExcept(_)) | (CacheExcept(_), Later) => Once,
             (CacheExcept(mut holes), CacheExcept(others)) => {
                 *holes = *holes | *others;
                 CacheExcept(holes)
@@ -138,6 +143,9 @@ impl Interest {
     }
 }
 
+/// See [`Observer::were_read`].
+pub type LateReads<'a> = &'a mut dyn Iterator<Item = (PhysAddr, usize)>;
+
 /// Sees each access that misses the TLB, before it happens.
 ///
 /// An access may be reported twice, and a reported one may not happen if another part of its
@@ -146,6 +154,10 @@ impl Interest {
 pub trait Observer {
     /// Reports an access; `ram` still holds the old bytes.
     fn access(&mut self, ram: &Ram, access: &Access) -> Verdict;
+
+    /// Reports [late](Verdict::Later) reads by their addresses and lengths, each within a page. They
+    /// come before any other report that follows them, and before the run ends.
+    fn were_read(&mut self, _: &Ram, _: LateReads) {}
 
     /// Names a frame to evict, as [`GuestRam::evict`](crate::GuestRam::evict) does. It is called after
     /// each `access` until it returns `None`, and takes effect before that access is cached.
@@ -185,11 +197,18 @@ mod tests {
     #[test]
     fn a_merged_verdict_hides_nothing_that_either_side_wants() {
         let except = |hole| Verdict::except([hole]);
-        let all = [Verdict::Cache, except(1..3), except(5..6), Verdict::Once, Verdict::Stop];
+        let all = [
+            Verdict::Cache,
+            except(1..3),
+            except(5..6),
+            Verdict::Later,
+            Verdict::Once,
+            Verdict::Stop,
+        ];
         let reports = |verdict: &Verdict, offset| match verdict {
             Verdict::Cache => false,
             Verdict::CacheExcept(holes) => holes.contains(offset),
-            Verdict::Once | Verdict::Stop => true,
+            Verdict::Later | Verdict::Once | Verdict::Stop => true,
         };
         for (a, b) in all.iter().flat_map(|a| all.iter().map(move |b| (a, b))) {
             let merged = a.clone().and(b.clone());
@@ -197,6 +216,8 @@ mod tests {
             for offset in 0..8 {
                 let is_wanted = reports(a, offset) || reports(b, offset);
                 assert_eq!(reports(&merged, offset), is_wanted, "{a:?} and {b:?} at {offset}");
+                let can_wait = |it: &Verdict| *it == Verdict::Later || !reports(it, offset);
+                assert!(merged != Verdict::Later || can_wait(a) && can_wait(b));
             }
         }
     }

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use serde::de::DeserializeOwned;
 
@@ -27,6 +28,24 @@ struct Opened {
     version: Version,
     header: Header,
     body: Body,
+}
+
+impl Opened {
+    fn new(source: Source, tolerance: Tolerance) -> Result<Self> {
+        let mut prelude = vec![0; source.len().min(PRELUDE_BYTES as u64) as usize];
+        source.read_at(0, &mut prelude)?;
+        let version = Version::from_prelude(&prelude)?;
+        let first = tolerance.whole_chunk(&source, ChunkId(PRELUDE_BYTES as u64))?;
+        let first = first.ok_or(Error::CutShort("header"))?;
+        if first.kind != Kind::Header {
+            return Err(Error::damaged(first.id, "the header is missing"));
+        }
+        let header = Header::decode(version, &source.payload(&first)?)?;
+        let search =
+            Search { source: &source, tolerance: &tolerance, version, start: first.next() };
+        let body = search.find_body()?;
+        Ok(Self { source, tolerance, version, header, body })
+    }
 }
 
 impl Reader {
@@ -54,20 +73,20 @@ impl Reader {
         Self::new(Source::Memory(bytes), Tolerance::Strict)
     }
 
+    /// Reads what a writer of this process puts in `file`, as it comes. Its [`chunks`](Self::chunks)
+    /// wait for more while `may_grow` holds, and end in an error unless the writer has finished. The
+    /// index and the summary know only of the start.
+    pub fn follow(file: File, may_grow: Arc<AtomicBool>) -> Result<Self> {
+        let source = Source::Growing(file, may_grow);
+        let header = source.awaited_chunk(ChunkId(PRELUDE_BYTES as u64))?;
+        source.awaited_chunk(header.ok_or(Error::CutShort("header"))?.next())?;
+        let mut opened = Opened::new(source, Tolerance::Strict)?;
+        opened.body.extent.end = ChunkId(u64::MAX);
+        Ok(Self(Arc::new(opened)))
+    }
+
     fn new(source: Source, tolerance: Tolerance) -> Result<Self> {
-        let mut prelude = vec![0; source.len().min(PRELUDE_BYTES as u64) as usize];
-        source.read_at(0, &mut prelude)?;
-        let version = Version::from_prelude(&prelude)?;
-        let first = tolerance.whole_chunk(&source, ChunkId(PRELUDE_BYTES as u64))?;
-        let first = first.ok_or(Error::CutShort("header"))?;
-        if first.kind != Kind::Header {
-            return Err(Error::damaged(first.id, "the header is missing"));
-        }
-        let header = Header::decode(version, &source.payload(&first)?)?;
-        let search =
-            Search { source: &source, tolerance: &tolerance, version, start: first.next() };
-        let body = search.find_body()?;
-        Ok(Self(Arc::new(Opened { source, tolerance, version, header, body })))
+        Ok(Self(Arc::new(Opened::new(source, tolerance)?)))
     }
 
     /// Gives `error` back, unless it is damage and this reader is tolerant. Then the caller goes on
@@ -254,6 +273,11 @@ impl Iterator for Chunks {
     fn next(&mut self) -> Option<Result<Chunk>> {
         let end = self.reader.0.body.extent.end;
         if self.next == end {
+            return None;
+        }
+        if let source @ Source::Growing(..) = &self.reader.0.source
+            && let Ok(Some(Chunk { kind: Kind::Summary, .. })) = source.awaited_chunk(self.next)
+        {
             return None;
         }
         let chunk = self.reader.chunk(self.next);

@@ -3,6 +3,9 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -11,11 +14,15 @@ use crate::{Chunk, ChunkId, Error, Result};
 
 /// How much is read at once in the search for a frame.
 const SEARCH_BYTES: u64 = 1 << 16;
+/// How long to wait before another look at a file that grows.
+const PAUSE: Duration = Duration::from_millis(2);
 
 /// The bytes of a recording.
 pub(crate) enum Source {
     /// A file, and its length when it was opened: a recorder may still be adding to it.
     File(File, u64),
+    /// A file, and whether a writer of this process may still add to it.
+    Growing(File, Arc<AtomicBool>),
     Memory(Vec<u8>),
 }
 
@@ -28,13 +35,14 @@ impl Source {
     pub fn len(&self) -> u64 {
         match self {
             Self::File(_, length) => *length,
+            Self::Growing(file, _) => file.metadata().map_or(0, |metadata| metadata.len()),
             Self::Memory(bytes) => bytes.len() as u64,
         }
     }
 
     pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
         match self {
-            Self::File(file, _) => file.read_exact_at(buffer, offset),
+            Self::File(file, _) | Self::Growing(file, _) => file.read_exact_at(buffer, offset),
             Self::Memory(bytes) => bytes.get(offset as usize..).unwrap_or(&[]).read_exact(buffer),
         }
     }
@@ -48,6 +56,17 @@ impl Source {
         self.read_at(id.0, &mut frame)?;
         let chunk = Chunk::parse(id, &frame)?;
         Ok((chunk.next().0 <= self.len()).then_some(chunk))
+    }
+
+    /// The same, but it waits for as long as a writer may bring the chunk.
+    pub fn awaited_chunk(&self, id: ChunkId) -> Result<Option<Chunk>> {
+        loop {
+            let may_grow = matches!(self, Self::Growing(_, may) if may.load(Ordering::Acquire));
+            match self.whole_chunk(id)? {
+                None if may_grow => std::thread::sleep(PAUSE),
+                chunk => return Ok(chunk),
+            }
+        }
     }
 
     /// The whole chunk at `id`, if its frame is right but for one bit.

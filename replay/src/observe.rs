@@ -5,7 +5,7 @@
 //! ```
 
 use relog_cpu::{
-    Access, AccessKind, Accessor, DiskTransfer, Frame, Interest, Observer, Ram, Verdict,
+    Access, AccessKind, Accessor, DiskTransfer, Frame, Interest, LateReads, Observer, Ram, Verdict,
 };
 use rustc_hash::FxHashMap;
 
@@ -22,6 +22,12 @@ impl Observer for Both<'_> {
         first.and(second)
     }
 
+    fn were_read(&mut self, ram: &Ram, reads: LateReads) {
+        let reads: Vec<_> = reads.collect();
+        self.0.were_read(ram, &mut reads.iter().copied());
+        self.1.were_read(ram, &mut reads.into_iter());
+    }
+
     fn next_eviction(&mut self) -> Option<Frame> {
         self.0.next_eviction().or_else(|| self.1.next_eviction())
     }
@@ -35,6 +41,9 @@ impl Observer for Both<'_> {
 pub trait InformedObserver {
     /// Like [`Observer::access`].
     fn access(&mut self, ram: &Ram, known: &Known, access: &Access) -> Verdict;
+
+    /// Like [`Observer::were_read`].
+    fn were_read(&mut self, ram: &Ram, known: &Known, reads: LateReads);
 
     /// Like [`Observer::next_eviction`].
     fn next_eviction(&mut self) -> Option<Frame>;
@@ -51,6 +60,10 @@ pub(crate) struct Plain<'a>(pub &'a mut dyn Observer);
 impl InformedObserver for Plain<'_> {
     fn access(&mut self, ram: &Ram, _: &Known, access: &Access) -> Verdict {
         self.0.access(ram, access)
+    }
+
+    fn were_read(&mut self, ram: &Ram, _: &Known, reads: LateReads) {
+        self.0.were_read(ram, reads);
     }
 
     fn next_eviction(&mut self) -> Option<Frame> {
@@ -89,6 +102,10 @@ impl InformedObserver for Learning<'_> {
         verdict
     }
 
+    fn were_read(&mut self, ram: &Ram, _: &Known, reads: LateReads) {
+        self.observer.were_read(ram, reads);
+    }
+
     fn next_eviction(&mut self) -> Option<Frame> {
         self.edited.take().or_else(|| self.observer.next_eviction())
     }
@@ -113,6 +130,10 @@ impl<O: InformedObserver> Observer for Informing<'_, O> {
             injected.push(Injected { phys, length, virt: None, changed: true, copied_from: None });
         }
         self.observer.access(ram, self.known, access)
+    }
+
+    fn were_read(&mut self, ram: &Ram, reads: LateReads) {
+        self.observer.were_read(ram, self.known, reads);
     }
 
     fn transferred(&mut self, transfer: DiskTransfer) {

@@ -3,7 +3,8 @@
 //! A page that has not changed since a kept interval began belongs in the interval's *opening*,
 //! its snapshot or stitch, though the need for it shows only later. So the opening goes to the file
 //! as it grows, while the interval's events wait in memory. When they outgrow their room the
-//! opening is sealed, and from then on pages are stored where they are needed.
+//! opening is sealed, and from then on pages are stored where they are needed. A *prompt* writer has
+//! no such room, so that its file can be replayed while it grows.
 
 use std::fs::File;
 use std::mem;
@@ -20,6 +21,8 @@ use crate::revelations::{Revelation, Revelations, frames_of};
 
 /// A chunk ends with the first record past this size.
 const CHUNK_BYTES: usize = 2 << 20;
+/// That of a prompt writer also ends after this many instructions.
+const PROMPT_INSTRUCTIONS: u64 = 1 << 26;
 
 /// Where a record belongs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +47,8 @@ pub(crate) struct ExcerptWriter {
     opening: Option<Opening>,
     /// How many chunks of events may wait for an opening.
     room: usize,
+    /// For a prompt writer, the count at which the present chunk of events is due.
+    due: Option<u64>,
     error: Option<relog_recording::Error>,
 }
 
@@ -57,8 +62,9 @@ struct Opening {
 }
 
 impl ExcerptWriter {
-    pub fn new(output: File, header: &Header) -> Result<Self> {
+    pub fn new(output: File, header: &Header, is_prompt: bool) -> Result<Self> {
         let room = match header.level {
+            _ if is_prompt => CHUNK_BYTES,
             Level::Machine => 128 << 20,
             Level::Process => 16 << 20,
         };
@@ -71,6 +77,7 @@ impl ExcerptWriter {
             revelations: Revelations::default(),
             opening: None,
             room: room / CHUNK_BYTES,
+            due: is_prompt.then_some(PROMPT_INSTRUCTIONS),
             error: None,
         })
     }
@@ -162,7 +169,7 @@ impl ExcerptWriter {
             self.written.time += nanos;
         }
         self.now = self.written;
-        if self.events.len() >= CHUNK_BYTES {
+        if self.events.len() >= CHUNK_BYTES || self.due.is_some_and(|due| due <= self.now.count) {
             self.end_chunk();
         }
         if self.opening.as_ref().is_some_and(|opening| opening.waiting.len() >= self.room) {
@@ -203,6 +210,7 @@ impl ExcerptWriter {
 
     fn end_chunk(&mut self) {
         let (time, events) = (self.written.time, mem::take(&mut self.events));
+        self.due = self.due.map(|_| self.written.count + PROMPT_INSTRUCTIONS);
         match &mut self.opening {
             _ if events.is_empty() => {}
             Some(opening) => opening.waiting.push((time, events)),

@@ -228,6 +228,7 @@ impl Cpu {
             // SAFETY: `code` starts a block, a miss is resumed only with what `resolve` gave, the
             // apertures have just lost the rights that they should, and `may_cross` needs a gate.
             unsafe { jit::enter(context, &mut self.vcpu.state, bounds.clone()) };
+            self.memory.report_reads(observer);
             user = self.vcpu.state.system.is_user();
             let context = self.memory.context(user);
             let left = Reason::split(context.reason);

@@ -7,6 +7,7 @@
 mod faults;
 pub(crate) mod gate;
 pub(crate) mod holes;
+pub(crate) mod read_log;
 pub(crate) mod registers;
 
 pub(crate) use registers::Budget;
@@ -91,7 +92,9 @@ pub(crate) struct JitContext {
     pub(crate) holes: u64,
     /// Not zero if the code that is entered starts at a breakpoint that has been reported.
     pub(crate) passes_breakpoint: u64,
-    padding: [u64; 6],
+    /// The address of the [`ReadLog`](read_log::ReadLog).
+    pub(crate) read_log: u64,
+    padding: [u64; 5],
     legacy: fpu::Legacy,
 }
 

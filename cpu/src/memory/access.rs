@@ -73,6 +73,7 @@ impl GuestRam {
                 self.tlb.set_holes(frame, &holes);
                 self.tlb.fill_holed(group, virt, frame, host, write);
             }
+            Caching::Logged => self.tlb.fill_logged(group, virt, frame, host),
             Caching::Walk if self.tlb.watched(group, virt, write).is_none() => {
                 self.tlb.fill_watched(group, virt, frame, write)
             }
@@ -122,7 +123,8 @@ impl GuestRam {
             _ if generation != self.tables.generation => Caching::Nothing,
             Verdict::Cache => Caching::Page,
             Verdict::CacheExcept(holes) => Caching::Except(holes),
-            Verdict::Once | Verdict::Stop => Caching::Walk,
+            Verdict::Later if kind == AccessKind::Read => Caching::Logged,
+            Verdict::Later | Verdict::Once | Verdict::Stop => Caching::Walk,
         };
         Ok((phys, caching))
     }
@@ -204,6 +206,15 @@ impl GuestRam {
         verdict
     }
 
+    /// Reports the reads that translated code has noted.
+    #[inline]
+    pub(crate) fn report_reads(&mut self, observer: &mut dyn Observer) {
+        let log = self.tlb.read_log();
+        if !log.is_empty() {
+            observer.were_read(&self.ram, &mut log.take(&self.ram));
+        }
+    }
+
     /// Resolves an access of up to a page, which may straddle two.
     #[inline]
     pub(crate) fn reach(
@@ -262,6 +273,8 @@ pub(crate) enum Caching {
     Nothing,
     /// Only where the page is. Each access is still reported.
     Walk,
+    /// The page, for reads that are reported later.
+    Logged,
     Page,
     /// The page, but for these bytes.
     Except(Box<ByteSet>),

@@ -31,7 +31,7 @@ pub use dirty::DirtySet;
 pub(crate) use fetch::stretches_of;
 pub use fingerprint::{Contents, page_fingerprint};
 pub use mirror::{Loan, Revocation};
-pub(crate) use set::{HOLED, MARKS, column};
+pub(crate) use set::{HOLED, LOGGED, MARKS, column};
 pub use walk::Translation;
 
 use crate::coverage::Coverage;
@@ -179,6 +179,13 @@ impl GuestRam {
             if self.frames[frame.0 as usize].watch & (watch::TABLE | watch::ROOT) != 0 {
                 self.evict_table(frame);
             }
+        }
+    }
+
+    /// The same for its writes alone. That costs a page table nothing, whose writes all miss.
+    pub fn evict_writes(&mut self, frame: Frame) {
+        if self.ram.contains(frame) {
+            self.tlb.protect(frame);
         }
     }
 

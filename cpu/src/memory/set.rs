@@ -19,9 +19,11 @@ pub(super) const MARKED: u32 = 63 << 24;
 /// The tag of a page that is cached but for its holes is this many pages off, so that its checks miss
 /// in a way that translated code can tell.
 pub(crate) const HOLED: u16 = 2;
+/// The same for a page whose reads go to the [log](crate::jit::read_log).
+pub(crate) const LOGGED: u16 = HOLED + 1;
 /// The tag of a page whose every access is reported is this many pages off. Its checks all miss,
 /// and the entry only spares them a walk.
-const WATCHED: u16 = HOLED + 1;
+const WATCHED: u16 = LOGGED + 1;
 /// Up to this entry, a tag of zero could pass for one of those, or for a hit.
 const LAST_EDGE: u16 = WATCHED + 1;
 
@@ -129,6 +131,10 @@ pub(super) fn tag(address: VirtAddr) -> u64 {
 
 pub(super) fn holed_tag(address: VirtAddr) -> u64 {
     tag(address).wrapping_add(u64::from(HOLED) << PAGE_SHIFT)
+}
+
+pub(super) fn logged_tag(address: VirtAddr) -> u64 {
+    tag(address).wrapping_add(u64::from(LOGGED) << PAGE_SHIFT)
 }
 
 pub(super) fn watched_tag(address: VirtAddr) -> u64 {

@@ -2,10 +2,11 @@
 
 use super::apertures::{Apertures, ZoneTable};
 use super::set::{
-    DATA_ENTRIES, FETCH_ENTRIES, MARKED, Set, empty_tag, holed_tag, tag, watched_tag,
+    DATA_ENTRIES, FETCH_ENTRIES, MARKED, Set, empty_tag, holed_tag, logged_tag, tag, watched_tag,
 };
 use crate::address::PAGE_SHIFT;
 use crate::jit::JitContext;
+use crate::jit::read_log::ReadLog;
 use crate::mapping::{self, Mapping};
 use crate::{AccessKind, ByteSet, Error, Frame, PAGE_SIZE, PhysAddr, Ram, VirtAddr};
 use bytemuck::{Pod, Zeroable};
@@ -103,6 +104,7 @@ pub(crate) struct Tlb {
     aliases: Mapping<Aliases>,
     /// The holes of each frame, and then a word or more that a test may read.
     holes: Mapping<ByteSet>,
+    read_log: Mapping<ReadLog>,
     /// What each group has filled, so that a flush costs no more than the fills did.
     filled: [Vec<Entry>; Group::COUNT],
     /// The stripes that take host memory. Each new process uses others, as its addresses are random.
@@ -114,8 +116,10 @@ impl Tlb {
     pub(crate) fn new(ram: &Ram) -> Result<Self, Error> {
         let frames = ram.frame_limit();
         let (mut sets, holes) = (Mapping::<Set>::new(SETS)?, Mapping::new(frames + 1)?);
+        let read_log = Mapping::new(1)?;
         for set in sets.iter_mut() {
             set.mark_edges();
+            set.context.read_log = read_log.pointer() as u64;
             set.context.holes =
                 (holes.pointer() as u64).wrapping_sub(ram.host_address(PhysAddr(0)) / 8);
         }
@@ -124,6 +128,7 @@ impl Tlb {
             apertures: Apertures::default(),
             aliases: Mapping::new(frames)?,
             holes,
+            read_log,
             filled: Default::default(),
             stripes: FxHashSet::default(),
             most_stripes: SPARE_STRIPES + 2 * frames / STRIPE,
@@ -238,13 +243,27 @@ impl Tlb {
             && self.sets[entry.set()].data.write.0[entry.index()] == holed_tag(address)
     }
 
-    /// The frame of a page that [`Self::fill_watched`] or [`Self::fill_holed`] has noted.
+    /// Lets lone reads of a page through, by way of the log.
+    pub(crate) fn fill_logged(&mut self, group: Group, address: VirtAddr, frame: Frame, host: u64) {
+        self.fill_watched(group, address, frame, false);
+        let entry = Entry::new(group, Lane::Data, address);
+        let data = &mut self.sets[entry.set()].data;
+        data.addend.0[entry.index()] = host.wrapping_sub(address.page().0);
+        data.read.0[entry.index()] = logged_tag(address);
+    }
+
+    #[inline]
+    pub(crate) fn read_log(&mut self) -> &mut ReadLog {
+        &mut self.read_log[0]
+    }
+
+    /// The frame of a page that has an entry, although its checks do not simply hit.
     #[inline]
     pub(crate) fn watched(&self, group: Group, address: VirtAddr, write: bool) -> Option<Frame> {
         let entry = Entry::new(group, Lane::Data, address);
         let data = &self.sets[entry.set()].data;
         let tags = if write { &data.write } else { &data.read };
-        [watched_tag(address), holed_tag(address)]
+        [watched_tag(address), holed_tag(address), logged_tag(address)]
             .contains(&tags.0[entry.index()])
             .then(|| Frame(data.frames[entry.index()] - 1))
     }
@@ -350,7 +369,7 @@ impl Tlb {
         self.apertures.hide_page(group.set(), address.page());
         let entry = Entry::new(group, Lane::Data, address);
         let found = self.sets[entry.set()].data.read.0[entry.index()];
-        if [tag(address), holed_tag(address), watched_tag(address)].contains(&found) {
+        if [tag, holed_tag, logged_tag, watched_tag].map(|it| it(address)).contains(&found) {
             self.clear(entry);
         }
         if self.fetch(group, address).is_some() {

@@ -5,6 +5,7 @@ use super::block::Block;
 use super::checked::{self, Addend, Plan};
 use super::decode::Decoded;
 use super::expand::KEPT;
+use super::routines::{self, Use};
 use super::touch::Simple;
 use super::{Check, stretch_of};
 use crate::PAGE_SIZE;
@@ -179,7 +180,12 @@ impl Block<'_> {
 
     fn check(&mut self, check: Check) {
         let last = check.span.unwrap_or(check.size - 1);
-        let miss = super::routines::miss(check.writes, last);
+        let of = match check.span {
+            _ if check.writes => Use::Writes,
+            Some(_) => Use::Reads,
+            None => Use::LoneRead,
+        };
+        let miss = routines::miss(of, last);
         LookUp::data(check.writes, last).write(&mut self.out.hot, CALL, miss, 0);
         self.flow.checked.displace();
         let end = self.out.hot.here();

@@ -9,8 +9,8 @@ use super::operand::LookUp;
 use crate::clock::ClockContext;
 use crate::gpr::{RAX, RCX, RDI, RDX, RSI};
 use crate::jit::registers::{HOMES, Home, host_register};
-use crate::jit::{Budget, JitContext, Reason, holes};
-use crate::memory::HOLED;
+use crate::jit::{Budget, JitContext, Reason, holes, read_log};
+use crate::memory::{HOLED, LOGGED};
 use crate::{LentClock, PAGE_SIZE, State};
 use std::mem::offset_of;
 
@@ -22,11 +22,11 @@ const STRINGS: u32 = 64;
 const STRING_SIZE: u32 = 256;
 const MISSES: u32 = STRINGS + 8 * STRING_SIZE;
 const MISS_SIZE: u32 = 12;
-/// Where the misses of reads and of writes get a second chance.
-const RETRIES: u32 = MISSES + 512 * MISS_SIZE;
+/// Where the misses of each [`Use`] get a second chance.
+const RETRIES: u32 = MISSES + 3 * 256 * MISS_SIZE;
 const ROUTINE_SIZE: u32 = 256;
 /// Loads the guest's general registers and flags, and goes to the context's `code`.
-pub(crate) const ENTER: u32 = RETRIES + 2 * ROUTINE_SIZE;
+pub(crate) const ENTER: u32 = RETRIES + 3 * ROUTINE_SIZE;
 /// Stores them, with the [`Reason`] in `SCRATCH`, and goes back to the host.
 pub(crate) const LEAVE: u32 = ENTER + ROUTINE_SIZE;
 /// Goes to the canonical guest address in `ADDRESS`.
@@ -62,9 +62,22 @@ pub(super) fn clock(user: bool) -> u32 {
     CLOCKS + u32::from(user) * ROUTINE_SIZE
 }
 
+/// What a check is for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Use {
+    /// One read, of all its bytes.
+    LoneRead,
+    Reads,
+    Writes,
+}
+
+impl Use {
+    const ALL: [Self; 3] = [Self::LoneRead, Self::Reads, Self::Writes];
+}
+
 /// Called when the check of `ADDRESS` and the `last` bytes after it has missed.
-pub(super) fn miss(write: bool, last: u8) -> u32 {
-    MISSES + (u32::from(write) << 8 | u32::from(last)) * MISS_SIZE
+pub(super) fn miss(of: Use, last: u8) -> u32 {
+    MISSES + ((of as u32) << 8 | u32::from(last)) * MISS_SIZE
 }
 
 fn slot(offset: usize) -> Mem {
@@ -90,17 +103,17 @@ pub(super) fn write(code: &mut Assembler, recent: u64) {
         start(code, string(copies, size));
         write_string(code, copies, size);
     }
-    let retry = |write: bool| RETRIES + u32::from(write) * ROUTINE_SIZE;
-    for write in [false, true] {
+    let retry = |of: Use| RETRIES + of as u32 * ROUTINE_SIZE;
+    for of in Use::ALL {
         for last in 0..=u8::MAX {
-            start(code, miss(write, last));
+            start(code, miss(of, last));
             code.constant(SCRATCH, !u64::from(last));
-            code.jump(retry(write));
+            code.jump(retry(of));
         }
     }
-    for write in [false, true] {
-        start(code, retry(write));
-        write_retry(code, write);
+    for of in Use::ALL {
+        start(code, retry(of));
+        write_retry(code, of);
     }
     start(code, ENTER);
     write_enter(code);
@@ -188,26 +201,37 @@ fn write_leave(code: &mut Assembler) {
     code.jump_through(Mem::slot(offset_of!(JitContext, back)));
 }
 
-/// Returns at once if the bytes keep clear of the holes in their page, or if they cross into a page
-/// that follows it in RAM too. `SCRATCH` holds their number, negated.
-fn write_retry(code: &mut Assembler, write: bool) {
+/// Returns at once if the bytes keep clear of the holes in their page, if their read can be logged, or
+/// if they cross into a page that follows it in RAM too. `SCRATCH` holds their number, negated.
+fn write_retry(code: &mut Assembler, of: Use) {
     // The first two words may hold a value of the instruction's.
     let kept = slot(holes::LENGTH);
     // Leaves `SCRATCH` zero if the page of an address is cached.
     let look_up = |code: &mut Assembler| {
-        LookUp::data(write, 0).load(code, ADDRESS, DEPTH);
+        LookUp::data(of == Use::Writes, 0).load(code, ADDRESS, DEPTH);
         code.lea(SCRATCH, Mem::indexed(SCRATCH, ADDRESS, 0, -(PAGE_SIZE as i32)));
         code.shrx(SCRATCH, SCRATCH, BUDGET);
     };
     code.store(kept, SCRATCH);
     look_up(code);
     let crossing = code.short_branch(JRCXZ);
+    let try_with = |code: &mut Assembler, function| {
+        code.constant(SCRATCH, function);
+        code.call_register(SCRATCH);
+        code.jump_unless_zero(MISS);
+        code.raw(&[RETURN]);
+    };
     code.lea(SCRATCH, Mem::at(SCRATCH, -i32::from(HOLED)));
-    code.jump_unless_zero(MISS);
-    code.constant(SCRATCH, holes::test());
-    code.call_register(SCRATCH);
-    code.jump_unless_zero(MISS);
-    code.raw(&[RETURN]);
+    if of == Use::LoneRead {
+        let holed = code.short_branch(JRCXZ);
+        code.lea(SCRATCH, Mem::at(SCRATCH, -i32::from(LOGGED - HOLED)));
+        code.jump_unless_zero(MISS);
+        try_with(code, read_log::note());
+        code.land(holed);
+    } else {
+        code.jump_unless_zero(MISS);
+    }
+    try_with(code, holes::test());
 
     code.land(crossing);
     code.not(ADDEND);

@@ -188,6 +188,38 @@ fn a_page_is_cached_but_for_its_holes() {
 }
 
 #[test]
+fn late_reads_are_all_reported_and_in_order_with_the_writes() {
+    #[derive(Default)]
+    struct Patient {
+        seen: Vec<(AccessKind, usize, usize)>,
+        late: usize,
+    }
+    impl Observer for Patient {
+        fn access(&mut self, _: &Ram, access: &Access) -> Verdict {
+            if access.accessor != Accessor::User || access.kind == AccessKind::Fetch {
+                return Verdict::Cache;
+            }
+            self.seen.push((access.kind, access.phys.offset(), access.length));
+            Verdict::Later
+        }
+
+        fn were_read(&mut self, _: &Ram, reads: relog_cpu::LateReads) {
+            for (at, length) in reads {
+                self.seen.push((AccessKind::Read, at.offset(), length));
+                self.late += 1;
+            }
+        }
+    }
+    // l: mov ax, [rdi]; inc rdi; loop l; mov [rdi], al; int3
+    let mut guest = guest(b"\x66\x8b\x07\x48\xff\xc7\xe2\xf8\x88\x07\xcc");
+    let (rounds, mut patient) = (guest.cpu.registers().gpr[1] as usize, Patient::default());
+    assert_eq!(guest.cpu.run(u64::MAX, &mut patient), INT3);
+    let reads = (0..rounds).map(|offset| (AccessKind::Read, offset, 2));
+    assert_eq!(patient.seen, Vec::from_iter(reads.chain([(AccessKind::Write, rounds, 1)])));
+    assert!(patient.late > rounds / 2, "{} of {rounds} came late", patient.late);
+}
+
+#[test]
 fn buckets_name_the_pages_that_differ() {
     let [mut ours, mut theirs] = [(); 2].map(|()| guest(COUNT_IN_MEMORY));
     // The last two share a bucket.

@@ -1,15 +1,15 @@
 //! Searches a recording for secrets, in its stored bytes and throughout its replay.
 
 use std::mem::discriminant;
+use std::ops::ControlFlow;
 
 use relog_cpu::{Access, Observer, Ram, Verdict};
 use relog_introspect::ProcessId;
 use relog_recording::Reader;
 use relog_replay::{Replay, Stop};
-use relog_taint_engine::Linkage;
 use rustc_hash::FxHashMap;
 
-use super::find::{Finder, Hit, Matcher, SecretLocation};
+use super::find::{Finder, Hit, Matcher, SecretLocation, Sighting};
 use super::report::{Culprit, masked};
 use super::{Limit, Options, RedactError, Secrets};
 use crate::error::Error;
@@ -39,7 +39,7 @@ pub fn audit(
     options: &Options,
     progress: &mut dyn ProgressSink,
 ) -> Result<Vec<Finding>, RedactError> {
-    let mut matcher = Matcher::new(secrets, options.policy.linkage >= Linkage::Index);
+    let mut matcher = options.matcher(secrets);
     audit_with(recording, secrets, &mut matcher, options.every_write, progress)
 }
 
@@ -54,27 +54,14 @@ pub(super) fn audit_with(
     progress.begin(Task::Auditing, recording.summary().extent());
     recording.check().map_err(Error::from)?;
     let mut findings = Findings { secrets, list: Vec::new(), index: FxHashMap::default() };
-    let mut replay = Replay::open(recording, 0)?;
-    let mut observer = Watching(Finder::new(&mut replay, matcher, secrets.marked(), every_write));
-    replay.cpu_mut().guard(observer.0.guard());
-    let mut stop = Stop::Limit;
-    loop {
-        observer.0.search(&mut replay, &stop, &|_| false);
-        for sighting in observer.0.sightings.drain(..) {
-            findings.add(sighting.secret, sighting.place, sighting.spots.len(), Some(&replay));
+    let search = ReplaySearch { recording, secrets, every_write };
+    search.run(matcher, |replay, sightings| {
+        for sighting in sightings {
+            findings.add(sighting.secret, sighting.place, sighting.spots.len(), Some(replay));
         }
-        observer.0.released.clear();
-        observer.0.check_limits()?;
         progress.advance(replay.time());
-        stop = match stop {
-            Stop::End => break,
-            Stop::Guarded => {
-                observer.0.mark(&replay);
-                replay.step(&mut observer)?
-            }
-            _ => replay.run(observer.0.limit(), &mut observer)?,
-        };
-    }
+        ControlFlow::Continue(())
+    })?;
 
     // Last, so that what patterns matched in the replay is found here in fragments too.
     search_stored(recording, matcher, |hit| {
@@ -90,6 +77,44 @@ pub(super) fn audit_with(
         process.name = masked(matcher, &process.name);
     }
     Ok(findings.list)
+}
+
+/// The search of a replay, which also checks it as `verify` does.
+pub(super) struct ReplaySearch<'a> {
+    pub recording: &'a Reader,
+    pub secrets: &'a Secrets,
+    pub every_write: bool,
+}
+
+impl ReplaySearch<'_> {
+    /// Shows `visit` what it has found at each stop. Returns whether it came to the end.
+    pub fn run(
+        self,
+        matcher: &mut Matcher,
+        mut visit: impl FnMut(&Replay, &[Sighting]) -> ControlFlow<()>,
+    ) -> Result<bool, RedactError> {
+        let mut replay = Replay::open(self.recording, 0)?;
+        let finder = Finder::new(&mut replay, matcher, self.secrets.marked(), self.every_write);
+        replay.cpu_mut().guard(finder.guard());
+        let (mut observer, mut stop) = (Watching(finder), Stop::Limit);
+        loop {
+            observer.0.search(&mut replay, &stop, &|_| false);
+            if visit(&replay, &observer.0.sightings).is_break() {
+                return Ok(false);
+            }
+            observer.0.sightings.clear();
+            observer.0.released.clear();
+            observer.0.check_limits()?;
+            stop = match stop {
+                Stop::End => return Ok(true),
+                Stop::Guarded => {
+                    observer.0.mark(&replay);
+                    replay.step(&mut observer)?
+                }
+                _ => replay.run(observer.0.limit(), &mut observer)?,
+            };
+        }
+    }
 }
 
 /// Searches the bytes of the file, once they are decompressed.

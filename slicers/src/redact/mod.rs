@@ -3,11 +3,13 @@
 //! A `pass` replays the input. `find` spots the secrets, `taint` follows them, and each
 //! instruction that touches taint is cut; through `filter`, the relogger stores only untainted bytes
 //! that kept instructions read. If a secret is spotted only after instructions have handled it,
-//! `origins` traces it back and the pass is made again. Then [`audit`] searches the output.
+//! `origins` traces it back and the pass is made again. [`audit`] searches the output, as a rule
+//! in a `follower` of the pass.
 
 mod audit;
 mod filter;
 mod find;
+mod follower;
 mod handover;
 mod injections;
 mod origins;
@@ -18,13 +20,15 @@ mod scope;
 mod secrets;
 
 use std::fs::File;
+use std::thread;
 
 use relog_recording::Reader;
 
-use crate::stages::{ProgressSink, Selection, Survey, Task, read_back, start_over};
+use crate::stages::{ProgressSink, Selection, Survey, Task, duplicate, read_back, start_over};
 pub use audit::{Finding, audit};
 use find::Matcher;
 pub use find::{Presence, SecretLocation};
+use follower::Follower;
 use origins::Origins;
 use pass::{Job, Outcome, Pass};
 pub use preset::Preset;
@@ -54,6 +58,12 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self { policy: Policy::default(), every_write: false, allow_missing: false, min_kept: 0.02 }
+    }
+}
+
+impl Options {
+    fn matcher(&self, secrets: &Secrets) -> Matcher {
+        Matcher::new(secrets, self.policy.linkage >= Linkage::Index)
     }
 }
 
@@ -133,7 +143,7 @@ pub fn redact(
     mut options: Options,
     progress: &mut dyn ProgressSink,
 ) -> Result<Report, RedactError> {
-    let mut matcher = Matcher::new(secrets, options.policy.linkage >= Linkage::Index);
+    let mut matcher = options.matcher(secrets);
     let mut origins = Origins::default();
     let plan = Survey { input, selection, progress }.plan(false)?;
     for _ in 0..MOST_PASSES {
@@ -141,7 +151,8 @@ pub fn redact(
         let job = Job { secrets, options, selection, plan: &plan };
         let pass = Pass::new(input, job, &mut matcher, origins.clone())?;
         progress.begin(Task::Redacting, input.summary().extent());
-        let mut report = match pass.run(start_over(output)?, progress)? {
+        let (outcome, is_audited) = run_followed(pass, job, output, progress)?;
+        let mut report = match outcome {
             Outcome::Done(report) => report,
             Outcome::Again(suspects) => {
                 origins.trace(input, &suspects, progress)?;
@@ -170,6 +181,10 @@ pub fn redact(
             return Err(RedactError::TooMuch { kept: report.kept() });
         }
 
+        if is_audited {
+            return Ok(report);
+        }
+
         let learnt = matcher.knowledge() != knew;
         let written = read_back(output)?;
         let findings =
@@ -186,6 +201,22 @@ pub fn redact(
         };
     }
     Err(Limit::Passes.into())
+}
+
+/// Makes a pass, and returns too whether its output has been found clean on the way.
+fn run_followed(
+    pass: Pass,
+    job: Job,
+    output: &File,
+    progress: &mut dyn ProgressSink,
+) -> Result<(Outcome, bool), RedactError> {
+    let (to_write, to_follow) = (start_over(output)?, duplicate(output)?);
+    thread::scope(|scope| {
+        let follower = Follower::start(scope, to_follow, job.secrets, job.options);
+        let outcome = pass.run(to_write, &|| follower.give_up(), progress)?;
+        let is_done = matches!(outcome, Outcome::Done(_));
+        Ok((outcome, is_done && follower.finds_clean(&read_back(output)?, progress)))
+    })
 }
 
 /// The name of each secret, and how much of it has been seen.

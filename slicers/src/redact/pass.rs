@@ -117,6 +117,7 @@ impl<'a> Pass<'a> {
     pub(super) fn run(
         mut self,
         output: File,
+        give_up_output: &dyn Fn(),
         progress: &mut dyn ProgressSink,
     ) -> Result<Outcome, RedactError> {
         let scrubbed =
@@ -130,6 +131,7 @@ impl<'a> Pass<'a> {
             scope: self.selected.scope(),
             earlier_stages: Some(stages),
             commands: self.job.plan.commands.clone(),
+            prompt: self.selected.level() == Level::Machine,
             without_symbols: !self.filter.finder.matcher.peek(symbols).is_empty(),
             ..crate::relogger::Options::like(&self.replay, stage)
         };
@@ -140,6 +142,9 @@ impl<'a> Pass<'a> {
             let time = self.replay.time();
             let (stop, touched) = self.advance(step)?;
             self.observe(&stop)?;
+            if !self.suspects.is_empty() && self.relogger.take().is_some() {
+                give_up_output();
+            }
             self.selected.note(&mut self.replay, &stop);
             if self.replay.time() != time {
                 progress.advance(self.replay.time());
@@ -316,9 +321,6 @@ impl<'a> Pass<'a> {
         }
         if self.suspects.len() > MOST_WANTED {
             return Err(Limit::Data.into());
-        }
-        if !self.suspects.is_empty() {
-            self.relogger = None;
         }
         Ok(())
     }

@@ -117,7 +117,11 @@ impl MachineWriter {
         if access.accessor == Accessor::Walker && access.kind == AccessKind::Write {
             memory.note_entry_bits(access.phys);
         }
-        memory.verdict(has, access)
+        match memory.verdict(has, access) {
+            // Bytes that the player lacks stay as they are until a write is reported.
+            Verdict::Once if !memory.was_written_in_gap(access.phys.frame()) => Verdict::Later,
+            verdict => verdict,
+        }
     }
 
     /// Takes note of an access in a gap.

@@ -124,7 +124,7 @@ impl Relogger {
             wanted: false,
             phase: Phase::Unopened,
             writer,
-            output: Output::new(replay, file, &header)?,
+            output: Output::new(replay, file, &header, options.prompt)?,
             totals: Totals::default(),
             context: options.context,
         })

@@ -43,6 +43,8 @@ pub struct Options {
     /// Whether a slice of several processes copies what one sends to another, instead of storing it.
     /// The player then holds on to those bytes, whatever a filter comes to say of them.
     pub messages: bool,
+    /// Whether the output is to be replayed while it is written. Fewer pages then join a snapshot.
+    pub prompt: bool,
     /// The processes that go on from their fork to an exec. What they have from a parent that is not
     /// kept counts as written in a gap, until then.
     pub commands: BTreeSet<ProcessId>,
@@ -65,6 +67,7 @@ impl Options {
             context: false,
             scripts: false,
             messages: false,
+            prompt: false,
             commands: BTreeSet::new(),
         }
     }

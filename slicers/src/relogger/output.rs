@@ -34,10 +34,10 @@ pub(super) struct Output {
 }
 
 impl Output {
-    pub fn new(replay: &Replay, file: File, header: &Header) -> Result<Self> {
+    pub fn new(replay: &Replay, file: File, header: &Header, is_prompt: bool) -> Result<Self> {
         let (slots, ram_size) = Slots::new(replay.level(), replay.cpu().ram().size(), header.level);
         Ok(Self {
-            memory: OutputMemory::new(ExcerptWriter::new(file, header)?, slots),
+            memory: OutputMemory::new(ExcerptWriter::new(file, header, is_prompt)?, slots),
             threads: ThreadTable::default(),
             shown: Vec::new(),
             ram_size,

@@ -1,6 +1,6 @@
 //! Shows the replay's accesses to the filter and to the writers.
 
-use relog_cpu::{Access, Accessor, Frame, Interest, Ram, Verdict};
+use relog_cpu::{Access, Accessor, Frame, Interest, LateReads, Ram, Verdict};
 use relog_replay::{InformedObserver, Known};
 
 use super::memory::InputMemory;
@@ -28,6 +28,18 @@ impl InformedObserver for Watch<'_> {
             verdict = verdict.and(relogger.observe(input, access));
         }
         verdict
+    }
+
+    /// Only the writer of a machine lets reads wait, so the filter has no use for them.
+    fn were_read(&mut self, ram: &Ram, known: &Known, reads: LateReads) {
+        let input = InputMemory { ram, known, filter: self.filter };
+        for (at, length) in reads {
+            for relogger in &mut *self.reloggers {
+                if let (Phase::Keeping, Writer::Machine(_)) = (relogger.phase, &relogger.writer) {
+                    relogger.output.memory.provide_late(input, at, length);
+                }
+            }
+        }
     }
 
     #[inline]

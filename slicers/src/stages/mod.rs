@@ -72,7 +72,7 @@ fn verify_output(output: &File, progress: &mut dyn ProgressSink) -> Result<()> {
     verified.map(drop).map_err(|error| Error::Unverified(Box::new(error)))
 }
 
-fn duplicate(output: &File) -> Result<File> {
+pub(crate) fn duplicate(output: &File) -> Result<File> {
     output.try_clone().map_err(Error::output)
 }
 

@@ -70,6 +70,8 @@ struct Dirty {
     virt: Option<Mapped>,
     /// The lines that must be searched even if they look unchanged.
     forced: Lines,
+    /// Whether it has changed at a seam that had been searched.
+    has_new_edge: bool,
     /// How many searches in a row have found it unchanged.
     idle: u8,
 }
@@ -155,7 +157,15 @@ impl MemorySearch {
         let dirty = self.dirty.entry(frame).or_insert_with(|| {
             let mut old = self.spare.pop().unwrap_or_else(|| Box::new([0; PAGE_SIZE]));
             *old = *page;
-            Dirty { old, writer: None, is_written: false, virt: None, forced: 0, idle: 0 }
+            Dirty {
+                old,
+                writer: None,
+                is_written: false,
+                virt: None,
+                forced: 0,
+                has_new_edge: false,
+                idle: 0,
+            }
         });
         dirty.writer = by.map(|by| by.join(dirty.writer)).or(dirty.writer);
         dirty.is_written = true;
@@ -215,14 +225,19 @@ impl MemorySearch {
                 self.search_page(cpu.ram(), frame, dirty, matcher, found);
             }
             let is_settled = !lingers || dirty.idle >= LINGER || dirty.writer.is_none();
-            if is_settled {
-                cpu.memory_mut().evict(frame);
+            match is_settled {
+                // Whoever reads it next must look across its seams again.
+                true if dirty.has_new_edge => cpu.memory_mut().evict(frame),
+                true => cpu.memory_mut().evict_writes(frame),
+                false => {}
             }
             is_settled
         });
         let spare: Vec<_> = settled.map(|(_, dirty)| dirty.old).collect();
         self.spare.extend(spare);
         self.spare.truncate(MOST_DIRTY);
+        // Each search goes through all of the table's room.
+        pages.shrink_to(2 * MOST_LINGERING);
         self.dirty = pages;
     }
 
@@ -239,7 +254,7 @@ impl MemorySearch {
         let reach = matcher.reach();
         for focus in stretches(changed | std::mem::take(&mut dirty.forced), 2 * reach) {
             if changed != 0 && is_near_edge(&focus, reach) {
-                self.seams.remove(&frame);
+                dirty.has_new_edge |= self.seams.remove(&frame).is_some();
             }
             let row = row_around(ram, frame, dirty.virt, &focus, reach);
             self.search(ram, row, focus, matcher, found);

@@ -11,6 +11,8 @@ const FEW_FRAMES: usize = 512;
 #[derive(Default)]
 pub(crate) struct Evictions {
     frames: Vec<Frame>,
+    /// Frames whose reads may stay unseen.
+    written: Vec<Frame>,
     /// Frames whose TLB entries are fine in this gap, and would hide a kept access after it.
     after_gap: Vec<Frame>,
     also: Besides,
@@ -30,6 +32,11 @@ enum Besides {
 impl Evictions {
     pub fn push(&mut self, frame: Frame) {
         self.frames.push(frame);
+    }
+
+    /// Has a frame's writes seen again. Only for use at a stop.
+    pub fn writes(&mut self, frame: Frame) {
+        self.written.push(frame);
     }
 
     /// A frame to evict in the middle of a run.
@@ -79,5 +86,6 @@ impl Evictions {
             }
         }
         self.frames.drain(..).for_each(|frame| memory.evict(frame));
+        self.written.drain(..).for_each(|frame| memory.evict_writes(frame));
     }
 }

@@ -125,6 +125,10 @@ impl OutputMemory {
         stored.flatten().map_or(Verdict::Once, OutputPage::verdict)
     }
 
+    pub fn was_written_in_gap(&self, frame: Frame) -> bool {
+        self.written_in_gap.contains(&frame)
+    }
+
     pub fn is_in_stage_gap(&self) -> bool {
         self.in_stage_gap
     }

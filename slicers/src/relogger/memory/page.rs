@@ -169,6 +169,20 @@ impl OutputPage {
         self.set_known(known | bytes);
     }
 
+    /// Stores the unknown bytes of a short range now.
+    pub fn reveal(&mut self, out: &mut ExcerptWriter, page: &Page, mut range: Range<usize>) {
+        let Some(known) = &mut self.known else { return };
+        while !known.covers(range.clone()) {
+            let start = known.find(range.start, false);
+            let is_last = !known.intersects(start..range.end);
+            range.start = if is_last { range.end } else { known.find(start, true) };
+            out.reveal(self.slot, page, start..range.start);
+            known.insert(start..range.start);
+        }
+        self.steady = 0;
+        self.known.take_if(|known| known.is_full());
+    }
+
     /// Makes `bytes` unknown.
     pub fn forget(&mut self, edits: &mut Edits, bytes: ByteSet) {
         let (known, lost) = (self.known(), self.known() & bytes);

@@ -3,7 +3,7 @@
 use std::collections::hash_map::Entry;
 use std::ops::Range;
 
-use relog_cpu::{Access, AccessKind, Accessor, Frame, PAGE_SIZE, Page, VirtAddr};
+use relog_cpu::{Access, AccessKind, Accessor, Frame, PAGE_SIZE, Page, PhysAddr, VirtAddr};
 use relog_introspect::SpaceId;
 use relog_replay::ByteSet;
 use relog_replay::excerpt::Edit;
@@ -74,8 +74,37 @@ impl OutputMemory {
                 }
                 if busy { self.supply_busy(input, frame, hint) } else { has }
             }
+            Some(stored) if stored.before.is_none() && matches!(need, Need::Read(_)) => {
+                let revealed = self.reveal(input, frame, range);
+                revealed.unwrap_or_else(|| self.supply(input, frame, need, hint))
+            }
             _ => self.supply(input, frame, need, hint),
         }
+    }
+
+    /// The same for a read that has been made.
+    #[inline]
+    pub fn provide_late(&mut self, input: InputMemory, at: PhysAddr, length: usize) {
+        let need = Need::Read(at.offset()..at.offset() + length);
+        if self.provide(input, at.frame(), need, Hint::default()) == Extent::Whole {
+            self.evictions.push(at.frame());
+        }
+    }
+
+    /// A short cut for the commonest supply: a few more bytes of a current frame, none of them special.
+    fn reveal(&mut self, input: InputMemory, frame: Frame, range: Range<usize>) -> Option<Extent> {
+        let is_plain = !self.slots.are_renumbered()
+            && !self.in_stage_gap
+            && !self.is_as_at_opening(frame)
+            && input.known.is_whole(frame)
+            && input.filter.granularity(frame, false) == Granularity::BytesUnlessBusy
+            && !input.filter.secret(frame).is_some_and(|it| it.intersects(range.clone()));
+        let stored = self.frames.get_mut(&frame).filter(|_| is_plain)?;
+        stored.reveal(&mut self.out, input.page(frame), range);
+        if !std::mem::replace(&mut stored.unhashed, true) {
+            self.unhashed.push(frame);
+        }
+        Some(stored.extent())
     }
 
     /// Supplies the rest of a busy frame, if the filter lets it.

@@ -92,7 +92,7 @@ impl OutputMemory {
         }
         for frame in self.writable.drain(..) {
             self.frames.get_mut(&frame).into_iter().for_each(|stored| stored.writable = false);
-            self.evictions.push(frame);
+            self.evictions.writes(frame);
         }
     }
 }
