@@ -3,11 +3,12 @@
 use crate::bits::flags;
 use crate::debug::Latch;
 use crate::dispatch::{Bounce, rebased};
+use crate::guards::Guards;
 use crate::interpret::Interpreter;
 use crate::translate::{MAX_BLOCK, MAX_LENGTH, decode_at};
 use crate::{
-    CodeCache, Error, Frame, GuestRam, LandmarkFilter, Observer, PhysAddr, Profile, Ram,
-    RegisterSet, Registers, Shutdown, State, System, Tiering, Translation, Trap, Vcpu, VirtAddr,
+    CodeCache, Error, Frame, GuestRam, LandmarkFilter, Observer, PhysAddr, Profile, Ram, Registers,
+    Shutdown, State, System, Tiering, Translation, Trap, Vcpu, VirtAddr,
 };
 use iced_x86::Instruction;
 
@@ -18,7 +19,7 @@ pub struct Cpu {
     pub(crate) vcpu: Vcpu,
     pub(crate) memory: GuestRam,
     pub(crate) code: CodeCache,
-    pub(crate) guarded: RegisterSet,
+    pub(crate) guards: Guards,
     pub(crate) bounce: Box<Bounce>,
 }
 
@@ -39,7 +40,7 @@ impl Cpu {
             vcpu: Vcpu { has_debug_unit: profile.model.has_debug_unit(), ..Vcpu::default() },
             code: CodeCache::new(profile, memory.ram())?,
             memory,
-            guarded: RegisterSet::EMPTY,
+            guards: Guards::default(),
             bounce: Box::default(),
         };
         cpu.set_state(State::default());
@@ -235,16 +236,6 @@ impl Cpu {
     pub fn seek(&mut self, filter: Option<LandmarkFilter>) {
         self.code.set_filter(filter, &mut self.memory);
         self.vcpu.reported_candidate = None;
-    }
-
-    /// Asks for [`Exit::Guarded`](crate::Exit::Guarded) before each instruction that uses one of
-    /// these registers. Only the first call with any is expensive.
-    pub fn guard(&mut self, registers: RegisterSet) {
-        if registers != RegisterSet::EMPTY && !self.code.translator.guards {
-            self.code.translator.guards = true;
-            self.flush_code();
-        }
-        self.guarded = registers;
     }
 
     /// Throws all translated code away. The guest cannot tell.

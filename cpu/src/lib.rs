@@ -35,6 +35,7 @@ mod dma;
 mod error;
 mod exit;
 mod fpu;
+mod guards;
 mod interpret;
 mod jit;
 mod landmark_filter;

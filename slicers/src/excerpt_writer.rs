@@ -4,7 +4,7 @@
 //! its snapshot or stitch, though the need for it shows only later. So the opening goes to the file
 //! as it grows, while the interval's events wait in memory. When they outgrow their room the
 //! opening is sealed, and from then on pages are stored where they are needed. A *prompt* writer has
-//! no such room, so that its file can be replayed while it grows.
+//! no such room, so that its file can be replayed while it grows, and compresses on another thread.
 
 use std::fs::File;
 use std::mem;
@@ -16,6 +16,7 @@ use relog_recording::{Effort, Header, Kind, Level, Summary, Writer, encode, enco
 use relog_replay::Instant;
 use relog_replay::excerpt::{Edit, MemorySum, Record, Start};
 
+use crate::chunk_sink::ChunkSink;
 use crate::error::{Error, Result};
 use crate::revelations::{Revelation, Revelations, frames_of};
 
@@ -35,7 +36,7 @@ pub(crate) enum When {
 
 /// It cannot fail in the middle of an access, so it keeps the first error for [`Self::status`].
 pub(crate) struct ExcerptWriter {
-    file: Writer<File>,
+    file: ChunkSink,
     /// The instant of the next record.
     pub now: Instant,
     /// The instant that the records so far lead to.
@@ -68,8 +69,12 @@ impl ExcerptWriter {
             Level::Machine => 128 << 20,
             Level::Process => 16 << 20,
         };
+        let file = Writer::new(output, header, Effort::Small).map_err(Error::Output)?;
         Ok(Self {
-            file: Writer::new(output, header, Effort::Small).map_err(Error::Output)?,
+            file: match is_prompt {
+                true => ChunkSink::threaded(file).map_err(Error::Output)?,
+                false => ChunkSink::Direct(Box::new(file)),
+            },
             now: Instant::default(),
             written: Instant::default(),
             events: Vec::new(),
@@ -85,7 +90,7 @@ impl ExcerptWriter {
     pub fn start(&mut self, start: Start) {
         self.now.time = start.time;
         self.written = self.now;
-        let result = self.file.append_value(Kind::State, start.time, &start);
+        let result = self.file.append(Kind::State, start.time, encoded(&start));
         self.note(result);
     }
 
@@ -125,8 +130,7 @@ impl ExcerptWriter {
         };
         let mut result = encode(&Record::Edit(edit), &mut opening.records);
         if result.is_ok() && opening.records.len() >= CHUNK_BYTES {
-            result = self.file.append(Kind::Memory, opening.time, &opening.records).map(drop);
-            opening.records.clear();
+            result = self.file.append(Kind::Memory, opening.time, mem::take(&mut opening.records));
         }
         self.note(result);
     }
@@ -215,7 +219,7 @@ impl ExcerptWriter {
             _ if events.is_empty() => {}
             Some(opening) => opening.waiting.push((time, events)),
             None => {
-                let result = self.file.append(Kind::Events, time, &events);
+                let result = self.file.append(Kind::Events, time, events);
                 self.note(result);
             }
         }
@@ -227,11 +231,11 @@ impl ExcerptWriter {
             return;
         };
         let result = encode(&Record::Bias(Box::new(bias)), &mut records)
-            .and_then(|()| self.file.append(Kind::Memory, time, &records))
-            .and_then(|_| {
-                waiting.into_iter().try_for_each(|(time, events)| {
-                    self.file.append(Kind::Events, time, &events).map(drop)
-                })
+            .and_then(|()| self.file.append(Kind::Memory, time, records))
+            .and_then(|()| {
+                waiting
+                    .into_iter()
+                    .try_for_each(|(time, events)| self.file.append(Kind::Events, time, events))
             });
         self.note(result);
     }
@@ -252,6 +256,6 @@ impl ExcerptWriter {
         self.seal();
         self.end_chunk();
         self.status()?;
-        self.file.finish(summary).map(drop).map_err(Error::Output)
+        self.file.finish(summary).map_err(Error::Output)
     }
 }

@@ -50,6 +50,7 @@
 #![cfg_attr(not(feature = "internal"), allow(dead_code))]
 
 mod api;
+mod chunk_sink;
 mod error;
 mod excerpt_writer;
 #[cfg(feature = "internal")]

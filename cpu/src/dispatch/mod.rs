@@ -72,7 +72,9 @@ impl Cpu {
             if let Some(exit) = self.vcpu.due().or_else(|| self.probed()) {
                 return exit;
             }
-            let careful = limit - self.vcpu.count <= margin || self.vcpu.needs_care();
+            let careful = limit - self.vcpu.count <= margin
+                || self.vcpu.needs_care()
+                || self.takes_single_for_guards();
             let is_in_blocks = matches!(next, Next::Blocks | Next::Resume) && !careful;
             let ran = match next {
                 _ if is_in_blocks => self.run_blocks(limit - margin, next, observer),
@@ -145,7 +147,7 @@ impl Cpu {
         let Single { instruction, treatment, used, code } = single;
         let rip = self.vcpu.state.registers.rip;
         self.cover(VirtAddr(rip), instruction.len());
-        if guarded && self.guarded.intersects(used) {
+        if guarded && self.guards.registers.intersects(used) {
             return Err(Exit::Guarded);
         }
         if self.vcpu.checks_alignment() {
@@ -210,7 +212,7 @@ impl Cpu {
         jit::load(context, &self.vcpu.state, units);
         self.vcpu.load_clock(&mut context.clock, start);
         context.undisturbed = u64::from(!self.vcpu.interrupt_waiting);
-        (context.page, context.budget, context.guarded) = (page, start, self.guarded.0);
+        (context.page, context.budget, context.guarded) = (page, start, self.guards.registers.0);
         context.enter = bounds.start as u64 + u64::from(routines::ENTER);
         context.leave = bounds.start as u64 + u64::from(routines::LEAVE);
         context.code = (bounds.start + code as usize) as u64;

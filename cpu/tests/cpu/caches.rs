@@ -133,12 +133,33 @@ fn a_search_tells_passes_apart_by_memory() {
 
 #[test]
 fn a_guard_stops_before_the_first_use() {
-    let mut guest = guest(COUNT_IN_MEMORY);
-    guest.cpu.guard(RegisterSet::gpr(RCX));
-    assert_eq!((run(&mut guest), guest.cpu.count()), (Exit::Guarded, 1));
-    assert_eq!(guest.cpu.step(&mut Unobserved), Exit::Limit);
-    guest.cpu.guard(RegisterSet::gpr(RBX));
-    assert_eq!((run(&mut guest), guest.cpu.count()), (INT3, 3000));
+    for is_expected in [false, true] {
+        let mut guest = guest(COUNT_IN_MEMORY);
+        if is_expected {
+            guest.cpu.expect_guards();
+        }
+        guest.cpu.guard(RegisterSet::gpr(RCX));
+        assert_eq!((run(&mut guest), guest.cpu.count()), (Exit::Guarded, 1));
+        assert_eq!(guest.cpu.step(&mut Unobserved), Exit::Limit);
+        guest.cpu.guard(RegisterSet::gpr(RBX));
+        assert_eq!((run(&mut guest), guest.cpu.count()), (INT3, 3000));
+    }
+}
+
+#[test]
+fn a_guard_holds_as_it_goes_from_rare_to_common_and_back() {
+    // l: loop l; mov ecx, edx; inc ebx; jmp l
+    let mut guest = guest(b"\xe2\xfe\x89\xd1\xff\xc3\xeb\xf8");
+    let (rounds, mut count) = (3_000_000, 0);
+    guest.cpu.registers_mut().gpr[1..3].fill(rounds);
+    for unguarded_rounds in [0, 1, 100, 0] {
+        guest.cpu.guard(RegisterSet::EMPTY);
+        count += unguarded_rounds * (rounds + 3);
+        guest.cpu.run(count, &mut Unobserved);
+        guest.cpu.guard(RegisterSet::gpr(RBX));
+        assert_eq!((run(&mut guest), guest.cpu.count()), (Exit::Guarded, count + rounds + 1));
+        count += rounds + 3;
+    }
 }
 
 #[test]

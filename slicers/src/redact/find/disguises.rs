@@ -9,6 +9,7 @@
 //! A hit is made of those symbols and of the secret's own punctuation among them. Other separators
 //! are no part of it, as tracing them back would taint a program's constants.
 
+use std::array;
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
@@ -23,6 +24,9 @@ const SHORTEST_NUMBER: usize = 8;
 const WIDEST_GAP: usize = 8;
 /// The most bytes that a window may be spread over.
 pub(super) const REACH: usize = 160;
+/// No window is spread across this many bytes that are all strangers to it, even after an escape's end.
+const BREAK: usize = 16;
+
 /// One byte, or one escape.
 struct Character {
     /// ASCII, or [`FOREIGN`].
@@ -144,10 +148,19 @@ fn is_dull(window: &[Symbol]) -> bool {
 }
 
 /// Finds secrets by their skeletons.
-#[derive(Default)]
 pub(super) struct Disguises {
     sieve: Sieve,
     windows: FxHashMap<Key, Window>,
+    /// The bytes that may be a symbol, a secret's punctuation or the start of an escape.
+    familiar: [bool; 256],
+}
+
+impl Default for Disguises {
+    fn default() -> Self {
+        let familiar =
+            array::from_fn(|byte| SYMBOLS[byte] != 0 || b"%\\&+".contains(&(byte as u8)));
+        Self { sieve: Sieve::default(), windows: FxHashMap::default(), familiar }
+    }
 }
 
 impl Disguises {
@@ -159,6 +172,10 @@ impl Disguises {
         for (text, escapes) in [(text, false), (text, true), (&reversed, false), (&reversed, true)]
         {
             let reading = Reading::new(text, 0..text.len(), escapes);
+            for Character { code, .. } in &reading.characters {
+                let last = if *code == FOREIGN { u8::MAX } else { *code };
+                self.familiar[usize::from(*code)..=usize::from(last)].fill(true);
+            }
             let length = reading.symbols.len().clamp(SHORTEST, WINDOW);
             let windows = reading.symbols.windows(length).enumerate();
             for (first, symbols) in windows.filter(|(_, symbols)| !is_dull(symbols)) {
@@ -185,11 +202,28 @@ impl Disguises {
         lengths.filter_map(move |length| Some((length, self.windows.get(&key.last(length))?)))
     }
 
+    /// As much of `part` as no [`BREAK`] cuts off from `focus`.
+    fn within_breaks(
+        &self,
+        bytes: &[u8],
+        focus: &Range<usize>,
+        part: &Range<usize>,
+    ) -> Range<usize> {
+        let is_break = |chunk: &[u8; BREAK]| {
+            !chunk.iter().fold(false, |any, &byte| any | self.familiar[usize::from(byte)])
+        };
+        let before = bytes[part.start..focus.start].as_rchunks().1.iter().rev().position(is_break);
+        let after = bytes[focus.end..part.end].as_chunks().0.iter().position(is_break);
+        let start = before.map_or(part.start, |chunks| focus.start - chunks * BREAK);
+        start..after.map_or(part.end, |chunks| focus.end + chunks * BREAK)
+    }
+
     /// The hits that overlap `focus`.
     pub fn find(&self, bytes: &[u8], focus: &Range<usize>) -> Vec<Hit> {
         let part = focus.start.saturating_sub(REACH)..bytes.len().min(focus.end + REACH);
         let ends_window = |key| self.ending(key).next().is_some();
-        if self.windows.is_empty() || !self.sieve.finds(&bytes[part.clone()], ends_window) {
+        let unbroken = || &bytes[self.within_breaks(bytes, focus, &part)];
+        if self.windows.is_empty() || !self.sieve.finds(unbroken(), ends_window) {
             return Vec::new();
         }
         let reading = Reading::new(bytes, part, true);

@@ -265,6 +265,12 @@ impl Matcher {
         self.reach
     }
 
+    /// Two changes with no more bytes between them are searched sooner together than apart.
+    pub(crate) fn bridge(&self) -> usize {
+        // Without those, a search seldom looks far beyond its focus.
+        if self.patterns.is_empty() && self.wholes.is_none() { 0 } else { 2 * self.reach }
+    }
+
     /// How much of a secret has been seen.
     pub(crate) fn presence(&self, secret: usize) -> Presence {
         let mut spellings = self.spellings.iter().filter(|spelling| spelling.secret == secret);

@@ -252,7 +252,7 @@ impl MemorySearch {
         let changed = ram.page(frame).map_or(0, |page| catch_up(&mut dirty.old, page));
         dirty.idle = if changed == 0 { dirty.idle + 1 } else { 0 };
         let reach = matcher.reach();
-        for focus in stretches(changed | std::mem::take(&mut dirty.forced), 2 * reach) {
+        for focus in stretches(changed | std::mem::take(&mut dirty.forced), matcher.bridge()) {
             if changed != 0 && is_near_edge(&focus, reach) {
                 dirty.has_new_edge |= self.seams.remove(&frame).is_some();
             }
