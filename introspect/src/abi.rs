@@ -16,6 +16,8 @@ pub const RED_ZONE: u64 = 128;
 pub const ISOLATION_BIT: u64 = 1 << 12;
 /// Where a signal handler's `ucontext_t` has the interrupted `rdx`, `rax` and `rip`.
 pub const CONTEXT_REGISTERS: [u64; 3] = [136, 144, 168];
+/// Where it has the [`arguments`] of a system call.
+pub const CONTEXT_ARGUMENTS: [u64; 6] = [104, 112, 136, 56, 40, 48];
 /// The registers that a `struct user_regs_struct` starts with, in order.
 pub const PTRACE_REGISTERS: [usize; 15] =
     [R15, R14, R13, R12, RBP, RBX, R11, R10, R9, R8, RAX, RCX, RDX, RSI, RDI];
@@ -25,7 +27,10 @@ pub fn system_call(registers: &Registers) -> Option<Sysno> {
     Sysno::new(registers.gpr[RAX] as u32 as usize)
 }
 
+/// The registers that hold the arguments of that call.
+pub const ARGUMENTS: [usize; 6] = [RDI, RSI, RDX, R10, R8, R9];
+
 /// The arguments of that call.
 pub fn arguments(registers: &Registers) -> [u64; 6] {
-    [RDI, RSI, RDX, R10, R8, R9].map(|index| registers.gpr[index])
+    ARGUMENTS.map(|index| registers.gpr[index])
 }

@@ -24,15 +24,30 @@ use crate::{
 /// The options of a verb that replays in segments.
 #[derive(clap::Args, Clone)]
 pub struct JobsArgs {
-    /// Replay this many segments at once, if memory allows [default: one for each core]
-    #[arg(short, long, value_name = "N")]
-    jobs: Option<NonZeroUsize>,
+    #[command(flatten)]
+    jobs: CountArgs,
     /// Replay the segments on a Slurm cluster, perhaps with options for sbatch
     #[arg(long, value_name = "SBATCH-OPTIONS", require_equals = true, num_args = 0..=1, default_missing_value = "")]
     slurm: Option<String>,
     /// Where the cluster's nodes leave their results [default: the recording's folder]
     #[arg(long, value_name = "DIR", requires = "slurm")]
     slurm_folder: Option<PathBuf>,
+}
+
+/// Those of a verb that keeps to this host.
+#[derive(clap::Args, Clone)]
+pub struct CountArgs {
+    /// Replay this many segments at once, if memory allows [default: one for each core]
+    #[arg(short, long, value_name = "N")]
+    jobs: Option<NonZeroUsize>,
+}
+
+impl CountArgs {
+    /// The threads that they ask for.
+    pub fn threads(&self) -> Jobs {
+        let cores = || thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+        Jobs { count: self.jobs.unwrap_or_else(cores), slurm: None }
+    }
 }
 
 /// Those who replay segments for this process.
@@ -47,8 +62,7 @@ impl JobsArgs {
         let start = |options| Slurm::start(file, options, self.slurm_folder.as_deref());
         let slurm = self.slurm.as_deref().map(start).transpose()?;
         sandbox::enter(slurm.iter().fold(needs, |needs, slurm| slurm.needs(needs)))?;
-        let cores = || thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
-        Ok(Jobs { count: self.jobs.unwrap_or_else(cores), slurm })
+        Ok(Jobs { slurm, ..self.jobs.threads() })
     }
 }
 
@@ -65,9 +79,13 @@ impl Jobs {
         bar: Progress,
         analyse: impl FnOnce(Workers) -> std::result::Result<T, E>,
     ) -> Result<T> {
+        analyse(self.workers(&|length| bar.add(length))).about(file)
+    }
+
+    /// The workers, who tell `progress` of each length of guest time.
+    pub fn workers<'a>(&'a self, progress: &'a (dyn Fn(u64) + Sync)) -> Workers<'a> {
         let cluster = self.slurm.as_ref().map(|slurm| slurm as &dyn Cluster);
-        analyse(Workers { jobs: self.count, cluster, progress: &|length| bar.add(length) })
-            .about(file)
+        Workers { jobs: self.count, cluster, progress }
     }
 }
 

@@ -6,7 +6,6 @@ mod accelerated;
 mod clock;
 mod control;
 mod costs;
-mod descriptors;
 mod error;
 mod frames;
 mod gdb_server;

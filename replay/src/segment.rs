@@ -6,6 +6,7 @@
 //! [given checkpoints](crate::excerpt::add_checkpoints).
 
 use relog_machine::log::Checkpoint;
+use relog_recording::wire::v2::ExcerptCheckpoint;
 use relog_recording::{IndexEntry, Origin, Reader, Version};
 
 use crate::Result;
@@ -31,6 +32,12 @@ pub fn ram_size(recording: &Reader) -> Result<u64> {
         Origin::Original => Checkpoint::before(recording, 0)?.state.ram_size,
         Origin::Excerpt => Start::of(recording)?.0.ram_size,
     })
+}
+
+/// The count at which a later segment of an excerpt starts, unless its checkpoint is damaged.
+pub fn start_count(recording: &Reader, segment: usize) -> Option<u64> {
+    let chunk = recording.chunk(recording.states().get(segment)?.id).ok()?;
+    Some(recording.read_value::<ExcerptCheckpoint>(&chunk).ok()?.count)
 }
 
 /// The guest time at which to open a recording for a segment.

@@ -1,194 +1,102 @@
-//! Building an index, in one replay.
+//! Building an index from its epochs.
 
-use std::fs::File;
-use std::io::{Read, Seek};
+use std::io;
 use std::path::Path;
 
-use relog_cpu::Unobserved;
-use relog_introspect::{Change, Mapping, Process, SpaceId};
 use relog_recording::{Level, Reader};
-use relog_replay::{Replay, Stop};
-use relog_slicers::internal::{Options, Relogger};
+use relog_replay::segment;
 use rusqlite::Connection;
 
-use super::footprint::{self, Footprint, Pages};
+use super::epochs::{Cutter, Epoch, PageRow};
 use super::{IndexError, Result, database};
-
-/// The fewest instructions in an epoch: a few milliseconds of replay.
-const SHORTEST_EPOCH: u64 = 4_000_000;
-/// An epoch that uses many pages goes on until they are paid for, which bounds the index's size.
-const INSTRUCTIONS_PER_PAGE: u64 = 20_000;
+use crate::segments::{Analysis, Question, Workers};
 
 /// Indexes the process slice `recording`, which is at `path`, into the empty file `output`.
-/// `progress` is told guest times.
-pub fn build_index(
-    recording: &Reader,
-    path: &Path,
-    output: &Path,
-    progress: &mut dyn FnMut(u64),
-) -> Result {
+pub fn build_index(recording: &Reader, path: &Path, output: &Path, workers: Workers) -> Result {
     if recording.header().level != Level::Process {
         return Err(IndexError::NotProcesses);
     }
-    let (database, mut replay) = (database::create(output, path)?, Replay::open(recording, 0)?);
-    replay.cpu_mut().start_coverage().map_err(relog_replay::Error::from)?;
-    let scratch = tempfile::tempfile_in(output.parent().unwrap_or(Path::new(".")))?;
-    let mut builder = Builder { database, replay, scratch, epoch: 0, modules_noted: None };
-    while let Some(space) = builder.run_to_user_mode()? {
-        if builder.add_epoch(space)? == Ending::Recording {
-            break;
-        }
-        progress(builder.replay.time());
+    let mut builder = Builder { database: database::create(output, path)?, epochs: 0 };
+    if segment::count(recording) == 1 {
+        // Its epochs need not fit in memory.
+        let mut told = recording.summary().extent().start;
+        Cutter::open(recording, 0)?.0.cut_segment(&mut |epoch, time| {
+            (workers.progress)(time.saturating_sub(std::mem::replace(&mut told, time)));
+            builder.add(epoch)
+        })?;
+    } else {
+        let mut status = Ok(());
+        workers.replay(recording, &Indexing, |epochs| {
+            if status.is_ok() {
+                status = epochs.into_iter().try_for_each(|epoch| builder.add(epoch));
+            }
+        })?;
+        status?;
     }
     database::commit(builder.database)
 }
 
-#[derive(PartialEq)]
-enum Ending {
-    Epoch,
-    Recording,
+pub(crate) struct Indexing;
+
+impl Analysis for Indexing {
+    type Part = Vec<Epoch>;
+    type Player = Cutter;
+    /// Each epoch is translated afresh, so a longer run would gain nothing.
+    const LONGEST_RUN: usize = 1;
+
+    fn question(&self) -> Question {
+        Question::Index
+    }
+
+    fn open(&self, recording: &Reader, segment: usize) -> relog_replay::Result<(Cutter, usize)> {
+        Cutter::open(recording, segment).map_err(as_replays)
+    }
+
+    fn play(
+        &self,
+        cutter: &mut Cutter,
+        progress: &mut dyn FnMut(u64),
+    ) -> relog_replay::Result<(Vec<Epoch>, Option<usize>)> {
+        let mut epochs = Vec::new();
+        let next = cutter.cut_segment(&mut |epoch, time| {
+            epochs.push(epoch);
+            progress(time);
+            Ok(())
+        });
+        Ok((epochs, next.map_err(as_replays)?))
+    }
+}
+
+fn as_replays(error: IndexError) -> relog_replay::Error {
+    match error {
+        IndexError::Replay(error)
+        | IndexError::Stage(relog_slicers::internal::Error::Replay(error)) => error,
+        other => relog_recording::Error::Io(io::Error::other(other.to_string())).into(),
+    }
 }
 
 struct Builder {
     database: Connection,
-    replay: Replay,
-    /// Holds the slice of the epoch in progress.
-    scratch: File,
-    epoch: i64,
-    /// The address space whose modules are all in the table.
-    modules_noted: Option<SpaceId>,
+    epochs: i64,
 }
 
 impl Builder {
-    fn run_to_user_mode(&mut self) -> Result<Option<SpaceId>> {
-        while self.replay.running().is_none() {
-            if matches!(self.replay.run(u64::MAX, &mut Unobserved)?, Stop::End) {
-                return Ok(None);
-            }
-        }
-        self.note_modules()?;
-        Ok(self.replay.running().map(|running| running.space))
+    fn add(&mut self, epoch: Epoch) -> Result {
+        self.epochs += 1;
+        let (number, (start, end, time)) = (self.epochs, epoch.extent);
+        let with_number = |(space, page, runs): PageRow| (space, page, number, runs);
+        self.insert("INSERT INTO epochs VALUES (?, ?, ?, ?)", [(number, start, end, time)])?;
+        self.insert("INSERT INTO slices VALUES (?, ?)", [(number, epoch.slice)])?;
+        let [executed, written] =
+            [epoch.executed, epoch.written].map(|rows| rows.into_iter().map(with_number));
+        self.insert("INSERT INTO executed VALUES (?, ?, ?, ?)", executed)?;
+        self.insert("INSERT INTO written VALUES (?, ?, ?, ?)", written)?;
+        self.insert("INSERT INTO outside_writes VALUES (?, ?, ?, ?)", epoch.outside_writes)?;
+        self.insert("INSERT OR IGNORE INTO modules VALUES (?, ?, ?, ?, ?, ?, ?)", epoch.modules)
     }
 
-    fn add_epoch(&mut self, space: SpaceId) -> Result<Ending> {
-        let (start, time) = (self.replay.count(), self.replay.time());
-        self.scratch.set_len(0)?;
-        self.scratch.rewind()?;
-        let options = Options::like(&self.replay, "index");
-        let mut relogger = Relogger::new(&self.replay, self.scratch.try_clone()?, options)?;
-        let mut footprint = Footprint::new(space);
-        relogger.keep();
-        let ending = self.run_epoch(&mut relogger, &mut footprint)?;
-        relogger.finish(&mut self.replay, &mut footprint)?;
-
-        let mut slice = Vec::new();
-        self.scratch.rewind()?;
-        self.scratch.read_to_end(&mut slice)?;
-        self.epoch += 1;
-        let row = (self.epoch, start as i64, self.replay.count() as i64, time as i64);
-        self.database.prepare_cached("INSERT INTO epochs VALUES (?, ?, ?, ?)")?.execute(row)?;
-        self.database
-            .prepare_cached("INSERT INTO slices VALUES (?, ?)")?
-            .execute((self.epoch, slice))?;
-        let (written, executed) = footprint.finish(self.replay.cpu_mut());
-        self.insert_pages("INSERT INTO executed VALUES (?, ?, ?, ?)", executed)?;
-        self.insert_pages("INSERT INTO written VALUES (?, ?, ?, ?)", written)?;
-        Ok(ending)
-    }
-
-    fn run_epoch(&mut self, relogger: &mut Relogger, footprint: &mut Footprint) -> Result<Ending> {
-        let start = self.replay.count();
-        let (mut limit, mut returned) = (start + SHORTEST_EPOCH, start);
-        loop {
-            match relogger.run(&mut self.replay, limit, footprint)? {
-                Stop::End => return Ok(Ending::Recording),
-                Stop::Process(event) if matches!(event.change, Change::Mappings { .. }) => {
-                    self.modules_noted = None
-                }
-                Stop::Returned => {
-                    returned = self.replay.count();
-                    footprint.space =
-                        self.replay.running().map_or(footprint.space, |running| running.space);
-                    self.note_modules()?;
-                    self.note_outside_writes(footprint)?;
-                }
-                Stop::Limit => {
-                    // An epoch ends between two instructions of a thread, so no event is on its edge.
-                    let (count, paid) = (
-                        self.replay.count(),
-                        INSTRUCTIONS_PER_PAGE * footprint.pages_used() as u64,
-                    );
-                    if self.replay.running().is_some() && count > returned && count >= start + paid
-                    {
-                        return Ok(Ending::Epoch);
-                    }
-                    limit = (start + paid).max(count + 1);
-                }
-                _ => {}
-            }
-        }
-    }
-
-    /// Stores what the kernel or another process wrote on the way back to user mode. The epoch's
-    /// slice cannot tell that from a page that it sees for the first time.
-    fn note_outside_writes(&self, footprint: &mut Footprint) -> Result {
-        let mut insert =
-            self.database.prepare_cached("INSERT INTO outside_writes VALUES (?, ?, ?, ?)")?;
-        let position = self.replay.count().saturating_sub(1) as i64;
-        for injected in self.replay.injected().iter().filter(|injected| injected.changed) {
-            let Some(virt) = injected.virt else { continue };
-            for (at, part) in virt.pieces(injected.length) {
-                let mut value = vec![0; part.len()];
-                self.replay.cpu().ram().read(injected.phys + part.start as u64, &mut value);
-                footprint.write(at, value.len());
-                insert.execute((position, footprint.space.0 as i64, at.0 as i64, value))?;
-            }
-        }
-        Ok(())
-    }
-
-    fn note_modules(&mut self) -> Result {
-        let Some(running) =
-            self.replay.running().filter(|running| Some(running.space) != self.modules_noted)
-        else {
-            return Ok(());
-        };
-        self.modules_noted = Some(running.space);
-        let mut insert = self
-            .database
-            .prepare_cached("INSERT OR IGNORE INTO modules VALUES (?, ?, ?, ?, ?, ?, ?)")?;
-        let Some(Process { mappings, program, .. }) = self.replay.processes().get(running.process)
-        else {
-            return Ok(());
-        };
-        for mapping in
-            mappings.values().filter(|mapping| mapping.is_file() && mapping.rights.execute)
-        {
-            let Mapping { range, offset, path, build_id, .. } = mapping;
-            let (space, is_program) = (running.space.0 as i64, *path == program.path);
-            insert.execute((
-                space,
-                range.start as i64,
-                *offset as i64,
-                &path.0,
-                build_id,
-                is_program,
-                range.end.wrapping_sub(range.start) as i64,
-            ))?;
-        }
-        Ok(())
-    }
-
-    fn insert_pages(&self, statement: &str, pages: Pages) -> Result {
+    fn insert(&self, statement: &str, rows: impl IntoIterator<Item: rusqlite::Params>) -> Result {
         let mut insert = self.database.prepare_cached(statement)?;
-        for ((space, page), bytes) in &pages {
-            insert.execute((
-                space.0 as i64,
-                page.0 as i64,
-                self.epoch,
-                footprint::encode(bytes),
-            ))?;
-        }
-        Ok(())
+        Ok(rows.into_iter().try_for_each(|row| insert.execute(row).map(drop))?)
     }
 }

@@ -1,13 +1,14 @@
 //! The history index: who wrote these bytes, and who called this function.
 //!
 //! Storing every write would take more space than any disk has, so `build` cuts a process slice
-//! into epochs of a few million instructions. For each it stores a slice that replays on its own,
+//! into `epochs` of a few million instructions. For each it stores a slice that replays on its own,
 //! and a `footprint`: which bytes were written and which were run. A `query` replays only
 //! the epochs whose footprint has its `target`, with the `player`, and `sources` names the code.
 //! docs/history-index.md describes `schema.sql`.
 
 mod build;
 mod database;
+mod epochs;
 mod footprint;
 mod player;
 mod query;
@@ -16,6 +17,7 @@ mod target;
 
 use std::path::PathBuf;
 
+pub(crate) use build::Indexing;
 pub use build::build_index;
 pub use query::{Action, Answer, Index};
 pub use target::{BadTarget, Target};

@@ -8,9 +8,11 @@ use relog_replay::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{Analysis, Played, Work};
+use crate::index::Indexing;
 use crate::io::{IoScan, Topic};
 use crate::overview::Scan;
 use crate::profile::Sampler;
+use crate::strace;
 use crate::verify::Verification;
 
 /// Slurm's default limit on a job array is one more.
@@ -38,6 +40,10 @@ pub(crate) enum Question {
     Overview,
     Profile(Sampler),
     Io(Topic),
+    Trace(strace::Segments),
+    Index,
+    /// It would have to name the secrets in a shared folder, so no task answers it.
+    Audit,
 }
 
 /// A question, cut into tasks.
@@ -70,6 +76,9 @@ impl Order {
             Question::Overview => play(recording, &Scan, run),
             Question::Profile(sampler) => play(recording, sampler, run),
             Question::Io(topic) => play(recording, &IoScan(*topic), run),
+            Question::Trace(segments) => play(recording, segments, run),
+            Question::Index => play(recording, &Indexing, run),
+            Question::Audit => Ok(Vec::new()),
         }?;
         let has_met_damage = !recording.damage().is_empty();
         Ok([encoded(&has_met_damage), parts].concat())

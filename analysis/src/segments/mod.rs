@@ -30,6 +30,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use cluster::Question;
 pub use cluster::{Cluster, Order, Results, lacks_features};
+pub(crate) use threads::STACK_BYTES;
 
 /// Progress is told in steps of at least this much guest time, since all threads share its counter.
 const PROGRESS_STEP: u64 = 10_000_000;
@@ -40,6 +41,8 @@ pub(crate) trait Analysis: Sync {
     type Part: Serialize + DeserializeOwned + Send;
     /// A replay that stands at the start of a segment.
     type Player;
+    /// The most segments that a job plays in one go. Their parts wait in memory until they are merged.
+    const LONGEST_RUN: usize = 16;
 
     /// How another process is told of this analysis.
     fn question(&self) -> Question;
@@ -99,7 +102,7 @@ impl<'a> Workers<'a> {
         if let Some(cluster) = self.cluster {
             cluster::delegate(work, segments.clone(), cluster, |played| chain.take(played))?;
         } else if let jobs @ 2.. = plan::jobs(recording, self.jobs.get().min(segments.len())) {
-            let runs = plan::shrinking_runs(segments.clone(), jobs);
+            let runs = plan::shrinking_runs(segments.clone(), jobs, A::LONGEST_RUN);
             threads::play(work, &runs, jobs, |played| chain.take(played))?;
         }
         chain.play_up_to(segments.end)

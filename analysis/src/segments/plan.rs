@@ -9,8 +9,6 @@ use relog_replay::segment;
 
 /// What a replay takes besides the guest's RAM: translated code, tables and its parts.
 const JOB_OVERHEAD: u64 = 256 << 20;
-/// The parts of a run wait in memory until it is merged.
-const LONGEST_RUN: usize = 16;
 
 /// As many of the `wanted` jobs as fit in the memory that is free, and at least one.
 pub(super) fn jobs(recording: &Reader, wanted: usize) -> usize {
@@ -54,10 +52,14 @@ fn field(text: &str, name: &str) -> Option<u64> {
 
 /// Cuts segments into runs. Long ones load few checkpoints, and short ones at the end let all jobs
 /// finish together.
-pub(super) fn shrinking_runs(mut segments: Range<usize>, jobs: usize) -> Vec<Range<usize>> {
+pub(super) fn shrinking_runs(
+    mut segments: Range<usize>,
+    jobs: usize,
+    longest: usize,
+) -> Vec<Range<usize>> {
     let mut runs = Vec::new();
     while !segments.is_empty() {
-        let end = segments.start + segments.len().div_ceil(2 * jobs).min(LONGEST_RUN);
+        let end = segments.start + segments.len().div_ceil(2 * jobs).min(longest);
         runs.push(segments.start..end);
         segments.start = end;
     }
@@ -70,8 +72,8 @@ mod tests {
 
     #[test]
     fn runs_cover_the_segments_and_shrink_to_one() {
-        assert_eq!(shrinking_runs(3..13, 2), [3..6, 6..8, 8..10, 10..11, 11..12, 12..13]);
-        assert_eq!(shrinking_runs(0..1000, 2)[0], 0..LONGEST_RUN);
+        assert_eq!(shrinking_runs(3..13, 2, 16), [3..6, 6..8, 8..10, 10..11, 11..12, 12..13]);
+        assert_eq!(shrinking_runs(0..1000, 2, 16)[0], 0..16);
     }
 
     #[test]

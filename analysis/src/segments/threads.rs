@@ -11,7 +11,7 @@ use relog_replay::Result;
 use super::{Analysis, Played, Work};
 
 /// As much as the main thread has.
-const STACK_BYTES: usize = 8 << 20;
+pub(crate) const STACK_BYTES: usize = 8 << 20;
 
 /// A run, and where its parts go.
 type Order<P> = (Range<usize>, mpsc::Sender<Played<P>>);

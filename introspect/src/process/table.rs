@@ -82,7 +82,7 @@ pub(crate) fn replace_mappings(
 }
 
 /// The thread that user mode belongs to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct RunningThread {
     /// Its process.
     pub process: ProcessId,

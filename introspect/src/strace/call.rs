@@ -118,6 +118,25 @@ impl Pending {
         self.call
     }
 
+    /// Every call from which a thread could have come back like this, under so many signal handlers.
+    pub fn candidates(registers: &Registers, handlers: u8, decoder: &Decoder) -> Option<Vec<Self>> {
+        let mut entry = registers.clone();
+        for _ in 0..handlers {
+            let context = entry.gpr[gpr::RDX];
+            let saved = |offset| decoder.word(context.wrapping_add(offset));
+            for (index, offset) in abi::ARGUMENTS.into_iter().zip(abi::CONTEXT_ARGUMENTS) {
+                entry.gpr[index] = saved(offset)?;
+            }
+            entry.rip = saved(CONTEXT_REGISTERS[2])?;
+        }
+        entry.rip = entry.rip.wrapping_sub(SYSCALL_LENGTH);
+        let candidate = |number: Sysno| {
+            entry.gpr[gpr::RAX] = number.id() as u64;
+            Self { handlers, ..Self::new(&entry, decoder) }
+        };
+        Some(Sysno::iter().map(candidate).collect())
+    }
+
     /// Where the thread goes on, and with what in rax, once its signal handlers have returned.
     fn resumed_state(&self, registers: &Registers, decoder: &Decoder) -> Option<(u64, u64)> {
         let (mut rip, mut rax, mut context) =

@@ -14,6 +14,8 @@ use crate::image::bytes::{u16_at, u32_at, u64_at};
 use crate::{ExitStatus, signal_name};
 
 const PATH_MAX: usize = 4096;
+/// Most paths end within this many bytes, which are read first.
+const SHORT_STRING: usize = 128;
 /// Longer arrays end in `...`.
 const MAX_ITEMS: u64 = 32;
 
@@ -89,7 +91,9 @@ impl Decoder<'_> {
     }
 
     fn string(&self, address: u64) -> Option<Value> {
-        let mut bytes = self.prefix(address, PATH_MAX)?;
+        let short = self.prefix(address, SHORT_STRING)?;
+        let goes_on = short.len() == SHORT_STRING && !short.contains(&0);
+        let mut bytes = if goes_on { self.prefix(address, PATH_MAX)? } else { short };
         let end = memchr::memchr(0, &bytes);
         bytes.truncate(end.unwrap_or(PATH_MAX));
         Some(Value::Bytes { bytes, cut: end.is_none() })

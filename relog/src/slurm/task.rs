@@ -22,7 +22,7 @@ pub struct Args {
 
 impl Confined for Args {
     fn needs(&self) -> Needs {
-        Needs::of_reader(&self.file).reads_programs().changes(&self.folder)
+        Needs::of_reader(&self.file).reads_programs().temporary_files().changes(&self.folder)
     }
 }
 

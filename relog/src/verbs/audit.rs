@@ -2,12 +2,15 @@
 
 use std::path::PathBuf;
 
+use relog_analysis::is_clean;
 use relog_slicers::internal::redact::{self, Finding};
 use serde_json::json;
 
 use crate::{
     error::{About, Error, FAILURE, Result},
     input,
+    jobs::CountArgs,
+    progress::Progress,
     sandbox::{Confined, Needs},
     secrets::{SearchArgs, SecretArgs, describe, searched_forms},
     stage::Bars,
@@ -27,6 +30,8 @@ pub struct Args {
     secrets: SecretArgs,
     #[command(flatten)]
     search: SearchArgs,
+    #[command(flatten)]
+    jobs: CountArgs,
 }
 
 impl Confined for Args {
@@ -39,8 +44,17 @@ pub fn run(args: Args) -> Result {
     let secrets = args.secrets.read()?;
     let recording = input::open_whole(&args.file)?;
     let options = args.search.options();
-    let findings = redact::audit(&recording, &secrets, &options, &mut Bars::default());
-    let findings = findings.about(&args.file)?;
+    let jobs = args.jobs.threads();
+    let is_clean = jobs.split(&recording) && {
+        let bar = Progress::over("auditing", &recording);
+        is_clean(&recording, &secrets, &options, jobs.workers(&|length| bar.add(length)))
+    };
+    let findings = match is_clean {
+        true => Vec::new(),
+        false => {
+            redact::audit(&recording, &secrets, &options, &mut Bars::default()).about(&args.file)?
+        }
+    };
 
     if args.json {
         let findings: Vec<_> = findings.iter().map(to_json).collect();

@@ -7,6 +7,7 @@ use relog_analysis::{IndexError, build_index};
 use crate::{
     error::{About, Result},
     input,
+    jobs::JobsArgs,
     output::OutputArgs,
     progress::Progress,
     sandbox::{Confined, Needs},
@@ -20,6 +21,8 @@ pub struct Args {
     file: PathBuf,
     #[command(flatten)]
     output: OutputArgs,
+    #[command(flatten)]
+    jobs: JobsArgs,
 }
 
 impl Confined for Args {
@@ -30,10 +33,12 @@ impl Confined for Args {
 
 pub fn run(args: Args) -> Result {
     let file = &args.file;
+    let jobs = args.jobs.start_and_confine(file, args.needs())?;
     let recording = input::open(file)?;
     let draft = args.output.create(&[file])?;
     let progress = Progress::over("indexing", &recording);
-    let built = build_index(&recording, file, draft.path(), &mut |time| progress.set(time));
+    let built =
+        build_index(&recording, file, draft.path(), jobs.workers(&|length| progress.add(length)));
     let writing = matches!(built, Err(IndexError::Database(_) | IndexError::Io(_)));
     built.about(if writing { &args.output.path } else { file })?;
     draft.commit()

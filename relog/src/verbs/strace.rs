@@ -1,22 +1,24 @@
 //! `relog strace`.
 
-use std::{collections::BTreeSet, ops::Range, path::PathBuf};
+use std::{
+    collections::BTreeSet,
+    ops::Range,
+    path::{Path, PathBuf},
+};
 
-use relog_cpu::{Trap, VirtAddr};
+use relog_analysis::strace::{Descriptors, TraceSink, Tracing};
 use relog_introspect::{
     ProcessId, Selector, signal_name,
-    strace::{Line, Outcome, Tracer, What},
+    strace::{Line, Outcome, What},
 };
-use relog_recording::Version;
-use relog_replay::{Moment, Replay, Stop, Timestamp, opening_time};
+use relog_replay::{Replay, Stop, Timestamp};
 use serde_json::{Value, json};
 
 use crate::{
     clock::Clock,
-    descriptors::Descriptors,
     error::{About, Result},
     frames::{CallStacks, SysrootArgs},
-    input,
+    input::{self, Course},
     jobs::JobsArgs,
     processes,
     sandbox::{Confined, Needs},
@@ -71,7 +73,7 @@ pub fn run(args: Args) -> Result {
     let stacks = args.stack.then(|| args.sysroot.stacks()).transpose()?;
     let jobs = args.jobs.start_and_confine(file, args.needs())?;
     let recording = input::open(file)?;
-    let mut stacks = CallStacks::new(stacks.map(|it| it.with_root_of(recording.header())));
+    let stacks = CallStacks::new(stacks.map(|it| it.with_root_of(recording.header())));
     let clock = args.clock.then(|| Clock::of(&recording)).transpose().usage_about(file)?;
     let range = input::range(file, &recording, args.time.as_ref())?;
     let (selected, lives) = match &args.process[..] {
@@ -83,87 +85,60 @@ pub fn run(args: Args) -> Result {
         }
     };
 
-    let from = opening_time(&recording, range.start).about(file)?;
-    let from = from.max(lives.start.saturating_sub(1));
-    let mut replay = Replay::open(&recording, from).about(file)?;
-    replay.require_processes().about(file)?;
-    let mut tracer = Tracer::new(args.buffer_limit.into());
-    // Redaction kept no calls in its cuts before format version 2.
-    let is_redacted = recording.header().stages.iter().any(|stage| stage.starts_with("redact "));
-    if is_redacted && recording.version() != Version::V1 {
-        tracer.expect_redaction();
-    }
-    let mut descriptors = Descriptors::new(&replay);
-    let mut results = Results::new(args.json);
-    let mut course = input::Course::default();
-    let last = loop {
-        let stop = course.run(&mut replay, file)?;
-        let is_over = is_past(replay.now(), range.end) || replay.time() > lives.end;
-        let ended = matches!(stop, Stop::End) || is_over;
-        if ended {
-            tracer.interrupt();
-        } else {
-            trace(&mut tracer, &mut descriptors, &replay, &stop, selected.as_ref());
-        }
-        for line in tracer.lines() {
-            let described = descriptors.take(&replay, &line);
-            let stack = stacks.take(&line);
-            if line.began.has_reached(range.start) && !line.began.has_reached(range.end) {
-                let clock = clock.as_ref();
-                results.print(
-                    || to_text(&line, args.positions, clock) + &described.comment() + &stack.text(),
-                    || stack.add_to(described.add_to(to_json(&line, clock))),
-                );
-            }
-        }
-        if replay.now().has_reached(range.start) {
-            stacks.note(&replay, &stop, selected.as_ref());
-        }
-        if ended {
-            break stop;
-        }
+    let tracing =
+        Tracing { processes: selected, lives, range, buffer_limit: args.buffer_limit.into() };
+    let mut printer = Printer {
+        file,
+        results: Results::new(args.json),
+        positions: args.positions,
+        clock,
+        stacks,
+        selected: tracing.processes.as_ref(),
+        course: Course::Matched,
     };
-    if let (Stop::End, Moment::Position(position)) = (last, range.start)
-        && replay.position() < position
-    {
-        return Err(relog_replay::Error::AfterEnd { position, end: replay.position() }).about(file);
+    // A stack is read while the replay is at its call.
+    if jobs.split(&recording) && !args.stack {
+        tracing.in_segments(&recording, jobs.workers(&|_| {}), &mut printer)
+    } else {
+        tracing.in_one_replay(&recording, &mut printer)
     }
-    results.finish().and(course.result())
+    .about(file)?;
+    printer.results.finish().and(printer.course.result())
 }
 
-fn is_past(now: Timestamp, moment: Moment) -> bool {
-    match moment {
-        Moment::Time(time) => now.time > time,
-        Moment::Position(position) => now.position > position,
+struct Printer<'a> {
+    file: &'a Path,
+    results: Results,
+    positions: bool,
+    clock: Option<Clock>,
+    stacks: CallStacks,
+    selected: Option<&'a BTreeSet<ProcessId>>,
+    course: Course,
+}
+
+impl TraceSink for Printer<'_> {
+    fn line(&mut self, line: &Line<Timestamp>, descriptors: &Descriptors) {
+        let (stack, clock) = (self.stacks.take(line), self.clock.as_ref());
+        self.results.print(
+            || to_text(line, self.positions, clock) + &comment(descriptors) + &stack.text(),
+            || stack.add_to(to_json(line, descriptors, clock)),
+        );
+    }
+
+    fn divergence(&mut self, message: &str) {
+        self.course = Course::after(self.file, &[message.into()]);
+    }
+
+    fn stop(&mut self, replay: &Replay, stop: &Stop) {
+        self.stacks.note(replay, stop, self.selected);
     }
 }
 
-/// Tells the tracer about a stop, if it concerns a selected process.
-fn trace(
-    tracer: &mut Tracer<Timestamp>,
-    descriptors: &mut Descriptors,
-    replay: &Replay,
-    stop: &Stop,
-    selected: Option<&BTreeSet<ProcessId>>,
-) {
-    let wanted = |process| selected.is_none_or(|selected| selected.contains(&process));
-    let running = replay.running().filter(|running| wanted(running.process));
-    let memory = |at: VirtAddr, bytes: &mut [u8]| {
-        let tables = running.and_then(|running| replay.page_tables(running.process));
-        tables.filter(|_| !at.is_high()).map_or(0, |tables| replay.read(tables, at, bytes))
-    };
-    let registers = replay.cpu().registers();
-    match (stop, running) {
-        (Stop::Entering(Trap::Syscall), Some(who)) => {
-            descriptors.enter(replay, who.thread);
-            tracer.enter(replay.now(), who, registers, &memory)
-        }
-        (Stop::Returned | Stop::Stitched, Some(who)) => tracer.resume(who, registers, &memory),
-        (Stop::Process(event), _) if wanted(event.process) => tracer.event(replay.now(), event),
-        (Stop::Gap(times), _) if times.is_empty() => tracer.skip(),
-        (Stop::Gap(_), _) => tracer.interrupt(),
-        _ => {}
-    }
+/// What to put after a call's line.
+fn comment(descriptors: &Descriptors) -> String {
+    let each: Vec<_> =
+        descriptors.iter().map(|(number, what)| format!("{number}={what}")).collect();
+    if each.is_empty() { String::new() } else { format!("  # {}", each.join(" ")) }
 }
 
 fn to_text(line: &Line<Timestamp>, with_position: bool, clock: Option<&Clock>) -> String {
@@ -176,7 +151,7 @@ fn to_text(line: &Line<Timestamp>, with_position: bool, clock: Option<&Clock>) -
     if with_position { format!("{position} {text}") } else { text }
 }
 
-fn to_json(line: &Line<Timestamp>, clock: Option<&Clock>) -> Value {
+fn to_json(line: &Line<Timestamp>, descriptors: &Descriptors, clock: Option<&Clock>) -> Value {
     let mut object = match &line.what {
         What::Call(call) => {
             let (result, error) = match &call.outcome {
@@ -199,5 +174,8 @@ fn to_json(line: &Line<Timestamp>, clock: Option<&Clock>) -> Value {
     object["position"] = line.began.position.to_string().into();
     object["pid"] = line.process.pid.into();
     object["tid"] = line.thread.0.into();
+    for (number, what) in descriptors {
+        object["descriptors"][number.to_string()] = what.lossy().into();
+    }
     object
 }

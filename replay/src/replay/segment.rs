@@ -33,8 +33,15 @@ impl Replay {
             0 => excerpt::Player::open(recording, &mut state)?,
             _ => excerpt::Player::open_at(recording, recording.states()[segment], &mut state)?,
         };
-        player.keep_to_segment();
+        player.keep_to_segment(true);
         Ok(Self::new(recording, Player::Excerpt(Box::new(player)), state, Processes::Followed))
+    }
+
+    /// Makes the replay of an excerpt's segment run on to the end of the file.
+    pub fn ignore_checkpoints(&mut self) {
+        if let Player::Excerpt(player) = &mut self.player {
+            player.keep_to_segment(false);
+        }
     }
 
     /// Goes on from the end of a segment, and returns the number of the next, if there is one.

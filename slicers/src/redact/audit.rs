@@ -9,7 +9,7 @@ use relog_recording::Reader;
 use relog_replay::{Replay, Stop};
 use rustc_hash::FxHashMap;
 
-use super::find::{Finder, Hit, Matcher, SecretLocation, Sighting};
+use super::find::{Finder, Hit, Matcher, Places, SecretLocation, Sighting};
 use super::report::{Culprit, masked};
 use super::{Limit, Options, RedactError, Secrets};
 use crate::error::Error;
@@ -54,8 +54,8 @@ pub(super) fn audit_with(
     progress.begin(Task::Auditing, recording.summary().extent());
     recording.check().map_err(Error::from)?;
     let mut findings = Findings { secrets, list: Vec::new(), index: FxHashMap::default() };
-    let search = ReplaySearch { recording, secrets, every_write };
-    search.run(matcher, |replay, sightings| {
+    let search = ReplaySearch { secrets, every_write, places: Places::All };
+    search.run(&mut Replay::open(recording, 0)?, matcher, |replay, sightings| {
         for sighting in sightings {
             findings.add(sighting.secret, sighting.place, sighting.spots.len(), Some(replay));
         }
@@ -79,27 +79,54 @@ pub(super) fn audit_with(
     Ok(findings.list)
 }
 
+/// Whether a replay goes to its end with no secret in these places. `progress` is told guest times,
+/// and may give up.
+pub fn finds_nothing(
+    replay: &mut Replay,
+    places: Places,
+    secrets: &Secrets,
+    options: &Options,
+    progress: &mut dyn FnMut(u64) -> ControlFlow<()>,
+) -> bool {
+    let search = ReplaySearch { secrets, every_write: options.every_write, places };
+    let matcher = &mut options.matcher(secrets);
+    let searched = search.run(replay, matcher, |replay, sightings| match sightings {
+        [] => progress(replay.time()),
+        _ => ControlFlow::Break(()),
+    });
+    let searched = searched.inspect_err(|error| tracing::debug!("a search has failed: {error}"));
+    searched.unwrap_or(false) && matcher.check_overruns().is_ok()
+}
+
+/// Whether the bytes of a file are sound, and hold no secret.
+pub fn stores_nothing(recording: &Reader, secrets: &Secrets, options: &Options) -> bool {
+    let (matcher, mut is_clean) = (&mut options.matcher(secrets), true);
+    let searched = search_stored(recording, matcher, |_| is_clean = false);
+    is_clean && searched.is_ok() && matcher.check_overruns().is_ok() && recording.check().is_ok()
+}
+
 /// The search of a replay, which also checks it as `verify` does.
-pub(super) struct ReplaySearch<'a> {
-    pub recording: &'a Reader,
-    pub secrets: &'a Secrets,
-    pub every_write: bool,
+struct ReplaySearch<'a> {
+    secrets: &'a Secrets,
+    every_write: bool,
+    places: Places,
 }
 
 impl ReplaySearch<'_> {
     /// Shows `visit` what it has found at each stop. Returns whether it came to the end.
-    pub fn run(
+    fn run(
         self,
+        replay: &mut Replay,
         matcher: &mut Matcher,
         mut visit: impl FnMut(&Replay, &[Sighting]) -> ControlFlow<()>,
     ) -> Result<bool, RedactError> {
-        let mut replay = Replay::open(self.recording, 0)?;
-        let finder = Finder::new(&mut replay, matcher, self.secrets.marked(), self.every_write);
+        let finder =
+            Finder::new(replay, matcher, self.secrets.marked(), self.every_write, self.places);
         replay.cpu_mut().guard(finder.guard());
         let (mut observer, mut stop) = (Watching(finder), Stop::Limit);
         loop {
-            observer.0.search(&mut replay, &stop, &|_| false);
-            if visit(&replay, &observer.0.sightings).is_break() {
+            observer.0.search(replay, &stop, &|_| false);
+            if visit(replay, &observer.0.sightings).is_break() {
                 return Ok(false);
             }
             observer.0.sightings.clear();
@@ -108,7 +135,7 @@ impl ReplaySearch<'_> {
             stop = match stop {
                 Stop::End => return Ok(true),
                 Stop::Guarded => {
-                    observer.0.mark(&replay);
+                    observer.0.mark(replay);
                     replay.step(&mut observer)?
                 }
                 _ => replay.run(observer.0.limit(), &mut observer)?,

@@ -11,8 +11,10 @@ use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::Duration;
 
 use relog_recording::Reader;
+use relog_replay::Replay;
 
-use super::audit::{ReplaySearch, search_stored};
+use super::audit::{finds_nothing, stores_nothing};
+use super::find::Places;
 use super::secrets::Form;
 use super::{Options, Secrets};
 use crate::stages::{ProgressSink, Task};
@@ -65,13 +67,12 @@ impl<'scope> Follower<'scope> {
         let Some(thread) = self.thread.take() else { return false };
         self.shared.may_grow.store(false, Ordering::Release);
         progress.begin(Task::Auditing, written.summary().extent());
-        let (matcher, mut is_clean) = (&mut self.options.matcher(self.secrets), true);
-        let searched = search_stored(written, matcher, |_| is_clean = false);
+        let is_clean = stores_nothing(written, self.secrets, &self.options);
         while !thread.is_finished() {
             progress.advance(self.shared.time.load(Ordering::Relaxed));
             thread::sleep(PROGRESS_PAUSE);
         }
-        is_clean && searched.is_ok() && written.check().is_ok() && thread.join().unwrap_or(false)
+        is_clean && thread.join().unwrap_or(false)
     }
 }
 
@@ -84,12 +85,13 @@ impl Drop for Follower<'_> {
 impl Shared {
     fn is_replay_clean(&self, output: File, secrets: &Secrets, options: Options) -> Option<bool> {
         let recording = &Reader::follow(output, self.may_grow.clone()).ok()?;
-        let search = ReplaySearch { recording, secrets, every_write: options.every_write };
-        let searched = search.run(&mut options.matcher(secrets), |replay, sightings| {
-            self.time.store(replay.time(), Ordering::Relaxed);
-            let goes_on = sightings.is_empty() && self.is_wanted.load(Ordering::Relaxed);
-            if goes_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        });
-        searched.inspect_err(|error| tracing::debug!("the audit must be repeated: {error}")).ok()
+        let replay = &mut Replay::open(recording, 0).ok()?;
+        Some(finds_nothing(replay, Places::All, secrets, &options, &mut |time| {
+            self.time.store(time, Ordering::Relaxed);
+            match self.is_wanted.load(Ordering::Relaxed) {
+                true => ControlFlow::Continue(()),
+                false => ControlFlow::Break(()),
+            }
+        }))
     }
 }

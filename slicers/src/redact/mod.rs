@@ -25,9 +25,9 @@ use std::thread;
 use relog_recording::Reader;
 
 use crate::stages::{ProgressSink, Selection, Survey, Task, duplicate, read_back, start_over};
-pub use audit::{Finding, audit};
+pub use audit::{Finding, audit, finds_nothing, stores_nothing};
 use find::Matcher;
-pub use find::{Presence, SecretLocation};
+pub use find::{Places, Presence, SecretLocation};
 use follower::Follower;
 use origins::Origins;
 use pass::{Job, Outcome, Pass};

@@ -9,7 +9,7 @@ use relog_replay::{Replay, Stop};
 use relog_taint_engine::{CellSpan, Grade, Label, NextStep, Origin, Stepped, TaintTracker};
 
 use super::filter::RedactionFilter;
-use super::find::{Finder, Matcher, SecretLocation, Sighting};
+use super::find::{Finder, Matcher, Places, SecretLocation, Sighting};
 use super::origins::{MOST_WANTED, Origins, Suspect};
 use super::report::{Culprit, Cut, Report};
 use super::scope::Selected;
@@ -80,7 +80,8 @@ impl<'a> Pass<'a> {
         let mut replay = Replay::open(input, 0)?;
         let Job { secrets, options, plan, .. } = job;
         let selected = Selected::new(plan, &mut replay);
-        let finder = Finder::new(&mut replay, matcher, secrets.marked(), options.every_write);
+        let finder =
+            Finder::new(&mut replay, matcher, secrets.marked(), options.every_write, Places::All);
         let partial = input.header().origin == relog_recording::Origin::Excerpt;
         let filter = RedactionFilter::new(TaintTracker::new(options.policy), finder, partial);
         let mut pass = Self {

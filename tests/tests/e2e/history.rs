@@ -79,6 +79,22 @@ fn position(answer: &Value) -> &str {
 }
 
 #[test]
+fn an_index_that_is_built_in_segments_gives_the_same_answers() {
+    let split = MACHINE.stage(&["slice", "--process=overflow", "--checkpoint-every=1us"]);
+    assert!(Reader::open(&split).unwrap().states().len() > 10);
+    for jobs in ["--jobs=1", "--jobs=2"] {
+        let database = scratch("index").join("history.db");
+        relog!["index", split, "-o", database, jobs].succeeds();
+        for (question, target) in [("writes", "session"), ("calls", "read"), ("calls", "main")] {
+            let run = relog!["query", database, question, target, "--json", "--sysroot", sysroot()];
+            let expected = query(question, target, &[]);
+            assert!(!expected.is_empty(), "{question} {target}");
+            assert_eq!(run.json(), json!(expected), "{question} {target} {jobs}");
+        }
+    }
+}
+
+#[test]
 fn gdb_opens_the_core_of_a_crash_at_both_levels() {
     let commands = [
         "bt",

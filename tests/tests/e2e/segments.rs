@@ -118,6 +118,53 @@ fn every_change_to_a_file_is_listed_once_with_any_number_of_jobs() {
 }
 
 #[test]
+fn a_trace_in_segments_is_that_of_one_replay() {
+    // The shell goes by the name of its last command.
+    let split = BUSY.stage(&["slice", "--process=sleep", "--children", "--checkpoint-every=10ms"]);
+    let middle = BUSY.info()["duration"].as_f64().unwrap() / 2.0;
+    let range = format!("--time={middle:.3}..{:.3}", middle + 0.2);
+    let questions: [&[&str]; 3] = [&["--json"], &["--process=sleep"], &[&range]];
+    for (file, question) in
+        [&BUSY.path, &split].into_iter().flat_map(|it| questions.map(|q| (it, q)))
+    {
+        let trace = |jobs| {
+            let run = relog!["strace", file, "--positions", "--jobs", jobs].args(question);
+            cached_in(&scratch("cache"), run).succeeds()
+        };
+        let (whole, parts) = (trace("1"), trace("2"));
+        assert!(whole.text().lines().count() > 20 && segments_replayed(&parts) > 2, "{parts}");
+        let (whole, parts) = (whole.text(), parts.text());
+        let difference = whole.lines().zip(parts.lines()).find(|(one, other)| one != other);
+        assert_eq!((difference, parts.len()), (None, whole.len()), "{question:?}");
+    }
+}
+
+#[test]
+fn an_audit_in_segments_sees_a_secret_that_a_checkpoint_divides() {
+    // Each character is gone from memory before the next is made.
+    let script = "i=0; while [ $i -lt 12 ]; do printf \"\\\\$((141 + i * 5 % 7 + i % 3 * 10))\"; \
+                  usleep 30000; i=$((i + 1)); done >/dev/null";
+    let record = |script: &str| {
+        Recording::with(Mode::Auto, |record| {
+            record.args(["--memory=128M", "--checkpoint-every=50ms", "--", "sh", "-c", script])
+        })
+    };
+    let spelt = record(script.trim_end_matches(">/dev/null")).output.text();
+    let recording = record(script);
+    let audit = |secret: &str, jobs| {
+        let run = relog!["audit", recording.path, "--json", "--string", secret, "--jobs", jobs];
+        cached_in(&scratch("cache"), run).output()
+    };
+    let (one, two) = (audit(&spelt, "1").with_status(1), audit(&spelt, "2").with_status(1));
+    assert_eq!(one.json(), two.json());
+    assert_eq!(one.json()["findings"][0]["place"], "the data of descriptor 1", "{one}");
+    assert_eq!(one.json()["findings"].as_array().unwrap().len(), 1, "{one}");
+
+    let clean = audit("Zq7vXk2PbLw9", "2").with_status(0);
+    assert_eq!(segments_replayed(&clean), Reader::open(&recording.path).unwrap().states().len());
+}
+
+#[test]
 fn a_slice_with_checkpoints_replays_in_segments_and_can_do_without_one() {
     let all = relog!["ps", BUSY.path, "--json"].json();
     let time = |index: usize| all[index]["start"].as_f64().unwrap();

@@ -69,6 +69,7 @@ fn answers_are_equal(file: &Path) {
             verify(file, option),
             relog!["ps", file, "--json", option],
             relog!["files", file, "--json", option],
+            relog!["strace", file, "--positions", option],
             relog!["connections", file, "--json", option],
             relog!["profile", file, "-o", stacks, sysroot, option],
         ];

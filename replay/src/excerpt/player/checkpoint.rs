@@ -40,9 +40,9 @@ impl Player {
         }
     }
 
-    /// Makes the stream end at the next checkpoint.
-    pub fn keep_to_segment(&mut self) {
-        self.playback.cursor.keeps_to_segment = true;
+    /// Says whether the stream ends at the next checkpoint.
+    pub fn keep_to_segment(&mut self, keeps: bool) {
+        self.playback.cursor.keeps_to_segment = keeps;
     }
 
     /// The segment at whose checkpoint the stream has ended. It then goes on.

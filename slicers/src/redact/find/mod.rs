@@ -64,6 +64,17 @@ impl fmt::Display for SecretLocation {
     }
 }
 
+/// What a search looks at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Places {
+    /// Everything.
+    All,
+    /// Memory, registers and marks, which need nothing from before a checkpoint.
+    Memory,
+    /// Connections, the serial port and what programs read and write.
+    Streams,
+}
+
 /// A byte of the machine at an instant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Spot {
@@ -90,6 +101,7 @@ pub(crate) struct Finder<'a> {
     pub released: Vec<CellSpan>,
     /// What the system call that returned last has moved, for the caller to take.
     pub transfer: Option<Transfer>,
+    places: Places,
     memory: MemorySearch,
     streams: Streams,
     marks: Marks,
@@ -111,12 +123,14 @@ impl<'a> Finder<'a> {
         matcher: &'a mut Matcher,
         marked: Option<usize>,
         every_write: bool,
+        places: Places,
     ) -> Self {
         let mut finder = Self {
             matcher,
             sightings: Vec::new(),
             released: Vec::new(),
             transfer: None,
+            places,
             memory: MemorySearch::default(),
             streams: Streams::default(),
             marks: Marks::default(),
@@ -154,6 +168,9 @@ impl<'a> Finder<'a> {
 
     /// Notes an access to a frame, which may be `tainted`.
     pub(crate) fn access(&mut self, ram: &Ram, access: &Access, tainted: bool) -> Verdict {
+        if self.places == Places::Streams {
+            return Verdict::Cache;
+        }
         let marked = self.marks.access(access);
         let verdict = self.memory.access(ram, access, tainted, self.matcher);
         self.asked |= marked || verdict == Verdict::Stop;
@@ -187,6 +204,13 @@ impl<'a> Finder<'a> {
             self.search_machine(replay, is_known, false);
         }
         self.take_marks(replay, is_known);
+        if self.places != Places::Memory {
+            self.search_streams(replay, stop, is_known);
+        }
+        self.sightings.retain(|sighting| !sighting.spots.is_empty());
+    }
+
+    fn search_streams(&mut self, replay: &Replay, stop: &Stop, is_known: &dyn Fn(Cell) -> bool) {
         let (cpu, sightings) = (replay.cpu(), &mut self.sightings);
         let context = &mut Context { cpu, matcher: self.matcher, is_known, sightings };
         self.streams.injected(replay.injected(), context);
@@ -196,12 +220,14 @@ impl<'a> Finder<'a> {
             Stop::Supplied(source, _) => self.streams.supplied(source, context),
             _ => {}
         }
-        self.sightings.retain(|sighting| !sighting.spots.is_empty());
     }
 
     fn search_machine(&mut self, replay: &mut Replay, is_known: &dyn Fn(Cell) -> bool, all: bool) {
         let count = replay.count();
         (self.asked, self.limit) = (false, count.saturating_add(SEARCH_INTERVAL));
+        if self.places == Places::Streams {
+            return;
+        }
         let found = &mut |secret, cells: &mut dyn Iterator<Item = Cell>| {
             let unknown = cells.filter(|&cell| !is_known(cell));
             let spots: Vec<_> = unknown.map(|cell| Spot { cell, count }).collect();

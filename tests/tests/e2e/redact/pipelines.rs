@@ -194,9 +194,20 @@ fn nothing_that_a_few_pipelines_print_remains() {
 }
 
 #[test]
+fn the_table_of_codes_goes_with_what_the_guest_compresses() {
+    let (folder, secret) = (scratch("cases"), "Zq7vXk@t2PbLw/8dRn4YhC0m");
+    fs::write(folder.join("secret"), secret).unwrap();
+    let script = "python3 -S -c 'import zlib; s = open(\"/cases/secret\").read().encode().hex(); \
+                  print(zlib.compress(s.encode().hex().encode()).hex()[6:50])'";
+    assert_nothing_printed_remains(&debian_root(), &folder, script, &[secret], "256M");
+}
+
+/// `RELOG_FIRST_SEED` makes it go on after a failure.
+#[test]
 #[ignore = "redacts twenty guests"]
 fn nothing_that_200_pipelines_print_remains() {
-    for first in (0..200).step_by(10) {
+    let start = std::env::var("RELOG_FIRST_SEED").map_or(0, |seed| seed.parse().unwrap());
+    for first in (start..200).step_by(10) {
         check(&scripts_root(), &[PYTHON, PERL, SHELL, PHP, NODE], first..first + 10);
     }
 }
