@@ -8,7 +8,7 @@ use iced_x86::{Decoder, DecoderOptions, Mnemonic};
 use rangemap::RangeSet;
 use relog_cpu::VirtAddr;
 use relog_introspect::Process;
-use relog_introspect::symbols::{Definition, Module, NativeCode};
+use relog_introspect::symbols::{Definition, Module, NativeCode, Symbols};
 use rustc_hash::FxHashMap;
 
 use super::functions::{FUNCTIONS, Function};
@@ -65,7 +65,7 @@ impl Code {
         *self = Self { modules, ..Self::default() };
         let mut allocators = Vec::new();
         for module in &self.modules {
-            let read = || Rc::new(Library::read(module, &native.symbols(module).definitions()));
+            let read = || Rc::new(Library::read(module, native.symbols(module)));
             let library = known.0.entry(module.path().into()).or_insert_with(read).clone();
             for &(address, function) in &library.functions {
                 self.functions.entry(address.wrapping_add(module.bias)).or_insert(function);
@@ -104,7 +104,8 @@ impl Code {
 }
 
 impl Library {
-    fn read(module: &Module, definitions: &[Definition]) -> Self {
+    fn read(module: &Module, symbols: &Symbols) -> Self {
+        let definitions = symbols.definitions();
         let defines = |names: &[&str]| definitions.iter().any(|it| names.contains(&&*it.name));
         let file = module.path().file_name().unwrap_or_default().to_string_lossy();
         let is_named = |prefixes: &[&str]| prefixes.iter().any(|it| file.starts_with(it));
@@ -121,7 +122,7 @@ impl Library {
         };
         let runtime = match allocator {
             Allocator::Other => RangeSet::new(),
-            _ if module.is_program => linked_runtime(definitions),
+            _ if module.is_program => linked_runtime(&definitions, &symbols.variables()),
             _ => whole(),
         };
         let is_wanted = |it: &&Function| allocator != Allocator::Other || it.role.is_allocator();
@@ -140,11 +141,23 @@ impl Library {
 }
 
 /// The part of a static program that is the C library, as far as names tell.
-fn linked_runtime(definitions: &[Definition]) -> RangeSet<u64> {
-    const RESERVED: [&str; 9] =
+fn linked_runtime(functions: &[Definition], variables: &[Definition]) -> RangeSet<u64> {
+    const CODE: [&str; 9] =
         ["__", "_IO_", "_dl_", "_int_", "pthread_", "sem_", "start_thread", "clone", "tcache"];
-    let is_reserved = |it: &&Definition| RESERVED.iter().any(|start| it.name.starts_with(start));
-    let ranges = definitions.iter().filter(is_reserved).map(|it| it.addresses.clone());
+    // A lock of the program's must never be among these, or it would order nothing.
+    const DATA: [&str; 7] = [
+        "_IO_",
+        "_dl_",
+        "__nptl_",
+        "__default_pthread_",
+        "__exit_funcs",
+        "list_all_lock",
+        "main_arena",
+    ];
+    let starts = |it: &Definition, all: &[&str]| all.iter().any(|start| it.name.starts_with(start));
+    let functions = functions.iter().filter(|it| starts(it, &CODE));
+    let variables = variables.iter().filter(|it| starts(it, &DATA));
+    let ranges = functions.chain(variables).map(|it| it.addresses.clone());
     ranges.filter(|range| !range.is_empty()).collect()
 }
 

@@ -2,6 +2,7 @@
 
 mod debuginfod;
 mod elf;
+mod epilogue;
 mod files;
 mod functions;
 mod kernel;

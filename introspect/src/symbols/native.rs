@@ -3,8 +3,10 @@
 use std::cell::OnceCell;
 use std::path::PathBuf;
 
+use relog_cpu::VirtAddr;
 use rustc_hash::FxHashMap;
 
+use super::epilogue::Epilogue;
 use super::unwind::{Frame, ReadWord, Unwinder};
 use super::{Files, Functions, Location, Module, Symbols};
 
@@ -12,6 +14,8 @@ use super::{Files, Functions, Location, Module, Symbols};
 struct Loaded {
     symbols: Symbols,
     unwinder: OnceCell<Option<Unwinder>>,
+    /// By the address of the next instruction, in code that has no tables.
+    epilogues: FxHashMap<u64, Vec<Epilogue>>,
     functions: OnceCell<Functions>,
     locations: FxHashMap<u64, Location>,
 }
@@ -33,6 +37,7 @@ impl NativeCode {
         self.loaded.entry(module.path().into()).or_insert_with(|| Loaded {
             symbols: Symbols::new(module.clone(), &self.files),
             unwinder: OnceCell::new(),
+            epilogues: FxHashMap::default(),
             functions: OnceCell::new(),
             locations: FxHashMap::default(),
         })
@@ -83,8 +88,19 @@ impl NativeCode {
 
     /// The caller of `frame`, whose code is in `module`.
     pub fn caller(&mut self, module: &Module, frame: Frame, read: ReadWord) -> Option<Frame> {
-        let unwinder = self.load(module).unwinder.get_or_init(|| Unwinder::open(module.path()));
-        unwinder.as_ref()?.caller(frame, module.bias, read)
+        let Loaded { unwinder, epilogues, .. } = self.load(module);
+        let unwinder = unwinder.get_or_init(|| Unwinder::open(module.path())).as_ref();
+        let address = frame.pc.wrapping_sub(module.bias);
+        let by_tables = unwinder.and_then(|it| it.caller(frame, module.bias, read));
+        if by_tables.is_some() || unwinder.is_some_and(|it| it.covers(address)) {
+            return by_tables;
+        }
+        let next = address.wrapping_add(frame.is_in_call.into());
+        let code = |at: u64, bytes: &mut [u8]| {
+            module.read_constant(VirtAddr(at.wrapping_add(module.bias)), bytes)
+        };
+        let ways = epilogues.entry(next).or_insert_with(|| Epilogue::all(next, code));
+        ways.iter().find_map(|way| way.caller(frame, read))
     }
 }
 

@@ -20,7 +20,7 @@ pub struct Location {
     pub line: Option<u32>,
 }
 
-/// One name of a function.
+/// One name of a function or a variable.
 #[derive(Clone, Debug)]
 pub struct Definition {
     /// The name, as it is in the file.
@@ -109,12 +109,21 @@ impl Symbols {
 
     /// Every name of every function.
     pub fn definitions(&self) -> Vec<Definition> {
+        self.definitions_of(SymbolKind::Text)
+    }
+
+    /// Every name of every variable.
+    pub fn variables(&self) -> Vec<Definition> {
+        self.definitions_of(SymbolKind::Data)
+    }
+
+    fn definitions_of(&self, kind: SymbolKind) -> Vec<Definition> {
         let mut definitions = Vec::new();
         for elf in [&*self.module.elf].into_iter().chain(&self.separate) {
             elf.with_tables(|file| {
                 let symbols = file.symbols().chain(file.dynamic_symbols());
-                let code = symbols.filter(|it| it.kind() == SymbolKind::Text && !it.is_undefined());
-                definitions.extend(code.filter_map(|symbol| {
+                let own = symbols.filter(|it| it.kind() == kind && !it.is_undefined());
+                definitions.extend(own.filter_map(|symbol| {
                     Some(Definition {
                         name: symbol.name().ok()?.into(),
                         addresses: symbol.address()..symbol.address().checked_add(symbol.size())?,

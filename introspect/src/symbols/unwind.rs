@@ -4,8 +4,8 @@ use std::fs::File;
 use std::path::Path;
 
 use addr2line::gimli::{
-    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, LittleEndian, RegisterRule, UnwindContext,
-    UnwindSection, X86_64,
+    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry, LittleEndian,
+    RegisterRule, UnwindContext, UnwindSection, X86_64,
 };
 use object::{Object, ObjectSection, ReadCache};
 use relog_cpu::{Registers, gpr};
@@ -20,20 +20,26 @@ pub struct Frame {
     pub pc: u64,
     /// The stack pointer.
     pub rsp: u64,
-    rbp: u64,
+    pub(super) rbp: u64,
+    /// Whether it is a caller's, which goes on after `pc`.
+    pub(super) is_in_call: bool,
 }
 
 impl Frame {
     /// The innermost frame of a thread.
     pub fn of(registers: &Registers) -> Self {
-        Self { pc: registers.rip, rsp: registers.gpr[gpr::RSP], rbp: registers.gpr[gpr::RBP] }
+        let (rsp, rbp) = (registers.gpr[gpr::RSP], registers.gpr[gpr::RBP]);
+        Self { pc: registers.rip, rsp, rbp, is_in_call: false }
+    }
+
+    /// The frame that a call returns to.
+    pub(super) fn of_call(return_address: u64, rsp: u64, rbp: u64) -> Self {
+        Self { pc: return_address.wrapping_sub(1), rsp, rbp, is_in_call: true }
     }
 
     /// The caller of a function that is at its first instruction, or else this frame.
     pub fn at_entry_to_caller(self, read: ReadWord) -> Self {
-        let caller =
-            |pc: u64| Self { pc: pc.wrapping_sub(1), rsp: self.rsp.wrapping_add(8), ..self };
-        read(self.rsp).map_or(self, caller)
+        read(self.rsp).map_or(self, |to| Self::of_call(to, self.rsp.wrapping_add(8), self.rbp))
     }
 }
 
@@ -59,11 +65,13 @@ impl Unwinder {
         Some(Self { header, frames: frames.data().ok()?.into(), bases })
     }
 
-    /// The caller of `frame`, whose code is in this file, loaded with this bias.
-    pub fn caller(&self, frame: Frame, bias: u64, read: ReadWord) -> Option<Frame> {
-        let (frames, mut context) =
-            (EhFrame::new(&self.frames, LittleEndian), UnwindContext::new());
-        let (address, bases) = (frame.pc.wrapping_sub(bias), &self.bases);
+    /// Whether they say anything of the code at an address in the file.
+    pub(super) fn covers(&self, address: u64) -> bool {
+        self.entry(address).is_some()
+    }
+
+    fn entry(&self, address: u64) -> Option<FrameDescriptionEntry<EndianSlice<'_, LittleEndian>>> {
+        let (frames, bases) = (EhFrame::new(&self.frames, LittleEndian), &self.bases);
         let entry = match &self.header {
             Some(header) => {
                 let header = EhFrameHdr::new(header, LittleEndian).parse(bases, 8).ok()?;
@@ -71,8 +79,16 @@ impl Unwinder {
             }
             None => frames.fde_for_address(bases, address, EhFrame::cie_from_offset),
         };
-        let row =
-            entry.ok()?.unwind_info_for_address(&frames, bases, &mut context, address).ok()?;
+        entry.ok()
+    }
+
+    /// The caller of `frame`, whose code is in this file, loaded with this bias.
+    pub fn caller(&self, frame: Frame, bias: u64, read: ReadWord) -> Option<Frame> {
+        let (frames, mut context) =
+            (EhFrame::new(&self.frames, LittleEndian), UnwindContext::new());
+        let (address, bases) = (frame.pc.wrapping_sub(bias), &self.bases);
+        let entry = self.entry(address)?;
+        let row = entry.unwind_info_for_address(&frames, bases, &mut context, address).ok()?;
         let rsp = match *row.cfa() {
             CfaRule::RegisterAndOffset { register: X86_64::RSP, offset } => {
                 frame.rsp.wrapping_add_signed(offset)
@@ -86,10 +102,6 @@ impl Unwinder {
             RegisterRule::Offset(offset) => read(rsp.wrapping_add_signed(offset)),
             _ => None,
         };
-        Some(Frame {
-            pc: saved(X86_64::RA)?.wrapping_sub(1),
-            rsp,
-            rbp: saved(X86_64::RBP).unwrap_or(frame.rbp),
-        })
+        Some(Frame::of_call(saved(X86_64::RA)?, rsp, saved(X86_64::RBP).unwrap_or(frame.rbp)))
     }
 }
