@@ -46,6 +46,8 @@ pub struct Access {
     pub phys: PhysAddr,
     /// The number of bytes.
     pub length: usize,
+    /// What it writes, if that is simply a general register of 32 or 64 bits. Not every such write says so.
+    pub value: Option<u64>,
 }
 
 /// Bytes that an instruction is about to reach, by [`Cpu::next_accesses`](crate::Cpu::next_accesses).

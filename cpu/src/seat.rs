@@ -170,6 +170,7 @@ impl GuestRam {
         }
         self.check_unstoppable(phys.frame(), Right::Write);
         let access = crate::Access {
+            value: None,
             kind,
             reads: kind == AccessKind::Read,
             accessor: crate::Accessor::Kernel,

@@ -2,7 +2,7 @@
 //!
 //! A [`ScriptFollower`] is an observer that stops each instruction which is about to write a word
 //! that the running thread's interpreter names. That instruction then runs by itself, and the
-//! interpreter says what the change means. Whoever drives the replay does this:
+//! interpreter says what the change means. A step within a line is let through. Whoever drives the replay does this:
 //!
 //! ```text
 //! loop:  evict its frames;  run to its limit, with it as the observer;  show it the stop
@@ -50,6 +50,8 @@ pub struct ScriptFollower {
     /// The thread that is watched, and its interpreter.
     thread: Option<(RunningThread, Box<dyn Interpreter>)>,
     watched: Vec<(Role, u64)>,
+    /// The address of the instruction's word, and the values that it may [quietly](Interpreter::quiet) take.
+    quiet: (u64, Range<u64>),
     /// Where a new thread's interpreter will appear.
     keys: Range<u64>,
     evictions: Vec<Frame>,
@@ -75,6 +77,7 @@ impl ScriptFollower {
     /// Goes on from where `replay` is, after that has moved without this.
     pub fn restart(&mut self, replay: &Replay) {
         (self.thread, self.passing) = (None, None);
+        self.quiet = (0, 0..0);
         self.events.clear();
         self.find_interpreter(replay);
     }
@@ -100,6 +103,7 @@ impl ScriptFollower {
     /// Takes in the stop at which a run has ended.
     pub fn note(&mut self, replay: &Replay, stop: &Stop) {
         self.events.clear();
+        self.quiet = (0, 0..0);
         match (stop, self.passing.take()) {
             (_, Some((count, old))) if replay.count() > count => self.finish_write(replay, &old),
             (Stop::Stopped, _) => self.begin_write(replay),
@@ -149,7 +153,9 @@ impl ScriptFollower {
                 interpreter.written(memory, role, old, &mut self.events);
             }
         });
-        if old.iter().any(|(role, _)| *role == Role::Link) {
+        if let [(Role::Instruction, _)] = old {
+            self.quiet = (self.touched.start, interpreter.quiet());
+        } else if old.iter().any(|(role, _)| *role == Role::Link) {
             self.aim(replay);
         }
     }
@@ -221,6 +227,13 @@ impl Observer for ScriptFollower {
         if !ranges().any(|range| overlap(&range, &written)) {
             return Verdict::around(access.virt, ranges());
         } else if self.passing.is_some() {
+            return Verdict::Once;
+        }
+        if let (Some(value), (at, quiet)) = (access.value, &mut self.quiet)
+            && written.start == *at
+            && quiet.contains(&value)
+        {
+            quiet.start = value + 1;
             return Verdict::Once;
         }
         self.touched = written;

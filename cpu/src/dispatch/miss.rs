@@ -44,7 +44,12 @@ impl Cpu {
         }
         let address = checked + check.distance.into();
         let losses = self.memory.tlb_losses(user);
-        let reach = self.memory.reach(address, size, need, user, observer)?;
+        let source = check.source.filter(|_| address.offset() + size <= PAGE_SIZE);
+        let value = |source: u8| self.registers().gpr[usize::from(source)] & !0 >> (64 - 8 * size);
+        self.memory.stored = source.map(value);
+        let reach = self.memory.reach(address, size, need, user, observer);
+        self.memory.stored = None;
+        let reach = reach?;
         // The access may be about to change the running block, or its page's mapping.
         if running.is_some_and(|page| self.cached_code(page).is_none()) {
             return Ok(None);

@@ -106,10 +106,9 @@ impl GuestRam {
         }
         let generation = self.tables.generation;
         let accessor = if user { Accessor::User } else { Accessor::Kernel };
-        let verdict = self.report(
-            observer,
-            &Access { kind, reads, accessor, page_tables: self.tables.root, virt, phys, length },
-        );
+        let (page_tables, value) = (self.tables.root, self.stored.take());
+        let access = Access { kind, reads, accessor, page_tables, virt, phys, length, value };
+        let verdict = self.report(observer, &access);
         if verdict == Verdict::Stop {
             return Err(Exit::Stopped);
         }
@@ -150,6 +149,7 @@ impl GuestRam {
             virt,
             phys,
             length: 8,
+            value: None,
         };
         let is_among_claims = !self.enforced_claims().is_empty();
         for &(at, _) in path.entries() {

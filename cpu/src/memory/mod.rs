@@ -89,6 +89,8 @@ pub struct GuestRam {
     fingerprint: u64,
     buckets: PageHashBuckets,
     pub(crate) coverage: Option<Coverage>,
+    /// The [`Access::value`] of the access that is being resolved.
+    pub(crate) stored: Option<u64>,
 }
 
 impl GuestRam {
@@ -108,6 +110,7 @@ impl GuestRam {
             fingerprint: 0,
             buckets: PageHashBuckets::default(),
             coverage: None,
+            stored: None,
             ram,
         })
     }
@@ -158,6 +161,7 @@ impl GuestRam {
             self.report(
                 observer,
                 &Access {
+                    value: None,
                     kind: AccessKind::Write,
                     reads: false,
                     accessor: Accessor::Device,

@@ -113,6 +113,8 @@ pub(crate) struct Check {
     /// If the check covers later accesses too, the distance to the last byte.
     pub(crate) span: Option<u8>,
     pub(crate) need: Need,
+    /// The general register that the instruction stores, if it does no more than that.
+    pub(crate) source: Option<u8>,
     /// Whether it is for writing, as it is if any access that it covers writes.
     pub(crate) writes: bool,
     /// Whether the code after it relies on earlier checks.

@@ -15,7 +15,7 @@ use crate::gpr::RSP;
 use crate::jit::JitContext;
 use crate::jit::registers::{HOMES, Home};
 use crate::memory::{Need, column};
-use iced_x86::{Instruction, Register};
+use iced_x86::{Code, Instruction, Register};
 use std::mem::offset_of;
 
 impl Block<'_> {
@@ -166,8 +166,13 @@ impl Block<'_> {
     /// The check of one byte for the current instruction alone.
     fn plain_check(&self, need: Need) -> Check {
         let (site, follows_others) = (self.site(), self.flow.checked.has_saved());
+        let instruction = &self.instructions[self.index].instruction;
+        let is_store = matches!(instruction.code(), Code::Mov_rm64_r64 | Code::Mov_rm32_r32);
+        // The stack pointer's register may lag.
+        let source = Some(instruction.op1_register().number()).filter(|&it| is_store && it != RSP);
         Check {
             site,
+            source: source.map(|it| it as u8),
             size: 1,
             distance: 0,
             span: None,

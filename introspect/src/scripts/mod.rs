@@ -25,6 +25,7 @@ mod stack;
 mod value;
 
 use std::fmt;
+use std::ops::Range;
 
 use crate::Text;
 pub use memory::Memory;
@@ -134,6 +135,12 @@ pub trait Interpreter {
 
     /// Adds what a write to a watched word means, which has just replaced `old`.
     fn written(&mut self, memory: Memory, role: Role, old: u64, events: &mut Vec<Event>);
+
+    /// The values that the [instruction](Role::Instruction) may rise through without any event, after
+    /// the last call of [`written`](Self::written). Such writes need not be shown.
+    fn quiet(&self) -> Range<u64> {
+        0..0
+    }
 
     /// A frame's own variables.
     fn locals(&self, memory: Memory, frame: &Frame) -> Vec<Variable>;

@@ -123,6 +123,7 @@ impl<W: InformedObserver> Injector<'_, W> {
         let address = self.address.filter(|address| changed && address.frame == frame);
         let virt = address.map(|address| address.page + offset as u64);
         let access = Access {
+            value: None,
             kind: AccessKind::Write,
             reads: false,
             accessor: Accessor::Device,

@@ -114,6 +114,7 @@ fn inject(memory: &mut GuestRam, frame: Frame, page: &Page, observer: &mut dyn O
         return;
     }
     let access = Access {
+        value: None,
         kind: AccessKind::Write,
         reads: false,
         accessor: Accessor::Device,

@@ -1,5 +1,7 @@
 //! When `sys.settrace` would report a line, from a frame's last instruction and its next.
 
+use std::ops::Range;
+
 use rustc_hash::FxHashMap;
 
 use super::line_table::LineTable;
@@ -22,11 +24,13 @@ pub struct Tracer {
     tables: FxHashMap<u64, ((i64, Vec<u8>), LineTable)>,
     /// The code whose table has been compared with memory since the frame last changed.
     checked: Option<u64>,
+    /// The words of the later instructions of the present line.
+    pub quiet: Range<u64>,
 }
 
 impl Tracer {
     pub fn leave_frame(&mut self) {
-        self.checked = None;
+        (self.checked, self.quiet) = (None, 0..0);
     }
 
     fn table(&mut self, objects: Objects, code: u64) -> Option<&LineTable> {
@@ -46,6 +50,7 @@ impl Tracer {
 
     /// Adds the lines that begin as the current frame moves on from the instruction `old`.
     pub fn advance(&mut self, objects: Objects, old: u64, events: &mut Vec<Event>) -> Option<()> {
+        self.quiet = 0..0;
         let frame = objects.current_frame()?;
         let code = objects.code_of(frame)?;
         let (from, to) = (objects.index(code, old), objects.current_index(frame, code)?);
@@ -68,6 +73,8 @@ impl Tracer {
             }
             _ => step(from, to),
         }
+        let end = table.end_of_line(to).filter(|_| to > first && to >= 0)?;
+        self.quiet = objects.word(code, to as u64 + 1)..objects.word(code, end as u64);
         Some(())
     }
 }

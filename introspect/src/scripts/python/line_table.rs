@@ -21,6 +21,14 @@ impl LineTable {
         self.0[..self.0.partition_point(|&(start, _)| start <= index)].last()?.1
     }
 
+    /// The first instruction after this one at which another line starts, or else the last entry's.
+    pub fn end_of_line(&self, index: i64) -> Option<i64> {
+        let (earlier, later) =
+            self.0.split_at(self.0.partition_point(|&(start, _)| start <= index));
+        let line = earlier.last()?.1;
+        Some(later.iter().find(|(_, other)| *other != line).or(later.last())?.0)
+    }
+
     /// Whether an entry starts at this instruction.
     pub fn starts_at(&self, index: i64) -> bool {
         self.0.binary_search_by_key(&index, |&(start, _)| start).is_ok()

@@ -10,6 +10,7 @@ mod objects;
 mod values;
 
 use std::iter;
+use std::ops::Range;
 
 use super::{
     Event, Frame, Interpreter, Language, MAX_FRAMES, Memory, Place, Role, Runtime, Shape, Thread,
@@ -141,6 +142,15 @@ impl Objects<'_> {
         }
     }
 
+    /// The reverse of that, for an instruction.
+    fn word(self, code: u64, index: u64) -> u64 {
+        match self.layout.minor {
+            9 => 2 * index,
+            10 => index,
+            _ => code + self.layout.code.instructions + 2 * index,
+        }
+    }
+
     fn current_index(self, frame: u64, code: u64) -> Option<i64> {
         let at = self.layout.frame.instruction;
         let word = match self.layout.minor {
@@ -222,6 +232,10 @@ impl Interpreter for Python {
             Role::Exception => events.extend(events::raised(objects, old)),
             Role::Link | Role::Statement => self.tracer.leave_frame(),
         }
+    }
+
+    fn quiet(&self) -> Range<u64> {
+        self.tracer.quiet.clone()
     }
 
     fn locals(&self, memory: Memory, frame: &Frame) -> Vec<Variable> {
