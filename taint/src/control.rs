@@ -7,8 +7,9 @@
 //! from the branch comes to, which is found by reading the function's code. Where there is none, or
 //! the code does not show it, the scope closes when the function returns.
 //!
-//! Under [`Linkage::Index`] only a branch on a tally does, and only if its paths meet. A compressor
-//! builds its table of codes by such branches, and the table shows which bytes its input has.
+//! Under [`Linkage::Index`] only a branch on a tally does, and only if its paths meet with no call on
+//! the way. A compressor builds its table of codes by such branches, and the table shows which bytes its
+//! input has. A wider scope would taint more counters, whose branches would open further scopes.
 //!
 //! The kernel's branches open no scope, as one in the scheduler would taint the whole machine.
 //! Pushes and pops keep their own labels, so a call gives its caller's registers back as they were.
@@ -46,13 +47,20 @@ struct Scope {
     label: Label,
 }
 
+/// Where the paths from a branch meet.
+#[derive(Clone, Copy)]
+struct Meeting {
+    at: u64,
+    is_past_a_call: bool,
+}
+
 /// The open scopes.
 #[derive(Default)]
 pub(crate) struct Control {
     /// No list is empty.
     scopes: FxHashMap<Thread, Vec<Scope>>,
     /// By the branch's physical address, its virtual address and its target.
-    meetings: FxHashMap<(Option<PhysAddr>, u64, u64), Option<u64>>,
+    meetings: FxHashMap<(Option<PhysAddr>, u64, u64), Option<Meeting>>,
 }
 
 impl Control {
@@ -119,7 +127,7 @@ impl Control {
         let decides = |label: &Label| if follows_all { label.spreads() } else { label.is_tally() };
         let label = read.filter(decides).reduce(|all, it| shadow.join(all, it))?;
         let meeting = match branch.flow_control() {
-            IndirectCall => Some(branch.next_ip()),
+            IndirectCall => Some(Meeting { at: branch.next_ip(), is_past_a_call: true }),
             IndirectBranch => None,
             _ => {
                 let phys = cpu.translate(VirtAddr(branch.ip())).map(|page| page.phys);
@@ -130,7 +138,12 @@ impl Control {
         let pushed = i64::from(branch.stack_pointer_increment());
         let stack = cpu.registers().gpr[gpr::RSP].wrapping_add_signed(-pushed);
         let label = label.with_grade(Grade::Derived);
-        (follows_all || meeting.is_some()).then_some(Scope { meeting, stack, label })
+        let is_narrow = meeting.is_some_and(|meeting| !meeting.is_past_a_call);
+        (follows_all || is_narrow).then_some(Scope {
+            meeting: meeting.map(|it| it.at),
+            stack,
+            label,
+        })
     }
 }
 
@@ -145,23 +158,29 @@ enum Node {
 struct Paths {
     branch: Node,
     successors: FxHashMap<Node, Vec<Node>>,
+    calls: FxHashSet<Node>,
 }
 
 impl Paths {
     fn read(cpu: &Cpu, branch: u64) -> Self {
         let mut successors = FxHashMap::from_iter([(Node::Exit, Vec::new())]);
         let mut queue = std::collections::VecDeque::from([Node::At(branch)]);
+        let mut calls = FxHashSet::default();
         while let Some(node) = queue.pop_front() {
             let (Node::At(at), false) = (node, successors.contains_key(&node)) else { continue };
+            let instruction = instruction_at(cpu, at);
+            if matches!(instruction.flow_control(), FlowControl::Call | FlowControl::IndirectCall) {
+                calls.insert(node);
+            }
             let next = if successors.len() < MOST_READ {
-                successors_of(cpu, at)
+                successors_of(&instruction)
             } else {
                 vec![Node::Exit]
             };
             queue.extend(&next);
             successors.insert(node, next);
         }
-        Self { branch: Node::At(branch), successors }
+        Self { branch: Node::At(branch), successors, calls }
     }
 
     /// Some path from the branch out of the function or, in an endless loop, back to the branch.
@@ -189,13 +208,15 @@ impl Paths {
     }
 
     /// The first instruction of one path that no other path goes around.
-    fn meeting(&self) -> Option<u64> {
+    fn meeting(&self) -> Option<Meeting> {
         let path = self.any_path();
         let places: FxHashMap<Node, usize> = path.iter().copied().zip(0..).collect();
         let (mut furthest, mut seen) = (0, FxHashSet::default());
         for (place, &node) in path.iter().enumerate() {
             if let (Node::At(at), true) = (node, place > 0 && furthest == place) {
-                return Some(at);
+                let is_past_a_call =
+                    path[..place].iter().chain(&seen).any(|it| self.calls.contains(it));
+                return Some(Meeting { at, is_past_a_call });
             }
             let mut pending = self.successors[&node].clone();
             while let Some(next) = pending.pop() {
@@ -210,13 +231,16 @@ impl Paths {
     }
 }
 
-fn successors_of(cpu: &Cpu, at: u64) -> Vec<Node> {
+fn instruction_at(cpu: &Cpu, at: u64) -> Instruction {
     let mut bytes = [0; LONGEST_INSTRUCTION];
     let pieces = VirtAddr(at).pieces(LONGEST_INSTRUCTION);
     let mapped = pieces
         .map_while(|(at, part)| cpu.read_virtual(at, &mut bytes[part.clone()]).map(|()| part.end));
     let length = mapped.last().unwrap_or(0);
-    let instruction = Decoder::with_ip(64, &bytes[..length], at, DecoderOptions::NONE).decode();
+    Decoder::with_ip(64, &bytes[..length], at, DecoderOptions::NONE).decode()
+}
+
+fn successors_of(instruction: &Instruction) -> Vec<Node> {
     let (next, target) =
         (Node::At(instruction.next_ip()), Node::At(instruction.near_branch_target()));
     match instruction.flow_control() {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use iced_x86::Mnemonic;
+use iced_x86::{Mnemonic, Register};
 use relog_cpu::VirtAddr;
 
 use super::choice::{Choices, Content, Program};
@@ -186,7 +186,9 @@ impl Propagation<'_> {
             _ => false,
         };
         match link {
-            Link::Lookup { .. } => label.spreads() && counts(),
+            Link::Lookup { .. } => {
+                label.spreads() && instruction.memory_index() != Register::None && counts()
+            }
             Link::Copy | Link::Shuffle => label.is_tally(),
             _ => label.is_tally() && matches!(instruction.mnemonic(), Cmp | Test),
         }

@@ -5,7 +5,7 @@
 
 use relog_cpu::{Access, Frame, PAGE_SIZE, PhysAddr, Ram};
 use relog_recording::Level;
-use relog_replay::{Injected, Replay};
+use relog_replay::{ByteSet, Injected, Replay};
 use relog_taint_engine::{Cell, CellSpan, Label, Shadow};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -40,7 +40,7 @@ impl Injections {
     pub(super) fn relabel(&mut self, replay: &Replay, shadow: &mut Shadow, handover: &Handover) {
         self.written_in_gap.extend(replay.hidden_frames());
         let mut overwritten = std::mem::take(&mut self.overwritten).into_iter().peekable();
-        let mut copies = FxHashSet::default();
+        let (mut copies, mut refilled) = <(FxHashSet<_>, FxHashSet<_>)>::default();
         for injected in replay.injected() {
             let &Injected { phys, length, changed, copied_from, .. } = injected;
             let old = overwritten.next_if(|(at, old)| (*at, old.len()) == (phys, length));
@@ -52,7 +52,9 @@ impl Injections {
                 }
                 // A copy is patched to be the page that is meant, which nothing need have written.
                 (None, Some((_, old))) if changed && !copies.contains(&phys.frame()) => {
-                    clear_changed(replay, shadow, phys, &old);
+                    if clear_changed(replay, shadow, phys, &old) {
+                        refilled.insert(phys.frame());
+                    }
                 }
                 (None, Some((_, old))) if !changed && length == PAGE_SIZE => {
                     self.replace_page(replay, shadow, phys.frame(), old, vacated);
@@ -60,6 +62,10 @@ impl Injections {
                 (None, _) => {}
             }
             handover.inject(replay.cpu(), shadow, injected);
+        }
+        if replay.level() == Level::Machine {
+            let by_devices = refilled.difference(&self.written_in_gap);
+            by_devices.for_each(|&frame| clear_zeros(replay, shadow, frame));
         }
     }
 
@@ -87,13 +93,24 @@ impl Injections {
     }
 }
 
-/// Untaints the bytes from `at` that no longer hold their `old` values.
-fn clear_changed(replay: &Replay, shadow: &mut Shadow, at: PhysAddr, old: &[u8]) {
+/// Untaints the bytes from `at` that no longer hold their `old` values. Returns whether there were any.
+fn clear_changed(replay: &Replay, shadow: &mut Shadow, at: PhysAddr, old: &[u8]) -> bool {
+    let mut has_cleared = false;
     for (cell, &old) in CellSpan::new(Cell::memory(at), old.len()).cells().zip(old) {
-        if cell.value(replay.cpu()) != old {
+        if cell.value(replay.cpu()) != old && shadow.label(cell).is_tainted() {
             shadow.fill(CellSpan::new(cell, 1), Label::CLEAN);
+            has_cleared = true;
         }
     }
+    has_cleared
+}
+
+/// An excerpt stores only the bytes that a device changes. So where a disk fills a frame that some
+/// program has left behind, the zeros of both would keep their taint, in a page of another program.
+fn clear_zeros(replay: &Replay, shadow: &mut Shadow, frame: Frame) {
+    let Some(page) = replay.cpu().ram().page(frame) else { return };
+    let zeros = replay.known().bytes(frame) & !ByteSet::nonzero(page);
+    zeros.runs().for_each(|run| shadow.clear(frame.address() + run.start as u64, run.len()));
 }
 
 /// Whether two pages have the same word, other than zero, at any offset.
