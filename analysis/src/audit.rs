@@ -9,10 +9,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use relog_recording::Reader;
-use relog_replay::{Replay, Result};
+use relog_replay::{Replay, Result, STACK_BYTES};
 use relog_slicers::internal::redact::{Options, Places, Secrets, finds_nothing, stores_nothing};
 
-use crate::segments::{Analysis, Question, STACK_BYTES, Workers};
+use crate::segments::{Analysis, Question, Workers};
 
 struct Search<'a> {
     secrets: &'a Secrets,

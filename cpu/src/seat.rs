@@ -170,7 +170,6 @@ impl GuestRam {
         }
         self.check_unstoppable(phys.frame(), Right::Write);
         let access = crate::Access {
-            value: None,
             kind,
             reads: kind == AccessKind::Read,
             accessor: crate::Accessor::Kernel,
@@ -178,6 +177,7 @@ impl GuestRam {
             page_tables: PhysAddr(0),
             phys,
             length,
+            value: None,
         };
         observer.access(self.ram(), &access);
         while let Some(frame) = observer.next_eviction() {

@@ -61,3 +61,6 @@ pub use sources::{Sources, script_sources};
 pub use stop::{Injected, Output, Stop, Stream};
 pub use time::{Seconds, kept_time};
 pub use timeline::{Follower, Mark, Timeline, Usage};
+
+/// The stack for a thread that runs a replay: as much as the main thread has.
+pub const STACK_BYTES: usize = 8 << 20;

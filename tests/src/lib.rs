@@ -24,7 +24,7 @@ pub use debian::{busybox_tree, chroot, debian_root, debian_root_with, scripts_ro
 pub use files::{compile, relog_binary, scratch, source, target_folder};
 pub use heartbeat::Heartbeat;
 pub use kernels::{newer_kernel, release};
-pub use process::status_bytes;
+pub use process::{proportional_bytes, status_bytes};
 pub use recording::{Mode, Recording, kvm_opens, skip, skip_without_kvm};
 pub use run::{Output, Run, Running};
 pub use rustix::process::Signal;

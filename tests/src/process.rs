@@ -32,7 +32,16 @@ impl Running {
 
 /// A size from a process's status, such as `VmHWM:`, while it runs.
 pub fn status_bytes(pid: u32, field: &str) -> Option<u64> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"))?;
+    bytes_in(&format!("/proc/{pid}/status"), field)
+}
+
+/// The memory of a running process, with each page counted once.
+pub fn proportional_bytes(pid: u32) -> Option<u64> {
+    bytes_in(&format!("/proc/{pid}/smaps_rollup"), "Pss:")
+}
+
+fn bytes_in(file: &str, field: &str) -> Option<u64> {
+    let text = fs::read_to_string(file).ok()?;
+    let value = text.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"))?;
     Some(value.trim().parse::<u64>().ok()? << 10)
 }

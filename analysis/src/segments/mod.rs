@@ -30,7 +30,6 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use cluster::Question;
 pub use cluster::{Cluster, Order, Results, lacks_features};
-pub(crate) use threads::STACK_BYTES;
 
 /// Progress is told in steps of at least this much guest time, since all threads share its counter.
 const PROGRESS_STEP: u64 = 10_000_000;

@@ -6,12 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 
-use relog_replay::Result;
+use relog_replay::{Result, STACK_BYTES};
 
 use super::{Analysis, Played, Work};
-
-/// As much as the main thread has.
-pub(crate) const STACK_BYTES: usize = 8 << 20;
 
 /// A run, and where its parts go.
 type Order<P> = (Range<usize>, mpsc::Sender<Played<P>>);

@@ -259,10 +259,15 @@ impl GuestRam {
             .any(|slot| self.ram.word(at.page() + 8 * slot as u64).unwrap_or(0) & pte::PRESENT != 0)
     }
 
+    /// Whether a right to a frame conflicts with an enforced claim.
+    pub fn is_barred(&self, frame: Frame, right: Right) -> bool {
+        let enforced = self.claims.enforced;
+        !enforced.is_empty() && !(self.rivals(frame, right) & enforced).is_empty()
+    }
+
     /// Notes a trespass if an access that cannot be stopped conflicts with an enforced claim.
     pub(crate) fn check_unstoppable(&mut self, frame: Frame, right: Right) {
-        let enforced = self.claims.enforced;
-        if !enforced.is_empty() && !(self.rivals(frame, right) & enforced).is_empty() {
+        if self.is_barred(frame, right) {
             self.claims.trespass = Some(frame);
         }
     }

@@ -37,8 +37,7 @@ impl GuestRam {
         }
 
         let right = if kind == AccessKind::Write { Right::Write } else { Right::Read };
-        let rivals = self.rivals(frame, right) & self.enforced_claims();
-        require(rivals.is_empty(), "conflicts with an enforced claim");
+        require(!self.is_barred(frame, right), "conflicts with an enforced claim");
 
         let info = &self.frames[frame.0 as usize];
         if kind == AccessKind::Fetch {

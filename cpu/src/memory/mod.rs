@@ -161,7 +161,6 @@ impl GuestRam {
             self.report(
                 observer,
                 &Access {
-                    value: None,
                     kind: AccessKind::Write,
                     reads: false,
                     accessor: Accessor::Device,
@@ -169,6 +168,7 @@ impl GuestRam {
                     virt: VirtAddr(0),
                     phys,
                     length,
+                    value: None,
                 },
             );
             self.before_write(phys, length);

@@ -123,7 +123,6 @@ impl<W: InformedObserver> Injector<'_, W> {
         let address = self.address.filter(|address| changed && address.frame == frame);
         let virt = address.map(|address| address.page + offset as u64);
         let access = Access {
-            value: None,
             kind: AccessKind::Write,
             reads: false,
             accessor: Accessor::Device,
@@ -131,6 +130,7 @@ impl<W: InformedObserver> Injector<'_, W> {
             virt: virt.unwrap_or_default(),
             phys,
             length,
+            value: None,
         };
         self.observer.access(self.memory.ram(), &self.state.known, &access);
         while let Some(frame) = self.observer.next_eviction() {

@@ -114,7 +114,6 @@ fn inject(memory: &mut GuestRam, frame: Frame, page: &Page, observer: &mut dyn O
         return;
     }
     let access = Access {
-        value: None,
         kind: AccessKind::Write,
         reads: false,
         accessor: Accessor::Device,
@@ -122,6 +121,7 @@ fn inject(memory: &mut GuestRam, frame: Frame, page: &Page, observer: &mut dyn O
         virt: VirtAddr::default(),
         phys: frame.address(),
         length: PAGE_SIZE,
+        value: None,
     };
     observer.access(memory.ram(), &access);
     while let Some(frame) = observer.next_eviction() {

@@ -11,7 +11,7 @@ use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::Duration;
 
 use relog_recording::Reader;
-use relog_replay::Replay;
+use relog_replay::{Replay, STACK_BYTES};
 
 use super::audit::{finds_nothing, stores_nothing};
 use super::find::Places;
@@ -19,8 +19,6 @@ use super::secrets::Form;
 use super::{Options, Secrets};
 use crate::stages::{ProgressSink, Task};
 
-/// As much as the main thread has.
-const STACK_BYTES: usize = 8 << 20;
 const PROGRESS_PAUSE: Duration = Duration::from_millis(10);
 
 /// What the two threads tell each other.

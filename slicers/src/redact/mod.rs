@@ -144,17 +144,18 @@ pub fn redact(
     progress: &mut dyn ProgressSink,
 ) -> Result<Report, RedactError> {
     let mut matcher = options.matcher(secrets);
-    let mut origins = Origins::default();
+    let (mut origins, mut haunts) = (Origins::default(), None);
     let plan = Survey { input, selection, progress }.plan(false)?;
     for _ in 0..MOST_PASSES {
         let knew = matcher.knowledge();
         let job = Job { secrets, options, selection, plan: &plan };
-        let pass = Pass::new(input, job, &mut matcher, origins.clone())?;
+        let pass = Pass::new(input, job, &mut matcher, origins.clone(), haunts.take())?;
         progress.begin(Task::Redacting, input.summary().extent());
         let (outcome, is_audited) = run_followed(pass, job, output, progress)?;
         let mut report = match outcome {
             Outcome::Done(report) => report,
-            Outcome::Again(suspects) => {
+            Outcome::Again(suspects, found) => {
+                haunts = (matcher.knowledge() == knew).then_some(found);
                 origins.trace(input, &suspects, progress)?;
                 continue;
             }
@@ -180,7 +181,6 @@ pub fn redact(
         if report.kept() < options.min_kept {
             return Err(RedactError::TooMuch { kept: report.kept() });
         }
-
         if is_audited {
             return Ok(report);
         }

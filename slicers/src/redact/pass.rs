@@ -9,7 +9,7 @@ use relog_replay::{Replay, Stop};
 use relog_taint_engine::{CellSpan, Grade, Label, NextStep, Origin, Stepped, TaintTracker};
 
 use super::filter::RedactionFilter;
-use super::find::{Finder, Matcher, Places, SecretLocation, Sighting};
+use super::find::{Finder, Haunts, Matcher, Places, SecretLocation, Sighting};
 use super::origins::{MOST_WANTED, Origins, Suspect};
 use super::report::{Culprit, Cut, Report};
 use super::scope::Selected;
@@ -33,7 +33,7 @@ pub(super) enum Outcome {
     /// The output is written.
     Done(Report),
     /// These bytes were secret before they were tainted.
-    Again(Vec<Suspect>),
+    Again(Vec<Suspect>, Haunts),
 }
 
 /// What a pass is to do.
@@ -76,12 +76,14 @@ impl<'a> Pass<'a> {
         job: Job<'a>,
         matcher: &'a mut Matcher,
         origins: Origins,
+        haunts: Option<Haunts>,
     ) -> Result<Self, RedactError> {
         let mut replay = Replay::open(input, 0)?;
         let Job { secrets, options, plan, .. } = job;
         let selected = Selected::new(plan, &mut replay);
-        let finder =
+        let mut finder =
             Finder::new(&mut replay, matcher, secrets.marked(), options.every_write, Places::All);
+        finder.keep_to(haunts);
         let partial = input.header().origin == relog_recording::Origin::Excerpt;
         let filter = RedactionFilter::new(TaintTracker::new(options.policy), finder, partial);
         let mut pass = Self {
@@ -383,7 +385,9 @@ impl<'a> Pass<'a> {
     fn finish(mut self) -> Result<Outcome, RedactError> {
         let (cut, late) = (self.instructions_cut, self.suspects.len());
         tracing::debug!("a pass cut {cut} instructions, and found {late} secret bytes late");
-        let Some(relogger) = self.relogger else { return Ok(Outcome::Again(self.suspects)) };
+        let Some(relogger) = self.relogger else {
+            return Ok(Outcome::Again(self.suspects, self.filter.finder.into_haunts()));
+        };
         let Job { selection, plan, .. } = self.job;
         selection.check_ran(
             self.replay.processes(),

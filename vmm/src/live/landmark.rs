@@ -25,8 +25,7 @@ impl Written {
                 continue;
             };
             // The instruction will be stopped, and the page must not be read.
-            let memory = cpu.memory();
-            if !(memory.rivals(frame, Right::Write) & memory.enforced_claims()).is_empty() {
+            if cpu.memory().is_barred(frame, Right::Write) {
                 continue;
             }
             if self.0.len() < MOST_PAGES && self.0.iter().all(|(known, _)| *known != frame) {

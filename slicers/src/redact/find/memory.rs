@@ -6,7 +6,7 @@ use relog_cpu::{
     Access, AccessKind, Accessor, Cpu, Frame, PAGE_SIZE, Page, PhysAddr, Ram, Verdict, VirtAddr,
 };
 use relog_taint_engine::Cell;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Matcher;
 
@@ -79,11 +79,18 @@ struct Dirty {
 /// A frame, between those that come before and after it.
 type Row = [Option<Frame>; 3];
 
+/// The frames that secrets come to in a replay.
+pub(crate) type Haunts = FxHashSet<Frame>;
+
 /// Finds secrets in RAM.
 #[derive(Default)]
 pub(super) struct MemorySearch {
     /// Whether to look before each write, so that no secret comes and goes between two searches.
     pub every_write: bool,
+    /// The frames in which a secret has been, known or not.
+    pub haunts: Haunts,
+    /// Those of an earlier search of the same replay, if they are all that is worth watching.
+    pub only: Option<Haunts>,
     dirty: FxHashMap<Frame, Dirty>,
     /// Who has run since the last search.
     ran: Option<Runner>,
@@ -110,7 +117,8 @@ impl MemorySearch {
         let (frame, write) = (access.phys.frame(), access.kind == AccessKind::Write);
         let virt = matches!(access.accessor, Accessor::User | Accessor::Kernel)
             .then(|| Mapped(access.page_tables, access.virt.page()));
-        if access.accessor == Accessor::Walker {
+        let is_ignored = self.only.as_ref().is_some_and(|only| !only.contains(&frame));
+        if access.accessor == Accessor::Walker || is_ignored {
             return Verdict::Cache;
         }
         if let Some(virt) = virt.filter(|_| write && self.every_write) {
@@ -271,6 +279,7 @@ impl MemorySearch {
     ) {
         let (bytes, start) = view(ram, row, &focus, matcher.reach(), &mut self.buffer);
         for hit in matcher.find(bytes, start..start + focus.len()) {
+            self.haunts.extend(row.into_iter().flatten());
             let mut cells = hit.bytes().filter_map(|index| {
                 let at = PAGE_SIZE + focus.start + index - start;
                 Some(Cell::memory(row[at / PAGE_SIZE]?.address() + (at % PAGE_SIZE) as u64))
@@ -285,15 +294,19 @@ pub(super) type Found<'a, 'b> = &'a mut (dyn FnMut(usize, &mut dyn Iterator<Item
 
 /// Makes `old` like `new`, and returns the lines in which they differed.
 fn catch_up(old: &mut Page, new: &Page) -> Lines {
-    if old == new {
-        return 0;
-    }
+    /// The lines that the C library compares at once, with wider registers than this code has.
+    const BATCH: usize = 16;
     let mut changed = 0;
     let (old, new) = (old.as_chunks_mut::<LINE>().0, new.as_chunks::<LINE>().0);
-    for index in 0..Lines::BITS as usize {
-        if differ(&old[index], &new[index]) {
-            old[index] = new[index];
-            changed |= 1 << index;
+    for first in (0..Lines::BITS as usize).step_by(BATCH) {
+        if old[first..][..BATCH].as_flattened() == new[first..][..BATCH].as_flattened() {
+            continue;
+        }
+        for index in first..first + BATCH {
+            if differ(&old[index], &new[index]) {
+                old[index] = new[index];
+                changed |= 1 << index;
+            }
         }
     }
     changed

@@ -23,6 +23,7 @@ use marks::Marks;
 pub(crate) use marks::next_mark;
 pub use matcher::Presence;
 pub(crate) use matcher::{FRAGMENT, Hit, Matcher, is_distinctive};
+pub(crate) use memory::Haunts;
 use memory::{MemorySearch, Runner};
 use relog_taint_engine::register_bytes;
 use relog_taint_engine::{Cell, CellSpan, layout};
@@ -148,6 +149,16 @@ impl<'a> Finder<'a> {
             finder.search_machine(replay, &|_| false, true);
         }
         finder
+    }
+
+    /// Watches no other frames than those of an earlier search for the same secrets in the same replay.
+    pub(crate) fn keep_to(&mut self, haunts: Option<Haunts>) {
+        self.memory.only = haunts;
+    }
+
+    /// The frames in which a secret has been.
+    pub(crate) fn into_haunts(self) -> Haunts {
+        self.memory.only.unwrap_or(self.memory.haunts)
     }
 
     /// Fails if there has been more to remember than there is room for.

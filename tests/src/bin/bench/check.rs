@@ -1,8 +1,8 @@
 //! `relog check` against Valgrind, on this host's own programs.
 
-use std::time::Instant;
-
 use relog_tests::{Mode, Recording, Run, relog};
+
+use crate::measure::{median, seconds};
 
 const QUERIES: &str = "CREATE TABLE t (id INTEGER PRIMARY KEY, name TEXT);
     WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 30000)
@@ -26,14 +26,7 @@ pub struct Args {
 }
 
 fn median_seconds(rounds: usize, run: impl Fn() -> Run) -> f64 {
-    let time = |_| {
-        let start = Instant::now();
-        run().succeeds();
-        start.elapsed().as_secs_f64()
-    };
-    let mut times: Vec<_> = (0..rounds.max(1)).map(time).collect();
-    times.sort_by(f64::total_cmp);
-    times[times.len() / 2]
+    median((0..rounds.max(1)).map(|_| seconds(run())))
 }
 
 pub fn run(Args { rounds }: Args) {

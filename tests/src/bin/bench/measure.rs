@@ -65,3 +65,10 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }
+
+/// How long a run takes, which must succeed.
+pub fn seconds(run: Run) -> f64 {
+    let start = Instant::now();
+    run.succeeds();
+    start.elapsed().as_secs_f64()
+}

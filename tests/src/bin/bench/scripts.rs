@@ -1,10 +1,10 @@
 //! What following a script costs.
 
-use std::{path::Path, time::Instant};
+use std::path::Path;
 
-use relog_tests::{Mode, Recording, Run, debian_root, relog, source};
+use relog_tests::{Mode, Recording, debian_root, relog, source};
 
-use crate::measure::median;
+use crate::measure::{median, seconds};
 
 const PYTHON_LOOP: &str =
     "def f(n):\n  return n * n % 7\nt = 0\nfor i in range(1000000):\n  t += f(i)";
@@ -20,12 +20,6 @@ pub struct Args {
     /// How often to measure each
     #[arg(long, default_value_t = 3)]
     rounds: usize,
-}
-
-fn seconds(run: Run) -> f64 {
-    let start = Instant::now();
-    run.succeeds();
-    start.elapsed().as_secs_f64()
 }
 
 fn record(command: &[&str]) -> Recording {
