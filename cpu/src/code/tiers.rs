@@ -28,6 +28,8 @@ pub enum Tiering {
     /// Once it has run for a while.
     #[default]
     WhenHot,
+    /// The same without apertures, for an observer that keeps taking rights away.
+    WhenHotWithoutApertures,
     /// Before it first runs, which is for tests.
     AtOnce,
     /// The same, and every address space gets apertures at once.
@@ -61,7 +63,7 @@ impl CodeCache {
         let is_shared = self.pages[id].binding.is_none() && self.can_bind();
 
         let sampler = &mut self.sampler;
-        if self.pages[id].binding.is_some() {
+        if self.pages[id].binding.is_some() && sampler.tiering != Tiering::WhenHotWithoutApertures {
             memory.note_running(user, sampler.interval);
         }
         let weight = sampler.interval / SHORTEST_INTERVAL;

@@ -76,7 +76,7 @@ struct Fragment {
 /// Finds secrets. What a pattern matches is learnt, so that its fragments are found from then on.
 pub(crate) struct Matcher {
     /// One bit for the hash of each probe of each fragment.
-    sieve: Vec<u64>,
+    sieve: Box<[u64; (1 << SIEVE_BITS) / 64]>,
     fragments: FxHashMap<[u8; FRAGMENT], Fragment>,
     spellings: Vec<Spelling>,
     /// The texts that their fragments do not cover, and the secret of each.
@@ -130,7 +130,7 @@ impl Matcher {
     /// With `encodings`, it also finds the secrets in hex, in base64 and in disguise.
     pub(crate) fn new(secrets: &Secrets, encodings: bool) -> Self {
         let mut matcher = Self {
-            sieve: vec![0; (1 << SIEVE_BITS) / 64],
+            sieve: Box::new([0; _]),
             fragments: FxHashMap::default(),
             spellings: Vec::new(),
             wholes: None,
@@ -378,17 +378,17 @@ impl Matcher {
         if self.fragments.is_empty() {
             return;
         }
-        let mut at = STRIDE - 1;
-        while let Some(&probe) = window.get(at..).and_then(<[u8]>::first_chunk) {
+        // Each stride ends with a probe, since a fragment at the window's start has one there.
+        let strides = window.get(PROBE - 1..).unwrap_or_default().as_chunks::<STRIDE>().0;
+        for (index, &[_, probe @ ..]) in strides.iter().enumerate() {
             let (word, bit) = sieve_bit(probe);
             if self.sieve[word] & bit != 0 {
-                for start in at + 1 - STRIDE..=at {
+                for start in index * STRIDE..(index + 1) * STRIDE {
                     let known = window[start..].first_chunk().and_then(|f| self.fragments.get(f));
                     let Some(&Fragment { secret, .. }) = known else { continue };
                     hits.push(Hit::new(secret, first + start..first + start + FRAGMENT));
                 }
             }
-            at += STRIDE;
         }
     }
 }

@@ -15,7 +15,7 @@ mod tests;
 
 use std::fmt;
 
-use relog_cpu::{Access, Frame, Ram, RegisterSet, Trap, Verdict};
+use relog_cpu::{Access, Frame, Ram, RegisterSet, Tiering, Trap, Verdict};
 use relog_replay::{Replay, Stop};
 
 use super::Limit;
@@ -142,6 +142,9 @@ impl<'a> Finder<'a> {
             runner: next_runner(replay),
         };
         finder.memory.every_write = every_write;
+        if places != Places::Streams {
+            replay.cpu_mut().set_tiering(Tiering::WhenHotWithoutApertures);
+        }
         let knew = finder.matcher.knowledge();
         finder.search_machine(replay, &|_| false, true);
         if finder.matcher.knowledge() != knew {

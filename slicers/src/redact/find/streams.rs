@@ -114,7 +114,7 @@ impl Streams {
             ranges.extend(vectors.map(|first| (first + IOVEC_SIZE * index, IOVEC_SIZE as usize)));
             ranges.push((start, length as usize));
             self.add(call.key, length as usize, context, |part| {
-                CellSpan::memory(cpu, start + part.start as u64, part.len()).cells().collect()
+                CellSpan::memory(cpu, start + part.start as u64, part.len()).cells()
             });
         }
         Some(ranges)
@@ -122,7 +122,9 @@ impl Streams {
 
     pub(super) fn supplied(&mut self, source: Source, context: &mut Context) {
         if source == Source::Device(SERIAL_DATA) {
-            self.add(Key::Serial, 1, context, |_| vec![CellSpan::gpr(gpr::RAX).cell(0)]);
+            self.add(Key::Serial, 1, context, |part| {
+                CellSpan::gpr(gpr::RAX).part(0, part.len()).cells()
+            });
         }
     }
 
@@ -146,7 +148,7 @@ impl Streams {
             let end = segment.payload.end.min(length);
             if first < end {
                 self.add(key, end - first, context, |part| {
-                    part.map(|index| Cell::memory(start + (first + index) as u64)).collect()
+                    part.map(move |index| Cell::memory(start + (first + index) as u64))
                 });
                 let next = segment.sequence.wrapping_add(segment.payload.len() as u32);
                 self.tails.entry(key).or_default().sequence = Some(next);
@@ -155,12 +157,12 @@ impl Streams {
     }
 
     /// Adds a piece of `length` bytes. Only its ends matter: the search of memory sees the rest.
-    fn add(
+    fn add<Cells: Iterator<Item = Cell>>(
         &mut self,
         key: Key,
         length: usize,
         context: &mut Context,
-        cells: impl Fn(Range<usize>) -> Vec<Cell>,
+        cells: impl Fn(Range<usize>) -> Cells,
     ) {
         let tail = self.tails.entry(key).or_default();
         let keep = context.matcher.reach();

@@ -28,7 +28,7 @@ pub(super) struct Tail {
 }
 
 impl Tail {
-    pub fn extend(&mut self, cells: Vec<Cell>, context: &Context) {
+    pub fn extend(&mut self, cells: impl Iterator<Item = Cell>, context: &Context) {
         let count = context.cpu.count();
         for cell in cells {
             self.bytes.push(cell.value(context.cpu));
