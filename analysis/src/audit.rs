@@ -38,8 +38,7 @@ pub fn is_clean(
         let rest =
             thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, search_the_rest);
         search.expect(rest.is_ok());
-        search
-            .expect(Workers { cluster: None, ..workers }.replay(recording, &search, drop).is_ok());
+        search.expect(workers.replay(recording, &search, drop).is_ok());
     });
     !search.is_in_doubt.into_inner()
 }
@@ -65,8 +64,9 @@ impl Analysis for Search<'_> {
     /// There is none once the search has been given up.
     type Player = Option<Replay>;
 
-    fn question(&self) -> Question {
-        Question::Audit
+    /// It would have to name the secrets in a shared folder.
+    fn question(&self) -> Option<Question> {
+        None
     }
 
     fn open(&self, recording: &Reader, segment: usize) -> Result<(Option<Replay>, usize)> {

@@ -11,8 +11,8 @@ impl Analysis for Verification {
     type Part = Report;
     type Player = Examiner;
 
-    fn question(&self) -> Question {
-        Question::Verify
+    fn question(&self) -> Option<Question> {
+        Some(Question::Verify)
     }
 
     fn open(&self, recording: &Reader, segment: usize) -> Result<(Examiner, usize)> {

@@ -210,3 +210,25 @@ fn unknown_fields_are_skipped_and_unknown_models_named() {
     let payload = [summary.encode(Version::V2, &Index::default()).unwrap(), unknown].concat();
     assert_eq!(Summary::decode(Version::V2, &payload).unwrap().0, summary);
 }
+
+#[test]
+fn a_follower_gets_each_chunk_as_it_comes_and_an_error_unless_the_writer_finishes() {
+    use std::io::Write;
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicBool, Ordering};
+
+    let contents = random_contents(&mut Rng::with_seed(9));
+    let (bytes, ends) = write(&contents);
+    for length in [bytes.len(), ends[5] as usize] {
+        let (mut file, may_grow) = (tempfile::tempfile().unwrap(), Arc::new(AtomicBool::new(true)));
+        let (own, flag) = (file.try_clone().unwrap(), may_grow.clone());
+        let follower = std::thread::spawn(|| read(&Reader::follow(own, flag)?));
+        for piece in bytes[..length].chunks(50) {
+            file.write_all(piece).unwrap();
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        may_grow.store(false, Ordering::Release);
+        let expected = (length == bytes.len()).then(|| contents.clone());
+        assert_eq!(follower.join().unwrap().ok(), expected);
+    }
+}

@@ -44,8 +44,8 @@ impl Analysis for Indexing {
     /// Each epoch is translated afresh, so a longer run would gain nothing.
     const LONGEST_RUN: usize = 1;
 
-    fn question(&self) -> Question {
-        Question::Index
+    fn question(&self) -> Option<Question> {
+        Some(Question::Index)
     }
 
     fn open(&self, recording: &Reader, segment: usize) -> relog_replay::Result<(Cutter, usize)> {

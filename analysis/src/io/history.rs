@@ -96,8 +96,8 @@ impl Analysis for IoScan {
     type Part = Part;
     type Player = Watch;
 
-    fn question(&self) -> Question {
-        Question::Io(self.0)
+    fn question(&self) -> Option<Question> {
+        Some(Question::Io(self.0))
     }
 
     fn open(&self, recording: &Reader, segment: usize) -> Result<(Watch, usize)> {

@@ -93,8 +93,8 @@ impl Analysis for Scan {
     type Part = Part;
     type Player = Replay;
 
-    fn question(&self) -> Question {
-        Question::Overview
+    fn question(&self) -> Option<Question> {
+        Some(Question::Overview)
     }
 
     fn segments(&self, recording: &Reader) -> Range<usize> {

@@ -55,8 +55,8 @@ impl Analysis for Sampler {
     type Part = Part;
     type Player = (Replay, Stacks);
 
-    fn question(&self) -> Question {
-        Question::Profile(self.clone())
+    fn question(&self) -> Option<Question> {
+        Some(Question::Profile(self.clone()))
     }
 
     fn segments(&self, recording: &Reader) -> Range<usize> {

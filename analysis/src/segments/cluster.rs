@@ -42,8 +42,6 @@ pub(crate) enum Question {
     Io(Topic),
     Trace(strace::Segments),
     Index,
-    /// It would have to name the secrets in a shared folder, so no task answers it.
-    Audit,
 }
 
 /// A question, cut into tasks.
@@ -78,7 +76,6 @@ impl Order {
             Question::Io(topic) => play(recording, &IoScan(*topic), run),
             Question::Trace(segments) => play(recording, segments, run),
             Question::Index => play(recording, &Indexing, run),
-            Question::Audit => Ok(Vec::new()),
         }?;
         let has_met_damage = !recording.damage().is_empty();
         Ok([encoded(&has_met_damage), parts].concat())
@@ -126,11 +123,12 @@ fn cpu_error(error: &Error) -> Option<&relog_cpu::Error> {
 /// Gives `merge` whatever parts the cluster delivers, in order.
 pub(super) fn delegate<A: Analysis>(
     work: Work<A>,
+    question: Question,
     mut segments: Range<usize>,
     cluster: &dyn Cluster,
     mut merge: impl FnMut(Played<A::Part>) -> Result<()>,
 ) -> Result<()> {
-    let Work { recording, analysis, progress } = work;
+    let Work { recording, progress, .. } = work;
     if !recording.is_complete() {
         // A task would see more of the last segment than this process does.
         segments.end = segments.end.min(recording.states().len().saturating_sub(1));
@@ -142,7 +140,7 @@ pub(super) fn delegate<A: Analysis>(
     let run = |start: usize| start..segments.end.min(start + length);
     let runs: Vec<_> = segments.clone().step_by(length).map(run).collect();
     let starts = runs.iter().map(|run| start_of(recording, run)).collect();
-    let order = Order { question: analysis.question(), runs, starts };
+    let order = Order { question, runs, starts };
 
     let share = recording.summary().duration() / order.tasks() as u64;
     let mut is_checked = false;

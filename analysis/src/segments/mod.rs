@@ -43,8 +43,8 @@ pub(crate) trait Analysis: Sync {
     /// The most segments that a job plays in one go. Their parts wait in memory until they are merged.
     const LONGEST_RUN: usize = 16;
 
-    /// How another process is told of this analysis.
-    fn question(&self) -> Question;
+    /// How another process is told of this analysis, unless it must stay in this one.
+    fn question(&self) -> Option<Question>;
 
     /// The segments that have anything to say.
     fn segments(&self, recording: &Reader) -> Range<usize> {
@@ -98,8 +98,10 @@ impl<'a> Workers<'a> {
         let segments = analysis.segments(recording);
         let work = Work { recording, analysis, progress: self.progress };
         let mut chain = Chain { work, expected: Some(segments.start), own: None, merge };
-        if let Some(cluster) = self.cluster {
-            cluster::delegate(work, segments.clone(), cluster, |played| chain.take(played))?;
+        if let Some((cluster, question)) = self.cluster.zip(analysis.question()) {
+            cluster::delegate(work, question, segments.clone(), cluster, |played| {
+                chain.take(played)
+            })?;
         } else if let jobs @ 2.. = plan::jobs(recording, self.jobs.get().min(segments.len())) {
             let runs = plan::shrinking_runs(segments.clone(), jobs, A::LONGEST_RUN);
             threads::play(work, &runs, jobs, |played| chain.take(played))?;

@@ -110,8 +110,8 @@ impl Analysis for Segments {
     type Player = Replay;
     const LONGEST_RUN: usize = 4;
 
-    fn question(&self) -> Question {
-        Question::Trace(self.clone())
+    fn question(&self) -> Option<Question> {
+        Some(Question::Trace(self.clone()))
     }
 
     fn segments(&self, recording: &Reader) -> Range<usize> {

@@ -152,25 +152,28 @@ fn two_runs_of_a_racy_program_differ() {
     }
 }
 
-/// A round is one program, recorded and verified. `RELOG_ROUNDS` changes their number.
+/// Each round records one program under a seed of its own, and verifies it under another.
+/// `RELOG_ROUNDS` changes their number.
 #[test]
 #[ignore = "takes many minutes"]
 fn a_thousand_rounds_of_chaos_on_a_busy_host_verify() {
     let rounds = env::var("RELOG_ROUNDS").map_or(1000, |rounds| rounds.parse::<usize>().unwrap());
     let _busy = Run::new("sh").args(["-c", "while :; do :; done"]).spawn();
-    for _ in 0..rounds.div_ceil(ALL.len()) {
-        let (seed, file) = (fastrand::u32(..).into(), scratch("round").join("vm.rec"));
-        let recorder = run_all(Mode::Chaos(seed).apply(relog!["record", "-o", file])).spawn();
-        for _ in 0..20 {
+    let (seeds, file) =
+        ((u64::from(fastrand::u32(..))..).step_by(2), scratch("rounds").join("vm.rec"));
+    for (seed, name) in seeds.zip(ALL.iter().cycle()).take(rounds) {
+        let copy = format!("--copy={}:/bin/", program(name).display());
+        let recorder =
+            Mode::Chaos(seed).apply(relog!["record", "-o", file, copy]).args(["--", name]).spawn();
+        for _ in 0..3 {
             thread::sleep(Duration::from_millis(fastrand::u64(..500)));
             recorder.signal(Signal::STOP);
             thread::sleep(Duration::from_millis(fastrand::u64(..50)));
             recorder.signal(Signal::CONT);
         }
-        let output = recorder.wait().with_status(0);
-        assert_eq!(output.text().matches("== 0\n").count(), ALL.len(), "{output}");
+        recorder.wait().with_status(0);
         Mode::Chaos(seed + 1).apply(relog!["verify", file]).succeeds();
-        fs::remove_file(file).unwrap();
+        fs::remove_file(&file).unwrap();
     }
 }
 

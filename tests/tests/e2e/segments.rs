@@ -140,7 +140,7 @@ fn a_trace_in_segments_is_that_of_one_replay() {
 }
 
 #[test]
-fn an_audit_in_segments_sees_a_secret_that_a_checkpoint_divides() {
+fn an_audit_in_segments_misses_nothing_in_memory_or_across_a_checkpoint() {
     // Each character is gone from memory before the next is made.
     let script = "i=0; while [ $i -lt 12 ]; do printf \"\\\\$((141 + i * 5 % 7 + i % 3 * 10))\"; \
                   usleep 30000; i=$((i + 1)); done >/dev/null";
@@ -150,7 +150,7 @@ fn an_audit_in_segments_sees_a_secret_that_a_checkpoint_divides() {
         })
     };
     let spelt = record(script.trim_end_matches(">/dev/null")).output.text();
-    let recording = record(script);
+    let recording = record(&format!("{script}; a=Vn3q b=Rk8x c=Hd5w; s=$c$a$b; usleep 200000"));
     let audit = |secret: &str, jobs| {
         let run = relog!["audit", recording.path, "--json", "--string", secret, "--jobs", jobs];
         cached_in(&scratch("cache"), run).output()
@@ -159,6 +159,9 @@ fn an_audit_in_segments_sees_a_secret_that_a_checkpoint_divides() {
     assert_eq!(one.json(), two.json());
     assert_eq!(one.json()["findings"][0]["place"], "the data of descriptor 1", "{one}");
     assert_eq!(one.json()["findings"].as_array().unwrap().len(), 1, "{one}");
+
+    let unprinted = audit("Hd5wVn3qRk8x", "2").with_status(1);
+    assert_eq!(unprinted.json(), audit("Hd5wVn3qRk8x", "1").json());
 
     let clean = audit("Zq7vXk2PbLw9", "2").with_status(0);
     assert_eq!(segments_replayed(&clean), Reader::open(&recording.path).unwrap().states().len());

@@ -22,6 +22,7 @@ fn a_cluster_gives_the_same_answers_whatever_befalls_it() {
     if let Some(file) = env::var_os(RECORDING) {
         let file = PathBuf::from(file);
         answers_are_equal(&file);
+        an_index_has_the_same_answers(&file);
         an_interrupted_run_is_cancelled_and_resumes(&file);
         the_task_of_a_killed_node_runs_again(&file);
         a_node_that_lacks_features_is_named(&file);
@@ -84,6 +85,18 @@ fn answers_are_equal(file: &Path) {
     let view = cached_in(&folder, relog!["view", file, "--slurm", "-o", folder.join("page.html")]);
     assert_eq!(segments_replayed(&view.limit(Duration::from_secs(900)).succeeds()), 0);
     assert!(!shared(file).exists());
+}
+
+fn an_index_has_the_same_answers(file: &Path) {
+    let (slice, sysroot) = (scratch("slice").join("out.rec"), env::var("SYSROOT_OPTION").unwrap());
+    relog!["slice", file, "--process=shares", "--checkpoint-every=400ms", "-o", slice].succeeds();
+    let [local, remote] = ["--jobs=1", "--slurm"].map(|option| {
+        let (folder, database) = (scratch("cache"), scratch("index").join("history.db"));
+        let built = cached_in(&folder, relog!["index", slice, "-o", database, option]).succeeds();
+        assert_eq!(segments_replayed(&built) > 0, option != "--slurm");
+        relog!["query", database, "calls", "printf", "--json", sysroot].json()
+    });
+    assert!(local[0].is_object() && local == remote, "{local} and {remote}");
 }
 
 fn finishes_as_on_one_core(running: Running, file: &Path) -> String {
