@@ -11,6 +11,7 @@ use relog_recording::{Kind, Result, Summary, Writer};
 const WAITING: usize = 4;
 
 type Chunk = (Kind, u64, Vec<u8>);
+type Thread = JoinHandle<Result<Writer<File>>>;
 
 pub(crate) enum ChunkSink {
     Direct(Box<Writer<File>>),
@@ -18,7 +19,7 @@ pub(crate) enum ChunkSink {
 }
 
 /// Nothing more is written once this has been dropped.
-pub(crate) struct Worker(Option<(SyncSender<Chunk>, JoinHandle<Result<Writer<File>>>)>);
+pub(crate) struct Worker(Option<(SyncSender<Chunk>, Thread)>);
 
 impl ChunkSink {
     pub fn threaded(mut file: Writer<File>) -> Result<Self> {

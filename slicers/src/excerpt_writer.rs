@@ -23,7 +23,7 @@ use crate::revelations::{Revelation, Revelations, frames_of};
 /// A chunk ends with the first record past this size.
 const CHUNK_BYTES: usize = 2 << 20;
 /// That of a prompt writer also ends after this many instructions.
-const PROMPT_INSTRUCTIONS: u64 = 1 << 26;
+const PROMPT_INSTRUCTIONS: u64 = 1 << 25;
 
 /// Where a record belongs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

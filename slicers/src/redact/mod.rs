@@ -22,7 +22,7 @@ mod secrets;
 use std::fs::File;
 use std::thread;
 
-use relog_recording::Reader;
+use relog_recording::{Level, Reader};
 
 use crate::stages::{ProgressSink, Selection, Survey, Task, duplicate, read_back, start_over};
 pub use audit::{Finding, audit, finds_nothing, stores_nothing};
@@ -146,9 +146,11 @@ pub fn redact(
     let mut matcher = options.matcher(secrets);
     let (mut origins, mut haunts) = (Origins::default(), None);
     let plan = Survey { input, selection, progress }.plan(false)?;
+    // Only the audit of a whole machine sees all that a hasty pass may miss.
+    let mut is_hasty = selection.is_everything() && input.header().level == Level::Machine;
     for _ in 0..MOST_PASSES {
         let knew = matcher.knowledge();
-        let job = Job { secrets, options, selection, plan: &plan };
+        let job = Job { secrets, options, selection, plan: &plan, is_hasty };
         let pass = Pass::new(input, job, &mut matcher, origins.clone(), haunts.take())?;
         progress.begin(Task::Redacting, input.summary().extent());
         let (outcome, is_audited) = run_followed(pass, job, output, progress)?;
@@ -196,6 +198,7 @@ pub fn redact(
         return match findings.into_iter().next() {
             // A pattern or a mark may have shown a secret only after a fragment of it went by.
             Some(_) if learnt => continue,
+            Some(_) if std::mem::take(&mut is_hasty) => continue,
             Some(finding) => Err(RedactError::Leak(Box::new(finding))),
             None => Ok(report),
         };

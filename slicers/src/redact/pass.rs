@@ -44,6 +44,8 @@ pub(super) struct Job<'a> {
     pub selection: &'a Selection,
     /// What the selection means.
     pub plan: &'a Plan,
+    /// Whether to leave the search of the kernel's own pages to the audit.
+    pub is_hasty: bool,
 }
 
 pub(super) struct Pass<'a> {
@@ -84,6 +86,9 @@ impl<'a> Pass<'a> {
         let mut finder =
             Finder::new(&mut replay, matcher, secrets.marked(), options.every_write, Places::All);
         finder.keep_to(haunts);
+        if job.is_hasty && !options.every_write {
+            finder.ignore_kernel();
+        }
         let partial = input.header().origin == relog_recording::Origin::Excerpt;
         let filter = RedactionFilter::new(TaintTracker::new(options.policy), finder, partial);
         let mut pass = Self {

@@ -87,6 +87,8 @@ pub(crate) type Haunts = FxHashSet<Frame>;
 pub(super) struct MemorySearch {
     /// Whether to look before each write, so that no secret comes and goes between two searches.
     pub every_write: bool,
+    /// Whether to pass over what the kernel writes at its own addresses, in frames with no taint.
+    pub ignores_kernel: bool,
     /// The frames in which a secret has been, known or not.
     pub haunts: Haunts,
     /// Those of an earlier search of the same replay, if they are all that is worth watching.
@@ -118,7 +120,8 @@ impl MemorySearch {
         let virt = matches!(access.accessor, Accessor::User | Accessor::Kernel)
             .then(|| Mapped(access.page_tables, access.virt.page()));
         let is_ignored = self.only.as_ref().is_some_and(|only| !only.contains(&frame));
-        if access.accessor == Accessor::Walker || is_ignored {
+        let is_kernels = !tainted && virt.is_some_and(|virt| !virt.is_users());
+        if access.accessor == Accessor::Walker || is_ignored || self.ignores_kernel && is_kernels {
             return Verdict::Cache;
         }
         if let Some(virt) = virt.filter(|_| write && self.every_write) {

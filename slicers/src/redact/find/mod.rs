@@ -159,6 +159,12 @@ impl<'a> Finder<'a> {
         self.memory.only = haunts;
     }
 
+    /// Watches the kernel's own pages only where they hold taint or a device writes. They are most of
+    /// what changes in a server.
+    pub(crate) fn ignore_kernel(&mut self) {
+        self.memory.ignores_kernel = true;
+    }
+
     /// The frames in which a secret has been.
     pub(crate) fn into_haunts(self) -> Haunts {
         self.memory.only.unwrap_or(self.memory.haunts)

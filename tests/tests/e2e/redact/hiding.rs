@@ -93,6 +93,19 @@ fn they_leave_a_process_slice_which_can_be_redacted_again() {
 }
 
 #[test]
+fn a_secret_that_only_the_kernel_puts_together_goes_with_what_its_pieces_made() {
+    let encoded: String = ARGUMENT.bytes().map(|byte| char::from(byte + 1)).collect();
+    let machine = Recording::with(Mode::Auto, |record| {
+        record
+            .arg(format!("--copy={}:/pieces", compile("secrets/pieces").display()))
+            .args(["--", "/pieces", &encoded, ARGUMENT])
+    });
+    let (output, _) = redact(&machine.path, &["--string", ARGUMENT]);
+    assert_eq!(replay(&output), "*".repeat(machine.output.text().len()));
+    Fragments::of([ARGUMENT]).assert_removed(&machine.path, &output);
+}
+
+#[test]
 fn only_index_linkage_follows_a_table() {
     for (linkage, stays) in [("copy", true), ("data", true), ("index", false)] {
         let (output, _) = redact(&PROCESS, &["--pattern", "plain-\\w{18}", "--linkage", linkage]);
