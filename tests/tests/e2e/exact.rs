@@ -158,23 +158,33 @@ fn two_runs_of_a_racy_program_differ() {
 #[ignore = "takes many minutes"]
 fn a_thousand_rounds_of_chaos_on_a_busy_host_verify() {
     let rounds = env::var("RELOG_ROUNDS").map_or(1000, |rounds| rounds.parse::<usize>().unwrap());
-    let _busy = Run::new("sh").args(["-c", "while :; do :; done"]).spawn();
-    let (seeds, file) =
-        ((u64::from(fastrand::u32(..))..).step_by(2), scratch("rounds").join("vm.rec"));
-    for (seed, name) in seeds.zip(ALL.iter().cycle()).take(rounds) {
-        let copy = format!("--copy={}:/bin/", program(name).display());
-        let recorder =
-            Mode::Chaos(seed).apply(relog!["record", "-o", file, copy]).args(["--", name]).spawn();
-        for _ in 0..3 {
-            thread::sleep(Duration::from_millis(fastrand::u64(..500)));
-            recorder.signal(Signal::STOP);
-            thread::sleep(Duration::from_millis(fastrand::u64(..50)));
-            recorder.signal(Signal::CONT);
+    let first = u64::from(fastrand::u32(..));
+    // More jobs than cores keep the host busy.
+    let jobs = thread::available_parallelism().unwrap().get() + 1;
+    thread::scope(|scope| {
+        for job in 0..jobs {
+            let own = (job..rounds).step_by(jobs);
+            scope.spawn(move || {
+                own.for_each(|it| chaotic_round(ALL[it % ALL.len()], first + 2 * it as u64))
+            });
         }
-        recorder.wait().with_status(0);
-        Mode::Chaos(seed + 1).apply(relog!["verify", file]).succeeds();
-        fs::remove_file(&file).unwrap();
+    });
+    eprintln!("{rounds} rounds, with the seeds from {first} on");
+}
+
+fn chaotic_round(name: &str, seed: u64) {
+    let (file, copy) =
+        (scratch("round").join("vm.rec"), format!("--copy={}:/bin/", program(name).display()));
+    let recorder = Mode::Chaos(seed).apply(relog!["record", "-o", file, copy, "--", name]).spawn();
+    for _ in 0..3 {
+        thread::sleep(Duration::from_millis(fastrand::u64(..500)));
+        recorder.signal(Signal::STOP);
+        thread::sleep(Duration::from_millis(fastrand::u64(..50)));
+        recorder.signal(Signal::CONT);
     }
+    recorder.wait().with_status(0);
+    Mode::Chaos(seed + 1).apply(relog!["verify", file]).succeeds();
+    fs::remove_file(file).unwrap();
 }
 
 macro_rules! programs {
