@@ -185,17 +185,26 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_cpuid_table_of_model_1_never_changes() {
+    fn the_cpuid_tables_never_change() {
+        let (alone, among_three) = (Seat { number: 0, count: 1 }, Seat { number: 2, count: 3 });
+        for model in [MachineModel::V1, MachineModel::V2] {
+            assert_eq!(table(model, alone), include_str!("../../tests/recordings/v1/cpuid.txt"));
+        }
+        let pinned = include_str!("../../tests/recordings/v2/cpuid.txt");
+        assert_eq!(table(MachineModel::V2, among_three), pinned);
+    }
+
+    fn table(model: MachineModel, seat: Seat) -> String {
         let mut table = String::new();
         let ranges = [0..0x30, 0x4000_0000..0x4000_0110, 0x8000_0000..0x8000_0030];
         for on in [false, true] {
-            let profile = Profile { model: MachineModel::V1, aes: on, sha: on, adx: on };
+            let profile = Profile { model, aes: on, sha: on, adx: on };
             writeln!(table, "extensions and OSXSAVE: {on}").unwrap();
             for leaf in ranges.clone().into_iter().flatten() {
                 // A subleaf is listed where it differs from the one before.
                 let mut last = [0; 4];
                 for subleaf in 0..64 {
-                    let words = profile.cpuid(leaf, subleaf, on, Seat { number: 0, count: 1 });
+                    let words = profile.cpuid(leaf, subleaf, on, seat);
                     if words != last {
                         writeln!(table, "{leaf:08x}.{subleaf} {words:08x?}").unwrap();
                     }
@@ -203,6 +212,6 @@ mod tests {
                 }
             }
         }
-        assert_eq!(table, include_str!("../../tests/recordings/v1/cpuid.txt"));
+        table
     }
 }

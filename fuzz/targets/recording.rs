@@ -7,10 +7,15 @@ use relog_cpu::Unobserved;
 use relog_recording::{Effort, Reader, Writer};
 use relog_replay::{Replay, Stop};
 
-const RECORDINGS: [&[u8]; 3] = [
+const RECORDINGS: [&[u8]; 8] = [
     include_bytes!("../../tests/recordings/original.rec"),
     include_bytes!("../../tests/recordings/machine.rec"),
     include_bytes!("../../tests/recordings/process.rec"),
+    include_bytes!("../../tests/recordings/v2/original.rec"),
+    include_bytes!("../../tests/recordings/v2/pair.rec"),
+    include_bytes!("../../tests/recordings/v2/machine.rec"),
+    include_bytes!("../../tests/recordings/v2/redacted.rec"),
+    include_bytes!("../../tests/recordings/v2/process.rec"),
 ];
 const INSTRUCTIONS: u64 = 4_000_000;
 const STOPS: usize = 10_000;
@@ -37,7 +42,8 @@ fn forge(original: &Reader, edits: &[Edit]) -> Reader {
 
 fuzz_target!(|input: (u8, u8, Vec<Edit>)| {
     let (which, milliseconds, edits) = input;
-    let original = Reader::from_bytes(RECORDINGS[usize::from(which) % 3].to_vec()).unwrap();
+    let original =
+        Reader::from_bytes(RECORDINGS[usize::from(which) % RECORDINGS.len()].to_vec()).unwrap();
     let from = u64::from(milliseconds) * 1_000_000;
     let Ok(mut replay) = Replay::open(&forge(&original, &edits), from) else { return };
     let limit = replay.count().saturating_add(INSTRUCTIONS);

@@ -49,9 +49,13 @@ fn listing(profile: Profile) -> BTreeSet<String> {
 }
 
 #[test]
-fn the_opcodes_of_model_1_never_change() {
-    let [plain, rich] = [false, true]
-        .map(|on| listing(Profile { model: MachineModel::V1, aes: on, sha: on, adx: on }));
+fn the_opcodes_never_change() {
+    [MachineModel::V1, MachineModel::V2].into_iter().for_each(assert_pinned);
+}
+
+fn assert_pinned(model: MachineModel) {
+    let [plain, rich] =
+        [false, true].map(|on| listing(Profile { model, aes: on, sha: on, adx: on }));
     assert!(plain.is_subset(&rich));
     let mark = |line: &String| {
         if plain.contains(line) { line.clone() } else { format!("{line} with an extension") }

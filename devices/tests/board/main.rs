@@ -1,7 +1,7 @@
 //! The board as a driver sees it.
 
 mod driver;
-mod model_1;
+mod models;
 mod pci;
 mod scenario;
 

@@ -71,10 +71,15 @@ static void report(uint64_t number, uint64_t is_last) {
                      : "+D"(number), "+S"(is_last)::"rax", "rcx", "rdx", "r8", "r9", "r10", "r11");
 }
 
+// It has a page to itself, which KVM may run.
+__attribute__((section(".spin"), noinline)) static void spin(uint64_t round) {
+    while (interrupts < round)
+        spins++;
+}
+
 static void user(void) {
     for (uint64_t round = 1; round <= ROUNDS; round++) {
-        while (interrupts < round)
-            spins++;
+        spin(round);
         report(spins, 0);
     }
     uint64_t random;

@@ -7,6 +7,7 @@ SECTIONS
 {
     . = UPPER_HALF + 1M;
     .text : AT(1M) { *(.text*) *(.rodata*) }
+    .spin : ALIGN(4K) { *(.spin) }
     .data : ALIGN(4K) { *(.data*) *(.bss*) }
     /DISCARD/ : { *(.note*) *(.eh_frame*) }
 }

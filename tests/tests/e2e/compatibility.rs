@@ -1,6 +1,6 @@
-//! The committed recordings of format version 1 still replay.
+//! The committed recordings of each format version still replay.
 //!
-//! The first release made them of `tiny/kernel` and `tiny/program`, and nothing may replace them.
+//! They are of the guests in `guests/tiny`, and nothing may replace them.
 
 use std::{fs, path::Path};
 
@@ -24,13 +24,37 @@ fn recordings_of_format_version_1_replay() {
         assert!(relog!["info", path].succeeds().text().contains("version 1\n"));
         // Nothing of Linux or of a C library would fit.
         assert!(info["file_bytes"].as_u64() < Some(16 << 10), "{info}");
-
-        let refusal = relog!["verify", path].output().stderr;
-        if refusal.contains("this host's CPU lacks") {
-            return skip(&refusal);
-        }
-        assert_eq!(outcome(&path), fs::read_to_string(path.with_extension("txt")).unwrap());
+        assert_outcome(&path);
     }
+}
+
+#[test]
+fn recordings_of_format_version_2_replay() {
+    for name in ["original", "pair", "repaired", "machine", "redacted", "process"] {
+        let path = source("recordings/v2").join(name).with_extension("rec");
+        assert_eq!(relog!["info", path, "--json"].json()["format_version"], 2);
+        assert_outcome(&path);
+    }
+}
+
+#[test]
+fn an_index_of_a_slice_of_version_2_gives_its_answers() {
+    let query = relog!["query", source("recordings/v2/process.db"), "calls", "0x401000", "--json"];
+    let calls = query.json();
+    let printed = calls.as_array().unwrap().iter().map(|call| {
+        format!("{:0>16}\n", call["arguments"][0].as_str().unwrap().trim_start_matches("0x"))
+    });
+    let expected = fs::read_to_string(source("recordings/v2/process.txt")).unwrap();
+    assert_eq!(printed.collect::<String>() + "16000827 instructions\n", expected);
+}
+
+#[track_caller]
+fn assert_outcome(path: &Path) {
+    let refusal = relog!["verify", path].output().stderr;
+    if refusal.contains("this host's CPU lacks") {
+        return skip(&refusal);
+    }
+    assert_eq!(outcome(path), fs::read_to_string(path.with_extension("txt")).unwrap());
 }
 
 #[test]

@@ -1,4 +1,5 @@
 //! Format version 2, in which all new files are written: what differs from [`v1`](super::v1).
+//! These declarations are frozen: files exist that hold them.
 //!
 //! An excerpt's start and edits, most devices, and the kernel's symbols are those of version 1.
 

@@ -1,9 +1,11 @@
-//! What the devices of machine model 1 answer, and how version 1 stores them, never changes.
+//! What the devices of each machine model answer, and how the format stores them, never changes.
 
 use std::fmt::Write;
 
 use relog_cpu::{PhysAddr, Target};
-use relog_devices::{Board, BoardConfig, BoardState, ConsolePort, DiskCompletion, Input, layout};
+use relog_devices::{
+    Board, BoardConfig, BoardState, ConsolePort, DiskCompletion, Input, VirtioBus, layout,
+};
 use relog_recording::wire::{FromWire, v1, v2};
 use relog_recording::{decode, encoded};
 
@@ -12,6 +14,8 @@ use crate::{CONTROL_TRANSMIT, DATA, READ, STDIN_RECEIVE, STDOUT_TRANSMIT, WRITE,
 
 const PINNED: &str = include_str!("../../../tests/recordings/v1/devices.txt");
 const PINNED_STATE: &[u8] = include_bytes!("../../../tests/recordings/v1/devices.state");
+const PINNED_2: &str = include_str!("../../../tests/recordings/v2/devices.txt");
+const PINNED_STATE_2: &[u8] = include_bytes!("../../../tests/recordings/v2/devices.state");
 const NOW: u64 = 5000;
 
 fn port(port: u16) -> Target {
@@ -24,7 +28,22 @@ fn ioapic(offset: u64) -> Target {
 
 /// Uses every device, and leaves work pending in each, and every kind of output.
 fn script() -> Driver {
-    let mut driver = Driver::with(&BoardConfig { volumes: 0, ..config() });
+    script_on(Driver::with(&BoardConfig { volumes: 0, ..config() }))
+}
+
+/// The same with what model 2 adds.
+fn script_2() -> Driver {
+    let config = BoardConfig { other_cpus: 2, virtio_bus: VirtioBus::Pci, ..config() };
+    let mut driver = script_on(Driver::with(&config));
+    driver.offer(VOLUME, 1, &[(DATA + 0x400, 3, false), (DATA + 0x500, 4, true)]);
+    driver.input(&Input::PowerButton);
+    for start_up in [0x4500, 0x4608] {
+        driver.write(Target::Msr(0x830), 1 << 32 | start_up, 0);
+    }
+    driver
+}
+
+fn script_on(mut driver: Driver) -> Driver {
     let apic = [(0x80f, 0x1ff), (0x808, 0x10), (0x832, 0x2_00ec), (0x83e, 3), (0x838, 900)];
     for (msr, value) in apic.into_iter().chain([(0x830, 0x51)]) {
         driver.write(Target::Msr(msr), value, 7);
@@ -122,4 +141,31 @@ fn the_state_of_version_1_is_encoded_and_understood_as_it_always_was() {
     assert_eq!(restored.state(), driver.board.state());
     driver.board = restored;
     assert_eq!(transcript(&mut driver), PINNED);
+}
+
+/// The transcript, with the PCI bus and the volume.
+fn transcript_2(driver: &mut Driver) -> String {
+    let mut text = transcript(driver);
+    let pci = |offset| Target::Port { port: layout::PCI_ADDRESS_PORT + offset, size: 4 };
+    for register in (0..8 << 11).step_by(4).filter(|register| register & 0x700 == 0) {
+        driver.write(pci(0), 1 << 31 | register, NOW);
+        if let value @ 1..0xffff_ffff = driver.board.read(pci(4), NOW) {
+            writeln!(text, "pci {register:#x} {value:#x}").unwrap();
+        }
+    }
+    for offset in (0..0x130).step_by(4) {
+        if let value @ 1.. = driver.board.read(mmio(VOLUME, offset), NOW) {
+            writeln!(text, "volume {offset:#x} {value:#x}").unwrap();
+        }
+    }
+    text
+}
+
+#[test]
+fn model_2_and_its_state_in_version_2_stay_as_they_are() {
+    let mut driver = script_2();
+    assert_eq!(crate::scenario::save(&driver.board), PINNED_STATE_2);
+    assert_eq!(transcript_2(&mut script_2()), PINNED_2);
+    driver.board = crate::scenario::restore(PINNED_STATE_2).unwrap();
+    assert_eq!(transcript_2(&mut driver), PINNED_2);
 }
