@@ -90,7 +90,8 @@ impl Program<'_> {
 
     pub fn content(self, Load { at, width }: Load) -> Content {
         match width {
-            ..=4 if self.is_common::<4>(at) => Content::Shared,
+            // The kernel reads no header of an object, only the text that it was handed.
+            ..=4 if self.cpu.system().is_user() && self.is_common::<4>(at) => Content::Shared,
             ..=4 => Content::Data,
             5..=8 if self.is_common::<8>(at) => Content::Shared,
             5..=7 => Content::Data,

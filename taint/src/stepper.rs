@@ -79,6 +79,11 @@ impl Stepper {
         Some(&self.effect)
     }
 
+    /// The registers as they were at [`Self::begin`].
+    pub(crate) fn before(&self) -> &Registers {
+        &self.before
+    }
+
     /// The effect of the last step that moved the count.
     pub(crate) fn last_effect(&self) -> &Effect {
         &self.effect

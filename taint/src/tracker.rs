@@ -1,7 +1,8 @@
 //! Keeps a shadow in step with a processor.
 
 use relog_cpu::{
-    Access, AccessKind, Accessor, Cpu, Observer, Ram, RegisterSet, Trap, Verdict, VirtAddr, gpr,
+    Access, AccessKind, Accessor, Cpu, Observer, PAGE_SIZE, Ram, RegisterSet, Trap, Verdict,
+    VirtAddr, gpr,
 };
 use relog_introspect::Process;
 use relog_replay::Stop;
@@ -155,6 +156,15 @@ impl TaintTracker {
         }
         self.expire_positions(cpu.count());
         if touched { Stepped::Tainted } else { Stepped::Clean }
+    }
+
+    /// Whether the present step comes to an address by way of a pointer that taint chose.
+    pub fn is_chosen(&self, address: VirtAddr) -> bool {
+        let leads_there = |(index, value): (usize, &u64)| {
+            value.abs_diff(address.0) < PAGE_SIZE as u64
+                && self.shadow.strongest(CellSpan::gpr(index)).grade() >= Some(Grade::Chosen)
+        };
+        self.stepping && self.stepper.before().gpr.iter().enumerate().any(leads_there)
     }
 
     pub(crate) fn last_effect(&self) -> &Effect {

@@ -7,6 +7,7 @@ use relog_cpu::{Access, Observer, Ram, Verdict};
 use relog_introspect::ProcessId;
 use relog_recording::Reader;
 use relog_replay::{Replay, Stop};
+use relog_taint_engine::Label;
 use rustc_hash::FxHashMap;
 
 use super::find::{Finder, Hit, Matcher, Places, SecretLocation, Sighting};
@@ -125,7 +126,7 @@ impl ReplaySearch<'_> {
         replay.cpu_mut().guard(finder.guard());
         let (mut observer, mut stop) = (Watching(finder), Stop::Limit);
         loop {
-            observer.0.search(replay, &stop, &|_| false);
+            observer.0.search(replay, &stop, &|_| Label::CLEAN);
             if visit(replay, &observer.0.sightings).is_break() {
                 return Ok(false);
             }

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use relog_cpu::{Access, Accessor, Frame, Observer, PAGE_SIZE, Ram, RegisterSet, Verdict};
+use relog_cpu::{
+    Access, Accessor, Frame, Observer, PAGE_SIZE, Ram, RegisterSet, Verdict, VirtAddr,
+};
 use relog_introspect::{ProcessEvent, Text};
 use relog_replay::{ByteSet, Replay};
 use relog_taint_engine::{Shadow, TaintTracker};
@@ -122,6 +124,10 @@ impl Filter for RedactionFilter<'_> {
 
     fn secret_registers(&self) -> RegisterSet {
         self.tracker.shadow.tainted_registers()
+    }
+
+    fn is_secret_address(&self, address: VirtAddr) -> bool {
+        self.tracker.is_chosen(address)
     }
 
     fn scrub_event(&self, event: &mut ProcessEvent) {

@@ -303,7 +303,7 @@ impl<'a> Pass<'a> {
         self.plant();
 
         let RedactionFilter { finder, tracker, .. } = &mut self.filter;
-        finder.search(&mut self.replay, stop, &|cell| tracker.shadow.label(cell).spreads());
+        finder.search(&mut self.replay, stop, &|cell| tracker.shadow.label(cell));
         for span in std::mem::take(&mut finder.released) {
             self.release(span);
         }

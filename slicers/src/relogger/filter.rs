@@ -1,6 +1,6 @@
 //! What a stage can keep out of its output, apart from instructions.
 
-use relog_cpu::{Frame, Observer, RegisterSet, Source, Unobserved};
+use relog_cpu::{Frame, Observer, RegisterSet, Source, Unobserved, VirtAddr};
 use relog_introspect::ProcessEvent;
 use relog_replay::ByteSet;
 
@@ -44,6 +44,11 @@ pub trait Filter: Observer {
     /// overwritten, skip and keep again.
     fn secret_registers(&self) -> RegisterSet {
         RegisterSet::EMPTY
+    }
+
+    /// Whether it would give a secret away that the kernel now reaches this address of a program.
+    fn is_secret_address(&self, _: VirtAddr) -> bool {
+        false
     }
 
     /// Edits a process event before it is stored.

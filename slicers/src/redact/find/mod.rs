@@ -26,7 +26,7 @@ pub(crate) use matcher::{FRAGMENT, Hit, Matcher, is_distinctive};
 pub(crate) use memory::Haunts;
 use memory::{MemorySearch, Runner};
 use relog_taint_engine::register_bytes;
-use relog_taint_engine::{Cell, CellSpan, layout};
+use relog_taint_engine::{Cell, CellSpan, Label, layout};
 use streams::{Context, Streams, Transfer};
 
 /// The most instructions between two searches of memory.
@@ -208,13 +208,14 @@ impl<'a> Finder<'a> {
         taints.map(|taints| self.marks.read(replay.cpu(), taints)).is_some()
     }
 
-    /// Searches whatever the stop calls for. Bytes that `is_known` are left out of sightings.
+    /// Searches whatever the stop calls for. Bytes whose `label` spreads are left out of sightings.
     pub(crate) fn search(
         &mut self,
         replay: &mut Replay,
         stop: &Stop,
-        is_known: &dyn Fn(Cell) -> bool,
+        label: &dyn Fn(Cell) -> Label,
     ) {
+        let is_known = &|cell| label(cell).spreads();
         self.memory.note_run(std::mem::replace(&mut self.runner, next_runner(replay)));
         let boundary = matches!(
             stop,
@@ -225,14 +226,14 @@ impl<'a> Finder<'a> {
         }
         self.take_marks(replay, is_known);
         if self.places != Places::Memory {
-            self.search_streams(replay, stop, is_known);
+            self.search_streams(replay, stop, label);
         }
         self.sightings.retain(|sighting| !sighting.spots.is_empty());
     }
 
-    fn search_streams(&mut self, replay: &Replay, stop: &Stop, is_known: &dyn Fn(Cell) -> bool) {
+    fn search_streams(&mut self, replay: &Replay, stop: &Stop, label: &dyn Fn(Cell) -> Label) {
         let (cpu, sightings) = (replay.cpu(), &mut self.sightings);
-        let context = &mut Context { cpu, matcher: self.matcher, is_known, sightings };
+        let context = &mut Context { cpu, matcher: self.matcher, label, sightings };
         self.streams.injected(replay.injected(), context);
         match *stop {
             Stop::Entering(Trap::Syscall) => self.streams.system_call(cpu),

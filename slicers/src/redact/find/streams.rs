@@ -6,7 +6,7 @@ use relog_cpu::{Cpu, PhysAddr, Source, Target, VirtAddr, gpr};
 use relog_devices::layout::SERIAL_PORT;
 use relog_introspect::abi::{self, IOV_MAX, IOVEC_SIZE, SYSCALL_LENGTH, Sysno};
 use relog_replay::Injected;
-use relog_taint_engine::{Cell, CellSpan};
+use relog_taint_engine::{Cell, CellSpan, Grade, Label};
 use rustc_hash::FxHashMap;
 
 use super::segment::{Connection, Segment};
@@ -51,7 +51,7 @@ pub(crate) type Transfer = Vec<(VirtAddr, usize)>;
 pub(super) struct Context<'a> {
     pub cpu: &'a Cpu,
     pub matcher: &'a mut Matcher,
-    pub is_known: &'a dyn Fn(Cell) -> bool,
+    pub label: &'a dyn Fn(Cell) -> Label,
     pub sightings: &'a mut Vec<Sighting>,
 }
 
@@ -111,8 +111,24 @@ impl Streams {
             let Some((start, length)) = buffer.filter(|_| left > 0) else { break };
             let length = length.min(left);
             left -= length;
-            ranges.extend(vectors.map(|first| (first + IOVEC_SIZE * index, IOVEC_SIZE as usize)));
-            ranges.push((start, length as usize));
+            let entry = vectors.map(|first| first + IOVEC_SIZE * index);
+            let pointer = entry.map_or(CellSpan::gpr(gpr::RSI), |at| CellSpan::memory(cpu, at, 8));
+            let own = pointer
+                .cells()
+                .map(context.label)
+                .max_by_key(|label| label.grade())
+                .unwrap_or_default();
+            ranges.extend(entry.map(|at| (at, IOVEC_SIZE as usize)));
+            // To store a buffer that a secret chose would show which one it is.
+            if own.grade() < Some(Grade::Chosen) {
+                ranges.push((start, length as usize));
+            }
+            // The kernel's copy of a chosen character has taint, although the program's table has none.
+            let derived = |_| own.with_grade(Grade::Derived);
+            let is_character = own.grade() == Some(Grade::Chosen) && length == 1;
+            let label = if is_character { &derived } else { context.label };
+            let context =
+                &mut Context { cpu, matcher: context.matcher, label, sightings: context.sightings };
             self.add(call.key, length as usize, context, |part| {
                 CellSpan::memory(cpu, start + part.start as u64, part.len()).cells()
             });

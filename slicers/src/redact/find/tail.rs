@@ -32,7 +32,7 @@ impl Tail {
         let count = context.cpu.count();
         for cell in cells {
             self.bytes.push(cell.value(context.cpu));
-            let spot = (!(context.is_known)(cell)).then_some(Spot { cell, count });
+            let spot = (!(context.label)(cell).spreads()).then_some(Spot { cell, count });
             match self.runs.back_mut() {
                 Some(run) if run.spot(run.length) == spot => run.length += 1,
                 _ => self.runs.push_back(Run { first: spot, length: 1 }),

@@ -47,6 +47,7 @@ impl ProcessWriter {
             }
             (Accessor::Kernel | Accessor::Device, _) => {
                 let verdict = match self.kept_space_of(access) {
+                    Some(_) if input.filter.is_secret_address(access.virt) => Verdict::Once,
                     Some(space) => self.keep_for_call(memory, input, access, space),
                     None => Verdict::Cache,
                 };

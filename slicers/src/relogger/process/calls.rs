@@ -6,8 +6,10 @@ use relog_cpu::{Registers, VirtAddr, gpr};
 use relog_introspect::abi::{self, CONTEXT_REGISTERS, IOV_MAX, IOVEC_SIZE, SYSCALL_LENGTH, Sysno};
 use relog_recording::Level;
 use relog_replay::Stream;
+use relog_replay::registers::scrubbed;
 
 use super::view::View;
+use crate::relogger::Input;
 
 /// The most bytes that one call writes.
 const MAX_WRITE: u64 = 0x7fff_f000;
@@ -42,6 +44,17 @@ impl Call {
                 start..start.saturating_add(length)
             }
             _ => 0..0,
+        }
+    }
+
+    /// To keep or print the bytes at a secret address would show which they are.
+    pub fn forget_secret_addresses(&mut self, input: Input) {
+        let cpu = input.replay.cpu();
+        let shown = abi::arguments(&scrubbed(cpu.registers(), input.filter.secret_registers()));
+        for (argument, shown) in self.arguments.iter_mut().zip(shown) {
+            if *argument != shown && cpu.translate(VirtAddr(*argument)).is_some() {
+                *argument = shown;
+            }
         }
     }
 

@@ -255,8 +255,9 @@ impl ProcessWriter {
             // Its operand may be a page that the thread can write unseen.
             Trap::Descriptor => output.memory.evictions.user_pages(),
             Trap::Syscall => {
-                let call = Call::new(input.replay.cpu().registers());
+                let mut call = Call::new(input.replay.cpu().registers());
                 self.spaces.suspect(running.process, call.replaced_addresses());
+                call.forget_secret_addresses(input);
                 call.begin(&mut View::new(&mut self.spaces, output, input, running.space));
                 self.calls.insert(running.thread, call);
             }

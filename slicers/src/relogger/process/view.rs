@@ -62,12 +62,22 @@ impl<'a> View<'a> {
     }
 
     /// Reads words at some offsets, and keeps them so that a slice of the output can do the same.
+    /// A secret address reads as zero.
     pub fn words<const N: usize>(&mut self, at: u64, offsets: [u64; N]) -> Option<[u64; N]> {
         let mut words = [[0; 8]; N];
         for (word, offset) in words.iter_mut().zip(offsets) {
+            let mut is_secret = false;
             for (at, part) in (VirtAddr(at) + offset).pieces(word.len()) {
                 let phys = self.keep_bytes(at, part.len())?;
+                let secret = self.input.filter.secret(phys.frame());
+                is_secret |=
+                    secret.is_some_and(|it| it.intersects(at.offset()..at.offset() + part.len()));
                 self.input.memory().ram.read(phys, &mut word[part])?;
+            }
+            if is_secret
+                && self.input.replay.cpu().translate(VirtAddr(u64::from_le_bytes(*word))).is_some()
+            {
+                *word = [0; _];
             }
         }
         Some(words.map(u64::from_le_bytes))

@@ -2,6 +2,9 @@
 
 use std::{fs, path::PathBuf, sync::LazyLock};
 
+use relog_cpu::{Unobserved, VirtAddr};
+use relog_recording::Reader;
+use relog_replay::{Replay, Stop};
 use relog_tests::{Mode, Recording, compile, relog, scratch};
 
 use super::{kept, machine_since, processes, redact, replay, search::Fragments, slice};
@@ -103,6 +106,32 @@ fn a_secret_that_only_the_kernel_puts_together_goes_with_what_its_pieces_made() 
     let (output, _) = redact(&machine.path, &["--string", ARGUMENT]);
     assert_eq!(replay(&output), "*".repeat(machine.output.text().len()));
     Fragments::of([ARGUMENT]).assert_removed(&machine.path, &output);
+}
+
+#[test]
+fn a_buffer_that_a_secret_chose_is_neither_printed_nor_stored() {
+    let machine = Recording::with(Mode::Auto, |record| {
+        record
+            .arg(format!("--copy={}:/table", compile("secrets/table").display()))
+            .args(["--", "/table", ARGUMENT])
+    });
+    let text = machine.output.text();
+    let table = u64::from_str_radix(&text.lines().next().unwrap()[2..], 16).unwrap();
+    for selection in [&[][..], &["--process", "table"]] {
+        let (output, _) = redact(&machine.path, &[&["--string", ARGUMENT], selection].concat());
+        let printed = replay(&output);
+        assert!(!printed.contains('#') && printed.ends_with("\ndone\n"), "{printed}");
+        let mut replay = Replay::open(&Reader::open(&output).unwrap(), 0).unwrap();
+        while replay.run(u64::MAX, &mut Unobserved).unwrap() != Stop::End {
+            let page_tables = replay.cpu().system().page_tables();
+            let is_stored =
+                |byte: u8| replay.read(page_tables, VirtAddr(table + u64::from(byte)), &mut [0]);
+            assert!(
+                ARGUMENT.bytes().all(|byte| is_stored(byte) == is_stored(b'b')),
+                "{selection:?}"
+            );
+        }
+    }
 }
 
 #[test]

@@ -233,7 +233,8 @@ fn a_secret_that_python_picks_out_by_characters_goes_from_its_source() {
     assert_eq!(line(&replay(&output), "joined"), line(&replay(&PYTHON), "joined"));
 }
 
-/// Records a command in a root with PHP and node, and returns what its redacted machine prints.
+/// Records a command in a root with PHP and node, and returns what its redacted machine prints. Its
+/// redacted slice must print no more.
 fn printed_without_password(command: &[&str]) -> String {
     let secret = scratch("whole").join("secret");
     fs::write(&secret, PASSWORD).unwrap();
@@ -249,6 +250,8 @@ fn printed_without_password(command: &[&str]) -> String {
     assert!(kept(&report) >= 0.99, "{report}");
     let size = |file: &Path| fs::metadata(file).unwrap().len();
     assert!(size(&output) <= size(&recording.path));
+    let (sliced, _) = redact(&recording.path, &["--string", PASSWORD, "--process", command[0]]);
+    assert_eq!(replay(&sliced).trim_matches(['*', '\n']), "");
     replay(&output)
 }
 
