@@ -16,7 +16,8 @@ pub struct Args {
     seconds: u64,
 }
 
-/// The process that is sliced lives for a second, in the middle of the load.
+/// The process that is sliced lives for a second, in the middle of the load. Without the `:` it
+/// would be the subshell, and as old as that.
 fn script(seconds: u64) -> String {
     format!(
         r#"set -e; cd "$(mktemp -d)"; chown postgres .
@@ -25,7 +26,7 @@ fn script(seconds: u64) -> String {
         $as initdb -N -A trust data
         $as pg_ctl -w -D data -o "-k $PWD -c fsync=off -c dynamic_shared_memory_type=sysv" start
         pgbench -i -q -s 4
-        (sleep {half}; psql -c 'SELECT pg_sleep(1)') &
+        (sleep {half}; psql -c 'SELECT pg_sleep(1)'; :) &
         pgbench -n -c 4 -T {seconds}"#,
         half = seconds / 2
     )
