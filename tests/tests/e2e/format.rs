@@ -14,8 +14,9 @@ use relog_tests::{Mode, Recording, Run, compile, relog, relog_binary, scratch, s
 
 const NAME: &str = "someone\n";
 
+/// Without KVM it has no landmark, which a forgery would fail at before any check.
 fn record_tiny_guest() -> Recording {
-    Recording::with(Mode::Auto, |record| {
+    Recording::with(Mode::Soft, |record| {
         record
             .args(["--memory=32M", "--checkpoint-every=30ms", "--initrd=/dev/null", "--kernel"])
             .arg(compile("tiny/kernel"))

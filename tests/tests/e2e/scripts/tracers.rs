@@ -87,7 +87,8 @@ fn check_stack(recording: &Recording, file: &Path, process: &str, root: &Path) {
     assert!(tracebacks.contains(&found), "{found} is none of {tracebacks:#?}");
     let frames = array(&call["frames"]);
     let in_libc = |frame: &Value| frame["module"].as_str().is_some_and(|it| it.contains("/lib"));
-    assert!(in_libc(&frames[0]) && in_libc(frames.last().unwrap()), "{frames:#?}");
+    let is_outermost = |frame: &Value| in_libc(frame) || frame["function"] == "_start";
+    assert!(in_libc(&frames[0]) && is_outermost(frames.last().unwrap()), "{frames:#?}");
     let threads = ask("stack").args(["--at", text(&call["position"])]).json();
     assert_eq!(threads[0]["frames"], call["frames"]);
 }
