@@ -212,7 +212,7 @@ fn by_default_only_a_branch_on_a_tally_taints() {
     for (name, code, expected) in [
         ("tally", "0fb606 66ff444500 66837d6000 7403 c60701 c6470101", "d"),
         ("its copy", "0fb606 668344450001 0fb74d60 85c9 7403 c60701 c6470101", "d"),
-        ("with a call", "eb01 c3 0fb606 66ff444500 66837d6000 7408 c60701 e8e9ffffff", ""),
+        ("with a call", "eb01 c3 0fb606 66ff444500 66837d6000 7408 c60701 e8e8ffffff", ""),
         ("a sum", "0fb606 668344450007 66837d6000 7403 c60701 c6470101", ""),
         ("made from it", "0fb606 66ff444500 0fb74d60 01c9 7403 c60701 c6470101", ""),
     ] {

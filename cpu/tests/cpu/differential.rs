@@ -118,7 +118,9 @@ impl Pair {
         let piecemeal = Profile::host().treatment(&culprit) == Treatment::Interpreted
             && !culprit.is_string_instruction();
         let ambiguous = translated.0 != vector::BREAKPOINT
-            && (piecemeal || ending.0 != translated.0 && self.has_two_faults(&culprit));
+            && (piecemeal
+                || self.compares_two_out_of_reach(&culprit)
+                || ending.0 != translated.0 && self.has_two_faults(&culprit));
         if ambiguous && expected.rip == cpu.registers().rip {
             return None;
         }
@@ -167,6 +169,20 @@ impl Pair {
             names.push(format!("memory at {:x?}", &differing[..differing.len().min(12)]));
         }
         (!names.is_empty()).then(|| format!("{names:?} differ after {ending:x?}"))
+    }
+
+    /// Whether it is a `cmps` that can read neither string. Zen 5 then faults at the second.
+    fn compares_two_out_of_reach(&self, instruction: &Instruction) -> bool {
+        let cpu = &self.guest.cpu;
+        let is_out_of_reach = |operand| {
+            let address =
+                instruction.virtual_address(operand, 0, |it, _, _| Some(cpu.registers().get(it)));
+            let bytes = &mut vec![0; instruction.memory_size().size()];
+            address.is_some_and(|at| cpu.read_virtual(VirtAddr(at), bytes).is_none())
+        };
+        instruction.is_string_instruction()
+            && matches!(instruction.mnemonic(), M::Cmpsb | M::Cmpsw | M::Cmpsd | M::Cmpsq)
+            && [0, 1].into_iter().all(is_out_of_reach)
     }
 
     /// Whether the instruction's operand is out of reach, and it has another reason to fault.

@@ -36,7 +36,7 @@ fn every_fragment_is_found_at_every_offset_from_any_of_its_bytes() {
 #[test]
 fn a_disguise_is_found_from_any_of_its_bytes_however_wide_its_gaps() {
     let mut matcher = matcher("Zq7v-é-Xk2PbLw".as_bytes());
-    let spread = "Z\0\0\0\0\0\0\0\0q7v-é-é-é-é-é-é-é-é-X&#107;\0\0\0\0\0\0\0\x002Pb".as_bytes();
+    let spread = "Z\0\0\0\0\0\0\0\0q7v-é-é-é-é-é-é-é-é-X&#107;\0\0\0\0\0\0\0\x002PbL".as_bytes();
     for before in 40..56 {
         let bytes = [&vec![0; before], spread, &[0; 40]].concat();
         for at in before..before + spread.len() {
