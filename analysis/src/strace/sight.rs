@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use relog_cpu::{Registers, VirtAddr, gpr};
-use relog_introspect::abi::ARGUMENTS;
+use relog_introspect::abi::{self, ARGUMENTS};
 use relog_introspect::io::IoProfile;
 use relog_introspect::strace::ReadMemory;
 use relog_introspect::{ProcessId, Text};
@@ -45,7 +45,7 @@ impl Sight {
         Self {
             rip: registers.rip,
             rax: registers.gpr[gpr::RAX],
-            arguments: ARGUMENTS.map(|index| registers.gpr[index]),
+            arguments: abi::arguments(registers),
             reads: reads.into_inner(),
             descriptors: numbers.into_iter().filter_map(describe).collect(),
         }
