@@ -14,6 +14,11 @@ const TRACEBACK: [u64; 2] = [16, 32];
 const EXCEPTION_TRACEBACK: u64 = 40;
 /// Up to 3.11, a thread has the class of its exception this far before the traceback.
 const CLASS_BEFORE_TRACEBACK: u64 = 16;
+/// The opcodes of 3.9 that say where it may go next, and the most words of one instruction.
+const EXTENDED_ARG: u8 = 144;
+const RELATIVE_JUMPS: [u8; 2] = [93, 110];
+const ABSOLUTE_JUMPS: [u8; 6] = [111, 112, 113, 114, 115, 121];
+const LONGEST_INSTRUCTION: usize = 4;
 /// How many decoded tables are remembered.
 const CACHED_TABLES: usize = 4096;
 
@@ -67,6 +72,7 @@ impl Tracer {
         match rules.instruction(from) {
             Some([opcode, 1..=u8::MAX]) if opcodes.reraise.contains(&opcode) => {}
             Some([opcode, _]) if opcodes.yield_from.contains(&opcode) && to == from - 1 => {}
+            _ if rules.leaves_loop(from, to) => {}
             Some([opcode, _]) if opcodes.pairs.contains(&opcode) && to == from + 2 => {
                 step(from, from + 1);
                 step(from + 1, to);
@@ -108,11 +114,37 @@ impl Rules<'_> {
         index <= self.first || index == 0 && self.table.line(0).is_none()
     }
 
+    /// Whether a generator has ended a `for` loop, which 3.12 does by moving the frame from the word
+    /// after the loop's head to its last instruction. That does not run.
+    fn leaves_loop(&self, from: i64, to: i64) -> bool {
+        let heads = self.objects.layout.opcodes.loop_heads;
+        let is_head =
+            |[opcode, length]: [u8; 2]| heads.contains(&opcode) && length == (to - from) as u8;
+        !heads.is_empty() && to > from + 1 && self.instruction(from - 1).is_some_and(is_head)
+    }
+
+    /// Whether only an exception leads forwards from one instruction of 3.9 to the other. Its handler
+    /// begins a line, even in the middle of one.
+    fn unwinds(&self, from: i64, to: i64) -> Option<bool> {
+        let mut argument = 0;
+        for next in (from + 1..to).take(LONGEST_INSTRUCTION) {
+            let [opcode, low] = self.instruction(next - 1)?;
+            argument = argument << 8 | i64::from(low);
+            match opcode {
+                EXTENDED_ARG => {}
+                _ if RELATIVE_JUMPS.contains(&opcode) => return Some(to != next + argument / 2),
+                _ if ABSOLUTE_JUMPS.contains(&opcode) => return Some(to != argument / 2),
+                _ => return Some(true),
+            }
+        }
+        Some(false)
+    }
+
     fn line_begun(&self, from: i64, to: i64) -> Option<u32> {
         let opcodes = self.objects.layout.opcodes;
         let line = self.table.line(to).filter(|_| to > self.first)?;
         let is_new = match self.objects.layout.minor {
-            9 => to != from && self.table.starts_at(to),
+            9 => to != from && self.table.starts_at(to) || self.unwinds(from, to) == Some(true),
             _ => from <= self.first || self.table.line(from) != Some(line),
         };
         let loops = to < from && !self.is_among(from, opcodes.quiet_jumps);

@@ -89,6 +89,8 @@ pub struct Opcodes {
     pub silent: &'static [u8],
     /// Jumps backwards that start no line anew, such as that of an `await`.
     pub quiet_jumps: &'static [u8],
+    /// The kinds of `FOR_ITER`, where a generator that ends moves the frame to the end of the loop.
+    pub loop_heads: &'static [u8],
 }
 
 const V3_9: Layout = Layout {
@@ -127,7 +129,14 @@ const V3_9: Layout = Layout {
         class_name: 840,
         dict_values: 0,
     },
-    opcodes: Opcodes { reraise: &[], yield_from: &[72], pairs: &[], silent: &[], quiet_jumps: &[] },
+    opcodes: Opcodes {
+        reraise: &[],
+        yield_from: &[72],
+        pairs: &[],
+        silent: &[],
+        quiet_jumps: &[],
+        loop_heads: &[],
+    },
 };
 
 const V3_10: Layout = Layout {
@@ -172,6 +181,7 @@ const V3_11: Layout = Layout {
         pairs: &[44, 45, 46, 161, 167],
         silent: &[],
         quiet_jumps: &[134],
+        loop_heads: &[],
     },
     ..V3_10
 };
@@ -195,7 +205,12 @@ const V3_12: Layout = Layout {
     },
     code: Code { first_line: 68, instructions: 192, first_traceable: Some(176), ..V3_11.code },
     objects: Objects { ascii_text: 40, wide_text: 56, class_name: 856, ..V3_11.objects },
-    opcodes: Opcodes { pairs: &[84, 86, 88, 154, 158], silent: &[4, 5, 54], ..V3_11.opcodes },
+    opcodes: Opcodes {
+        pairs: &[84, 86, 88, 154, 158],
+        silent: &[4, 5, 54],
+        loop_heads: &[62, 63, 64, 65, 93],
+        ..V3_11.opcodes
+    },
 };
 
 const V3_13: Layout = Layout {
@@ -214,6 +229,7 @@ const V3_13: Layout = Layout {
         pairs: &[],
         silent: &[10, 11, 12],
         quiet_jumps: &[78],
+        loop_heads: &[],
     },
     ..V3_12
 };
