@@ -149,6 +149,7 @@ pub fn redact(
     // Only the audit of a whole machine sees all that a hasty pass may miss.
     let mut is_hasty = selection.is_everything() && input.header().level == Level::Machine;
     for _ in 0..MOST_PASSES {
+        is_hasty &= !options.every_write;
         let knew = matcher.knowledge();
         let job = Job { secrets, options, selection, plan: &plan, is_hasty };
         let pass = Pass::new(input, job, &mut matcher, origins.clone(), haunts.take())?;

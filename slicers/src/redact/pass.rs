@@ -86,7 +86,7 @@ impl<'a> Pass<'a> {
         let mut finder =
             Finder::new(&mut replay, matcher, secrets.marked(), options.every_write, Places::All);
         finder.keep_to(haunts);
-        if job.is_hasty && !options.every_write {
+        if job.is_hasty {
             finder.ignore_kernel();
         }
         let partial = input.header().origin == relog_recording::Origin::Excerpt;

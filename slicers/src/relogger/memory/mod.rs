@@ -169,10 +169,7 @@ impl OutputMemory {
         let edits = &mut Edits { out: &mut self.out, when, page: input.page(frame) };
         if when == When::Now {
             change(stored, edits);
-            if !stored.unhashed {
-                stored.unhashed = true;
-                self.unhashed.push(frame);
-            }
+            stored.outdate_hash(frame, &mut self.unhashed);
             return;
         }
         if stored.unhashed {

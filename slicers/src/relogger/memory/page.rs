@@ -105,6 +105,14 @@ impl OutputPage {
         }
     }
 
+    /// Notes that `hash` is out of date, and lists `frame` if that is news.
+    #[inline]
+    pub fn outdate_hash(&mut self, frame: Frame, unhashed: &mut Vec<Frame>) {
+        if !std::mem::replace(&mut self.unhashed, true) {
+            unhashed.push(frame);
+        }
+    }
+
     /// Renews `hash`, given the input's frame, and returns by how much it has changed.
     pub fn rehash(&mut self, page: &Page) -> u64 {
         let page = self.before.as_deref().unwrap_or(page);

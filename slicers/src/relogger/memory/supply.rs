@@ -101,9 +101,7 @@ impl OutputMemory {
             && !input.filter.secret(frame).is_some_and(|it| it.intersects(range.clone()));
         let stored = self.frames.get_mut(&frame).filter(|_| is_plain)?;
         stored.reveal(&mut self.out, input.page(frame), range);
-        if !std::mem::replace(&mut stored.unhashed, true) {
-            self.unhashed.push(frame);
-        }
+        stored.outdate_hash(frame, &mut self.unhashed);
         Some(stored.extent())
     }
 

@@ -22,10 +22,7 @@ impl OutputMemory {
             stored.writable = true;
             self.writable.push(frame);
         }
-        if !stored.unhashed {
-            stored.unhashed = true;
-            self.unhashed.push(frame);
-        }
+        stored.outdate_hash(frame, &mut self.unhashed);
     }
 
     pub(super) fn note_store(&mut self, frame: Frame, range: Range<usize>, replaces: bool) {
