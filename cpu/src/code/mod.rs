@@ -26,7 +26,7 @@ pub use tiers::Tiering;
 use crate::translate::{LinkId, Translator};
 use crate::{Error, Frame, GuestRam, LandmarkFilter, Profile, Ram, VirtAddr};
 use pages::CodePages;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tiers::Sampler;
 
 /// The translations of a guest's code. The guest cannot tell what it holds.
@@ -108,10 +108,9 @@ impl CodeCache {
 
     pub(crate) fn set_breakpoints(
         &mut self,
-        mut breakpoints: Vec<VirtAddr>,
+        breakpoints: FxHashSet<VirtAddr>,
         memory: &mut GuestRam,
     ) {
-        breakpoints.sort_unstable();
         // A page's blocks do not note why they stop at an address, so the filter's go too.
         let filter = self.probes.filter.clone();
         self.set_probes(Probes { filter: None, ..self.probes.clone() }, memory);

@@ -1,18 +1,18 @@
 //! The addresses at which translated code hands over to the dispatcher.
 
 use crate::{LandmarkFilter, VirtAddr};
+use rustc_hash::FxHashSet;
 
 #[derive(Clone, Default)]
 pub(crate) struct Probes {
-    /// Sorted.
-    pub(crate) breakpoints: Vec<VirtAddr>,
+    pub(crate) breakpoints: FxHashSet<VirtAddr>,
     pub(crate) filter: Option<LandmarkFilter>,
 }
 
 impl Probes {
     #[inline]
     pub(crate) fn has_breakpoint(&self, address: VirtAddr) -> bool {
-        self.breakpoints.binary_search(&address).is_ok()
+        self.breakpoints.contains(&address)
     }
 
     pub(super) fn contains(&self, address: VirtAddr) -> bool {

@@ -248,7 +248,8 @@ impl<'a> Block<'a> {
         if request.probes.is_empty() {
             return;
         }
-        if request.breakpoints.iter().any(here) {
+        if request.probes.iter().any(|at| at.offset() == offset && request.breakpoints.contains(at))
+        {
             let (exit, hot) = (self.side_exit(Reason::Step), &mut self.out.hot);
             let passes = Mem::slot(offset_of!(JitContext, passes_breakpoint));
             hot.load(SCRATCH, passes);

@@ -95,6 +95,7 @@ use asm::{Assembler, Mem, SCRATCH};
 
 use iced_x86::{Encoder, Instruction, OpAccess, UsedMemory};
 use links::Link;
+use rustc_hash::FxHashSet;
 use singles::Singles;
 use std::mem::offset_of;
 use traits::{TraitFinder, Traits};
@@ -184,7 +185,7 @@ pub(crate) struct Request<'a> {
     /// The host calls in those blocks.
     pub(crate) calls: &'a [HostCall],
     pub(crate) probes: &'a [VirtAddr],
-    pub(crate) breakpoints: &'a [VirtAddr],
+    pub(crate) breakpoints: &'a FxHashSet<VirtAddr>,
     pub(crate) filter: Option<&'a LandmarkFilter>,
     /// The [stretches](stretch_of) in which no TLB check may serve several accesses.
     pub(crate) unmerged: u64,
@@ -406,7 +407,7 @@ impl Translator {
             binding: None,
             calls: &[],
             probes: &[],
-            breakpoints: &[],
+            breakpoints: &FxHashSet::default(),
             filter: None,
             unmerged: !0,
             ram,

@@ -234,6 +234,7 @@ impl Player {
     }
 
     /// Moves the count on towards the target.
+    #[inline(always)]
     fn proceed(
         &mut self,
         limit: RunLimit,
@@ -262,6 +263,7 @@ impl Player {
         Ok(Ran::On)
     }
 
+    #[inline(always)]
     fn execute(
         &mut self,
         limit: RunLimit,
