@@ -20,6 +20,8 @@ struct Thread {
     name: [u8; 16],
     /// How much of its CPU time is included in its process's.
     runtime: u64,
+    /// Whether it was found and has not returned since, so that it may be in any system call.
+    has_unseen_call: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -121,7 +123,9 @@ impl Watch {
         if own_name != name {
             report(Change::ThreadNamed(tid, Text::until_nul(&own_name)));
         }
-        self.threads.insert(task, Thread { process: id, tid, name: own_name, runtime });
+        let has_unseen_call = since.is_some();
+        self.threads
+            .insert(task, Thread { process: id, tid, name: own_name, runtime, has_unseen_call });
         Some(())
     }
 
@@ -161,6 +165,9 @@ impl Watch {
             (process.space, process.shares_space) = (Some(space), false);
             process.mappings.distrust();
             self.running = None;
+        }
+        if std::mem::take(&mut thread.has_unseen_call) {
+            process.mappings.distrust();
         }
         let call = self.calls.remove(&task);
         process.mappings.suspect(call.iter().flat_map(|call| call.ranges(result)));

@@ -213,43 +213,54 @@ fn a_change_to_one_of_many_mappings_does_not_make_the_tracker_read_them_all() {
 
 #[test]
 fn a_replay_from_a_checkpoint_finds_the_same_processes() {
-    for recording in [&LINUX_6_1, &LINUX_6_12] {
-        let reader = Reader::open(&recording.path).unwrap();
-        let mut whole = Replay::open(&reader, 0).unwrap();
-        let mut compared = 0;
-        let states = &reader.states()[1..];
-        for state in &states[states.len().saturating_sub(6)..] {
-            let mut late = Replay::open(&reader, state.time).unwrap();
-            // Only at a return to user mode has a tracker caught up with the kernel.
-            let run_to_return = |replay: &mut Replay| loop {
-                match replay.run(u64::MAX, &mut Unobserved).unwrap() {
-                    Stop::Returned if replay.time() > state.time => break true,
-                    Stop::End => break false,
-                    _ => {}
-                }
-            };
-            if whole.time() > state.time || !run_to_return(&mut whole) || !run_to_return(&mut late)
-            {
-                continue;
+    compare_last_checkpoints(&LINUX_6_1, 6);
+    compare_last_checkpoints(&LINUX_6_12, 6);
+}
+
+#[test]
+fn a_checkpoint_in_the_middle_of_a_call_misses_no_change_of_mappings() {
+    let copy = format!("--copy={}:/bin/", compile("processes/toggles").display());
+    let recording = Recording::with(Mode::Soft, |record| {
+        record.args([&copy, "--memory=128M", "--checkpoint-every=20ms", "--", "toggles"])
+    });
+    compare_last_checkpoints(&recording, 16);
+}
+
+/// Compares the replays from some checkpoints with the one from the start.
+fn compare_last_checkpoints(recording: &Recording, count: usize) {
+    let reader = Reader::open(&recording.path).unwrap();
+    let mut whole = Replay::open(&reader, 0).unwrap();
+    let mut compared = 0;
+    let states = &reader.states()[1..];
+    for state in &states[states.len().saturating_sub(count)..] {
+        let mut late = Replay::open(&reader, state.time).unwrap();
+        // Only at a return to user mode has a tracker caught up with the kernel.
+        let run_to_return = |replay: &mut Replay| loop {
+            match replay.run(u64::MAX, &mut Unobserved).unwrap() {
+                Stop::Returned if replay.time() > state.time => break true,
+                Stop::End => break false,
+                _ => {}
             }
-            assert_eq!(late.running(), whole.running());
-            let id = whole.running().unwrap().process;
-            let (found, seen) =
-                (late.processes().get(id).unwrap(), whole.processes().get(id).unwrap());
-            assert_eq!(
-                (&found.name, &found.program, &found.threads),
-                (&seen.name, &seen.program, &seen.threads)
-            );
-            assert_eq!(found.mappings, seen.mappings);
-            // The start is converted from the kernel's clock, and precedes the first sight.
-            assert!(found.start > 0 && found.start < seen.start + 50_000_000, "{found:?}");
-            let all = late.processes().processes();
-            assert!(all.iter().any(|process| process.id.pid == 1));
-            assert!(all.iter().all(|process| whole.processes().get(process.id).is_some()));
-            compared += 1;
+        };
+        if whole.time() > state.time || !run_to_return(&mut whole) || !run_to_return(&mut late) {
+            continue;
         }
-        assert!(compared > 0);
+        assert_eq!(late.running(), whole.running());
+        let id = whole.running().unwrap().process;
+        let (found, seen) = (late.processes().get(id).unwrap(), whole.processes().get(id).unwrap());
+        assert_eq!(
+            (&found.name, &found.program, &found.threads),
+            (&seen.name, &seen.program, &seen.threads)
+        );
+        assert_eq!(found.mappings, seen.mappings);
+        // The start is converted from the kernel's clock, and precedes the first sight.
+        assert!(found.start > 0 && found.start < seen.start + 50_000_000, "{found:?}");
+        let all = late.processes().processes();
+        assert!(all.iter().any(|process| process.id.pid == 1));
+        assert!(all.iter().all(|process| whole.processes().get(process.id).is_some()));
+        compared += 1;
     }
+    assert!(compared > 0);
 }
 
 #[test]
