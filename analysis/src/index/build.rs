@@ -41,8 +41,8 @@ pub(crate) struct Indexing;
 impl Analysis for Indexing {
     type Part = Vec<Epoch>;
     type Player = Cutter;
-    /// Each epoch is translated afresh, so a longer run would gain nothing.
-    const LONGEST_RUN: usize = 1;
+    /// Each epoch is translated afresh, so a job gains nothing by going on.
+    const AHEAD: usize = 2;
 
     fn question(&self) -> Option<Question> {
         Some(Question::Index)

@@ -2,9 +2,9 @@
 //! and merges those in order.
 //!
 //! ```text
-//! segments   0  1  2  3 | 4  5  6 | 7  8 | 9      cut into runs, which get shorter
-//! threads    a -------->| b ----->| b -->| a      each run loads one checkpoint
-//! merge      0  1  2  3   4  5  6   7  8   9      on the caller's thread
+//! segments   0  1  2  3  4  5  6  7  8  9
+//! threads    a ------->  b->b ---------->      each arrow loads one checkpoint
+//! merge      0  1  2  3  4  5  6  7  8  9      on the caller's thread
 //! ```
 //!
 //! # Invariants
@@ -40,8 +40,8 @@ pub(crate) trait Analysis: Sync {
     type Part: Serialize + DeserializeOwned + Send;
     /// A replay that stands at the start of a segment.
     type Player;
-    /// The most segments that a job plays in one go. Their parts wait in memory until they are merged.
-    const LONGEST_RUN: usize = 16;
+    /// For each job, how many segments may be played before their turn. Their parts wait in memory.
+    const AHEAD: usize = 32;
 
     /// How another process is told of this analysis, unless it must stay in this one.
     fn question(&self) -> Option<Question>;
@@ -103,8 +103,7 @@ impl<'a> Workers<'a> {
                 chain.take(played)
             })?;
         } else if let jobs @ 2.. = plan::jobs(recording, self.jobs.get().min(segments.len())) {
-            let runs = plan::shrinking_runs(segments.clone(), jobs, A::LONGEST_RUN);
-            threads::play(work, &runs, jobs, |played| chain.take(played))?;
+            threads::play(work, segments.clone(), jobs, |played| chain.take(played))?;
         }
         chain.play_up_to(segments.end)
     }

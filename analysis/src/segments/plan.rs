@@ -1,7 +1,7 @@
-//! How many jobs fit in memory, and which segments each takes at a time.
+//! How many jobs fit in memory, and which segment each takes next.
 
+use std::collections::BTreeSet;
 use std::fs;
-use std::ops::Range;
 use std::path::Path;
 
 use relog_recording::Reader;
@@ -50,20 +50,20 @@ fn field(text: &str, name: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().next()?.parse().ok()
 }
 
-/// Cuts segments into runs. Long ones load few checkpoints, and short ones at the end let all jobs
-/// finish together.
-pub(super) fn shrinking_runs(
-    mut segments: Range<usize>,
-    jobs: usize,
-    longest: usize,
-) -> Vec<Range<usize>> {
-    let mut runs = Vec::new();
-    while !segments.is_empty() {
-        let end = segments.start + segments.len().div_ceil(2 * jobs).min(longest);
-        runs.push(segments.start..end);
-        segments.start = end;
-    }
-    runs
+/// The best of the `free` segments, which are sorted, for a job that stands at the segment `own`.
+///
+/// Going on spares it loading a checkpoint and translating the code again. Otherwise it starts on a
+/// stretch that no job is coming to, or else takes the second half of the longest.
+pub(super) fn choose(
+    free: &[usize],
+    under_way: &BTreeSet<usize>,
+    own: Option<usize>,
+) -> Option<usize> {
+    let stretches = || free.chunk_by(|a, b| a + 1 == *b);
+    let is_unmet = |first: &usize| first.checked_sub(1).is_none_or(|it| !under_way.contains(&it));
+    own.filter(|own| free.contains(own))
+        .or_else(|| stretches().map(|stretch| stretch[0]).find(is_unmet))
+        .or_else(|| stretches().max_by_key(|it| it.len()).map(|it| it[it.len() / 2]))
 }
 
 #[cfg(test)]
@@ -71,9 +71,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn runs_cover_the_segments_and_shrink_to_one() {
-        assert_eq!(shrinking_runs(3..13, 2, 16), [3..6, 6..8, 8..10, 10..11, 11..12, 12..13]);
-        assert_eq!(shrinking_runs(0..1000, 2, 16)[0], 0..16);
+    fn a_job_goes_on_or_starts_where_nobody_is_or_takes_half() {
+        let (free, under_way) = ([1, 2, 3, 4, 7, 8], BTreeSet::from([0]));
+        assert_eq!(choose(&free, &under_way, Some(8)), Some(8));
+        assert_eq!(choose(&free, &under_way, Some(5)), Some(7));
+        assert_eq!(choose(&free, &BTreeSet::from([0, 6]), None), Some(3));
+        assert_eq!(choose(&[], &under_way, Some(1)), None);
     }
 
     #[test]

@@ -1,6 +1,6 @@
-//! Plays runs of segments on the threads of this process.
+//! Plays segments on the threads of this process.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
@@ -8,66 +8,104 @@ use std::thread;
 
 use relog_replay::{Result, STACK_BYTES};
 
-use super::{Analysis, Played, Work};
+use super::{Analysis, Cursor, Played, Work, plan};
 
-/// A run, and where its parts go.
-type Order<P> = (Range<usize>, mpsc::Sender<Played<P>>);
+/// A segment, and where its part goes. The merge waits for that until the sender is gone.
+type Order<P> = (usize, mpsc::Sender<Played<P>>);
 
-/// Gives `take` whatever parts the threads deliver, in the order of the runs. At most two runs for
-/// each job are under way or wait for their turn, which bounds the memory of their parts.
+/// The orders that the jobs choose from.
+struct Orders<P> {
+    incoming: mpsc::Receiver<Order<P>>,
+    free: BTreeMap<usize, mpsc::Sender<Played<P>>>,
+    under_way: BTreeSet<usize>,
+}
+
+impl<P> Orders<P> {
+    /// Notes that a job has left one segment for `next`, and so that the chain lacks those between.
+    fn finish(&mut self, segment: usize, next: usize) {
+        self.under_way.remove(&segment);
+        self.free.extend(self.incoming.try_iter());
+        self.free.retain(|free, _| !(segment..next).contains(free));
+    }
+
+    /// Waits for work for a job that stands at the segment `own`, unless there will be no more.
+    fn take(&mut self, own: Option<usize>) -> Option<Order<P>> {
+        if self.free.is_empty() {
+            self.free.extend(self.incoming.recv());
+        }
+        self.free.extend(self.incoming.try_iter());
+        let free: Vec<_> = self.free.keys().copied().collect();
+        let segment = plan::choose(&free, &self.under_way, own)?;
+        self.under_way.insert(segment);
+        self.free.remove_entry(&segment)
+    }
+}
+
+/// Gives `take` whatever parts the threads deliver, in order.
 pub(super) fn play<A: Analysis>(
     work: Work<A>,
-    runs: &[Range<usize>],
+    segments: Range<usize>,
     jobs: usize,
     mut take: impl FnMut(Played<A::Part>) -> Result<()>,
 ) -> Result<()> {
     let is_given_up = &AtomicBool::new(false);
     thread::scope(|scope| {
-        let (orders, queue) = mpsc::channel::<Order<A::Part>>();
-        // With the last thread goes the queue, so nobody waits for an order that will not be done.
-        for queue in std::iter::repeat_n(Arc::new(Mutex::new(queue)), jobs) {
-            let next_order = move || queue.lock().ok()?.recv().ok();
-            let serve = move || {
-                while let Some(order) = next_order() {
-                    if let Err(error) = carry_out(work, order, is_given_up) {
-                        tracing::debug!("a run is left to the merge: {error}");
-                    }
-                }
-            };
+        let (outgoing, incoming) = mpsc::channel();
+        let mut ordered = segments.map(|segment| {
+            let (sender, part) = mpsc::channel();
+            _ = outgoing.send((segment, sender));
+            part
+        });
+        let mut awaited: VecDeque<_> = ordered.by_ref().take(jobs * A::AHEAD).collect();
+
+        // With the last thread go the orders, so nobody waits for one that will not be done.
+        let orders = Orders { incoming, free: BTreeMap::new(), under_way: BTreeSet::new() };
+        for orders in std::iter::repeat_n(Arc::new(Mutex::new(orders)), jobs) {
+            let job = move || serve(work, &orders, is_given_up);
             if let Err(error) =
-                thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, serve)
+                thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, job)
             {
                 tracing::warn!("a job could not be started: {error}");
             }
         }
 
-        let mut ordered = runs.iter().map(|run| {
-            let (sender, parts) = mpsc::channel();
-            _ = orders.send((run.clone(), sender));
-            parts
-        });
-        let mut under_way: VecDeque<_> = ordered.by_ref().take(2 * jobs).collect();
-        while let Some(parts) = under_way.pop_front() {
-            let taken = parts.into_iter().try_for_each(&mut take);
+        while let Some(part) = awaited.pop_front() {
+            let taken = part.into_iter().try_for_each(&mut take);
             taken.inspect_err(|_| is_given_up.store(true, Ordering::Relaxed))?;
-            under_way.extend(ordered.next());
+            awaited.extend(ordered.next());
         }
         Ok(())
     })
 }
 
+/// One job.
+fn serve<A: Analysis>(
+    work: Work<A>,
+    orders: &Mutex<Orders<A::Part>>,
+    is_given_up: &AtomicBool,
+) -> Option<()> {
+    let (mut cursor, mut order) = (None, orders.lock().ok()?.take(None)?);
+    while !is_given_up.load(Ordering::Relaxed) {
+        let segment = order.0;
+        cursor = carry_out(work, cursor, order)
+            .inspect_err(|error| tracing::debug!("a segment is left to the merge: {error}"))
+            .ok();
+        let next = cursor.as_ref().map_or(segment, |it| it.segment.unwrap_or(usize::MAX));
+        let mut orders = orders.lock().ok()?;
+        orders.finish(segment, next);
+        order = orders.take(Some(next))?;
+    }
+    None
+}
+
 fn carry_out<A: Analysis>(
     work: Work<A>,
-    (run, parts): Order<A::Part>,
-    is_given_up: &AtomicBool,
-) -> Result<()> {
-    let is_wanted = || !is_given_up.load(Ordering::Relaxed);
-    if !is_wanted() {
-        return Ok(());
+    old: Option<Cursor<A>>,
+    (segment, part): Order<A::Part>,
+) -> Result<Cursor<A>> {
+    let mut cursor = work.seek(old, segment)?;
+    if cursor.segment == Some(segment) {
+        work.play(&mut cursor)?.into_iter().for_each(|played| _ = part.send(played));
     }
-    let mut cursor = work.seek(None, run.start)?;
-    while is_wanted() && cursor.segment.is_some_and(|segment| run.contains(&segment)) {
-        work.play(&mut cursor)?.into_iter().for_each(|played| _ = parts.send(played));
-    }
-    Ok(())
+    Ok(cursor)
 }

@@ -108,7 +108,7 @@ impl Analysis for Segments {
     /// Encoded notes, which take far less room.
     type Part = Vec<u8>;
     type Player = Replay;
-    const LONGEST_RUN: usize = 4;
+    const AHEAD: usize = 8;
 
     fn question(&self) -> Option<Question> {
         Some(Question::Trace(self.clone()))
