@@ -13,6 +13,9 @@ use serde::{Deserialize, Serialize};
 use super::Tracing;
 use super::sight::Sight;
 
+/// The handlers that the kernel may have set up for a thread just before a checkpoint.
+const EARLIER_SIGNALS: u8 = 3;
+
 #[derive(Serialize, Deserialize)]
 pub(super) enum Note {
     /// A replay or a segment begins, and has found these threads.
@@ -144,7 +147,9 @@ impl<'a> NoteTaker<'a> {
         let signals = self.strangers.remove(&(who.process, who.thread));
         let sight = Sight::of(replay, who.process, self.profile.as_ref(), |registers, memory| {
             let guess = |signals| self.tracer.guess(registers, signals, memory);
-            let guesses = signals.map(guess).unwrap_or_default();
+            let counts =
+                signals.into_iter().flat_map(|seen| seen..=seen.saturating_add(EARLIER_SIGNALS));
+            let guesses: Vec<_> = counts.flat_map(guess).collect();
             self.tracer.resume(who, registers, memory);
             let seen = self.tracer.lines().filter_map(|line| match line.what {
                 What::Call(call) => Some(call),
