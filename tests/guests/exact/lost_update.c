@@ -3,7 +3,8 @@
 #include "exact.h"
 #include <pthread.h>
 
-enum { ROUNDS = 1000, WORK = 5000, ATTEMPTS = 50 };
+// A thread must outlast its time slice, also on a fast CPU.
+enum { ROUNDS = 5000, WORK = 5000, ATTEMPTS = 50 };
 static volatile long counter;
 
 static void *add(void *unused) {

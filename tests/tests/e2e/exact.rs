@@ -8,9 +8,8 @@ use relog_tests::{Mode, Recording, Run, Signal, compile, relog, scratch, skip_wi
 use serde_json::Value;
 
 const MODES: [Mode; 3] = [Mode::Soft, Mode::Kvm, Mode::Chaos(1)];
-/// Programs whose checks hold only on the guest's CPU, with its one core and fixed features. A busy
-/// host may never let the threads of `lost_update` overlap.
-const GUEST_ONLY: &[&str] = &["lost_update", "preempted", "revealing", "straddle"];
+/// Programs whose checks hold only on the guest's CPU, with its one core and fixed features.
+const GUEST_ONLY: &[&str] = &["preempted", "revealing", "straddle"];
 
 fn index(mode: Mode) -> usize {
     MODES.iter().position(|&known| known == mode).unwrap()
