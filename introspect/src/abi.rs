@@ -18,6 +18,8 @@ pub const ISOLATION_BIT: u64 = 1 << 12;
 pub const CONTEXT_REGISTERS: [u64; 3] = [136, 144, 168];
 /// Where it has the [`arguments`] of a system call.
 pub const CONTEXT_ARGUMENTS: [u64; 6] = [104, 112, 136, 56, 40, 48];
+/// Its size. The handler's `siginfo_t` follows it.
+pub const CONTEXT_SIZE: u64 = 304;
 /// The registers that a `struct user_regs_struct` starts with, in order.
 pub const PTRACE_REGISTERS: [usize; 15] =
     [R15, R14, R13, R12, RBP, RBX, R11, R10, R9, R8, RAX, RCX, RDX, RSI, RDI];

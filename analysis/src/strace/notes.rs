@@ -1,6 +1,6 @@
 //! Notes the stops that a trace is made of.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use relog_cpu::Trap;
 use relog_introspect::io::IoProfile;
@@ -12,9 +12,6 @@ use serde::{Deserialize, Serialize};
 
 use super::Tracing;
 use super::sight::Sight;
-
-/// The handlers that the kernel may have set up for a thread just before a checkpoint.
-const EARLIER_SIGNALS: u8 = 3;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Note {
@@ -45,8 +42,8 @@ pub(super) struct NoteTaker<'a> {
     tracer: Tracer<()>,
     /// There is none for a recording that does not show its kernel.
     profile: Option<IoProfile>,
-    /// The threads that may be in a call of an earlier segment, and how many signals each has had.
-    strangers: BTreeMap<(ProcessId, Tid), u8>,
+    /// The threads that may be in a call of an earlier segment.
+    strangers: BTreeSet<(ProcessId, Tid)>,
 }
 
 impl Tracing {
@@ -75,15 +72,15 @@ impl<'a> NoteTaker<'a> {
         let profile = IoProfile::new(recording.header(), ram, replay.known());
         let profile = profile.inspect_err(|why| tracing::debug!("no descriptors are shown: {why}"));
         let tracer = tracing.tracer(recording);
-        Self { tracing, tracer, profile: profile.ok(), strangers: BTreeMap::new() }
+        Self { tracing, tracer, profile: profile.ok(), strangers: BTreeSet::new() }
     }
 
     /// The first note.
     pub fn begin(&mut self, replay: &Replay) -> Note {
         let wanted = replay.processes().processes().iter().filter(|it| self.tracing.wants(it.id));
         let threads = wanted.flat_map(|it| it.threads.iter().map(|&thread| (it.id, thread)));
-        self.strangers = threads.map(|thread| (thread, 0)).collect();
-        Note::Threads(self.strangers.keys().copied().collect())
+        self.strangers = threads.collect();
+        Note::Threads(self.strangers.iter().copied().collect())
     }
 
     /// Goes to the next stop.
@@ -144,12 +141,10 @@ impl<'a> NoteTaker<'a> {
     }
 
     fn resume(&mut self, replay: &Replay, who: RunningThread) -> Note {
-        let signals = self.strangers.remove(&(who.process, who.thread));
+        let is_stranger = self.strangers.remove(&(who.process, who.thread));
         let sight = Sight::of(replay, who.process, self.profile.as_ref(), |registers, memory| {
-            let guess = |signals| self.tracer.guess(registers, signals, memory);
-            let counts =
-                signals.into_iter().flat_map(|seen| seen..=seen.saturating_add(EARLIER_SIGNALS));
-            let guesses: Vec<_> = counts.flat_map(guess).collect();
+            let guesses =
+                if is_stranger { self.tracer.guess(registers, memory) } else { Vec::new() };
             self.tracer.resume(who, registers, memory);
             let seen = self.tracer.lines().filter_map(|line| match line.what {
                 What::Call(call) => Some(call),
@@ -161,11 +156,6 @@ impl<'a> NoteTaker<'a> {
     }
 
     fn follow(&mut self, replay: &Replay, event: &ProcessEvent) -> Option<Note> {
-        if let Change::Signal(signal) = event.change
-            && let Some(signals) = self.strangers.get_mut(&(event.process, signal.thread))
-        {
-            *signals = signals.saturating_add(1);
-        }
         self.tracer.event((), event);
         use Change::{Exec, Exited, Signal, Started, ThreadExited};
         match event.change {

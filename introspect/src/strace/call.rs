@@ -1,7 +1,7 @@
 //! One system call, from its entry to its outcome.
 
 use std::borrow::Cow;
-use std::fmt;
+use std::{fmt, iter};
 
 use relog_cpu::{Registers, gpr};
 use syscalls::Errno;
@@ -118,23 +118,18 @@ impl Pending {
         self.call
     }
 
-    /// Every call from which a thread could have come back like this, under so many signal handlers.
-    pub fn candidates(registers: &Registers, handlers: u8, decoder: &Decoder) -> Option<Vec<Self>> {
-        let mut entry = registers.clone();
-        for _ in 0..handlers {
-            let context = entry.gpr[gpr::RDX];
-            let saved = |offset| decoder.word(context.wrapping_add(offset));
-            for (index, offset) in abi::ARGUMENTS.into_iter().zip(abi::CONTEXT_ARGUMENTS) {
-                entry.gpr[index] = saved(offset)?;
+    /// Every call from which a thread could have come back like this, under any signal handlers.
+    pub fn candidates(registers: &Registers, decoder: &Decoder) -> Vec<Self> {
+        let states = iter::successors(Some(registers.clone()), |it| before_handler(it, decoder));
+        let mut candidates = Vec::new();
+        for (handlers, mut entry) in (0..=u8::MAX).zip(states) {
+            entry.rip = entry.rip.wrapping_sub(SYSCALL_LENGTH);
+            for number in Sysno::iter() {
+                entry.gpr[gpr::RAX] = number.id() as u64;
+                candidates.push(Self { handlers, ..Self::new(&entry, decoder) });
             }
-            entry.rip = saved(CONTEXT_REGISTERS[2])?;
         }
-        entry.rip = entry.rip.wrapping_sub(SYSCALL_LENGTH);
-        let candidate = |number: Sysno| {
-            entry.gpr[gpr::RAX] = number.id() as u64;
-            Self { handlers, ..Self::new(&entry, decoder) }
-        };
-        Some(Sysno::iter().map(candidate).collect())
+        candidates
     }
 
     /// Where the thread goes on, and with what in rax, once its signal handlers have returned.
@@ -147,6 +142,20 @@ impl Pending {
         }
         Some((rip, rax))
     }
+}
+
+/// The interrupted `rip` and arguments, if these registers could be those of a handler at its start.
+fn before_handler(registers: &Registers, decoder: &Decoder) -> Option<Registers> {
+    let context = registers.gpr[gpr::RDX];
+    if registers.gpr[gpr::RSI] != context.wrapping_add(abi::CONTEXT_SIZE) {
+        return None;
+    }
+    let saved = |offset| decoder.word(context.wrapping_add(offset));
+    let mut before = Registers { rip: saved(CONTEXT_REGISTERS[2])?, ..Registers::default() };
+    for (index, offset) in abi::ARGUMENTS.into_iter().zip(abi::CONTEXT_ARGUMENTS) {
+        before.gpr[index] = saved(offset)?;
+    }
+    Some(before)
 }
 
 fn is_partial(value: &Value) -> bool {

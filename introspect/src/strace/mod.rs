@@ -118,11 +118,11 @@ impl<T> Tracer<T> {
         self.end(who.process, who.thread, |pending| pending.finish(registers, &decoder));
     }
 
-    /// What [`resume`](Self::resume) could make of a return whose entry was not seen, after so many
-    /// signals. This reads all the memory that it would, whichever call it was.
-    pub fn guess(&self, registers: &Registers, signals: u8, memory: ReadMemory) -> Vec<Call> {
+    /// What [`resume`](Self::resume) could make of a return whose entry was not seen. This reads
+    /// all the memory that it would, whichever call it was.
+    pub fn guess(&self, registers: &Registers, memory: ReadMemory) -> Vec<Call> {
         let decoder = Decoder { memory, buffer_limit: self.buffer_limit, masks: self.is_redacted };
-        let candidates = Pending::candidates(registers, signals, &decoder).unwrap_or_default();
+        let candidates = Pending::candidates(registers, &decoder);
         candidates.into_iter().map(|pending| pending.finish(registers, &decoder)).collect()
     }
 

@@ -11,7 +11,7 @@ use relog_analysis::{overview::Overview, segments::Workers};
 use relog_cpu::Unobserved;
 use relog_recording::{Kind, Reader, decode, encoded, wire::v2::ExcerptCheckpoint};
 use relog_replay::{Replay, Stop};
-use relog_tests::{Mode, Output, Recording, Run, relog, scratch};
+use relog_tests::{Mode, Output, Recording, Run, compile, relog, scratch};
 use serde_json::{Value, json};
 
 use crate::format::{TINY, forge, save};
@@ -124,19 +124,31 @@ fn a_trace_in_segments_is_that_of_one_replay() {
     let middle = BUSY.info()["duration"].as_f64().unwrap() / 2.0;
     let range = format!("--time={middle:.3}..{:.3}", middle + 0.2);
     let questions: [&[&str]; 3] = [&["--json"], &["--process=sleep"], &[&range]];
-    for (file, question) in
-        [&BUSY.path, &split].into_iter().flat_map(|it| questions.map(|q| (it, q)))
-    {
-        let trace = |jobs| {
-            let run = relog!["strace", file, "--positions", "--jobs", jobs].args(question);
-            cached_in(&scratch("cache"), run).succeeds()
-        };
-        let (whole, parts) = (trace("1"), trace("2"));
-        assert!(whole.text().lines().count() > 20 && segments_replayed(&parts) > 2, "{parts}");
-        let (whole, parts) = (whole.text(), parts.text());
-        let difference = whole.lines().zip(parts.lines()).find(|(one, other)| one != other);
-        assert_eq!((difference, parts.len()), (None, whole.len()), "{question:?}");
+    for file in [&BUSY.path, &split] {
+        questions.iter().for_each(|question| assert_one_trace(file, question));
     }
+}
+
+#[test]
+fn a_checkpoint_among_the_signals_of_a_call_loses_no_result() {
+    let copy = format!("--copy={}:/bin/", compile("processes/stacked").display());
+    let recording = Recording::with(Mode::Soft, |record| {
+        record.args([&copy, "--memory=128M", "--checkpoint-every=5ms", "--", "stacked"])
+    });
+    assert_one_trace(&recording.path, &[]);
+}
+
+/// Compares the trace of two jobs with that of one.
+fn assert_one_trace(file: &Path, question: &[&str]) {
+    let trace = |jobs| {
+        let run = relog!["strace", file, "--positions", "--jobs", jobs].args(question);
+        cached_in(&scratch("cache"), run).succeeds()
+    };
+    let (whole, parts) = (trace("1"), trace("2"));
+    assert!(whole.text().lines().count() > 20 && segments_replayed(&parts) > 2, "{parts}");
+    let (whole, parts) = (whole.text(), parts.text());
+    let difference = whole.lines().zip(parts.lines()).find(|(one, other)| one != other);
+    assert_eq!((difference, parts.len()), (None, whole.len()), "{question:?}");
 }
 
 #[test]
