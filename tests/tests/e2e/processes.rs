@@ -235,17 +235,19 @@ fn compare_last_checkpoints(recording: &Recording, count: usize) {
     for state in &states[states.len().saturating_sub(count)..] {
         let mut late = Replay::open(&reader, state.time).unwrap();
         // Only at a return to user mode has a tracker caught up with the kernel.
-        let run_to_return = |replay: &mut Replay| loop {
+        let run_to_return = |replay: &mut Replay, earliest| loop {
             match replay.run(u64::MAX, &mut Unobserved).unwrap() {
-                Stop::Returned if replay.time() > state.time => break true,
+                Stop::Returned if replay.position() >= earliest => break true,
                 Stop::End => break false,
                 _ => {}
             }
         };
-        if whole.time() > state.time || !run_to_return(&mut whole) || !run_to_return(&mut late) {
+        let checkpoint = late.position();
+        if whole.position() >= checkpoint || !run_to_return(&mut late, checkpoint) {
             continue;
         }
-        assert_eq!(late.running(), whole.running());
+        assert!(run_to_return(&mut whole, checkpoint));
+        assert_eq!((late.position(), late.running()), (whole.position(), whole.running()));
         let id = whole.running().unwrap().process;
         let (found, seen) = (late.processes().get(id).unwrap(), whole.processes().get(id).unwrap());
         assert_eq!(
