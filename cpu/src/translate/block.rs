@@ -9,7 +9,7 @@ use super::{GuestSite, MAX_BLOCK, Request, Translator, leave};
 use crate::jit::{JitContext, Reason, gate, unit};
 use crate::memory::column;
 use crate::table::Treatment;
-use crate::{LandmarkFilter, PAGE_SIZE, PhysAddr, RegisterSet, VirtAddr};
+use crate::{LandmarkFilter, PAGE_SIZE, PhysAddr, RegisterSet};
 use iced_x86::Code;
 use std::mem::offset_of;
 
@@ -243,19 +243,15 @@ impl<'a> Block<'a> {
     /// Hands over to the dispatcher at a breakpoint or a likely landmark.
     fn probe(&mut self) {
         let (request, offset) = (self.request, self.offset as usize);
-        let here =
-            |address: &VirtAddr| address.offset() == offset && request.probes.contains(address);
-        if request.probes.is_empty() {
-            return;
-        }
-        if request.probes.iter().any(|at| at.offset() == offset && request.breakpoints.contains(at))
-        {
+        let here = || request.probes.iter().filter(move |at| at.offset() == offset);
+        let filter = request.filter.filter(|it| request.user && here().any(|at| *at == it.rip));
+        if here().any(|at| request.breakpoints.contains(at)) {
             let (exit, hot) = (self.side_exit(Reason::Step), &mut self.out.hot);
             let passes = Mem::slot(offset_of!(JitContext, passes_breakpoint));
             hot.load(SCRATCH, passes);
             hot.jump_if_zero(exit);
             hot.store_constant(passes, 0);
-        } else if let Some(filter) = request.filter.filter(|it| request.user && here(&it.rip)) {
+        } else if let Some(filter) = filter {
             self.compare_digest(filter);
         }
     }

@@ -60,7 +60,6 @@ impl Page {
     fn union(&self, offsets: Range<usize>) -> Mark {
         match self {
             Self::Uniform(mark) => *mark,
-            Self::Mixed(marks) if !marks.marked.intersects(offsets.clone()) => CLEAN,
             Self::Mixed(marks) => marks.bytes[offsets].iter().fold(CLEAN, |all, mark| all | mark),
         }
     }

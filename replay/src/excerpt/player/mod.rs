@@ -234,7 +234,6 @@ impl Player {
     }
 
     /// Moves the count on towards the target.
-    #[inline(always)]
     fn proceed(
         &mut self,
         limit: RunLimit,
@@ -263,7 +262,6 @@ impl Player {
         Ok(Ran::On)
     }
 
-    #[inline(always)]
     fn execute(
         &mut self,
         limit: RunLimit,
