@@ -109,7 +109,8 @@ impl Kernel<'_> {
         let clock = field(self.profile.variables.monotonic_clock?, at.clock_reading);
         let fraction =
             self.u64(clock, at.clock_fraction)?.checked_shr(self.u32(clock, at.clock_shift)?)?;
-        let last_update = self.u64(clock, at.clock_base)?.checked_add(fraction)?;
+        // The base may be negative in the kernel's first second.
+        let last_update = fraction.checked_add_signed(self.u64(clock, at.clock_base)? as i64)?;
         self.u64(clock, at.clock_last_cycle)?.checked_add(monotonic)?.checked_sub(last_update)
     }
 

@@ -203,8 +203,9 @@ fn a_title_takes_the_place_of_the_command() {
 
 #[test]
 fn a_change_to_one_of_many_mappings_does_not_make_the_tracker_read_them_all() {
-    let ps = relog!["ps", LINUX_6_1.path].env("RUST_LOG", "relog_introspect::tracker=trace");
-    let log = ps.succeeds().stderr;
+    // This makes one replay. One in segments reads all mappings at each checkpoint.
+    let trace = relog!["strace", LINUX_6_1.path, "--jobs=1"];
+    let log = trace.env("RUST_LOG", "relog_introspect::tracker=trace").succeeds().stderr;
     let count = |line: &str| line.split_once(": read ")?.1.split(' ').next()?.parse().ok();
     let reads: Vec<usize> = log.lines().filter_map(count).collect();
     assert!(reads.len() > 1000, "{log}");
@@ -255,11 +256,13 @@ fn compare_last_checkpoints(recording: &Recording, count: usize) {
             (&seen.name, &seen.program, &seen.threads)
         );
         assert_eq!(found.mappings, seen.mappings);
-        // The start is converted from the kernel's clock, and precedes the first sight.
-        assert!(found.start > 0 && found.start < seen.start + 50_000_000, "{found:?}");
         let all = late.processes().processes();
         assert!(all.iter().any(|process| process.id.pid == 1));
-        assert!(all.iter().all(|process| whole.processes().get(process.id).is_some()));
+        for found in all {
+            // The start is converted from the kernel's clock, and precedes the first sight.
+            let seen = whole.processes().get(found.id).unwrap().start;
+            assert!(found.start > 0 && found.start < seen + 50_000_000, "{seen}: {found:?}");
+        }
         compared += 1;
     }
     assert!(compared > 0);
