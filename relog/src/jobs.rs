@@ -16,6 +16,7 @@ use relog_replay::segment;
 
 use crate::{
     error::{About, Result},
+    helpers::Helpers,
     progress::Progress,
     sandbox::{self, Needs},
     slurm::Slurm,
@@ -45,14 +46,18 @@ pub struct CountArgs {
 impl CountArgs {
     /// The threads that they ask for.
     pub fn threads(&self) -> Jobs {
-        let cores = || thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
-        Jobs { count: self.jobs.unwrap_or_else(cores), slurm: None }
+        Jobs { count: self.jobs.unwrap_or_else(cores), helpers: Helpers::default(), slurm: None }
     }
+}
+
+fn cores() -> NonZeroUsize {
+    thread::available_parallelism().unwrap_or(NonZeroUsize::MIN)
 }
 
 /// Those who replay segments for this process.
 pub struct Jobs {
     count: NonZeroUsize,
+    helpers: Helpers,
     slurm: Option<Slurm>,
 }
 
@@ -61,8 +66,12 @@ impl JobsArgs {
     pub fn start_and_confine(&self, file: &Path, needs: Needs) -> Result<Jobs> {
         let start = |options| Slurm::start(file, options, self.slurm_folder.as_deref());
         let slurm = self.slurm.as_deref().map(start).transpose()?;
+        let count = self.jobs.threads().count;
+        // One job has this process to itself.
+        let others = if slurm.is_some() { 0 } else { count.min(cores()).get() - 1 };
+        let helpers = Helpers::start(others, file, &needs);
         sandbox::enter(slurm.iter().fold(needs, |needs, slurm| slurm.needs(needs)))?;
-        Ok(Jobs { slurm, ..self.jobs.threads() })
+        Ok(Jobs { count, helpers, slurm })
     }
 }
 
@@ -85,7 +94,7 @@ impl Jobs {
     /// The workers, who tell `progress` of each length of guest time.
     pub fn workers<'a>(&'a self, progress: &'a (dyn Fn(u64) + Sync)) -> Workers<'a> {
         let cluster = self.slurm.as_ref().map(|slurm| slurm as &dyn Cluster);
-        Workers { jobs: self.count, cluster, progress }
+        Workers { jobs: self.count, helpers: self.helpers.lines(), cluster, progress }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use tracing::{Event, Level, Subscriber};
+use tracing::{Event, Level, Subscriber, level_filters::LevelFilter};
 use tracing_subscriber::{
     EnvFilter,
     fmt::{FmtContext, FormatEvent, FormatFields, format::Writer},
@@ -24,6 +24,15 @@ pub fn start(verbosity: u8) {
         .with_writer(io::stderr)
         .event_format(Line)
         .init();
+}
+
+/// The option that makes another relog log as much as this one.
+pub fn present_option() -> Option<&'static str> {
+    match LevelFilter::current() {
+        LevelFilter::TRACE => Some("-vv"),
+        LevelFilter::DEBUG => Some("-v"),
+        _ => None,
+    }
 }
 
 /// One line, with no time: the vCPU's thread may not read the clock.

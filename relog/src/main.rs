@@ -10,6 +10,7 @@ mod error;
 mod frames;
 mod gdb_server;
 mod guest;
+mod helpers;
 mod input;
 mod io_history;
 mod jobs;

@@ -7,13 +7,8 @@ use relog_recording::{Reader, decode, encode, encoded, take};
 use relog_replay::{Error, Result};
 use serde::{Deserialize, Serialize};
 
+use super::question::{Answerer, Question};
 use super::{Analysis, Played, Work};
-use crate::index::Indexing;
-use crate::io::{IoScan, Topic};
-use crate::overview::Scan;
-use crate::profile::Sampler;
-use crate::strace;
-use crate::verify::Verification;
 
 /// Slurm's default limit on a job array is one more.
 const MOST_TASKS: usize = 1000;
@@ -32,17 +27,6 @@ pub trait Cluster: Sync {
 
 /// The result of each task.
 pub type Results<'a> = Box<dyn Iterator<Item = io::Result<Vec<u8>>> + 'a>;
-
-/// An analysis, as another process can be told it.
-#[derive(Serialize, Deserialize)]
-pub(crate) enum Question {
-    Verify,
-    Overview,
-    Profile(Sampler),
-    Io(Topic),
-    Trace(strace::Segments),
-    Index,
-}
 
 /// A question, cut into tasks.
 #[derive(Serialize, Deserialize)]
@@ -69,14 +53,7 @@ impl Order {
         let run = self.runs.get(task).filter(is_known).cloned();
         let run =
             run.ok_or_else(|| io_error(io::Error::other("it is not the file that was meant")))?;
-        let parts = match &self.question {
-            Question::Verify => play(recording, &Verification, run),
-            Question::Overview => play(recording, &Scan, run),
-            Question::Profile(sampler) => play(recording, sampler, run),
-            Question::Io(topic) => play(recording, &IoScan(*topic), run),
-            Question::Trace(segments) => play(recording, segments, run),
-            Question::Index => play(recording, &Indexing, run),
-        }?;
+        let parts = self.question.put_to(Task { recording, run })?;
         let has_met_damage = !recording.damage().is_empty();
         Ok([encoded(&has_met_damage), parts].concat())
     }
@@ -86,18 +63,28 @@ fn io_error(error: io::Error) -> Error {
     relog_recording::Error::Io(error).into()
 }
 
-fn play<A: Analysis>(recording: &Reader, analysis: &A, run: Range<usize>) -> Result<Vec<u8>> {
-    let (work, mut parts) = (Work { recording, analysis, progress: &|_| {} }, Vec::new());
-    let played = work.seek(None, run.start).and_then(|mut cursor| {
-        while cursor.segment.is_some_and(|segment| run.contains(&segment)) {
-            work.play(&mut cursor)?.iter().try_for_each(|played| encode(played, &mut parts))?;
+struct Task<'a> {
+    recording: &'a Reader,
+    run: Range<usize>,
+}
+
+impl Answerer for Task<'_> {
+    type Output = Result<Vec<u8>>;
+
+    fn answer<A: Analysis>(self, analysis: &A) -> Result<Vec<u8>> {
+        let Self { recording, run } = self;
+        let (work, mut parts) = (Work { recording, analysis, progress: &|_| {} }, Vec::new());
+        let played = work.seek(None, run.start).and_then(|mut cursor| {
+            while cursor.segment.is_some_and(|segment| run.contains(&segment)) {
+                work.play(&mut cursor)?.iter().try_for_each(|played| encode(played, &mut parts))?;
+            }
+            Ok(())
+        });
+        match played {
+            Err(error) if is_of_this_host(&error) => Err(error),
+            // The merge comes upon a fault of the file itself, if it matters.
+            _ => Ok(parts),
         }
-        Ok(())
-    });
-    match played {
-        Err(error) if is_of_this_host(&error) => Err(error),
-        // The merge comes upon a fault of the file itself, if it matters.
-        _ => Ok(parts),
     }
 }
 

@@ -3,7 +3,7 @@
 //!
 //! ```text
 //! segments   0  1  2  3  4  5  6  7  8  9
-//! threads    a ------->  b->b ---------->      each arrow loads one checkpoint
+//! jobs       a ------->  b->b ---------->      each arrow loads one checkpoint
 //! merge      0  1  2  3  4  5  6  7  8  9      on the caller's thread
 //! ```
 //!
@@ -13,23 +13,27 @@
 //!   So the answer does not depend on the number of jobs.
 //! - Each part names the segment that follows it, and the merge takes only the parts on that chain.
 //!   A gap or a damaged checkpoint takes a segment off the chain.
-//! - Threads and clusters only work ahead. Whatever they fail to deliver, the merge plays itself, and so it
+//! - Jobs and clusters only work ahead. Whatever they fail to deliver, the merge plays itself, and so it
 //!   meets every error that matters at first hand.
 
 mod cluster;
+mod helper;
 mod plan;
+mod question;
 mod threads;
 
 use std::num::NonZeroUsize;
 use std::ops::Range;
+use std::os::unix::net::UnixStream;
 
 use relog_recording::Reader;
 use relog_replay::{Result, segment};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use cluster::Question;
 pub use cluster::{Cluster, Order, Results, lacks_features};
+pub use helper::help;
+pub(crate) use question::Question;
 
 /// Progress is told in steps of at least this much guest time, since all threads share its counter.
 const PROGRESS_STEP: u64 = 10_000_000;
@@ -68,7 +72,9 @@ pub(crate) trait Analysis: Sync {
 pub struct Workers<'a> {
     /// The most segments to replay at once. Fewer are if memory is short.
     pub jobs: NonZeroUsize,
-    /// Replays them instead of this process's threads.
+    /// Lines to processes that [`help`]. Each takes over the replays of one job.
+    pub helpers: &'a [UnixStream],
+    /// Replays them instead of the jobs.
     pub cluster: Option<&'a dyn Cluster>,
     /// Is told of each stretch of guest time that has been replayed, by its length.
     pub progress: &'a (dyn Fn(u64) + Sync),
@@ -82,10 +88,19 @@ struct Played<P> {
     next: Option<usize>,
 }
 
+/// What came of a job's turn at a segment.
+#[derive(Serialize, Deserialize)]
+struct Outcome<P> {
+    /// There is none if a replay does not come to that segment.
+    played: Option<Played<P>>,
+    /// The segment at which the job now stands.
+    next: Option<usize>,
+}
+
 impl<'a> Workers<'a> {
     /// Up to `jobs` threads of this process.
     pub fn new(jobs: NonZeroUsize, progress: &'a (dyn Fn(u64) + Sync)) -> Self {
-        Self { jobs, cluster: None, progress }
+        Self { jobs, helpers: &[], cluster: None, progress }
     }
 
     /// Gives `merge` the part of each segment, in order.
@@ -103,7 +118,7 @@ impl<'a> Workers<'a> {
                 chain.take(played)
             })?;
         } else if let jobs @ 2.. = plan::jobs(recording, self.jobs.get().min(segments.len())) {
-            threads::play(work, segments.clone(), jobs, |played| chain.take(played))?;
+            threads::play(work, segments.clone(), jobs, self.helpers, |played| chain.take(played))?;
         }
         chain.play_up_to(segments.end)
     }
@@ -144,6 +159,13 @@ impl<A: Analysis> Work<'_, A> {
             cursor.segment = self.analysis.play(&mut cursor.player, &mut |_| {})?.1;
         }
         Ok(cursor)
+    }
+
+    /// Plays a segment for a job, which keeps its cursor unless this fails.
+    fn carry_out(self, own: &mut Option<Cursor<A>>, segment: usize) -> Result<Outcome<A::Part>> {
+        let mut cursor = self.seek(own.take(), segment)?;
+        let played = if cursor.segment == Some(segment) { self.play(&mut cursor)? } else { None };
+        Ok(Outcome { played, next: own.insert(cursor).segment })
     }
 
     /// Plays the segment at a cursor, unless the recording has ended.

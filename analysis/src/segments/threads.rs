@@ -1,14 +1,16 @@
-//! Plays segments on the threads of this process.
+//! Gives out segments to jobs, each of which is a thread of this process.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
+use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 
 use relog_replay::{Result, STACK_BYTES};
 
-use super::{Analysis, Cursor, Played, Work, plan};
+use super::helper::Helper;
+use super::{Analysis, Played, Work, plan};
 
 /// A segment, and where its part goes. The merge waits for that until the sender is gone.
 type Order<P> = (usize, mpsc::Sender<Played<P>>);
@@ -46,6 +48,7 @@ pub(super) fn play<A: Analysis>(
     work: Work<A>,
     segments: Range<usize>,
     jobs: usize,
+    helpers: &[UnixStream],
     mut take: impl FnMut(Played<A::Part>) -> Result<()>,
 ) -> Result<()> {
     let is_given_up = &AtomicBool::new(false);
@@ -60,8 +63,10 @@ pub(super) fn play<A: Analysis>(
 
         // With the last thread go the orders, so nobody waits for one that will not be done.
         let orders = Orders { incoming, free: BTreeMap::new(), under_way: BTreeSet::new() };
+        let mut lines = helpers.iter();
         for orders in std::iter::repeat_n(Arc::new(Mutex::new(orders)), jobs) {
-            let job = move || serve(work, &orders, is_given_up);
+            let helper = lines.next().and_then(|line| Helper::greet(line, work));
+            let job = move || serve(work, helper, &orders, is_given_up);
             if let Err(error) =
                 thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, job)
             {
@@ -81,31 +86,29 @@ pub(super) fn play<A: Analysis>(
 /// One job.
 fn serve<A: Analysis>(
     work: Work<A>,
+    mut helper: Option<Helper>,
     orders: &Mutex<Orders<A::Part>>,
     is_given_up: &AtomicBool,
 ) -> Option<()> {
     let (mut cursor, mut order) = (None, orders.lock().ok()?.take(None)?);
     while !is_given_up.load(Ordering::Relaxed) {
-        let segment = order.0;
-        cursor = carry_out(work, cursor, order)
-            .inspect_err(|error| tracing::debug!("a segment is left to the merge: {error}"))
-            .ok();
-        let next = cursor.as_ref().map_or(segment, |it| it.segment.unwrap_or(usize::MAX));
+        let (segment, part) = order;
+        let helped = helper.as_ref().and_then(|helper| helper.play(work, segment).ok());
+        helper = helper.filter(|_| helped.is_some());
+        let next = match helped.map_or_else(|| work.carry_out(&mut cursor, segment), Ok) {
+            Ok(outcome) => {
+                outcome.played.into_iter().for_each(|played| _ = part.send(played));
+                outcome.next.unwrap_or(usize::MAX)
+            }
+            Err(error) => {
+                tracing::debug!("a segment is left to the merge: {error}");
+                segment
+            }
+        };
+        drop(part);
         let mut orders = orders.lock().ok()?;
         orders.finish(segment, next);
         order = orders.take(Some(next))?;
     }
     None
-}
-
-fn carry_out<A: Analysis>(
-    work: Work<A>,
-    old: Option<Cursor<A>>,
-    (segment, part): Order<A::Part>,
-) -> Result<Cursor<A>> {
-    let mut cursor = work.seek(old, segment)?;
-    if cursor.segment == Some(segment) {
-        work.play(&mut cursor)?.into_iter().for_each(|played| _ = part.send(played));
-    }
-    Ok(cursor)
 }

@@ -26,6 +26,8 @@ const FOR_ALL: &[c_long] = {
         SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack,
         SYS_restart_syscall, SYS_clock_gettime, SYS_gettimeofday, SYS_clock_nanosleep,
         SYS_nanosleep, SYS_arch_prctl,
+        // Helpers that were started before.
+        SYS_wait4,
         // Open descriptors, such as gdb's connection.
         SYS_read, SYS_readv, SYS_pread64, SYS_write, SYS_writev, SYS_pwrite64, SYS_lseek,
         SYS_close, SYS_dup, SYS_fcntl, SYS_poll, SYS_ppoll, SYS_pipe2, SYS_recvfrom, SYS_shutdown,
@@ -63,8 +65,8 @@ impl Calls {
         use libc::*;
         match self {
             Self::Guest => &[
-                // The terminal, and the helper that removes the control socket.
-                SYS_getpgrp, SYS_getpgid, SYS_wait4,
+                // The terminal.
+                SYS_getpgrp, SYS_getpgid,
                 // Disks, and the room on the output's.
                 SYS_preadv, SYS_preadv2, SYS_pwritev, SYS_pwritev2, SYS_fallocate, SYS_statfs,
                 SYS_fstatfs,

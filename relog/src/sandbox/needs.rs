@@ -93,6 +93,16 @@ impl Needs {
             .fold(self, Self::temporary_files_in)
     }
 
+    /// What it only reads.
+    pub fn readable(&self) -> impl Iterator<Item = &Path> {
+        self.paths.iter().filter(|it| matches!(it.1, Right::Read)).map(|it| it.0.as_path())
+    }
+
+    /// The folders of its temporary files.
+    pub fn temporary(&self) -> impl Iterator<Item = &Path> {
+        self.paths.iter().filter(|it| matches!(it.1, Right::Temporary)).map(|it| it.0.as_path())
+    }
+
     /// To use the cache of answers.
     pub fn keeps_answers(self) -> Self {
         let Some(folder) = answers_folder() else { return self };

@@ -41,6 +41,7 @@ use signal_hook::consts::SIGPIPE;
 
 use crate::{
     error::{Result, signal_status},
+    helpers,
     sandbox::{self, Confined},
     slurm,
 };
@@ -81,6 +82,7 @@ pub enum Verb {
     Index(index::Args),
     Query(query::Args),
     Manual(manual::Args),
+    SegmentHelper(helpers::Args),
     SlurmDriver(slurm::driver::Args),
     SlurmTask(slurm::task::Args),
 }
@@ -125,6 +127,7 @@ impl Verb {
             Self::Index(args) => plain(index::run, args),
             Self::Profile(args) => plain(profile::run, args),
             Self::View(args) => plain(view::run, args),
+            Self::SegmentHelper(args) => helpers::run(args),
             Self::SlurmDriver(args) => slurm::driver::run(args),
             Self::SlurmTask(args) => confined(slurm::task::run, args),
         }

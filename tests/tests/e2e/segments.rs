@@ -5,13 +5,16 @@ use std::{
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     sync::LazyLock,
+    thread,
 };
 
 use relog_analysis::{overview::Overview, segments::Workers};
 use relog_cpu::Unobserved;
 use relog_recording::{Kind, Reader, decode, encoded, wire::v2::ExcerptCheckpoint};
 use relog_replay::{Replay, Stop};
-use relog_tests::{Mode, Output, Recording, Run, compile, relog, scratch};
+use relog_tests::{Mode, Output, Recording, Run, Signal, compile, relog, scratch};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, kill_process, pidfd_open};
 use serde_json::{Value, json};
 
 use crate::format::{TINY, forge, save};
@@ -115,6 +118,34 @@ fn every_change_to_a_file_is_listed_once_with_any_number_of_jobs() {
     };
     assert_eq!(["create", "truncate", "write"].map(|it| count("/tmp/sum", it)), [1, 149, 150]);
     assert_eq!(count("/tmp/zeros", "write"), 4);
+}
+
+#[test]
+fn a_job_goes_on_without_its_helper_and_no_helper_outlives_its_verb() {
+    if thread::available_parallelism().unwrap().get() == 1 {
+        return eprintln!("skipped: one core has no use for a helper");
+    }
+    let ps = |jobs| cached_in(&scratch("cache"), relog!["ps", BUSY.path, "--json", "--jobs", jobs]);
+    let halt_with_helper = || {
+        let mut verb = ps("2").spawn();
+        verb.wait_until("a helper's part", |it| it.stderr().contains("a helper has delivered"));
+        verb.signal(Signal::STOP);
+        let helper = fs::read_to_string(format!("/proc/{0}/task/{0}/children", verb.pid()));
+        (verb, Pid::from_raw(helper.unwrap().trim().parse().unwrap()).unwrap())
+    };
+
+    let (verb, helper) = halt_with_helper();
+    kill_process(helper, Signal::KILL).unwrap();
+    verb.signal(Signal::CONT);
+    assert_eq!(verb.wait().with_status(0).json(), ps("1").json());
+
+    // A stopped helper cannot notice that its line has closed.
+    let (verb, helper) = halt_with_helper();
+    let end = pidfd_open(helper, PidfdFlags::empty()).unwrap();
+    kill_process(helper, Signal::STOP).unwrap();
+    verb.signal(Signal::KILL);
+    let limit = Timespec { tv_sec: 60, tv_nsec: 0 };
+    assert_eq!(poll(&mut [PollFd::new(&end, PollFlags::IN)], Some(&limit)), Ok(1));
 }
 
 #[test]
