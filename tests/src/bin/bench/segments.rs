@@ -5,6 +5,8 @@ use std::{path::Path, thread, time::Duration, time::Instant};
 use relog_tests::{Mode, Recording, Run, relog, scratch, workloads::Suite};
 use serde_json::Value;
 
+use crate::measure::median;
+
 const LIMIT: Duration = Duration::from_secs(4 * 3600);
 const DAY: f64 = 24.0 * 3600.0;
 
@@ -14,6 +16,9 @@ pub struct Args {
     /// How long the load lasts
     #[arg(long, default_value_t = 300)]
     seconds: u64,
+    /// How often to time `verify` and a first `ps`; the medians are printed
+    #[arg(long, default_value_t = 3)]
+    rounds: usize,
 }
 
 /// The process that is sliced lives for a second, in the middle of the load. Without the `:` it
@@ -38,6 +43,23 @@ fn seconds(run: Run, cache: &Path) -> (f64, Vec<u8>) {
     (start.elapsed().as_secs_f64(), output.stdout)
 }
 
+/// Times a verb on one core and on all by turns, since a host's speed drifts. Returns the time on one,
+/// and leaves an answer in `kept`.
+fn compare_jobs(verb: &str, file: &Path, rounds: usize, kept: &Path) -> f64 {
+    let time_round = |round| {
+        let cache = if round == 1 { kept.into() } else { scratch("cache") };
+        let (one, alone) = seconds(relog![verb, file, "--json", "--jobs=1"], &scratch("cache"));
+        let (all, together) = seconds(relog![verb, file, "--json"], &cache);
+        assert!(alone == together, "{verb} gives another answer with more jobs");
+        eprintln!("{verb}, round {round}: {one:.1} s and {all:.1} s");
+        [one, all, one / all]
+    };
+    let rounds: Vec<_> = (1..=rounds.max(1)).map(time_round).collect();
+    let [one, all, ratio] = [0, 1, 2].map(|column| median(rounds.iter().map(|it| it[column])));
+    println!("{verb:>6}: {one:.1} s on one core, {all:.1} s on all, {ratio:.2}x as fast");
+    one
+}
+
 pub fn run(args: Args) {
     let script = script(args.seconds);
     let recording =
@@ -48,14 +70,8 @@ pub fn run(args: Args) {
     let cores = thread::available_parallelism().map_or(1, usize::from);
     println!("{duration:.0} s in {} segments, on {cores} cores\n", checkpoints.len());
 
-    let (cache, mut serial) = (scratch("cache"), 0.0);
-    for verb in ["verify", "ps"] {
-        let (one, alone) = seconds(relog![verb, file, "--json", "--jobs=1"], &scratch("cache"));
-        let (all, together) = seconds(relog![verb, file, "--json"], &cache);
-        assert!(alone == together, "{verb} gives another answer with more jobs");
-        println!("{verb:>6}: {one:.1} s on one core, {all:.1} s on all, {:.2}x as fast", one / all);
-        serial = one;
-    }
+    let cache = scratch("cache");
+    let [_, serial] = ["verify", "ps"].map(|verb| compare_jobs(verb, file, args.rounds, &cache));
     let (again, listed) = seconds(relog!["ps", file, "--json"], &cache);
     println!("A second ps: {again:.3} s");
 
