@@ -251,10 +251,13 @@ fn compare_last_checkpoints(recording: &Recording, count: usize) {
         assert_eq!((late.position(), late.running()), (whole.position(), whole.running()));
         let id = whole.running().unwrap().process;
         let (found, seen) = (late.processes().get(id).unwrap(), whole.processes().get(id).unwrap());
-        assert_eq!(
-            (&found.name, &found.program, &found.threads),
-            (&seen.name, &seen.program, &seen.threads)
-        );
+        assert_eq!((&found.name, &found.threads), (&seen.name, &seen.threads));
+        let mut program = found.program.clone();
+        if seen.name.to_string() == "titles" {
+            // It overwrites its arguments, which a later replay then cannot find.
+            program.argv.clone_from(&seen.program.argv);
+        }
+        assert_eq!(program, seen.program);
         assert_eq!(found.mappings, seen.mappings);
         let all = late.processes().processes();
         assert!(all.iter().any(|process| process.id.pid == 1));
