@@ -11,8 +11,13 @@ pub enum Allowed {
     Nothing,
     /// In JSON, an object may have more keys.
     NewKeys,
+    /// The same for `ps`, where init may also start later: the release could give that time on the
+    /// kernel's own clock.
+    NewKeysOfPs,
     /// Each line may have more words.
     NewColumns,
+    /// The same for `ps`, with any start for init.
+    NewColumnsOfPs,
     /// There may be more lines, and more words in each.
     NewRows,
 }
@@ -34,6 +39,8 @@ impl Comparison {
             Allowed::Nothing => in_bytes(&old.stdout, &new.stdout),
             Allowed::NewKeys => in_json(&old.json(), &new.json(), ""),
             Allowed::NewColumns => in_lines(&old.text(), &new.text(), has_words),
+            Allowed::NewKeysOfPs => in_processes(old.json(), &new.json()),
+            Allowed::NewColumnsOfPs => in_lines(&old.text(), &new.text(), is_same_process),
             Allowed::NewRows => missing_row(&old.text(), &new.text()),
         };
         self.note(&new, difference);
@@ -76,6 +83,21 @@ pub fn in_json(old: &Value, new: &Value, path: &str) -> Option<String> {
         }
         _ => (old != new).then(|| format!("{path} was {old} and is {new}")),
     }
+}
+
+fn in_processes(mut old: Value, new: &Value) -> Option<String> {
+    if old[0]["pid"] == 1 && old[0]["start"].as_f64() < new[0]["start"].as_f64() {
+        old[0]["start"] = new[0]["start"].clone();
+    }
+    in_json(&old, new, "")
+}
+
+fn is_same_process(old: &str, new: &str) -> bool {
+    let mut words: Vec<_> = old.split_whitespace().collect();
+    if let ["1", start, ..] = &mut words[..] {
+        *start = "";
+    }
+    has_words(&words.join(" "), new)
 }
 
 /// The first pair of lines that is not `alike`.

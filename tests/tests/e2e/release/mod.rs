@@ -2,7 +2,7 @@
 //!
 //! The release is built from git history, records real guests, and runs its stages on them. Both
 //! builds then run each reading verb. Today's may add keys, columns and rows, and may number the
-//! positions of an original differently. All else must be equal.
+//! positions of an original differently, and corrects the start of init. All else must be equal.
 
 mod build;
 mod compare;
@@ -105,10 +105,13 @@ fn replays_are_the_same() {
 fn ps_and_strace_list_the_same() {
     let mut comparison = Comparison::default();
     for file in files::all() {
-        for (verb, expected) in [("ps", "overflow"), ("strace", "clock_nanosleep(")] {
-            let text = comparison.run(0, Allowed::NewColumns, |build| build.run(verb, &file.path));
+        for (verb, expected, columns, keys) in [
+            ("ps", "overflow", Allowed::NewColumnsOfPs, Allowed::NewKeysOfPs),
+            ("strace", "clock_nanosleep(", Allowed::NewColumns, Allowed::NewKeys),
+        ] {
+            let text = comparison.run(0, columns, |build| build.run(verb, &file.path));
             assert!(text.text().contains(expected), "{text}");
-            comparison.run(0, Allowed::NewKeys, |build| build.run(verb, &file.path).arg("--json"));
+            comparison.run(0, keys, |build| build.run(verb, &file.path).arg("--json"));
         }
         let [range, _] = file.two_ranges();
         comparison.run(0, Allowed::NewKeys, |build| {

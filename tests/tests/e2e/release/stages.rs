@@ -33,9 +33,10 @@ fn compare_stage(comparison: &mut Comparison, input: &File, stage: &[&str], kind
     });
     comparison.note(format!("the output of {stage:?}"), in_json(&old, &new, ""));
     comparison.run(0, Allowed::Nothing, |build| read(build, "replay"));
-    for verb in ["verify", "ps", "strace"] {
+    for verb in ["verify", "strace"] {
         comparison.run(0, Allowed::NewKeys, |build| read(build, verb).arg("--json"));
     }
+    comparison.run(0, Allowed::NewKeysOfPs, |build| read(build, "ps").arg("--json"));
     let session = Session::on(&File { path: output.release.clone(), kind });
     session.compare(comparison, &output.release, &output.today);
 }
@@ -81,7 +82,7 @@ fn redacted_files_are_clean_and_have_the_same_output_and_processes() {
         }
         let read = |build: Build, verb| build.run(verb, output.of(build));
         comparison.run(0, Allowed::Nothing, |build| read(build, "replay"));
-        comparison.run(0, Allowed::NewKeys, |build| read(build, "ps").arg("--json"));
+        comparison.run(0, Allowed::NewKeysOfPs, |build| read(build, "ps").arg("--json"));
     }
     comparison.assert_alike();
 }
