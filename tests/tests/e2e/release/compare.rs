@@ -16,7 +16,7 @@ pub enum Allowed {
     NewKeysOfPs,
     /// Each line may have more words.
     NewColumns,
-    /// The same for `ps`, with any start for init.
+    /// The same for `ps`, where init may also start later.
     NewColumnsOfPs,
     /// There may be more lines, and more words in each.
     NewRows,
@@ -86,15 +86,22 @@ pub fn in_json(old: &Value, new: &Value, path: &str) -> Option<String> {
 }
 
 fn in_processes(mut old: Value, new: &Value) -> Option<String> {
-    if old[0]["pid"] == 1 && old[0]["start"].as_f64() < new[0]["start"].as_f64() {
+    let start = |process: &Value| process["start"].as_f64();
+    // All other starts must be equal, so they bound init's.
+    let is_oldest = start(&new[1]).is_none_or(|next| start(&new[0]) <= Some(next));
+    if old[0]["pid"] == 1 && start(&old[0]) < start(&new[0]) && is_oldest {
         old[0]["start"] = new[0]["start"].clone();
     }
     in_json(&old, new, "")
 }
 
 fn is_same_process(old: &str, new: &str) -> bool {
+    let [old_start, new_start] = [old, new].map(|row| row.split_whitespace().nth(1));
+    let seconds = |start: Option<&str>| start?.parse::<f64>().ok();
     let mut words: Vec<_> = old.split_whitespace().collect();
-    if let ["1", start, ..] = &mut words[..] {
+    if let ["1", start, ..] = &mut words[..]
+        && seconds(old_start) < seconds(new_start)
+    {
         *start = "";
     }
     has_words(&words.join(" "), new)
@@ -139,4 +146,18 @@ fn only_additions_pass_for_the_same_answer() {
     }
     assert_eq!(missing_row("a\nc\n", "a\nb\nc\n"), None);
     assert!(missing_row("a\nc\n", "c\na\n").is_some());
+}
+
+#[test]
+fn only_init_may_start_later_and_still_before_the_rest() {
+    use serde_json::json;
+
+    let starts = |init, sh| json!([{"pid": 1, "start": init}, {"pid": 80, "start": sh}]);
+    assert_eq!(in_processes(starts(0.1, 0.9), &starts(0.4, 0.9)), None);
+    for changed in [starts(0.0, 0.9), starts(1.0, 0.9), starts(0.1, 1.0)] {
+        assert!(in_processes(starts(0.1, 0.9), &changed).is_some(), "{changed}");
+    }
+    assert!(is_same_process("1 0.100 - init", "1 0.400 - init"));
+    assert!(!is_same_process("1 0.100 - init", "1 0.050 - init"));
+    assert!(!is_same_process("80 0.900 - sh", "80 1.000 - sh"));
 }
