@@ -12,7 +12,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open},
+};
 
 /// Generous, because tests run side by side. It is there to end a hang, not to measure.
 const DEFAULT_LIMIT: Duration = Duration::from_secs(300);
@@ -171,6 +174,7 @@ impl Running {
     #[track_caller]
     pub fn wait(mut self) -> Output {
         self.stdin = None;
+        self.sleep_while_it_runs();
         self.wait_until("its end", |this| {
             let drained = this.stdout.reader.is_finished() && this.stderr.reader.is_finished();
             drained && this.child.try_wait().is_ok_and(|status| status.is_some())
@@ -185,6 +189,14 @@ impl Running {
             stdout: self.stdout.bytes(),
             stderr: self.stderr.text(),
         }
+    }
+
+    /// Polling would take nearly a hundredth of a core from a benchmark that uses them all.
+    fn sleep_while_it_runs(&self) {
+        let left = self.deadline.saturating_duration_since(Instant::now());
+        let limit = Timespec::try_from(left).expect("a limit is some hours at most");
+        let end = pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty());
+        _ = poll(&mut [PollFd::new(&end.expect("it is our child"), PollFlags::IN)], Some(&limit));
     }
 
     /// Waits until `done`, which the message of a timeout calls `what`.
