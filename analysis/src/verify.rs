@@ -19,6 +19,10 @@ impl Analysis for Verification {
         Examiner::open(recording, segment)
     }
 
+    fn reopen(&self, recording: &Reader, examiner: &mut Examiner, segment: usize) -> Option<usize> {
+        examiner.reopen(recording, segment)
+    }
+
     fn play(
         &self,
         examiner: &mut Examiner,

@@ -82,7 +82,7 @@ impl Vm {
         Ok(vm)
     }
 
-    /// Takes everything but RAM from a later `state` of this machine.
+    /// Takes everything but RAM from another `state` of this machine.
     pub fn set_state(&mut self, state: &MachineState) -> Result<(), Error> {
         self.board = restore_board(state.profile.model, state.board.clone())?;
         self.set_all_but_board(state);

@@ -170,6 +170,13 @@ impl Examiner {
         Ok((Self(Subject::Original(Box::new(original))), opened))
     }
 
+    /// Like [`Replay::reopen_segment`].
+    pub fn reopen(&mut self, recording: &Reader, wanted: usize) -> Option<usize> {
+        let Subject::Original(original) = &mut self.0 else { return None };
+        original.reopen(segment::start_time(recording, wanted)).ok()?;
+        Some(segment::opened(recording, wanted, original.time()))
+    }
+
     /// Examines a segment, and returns the number of the next too, if there is one. A segment ends
     /// only at a checkpoint that matches its replay.
     pub fn examine(&mut self, progress: &mut dyn FnMut(u64)) -> Result<(Report, Option<usize>)> {

@@ -110,6 +110,10 @@ impl Analysis for IoScan {
         }
     }
 
+    fn reopen(&self, _: &Reader, watch: &mut Watch, segment: usize) -> Option<usize> {
+        watch.replay.reopen_segment(segment).inspect(|_| watch.start_over())
+    }
+
     fn play(&self, watch: &mut Watch, progress: Progress) -> Result<(Part, Option<usize>)> {
         let mut changes = (self.0 != Topic::Connections).then(|| Changes::new(watch));
         let mut network = Sightings::default();
@@ -143,9 +147,12 @@ impl Analysis for IoScan {
 
 /// Takes a replay to the start of a segment, even if that checkpoint is damaged.
 fn go_back(replay: &mut Replay, wanted: usize) -> Result<Option<usize>> {
-    let opened;
-    (*replay, opened) = Replay::open_segment(replay.recording(), wanted)?;
-    let mut segment = Some(opened);
+    let mut segment = replay.reopen_segment(wanted);
+    if segment.is_none() {
+        let opened;
+        (*replay, opened) = Replay::open_segment(replay.recording(), wanted)?;
+        segment = Some(opened);
+    }
     while segment.is_some_and(|segment| segment < wanted) {
         while replay.run_unwatched()? != Stop::End {}
         segment = replay.next_segment();

@@ -108,6 +108,10 @@ impl Analysis for Scan {
         }
     }
 
+    fn reopen(&self, _: &Reader, replay: &mut Replay, segment: usize) -> Option<usize> {
+        replay.reopen_segment(segment)
+    }
+
     fn play(
         &self,
         replay: &mut Replay,

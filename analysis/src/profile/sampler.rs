@@ -69,6 +69,10 @@ impl Analysis for Sampler {
         Ok(((replay, Stacks::new(recording, self.sampling.sysroot.clone())), opened))
     }
 
+    fn reopen(&self, _: &Reader, (replay, _): &mut Self::Player, segment: usize) -> Option<usize> {
+        replay.reopen_segment(segment)
+    }
+
     fn play(
         &self,
         (replay, stacks): &mut Self::Player,

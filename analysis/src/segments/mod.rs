@@ -9,7 +9,7 @@
 //!
 //! # Invariants
 //!
-//! - A segment's part is the same whether its player was opened there or came from the one before.
+//! - A segment's part is the same whether its player was opened there or came from another.
 //!   So the answer does not depend on the number of jobs.
 //! - Each part names the segment that follows it, and the merge takes only the parts on that chain.
 //!   A gap or a damaged checkpoint takes a segment off the chain.
@@ -57,6 +57,12 @@ pub(crate) trait Analysis: Sync {
 
     /// Starts at a segment, and returns its number, which is another if that checkpoint is damaged.
     fn open(&self, recording: &Reader, segment: usize) -> Result<(Self::Player, usize)>;
+
+    /// Does the same with a player that has played another segment, if that is cheaper. If it
+    /// returns no number, the player is dropped and another is opened.
+    fn reopen(&self, _: &Reader, _: &mut Self::Player, _segment: usize) -> Option<usize> {
+        None
+    }
 
     /// Plays one segment, and tells `progress` the guest's time as it passes. Returns the number of
     /// the next segment too, if there is one.
@@ -148,7 +154,7 @@ struct Cursor<A: Analysis> {
 impl<A: Analysis> Work<'_, A> {
     /// Brings a cursor to the first segment from `wanted` on that a replay comes to.
     fn seek(self, old: Option<Cursor<A>>, wanted: usize) -> Result<Cursor<A>> {
-        let mut cursor = match old.filter(|old| old.segment == Some(wanted)) {
+        let mut cursor = match old.and_then(|old| self.reuse(old, wanted)) {
             Some(old) => old,
             None => {
                 let (player, segment) = self.analysis.open(self.recording, wanted)?;
@@ -159,6 +165,13 @@ impl<A: Analysis> Work<'_, A> {
             cursor.segment = self.analysis.play(&mut cursor.player, &mut |_| {})?.1;
         }
         Ok(cursor)
+    }
+
+    fn reuse(self, mut old: Cursor<A>, wanted: usize) -> Option<Cursor<A>> {
+        if old.segment != Some(wanted) {
+            old.segment = Some(self.analysis.reopen(self.recording, &mut old.player, wanted)?);
+        }
+        Some(old)
     }
 
     /// Plays a segment for a job, which keeps its cursor unless this fails.

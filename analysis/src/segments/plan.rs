@@ -52,8 +52,8 @@ fn field(text: &str, name: &str) -> Option<u64> {
 
 /// The best of the `free` segments, which are sorted, for a job that stands at the segment `own`.
 ///
-/// Going on spares it loading a checkpoint and translating the code again. Otherwise it starts on a
-/// stretch that no job is coming to, or else takes the second half of the longest.
+/// Going on spares it loading a checkpoint. Otherwise it starts on a stretch that no job is coming
+/// to, or else takes the second half of the longest.
 pub(super) fn choose(
     free: &[usize],
     under_way: &BTreeSet<usize>,

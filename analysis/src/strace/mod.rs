@@ -126,6 +126,10 @@ impl Analysis for Segments {
         Replay::open_segment(recording, segment)
     }
 
+    fn reopen(&self, _: &Reader, replay: &mut Replay, segment: usize) -> Option<usize> {
+        replay.reopen_segment(segment)
+    }
+
     fn play(
         &self,
         replay: &mut Replay,

@@ -38,6 +38,12 @@ impl Examiner {
         Ok(Self { recording: recording.clone(), tracked, comparison, has_started: false })
     }
 
+    /// Goes to where [`open`](Self::open) would start.
+    pub fn reopen(&mut self, time: u64) -> Result<()> {
+        self.has_started = false;
+        self.tracked.reopen(time)
+    }
+
     /// The guest's time.
     pub fn time(&self) -> u64 {
         self.tracked.now().time

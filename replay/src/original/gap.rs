@@ -15,6 +15,8 @@ use super::cursor::Cursor;
 use super::{Player, timestamp};
 use crate::{Error, Position, Result, Stop};
 
+const NO_CONTINUATION: &str = "a checkpoint does not continue the machine before it";
+
 /// A gap, and the checkpoint that ends it.
 #[derive(Clone)]
 pub(super) enum Gap {
@@ -72,18 +74,26 @@ impl Player {
 
     /// Makes the machine that of a later checkpoint, which counts as one instruction.
     pub(super) fn jump(&mut self, to: &Checkpoint, observer: &mut dyn Observer) -> Result<()> {
-        let (state, cpu) = (&to.state, &mut self.vm.cpu);
-        let is_later = Position::from_ticks(state.ticks, 0) >= self.playback.matched.position;
-        if !is_later || state.profile != cpu.profile() || state.ram_size != cpu.ram().size() {
-            return Err(Error::malformed("a checkpoint does not continue the machine before it"));
+        if Position::from_ticks(to.state.ticks, 0) < self.playback.matched.position {
+            return Err(Error::malformed(NO_CONTINUATION));
         }
-        cpu.set_count(cpu.count() + 1);
-        load_ram(cpu.memory_mut(), to, observer)?;
-        self.vm.set_state(state)?;
-        self.end_search();
+        self.load(to, observer)?;
         self.playback.cursor = Cursor::new(to.batches());
         self.playback.entering = None;
         self.playback.matched = timestamp(&self.vm);
+        Ok(())
+    }
+
+    /// Makes the machine that of any of its checkpoints, and leaves the log to the caller.
+    pub(super) fn load(&mut self, from: &Checkpoint, observer: &mut dyn Observer) -> Result<()> {
+        let (state, cpu) = (&from.state, &mut self.vm.cpu);
+        if state.profile != cpu.profile() || state.ram_size != cpu.ram().size() {
+            return Err(Error::malformed(NO_CONTINUATION));
+        }
+        cpu.set_count(cpu.count() + 1);
+        load_ram(cpu.memory_mut(), from, observer)?;
+        self.vm.set_state(state)?;
+        self.end_search();
         Ok(())
     }
 }

@@ -11,7 +11,7 @@ mod tracked;
 
 use std::sync::Arc;
 
-use relog_cpu::{Cpu, Exit, Gate, Observer, Source, Target, Trap};
+use relog_cpu::{Cpu, Exit, Gate, Observer, Source, Target, Trap, Unobserved};
 use relog_devices::{Board, Transcript};
 use relog_machine::event::{Action, Event, Landmark, MAX_BURST, MachineState, Progress, Scope};
 use relog_machine::log::Checkpoint;
@@ -46,6 +46,18 @@ struct Playback {
     /// Why a part of the log was last left out.
     loss: Option<Arc<str>>,
     extent: Extent,
+}
+
+impl Playback {
+    /// For a machine that has loaded `checkpoint` in order to start at `time`.
+    fn new(recording: &Reader, time: u64, checkpoint: &Checkpoint, vm: &Vm) -> Self {
+        let cursor = Cursor::new(checkpoint.batches());
+        let starts_late = recording.state_before(time).is_some_and(|first| first.time < vm.time());
+        let loss =
+            recording.damage().first().filter(|_| starts_late).map(|it| it.to_string().into());
+        let (matched, extent) = (timestamp(vm), Extent::WholeLog);
+        Self { cursor, entering: None, matched, gap: None, loss, extent }
+    }
 }
 
 /// How far a player goes.
@@ -118,13 +130,16 @@ impl Player {
         let mut vm = Vm::from_state(&checkpoint.state)?;
         checkpoint
             .load_pages(|frame, page| vm.cpu.memory_mut().write(frame.address(), page).is_some())?;
-        let cursor = Cursor::new(checkpoint.batches());
-        let starts_late = recording.state_before(time).is_some_and(|first| first.time < vm.time());
-        let loss =
-            recording.damage().first().filter(|_| starts_late).map(|it| it.to_string().into());
-        let (matched, extent) = (timestamp(&vm), Extent::WholeLog);
-        let playback = Playback { cursor, entering: None, matched, gap: None, loss, extent };
+        let playback = Playback::new(recording, time, &checkpoint, &vm);
         Ok(Self { vm, playback, seeking: None })
+    }
+
+    /// Goes to where [`open`](Self::open) would start, and keeps its RAM and its translated code.
+    fn reopen(&mut self, recording: &Reader, time: u64) -> Result<()> {
+        let checkpoint = Checkpoint::sound_near(recording, time)?;
+        self.load(&checkpoint, &mut Unobserved)?;
+        self.playback = Playback::new(recording, time, &checkpoint, &self.vm);
+        Ok(())
     }
 
     fn save(&self) -> SavedPlayer {

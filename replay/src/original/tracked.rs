@@ -45,6 +45,12 @@ impl TrackedPlayer {
         Ok(Self { player, recording: recording.clone(), breakpoints, hooks, tracking })
     }
 
+    /// Like [`Player::reopen`]. It no longer follows processes.
+    pub fn reopen(&mut self, from: u64) -> Result<()> {
+        self.tracking = Tracking::default();
+        self.player.reopen(&self.recording, from)
+    }
+
     pub fn cpu(&self) -> &Cpu {
         &self.player.vm.cpu
     }

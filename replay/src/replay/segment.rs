@@ -27,6 +27,17 @@ impl Replay {
         Ok((replay, opened))
     }
 
+    /// Goes to where [`open_segment`](Self::open_segment) would start, and returns that segment's
+    /// number. It keeps its RAM and its translated code, and its count goes on.
+    ///
+    /// If it cannot, as in an excerpt, the replay is of no more use: open another.
+    pub fn reopen_segment(&mut self, wanted: usize) -> Option<usize> {
+        let Player::Original(original) = &mut self.player else { return None };
+        original.reopen(segment::start_time(&self.recording, wanted)).ok()?;
+        self.start_over();
+        Some(segment::opened(&self.recording, wanted, self.time()))
+    }
+
     fn in_excerpt(recording: &Reader, segment: usize) -> Result<Self> {
         let mut state = ReplayState::new(Known::default());
         let mut player = match segment {
@@ -63,13 +74,19 @@ impl Replay {
             }
         };
         let next = original.reached_segment()?;
+        self.start_over();
+        Some(next)
+    }
+
+    /// Forgets all that an original has shown before the segment at whose start it stands.
+    fn start_over(&mut self) {
+        let Player::Original(original) = &mut self.player else { return };
         self.state = ReplayState::new(Known::everything());
         self.state.starts_in_thread = original.cpu().system().is_user();
         original.follow_processes(&mut self.state.threads);
         original.keep_to_segment();
         self.reported = Reported { time: original.now().time, ..Reported::default() };
         self.resume_if_in_thread();
-        Some(next)
     }
 
     /// Goes on from the end of an excerpt's segment. Returns the number of the next, and whether its

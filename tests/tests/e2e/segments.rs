@@ -11,7 +11,7 @@ use std::{
 use relog_analysis::{overview::Overview, segments::Workers};
 use relog_cpu::Unobserved;
 use relog_recording::{Kind, Reader, decode, encoded, wire::v2::ExcerptCheckpoint};
-use relog_replay::{Replay, Stop};
+use relog_replay::{Examiner, Replay, Stop};
 use relog_tests::{Mode, Output, Recording, Run, Signal, compile, relog, scratch};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, kill_process, pidfd_open};
@@ -65,6 +65,37 @@ fn segments_show_the_processes_that_one_replay_does() {
             (seen.parent, &seen.name, &seen.program, seen.end, seen.status)
         );
         assert!(it.end.is_none() || it.cpu_time == seen.cpu_time, "{it:?} and {seen:?}");
+    }
+}
+
+#[test]
+fn a_replay_that_goes_to_another_segment_shows_what_a_new_one_does() {
+    let recording = Reader::open(&BUSY.path).unwrap();
+    let story = |replay: &mut Replay| {
+        let mut story = vec![format!("{:?}", replay.processes().processes())];
+        loop {
+            match replay.run(u64::MAX, &mut Unobserved).unwrap() {
+                Stop::End => return story,
+                stop => story.push(format!("{:?} {stop:?}", replay.now())),
+            }
+        }
+    };
+    let last = recording.states().len() - 1;
+    let (mut replay, _) = Replay::open_segment(&recording, last / 2).unwrap();
+    let (mut examiner, _) = Examiner::open(&recording, last / 2).unwrap();
+    // It leaves the middle of a segment, the ends of some, and the end of the recording.
+    replay.run(1000, &mut Unobserved).unwrap();
+    for segment in [last, 1, last - 1, 0, last / 2, last / 2, last / 3] {
+        let (mut new, opened) = Replay::open_segment(&recording, segment).unwrap();
+        assert_eq!(replay.reopen_segment(segment), Some(opened));
+        let (told, expected) = (story(&mut replay), story(&mut new));
+        let difference = told.iter().zip(&expected).find(|(one, other)| one != other);
+        assert_eq!((difference, told.len()), (None, expected.len()), "segment {segment}");
+        assert_eq!(replay.next_segment(), new.next_segment());
+
+        assert_eq!(examiner.reopen(&recording, segment), Some(opened));
+        let (report, next) = examiner.examine(&mut |_| {}).unwrap();
+        assert_eq!((report.faults, next), (vec![], (opened < last).then_some(opened + 1)));
     }
 }
 
