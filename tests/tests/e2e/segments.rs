@@ -183,8 +183,10 @@ fn a_job_goes_on_without_its_helper_and_no_helper_outlives_its_verb() {
 fn a_trace_in_segments_is_that_of_one_replay() {
     // The shell goes by the name of its last command.
     let split = BUSY.stage(&["slice", "--process=sleep", "--children", "--checkpoint-every=10ms"]);
-    let middle = BUSY.info()["duration"].as_f64().unwrap() / 2.0;
-    let range = format!("--time={middle:.3}..{:.3}", middle + 0.2);
+    let processes = relog!["ps", BUSY.path, "--json"].json();
+    let processes = processes.as_array().unwrap().iter();
+    let sums: Vec<_> = processes.filter(|process| process["argv"][1] == "expr").collect();
+    let range = format!("--time={}..{}", sums[10]["start"], sums[140]["start"]);
     let questions: [&[&str]; 3] = [&["--json"], &["--process=sleep"], &[&range]];
     for file in [&BUSY.path, &split] {
         questions.iter().for_each(|question| assert_one_trace(file, question));

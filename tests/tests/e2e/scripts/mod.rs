@@ -43,10 +43,16 @@ fn script_places(frames: &Value) -> Vec<String> {
 
 #[test]
 fn a_profile_has_the_functions_of_scripts() {
+    // Samples may be 300,000 instructions apart, and each loop takes many millions.
+    let command = "printf 'def main():\\n  for it in range(300000): pass\\nmain()' >/tmp/busy.py
+        echo 'sub main { my $sum; $sum += $_ for 1 .. 300000 } main()' >/tmp/busy.pl
+        python3 -S /tmp/busy.py; perl /tmp/busy.pl";
+    let recording = record(&debian_root(), command);
     let output = scratch("profile").join("out.folded");
-    relog!["profile", TOURS.path, "--process=py", "--process=pl", "-o", output].succeeds();
+    relog!["profile", recording.path, "--process=python3", "--process=perl", "-o", output]
+        .succeeds();
     let stacks = fs::read_to_string(output).unwrap();
-    for part in [";<module> (tour.py);main (tour.py);", ";main::main (tour.pl);", ";Py_BytesMain"] {
+    for part in [";<module> (busy.py);main (busy.py);", ";main::main (busy.pl);", ";Py_BytesMain"] {
         assert!(stacks.contains(part), "no {part} in {stacks}");
     }
 }
