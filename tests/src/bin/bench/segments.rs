@@ -19,6 +19,9 @@ pub struct Args {
     /// How often to time `verify` and a first `ps`; the medians are printed
     #[arg(long, default_value_t = 3)]
     rounds: usize,
+    /// Leave out `verify`, which takes nearly half of the time
+    #[arg(long)]
+    skip_verify: bool,
 }
 
 /// The process that is sliced lives for a second, in the middle of the load. Without the `:` it
@@ -71,7 +74,10 @@ pub fn run(args: Args) {
     println!("{duration:.0} s in {} segments, on {cores} cores\n", checkpoints.len());
 
     let cache = scratch("cache");
-    let [_, serial] = ["verify", "ps"].map(|verb| compare_jobs(verb, file, args.rounds, &cache));
+    if !args.skip_verify {
+        compare_jobs("verify", file, args.rounds, &cache);
+    }
+    let serial = compare_jobs("ps", file, args.rounds, &cache);
     let (again, listed) = seconds(relog!["ps", file, "--json"], &cache);
     println!("A second ps: {again:.3} s");
 
