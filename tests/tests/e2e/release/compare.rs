@@ -11,8 +11,8 @@ pub enum Allowed {
     Nothing,
     /// In JSON, an object may have more keys.
     NewKeys,
-    /// The same for `ps`, where init may also start later: the release could give that time on the
-    /// kernel's own clock.
+    /// The same for `ps`, where init may also start later, and others by as much. Where the release
+    /// found a running process in the kernel's first second, it gave its start on the kernel's clock.
     NewKeysOfPs,
     /// Each line may have more words.
     NewColumns,
@@ -87,10 +87,15 @@ pub fn in_json(old: &Value, new: &Value, path: &str) -> Option<String> {
 
 fn in_processes(mut old: Value, new: &Value) -> Option<String> {
     let start = |process: &Value| process["start"].as_f64();
-    // All other starts must be equal, so they bound init's.
+    let delay = |old: &Value, new: &Value| Some(start(new)? - start(old)?);
     let is_oldest = start(&new[1]).is_none_or(|next| start(&new[0]) <= Some(next));
-    if old[0]["pid"] == 1 && start(&old[0]) < start(&new[0]) && is_oldest {
-        old[0]["start"] = new[0]["start"].clone();
+    let of_init = delay(&old[0], &new[0]).filter(|&it| old[0]["pid"] == 1 && it > 0.0 && is_oldest);
+    if let (Some(of_init), Some(old), Some(new)) = (of_init, old.as_array_mut(), new.as_array()) {
+        for (old, new) in old.iter_mut().zip(new) {
+            if delay(old, new).is_some_and(|it| (it - of_init).abs() < 1e-5) {
+                old["start"] = new["start"].clone();
+            }
+        }
     }
     in_json(&old, new, "")
 }
@@ -149,12 +154,14 @@ fn only_additions_pass_for_the_same_answer() {
 }
 
 #[test]
-fn only_init_may_start_later_and_still_before_the_rest() {
+fn a_start_may_be_later_only_by_as_much_as_that_of_init() {
     use serde_json::json;
 
     let starts = |init, sh| json!([{"pid": 1, "start": init}, {"pid": 80, "start": sh}]);
-    assert_eq!(in_processes(starts(0.1, 0.9), &starts(0.4, 0.9)), None);
-    for changed in [starts(0.0, 0.9), starts(1.0, 0.9), starts(0.1, 1.0)] {
+    for corrected in [starts(0.4, 0.9), starts(0.4, 1.2)] {
+        assert_eq!(in_processes(starts(0.1, 0.9), &corrected), None);
+    }
+    for changed in [starts(0.0, 0.9), starts(1.0, 0.9), starts(0.1, 1.0), starts(0.4, 1.1)] {
         assert!(in_processes(starts(0.1, 0.9), &changed).is_some(), "{changed}");
     }
     assert!(is_same_process("1 0.100 - init", "1 0.400 - init"));
