@@ -7,12 +7,13 @@ use relog_cpu::Unobserved;
 use relog_recording::{Effort, Reader, Writer};
 use relog_replay::{Replay, Stop};
 
-const RECORDINGS: [&[u8]; 8] = [
+const RECORDINGS: [&[u8]; 9] = [
     include_bytes!("../../tests/recordings/original.rec"),
     include_bytes!("../../tests/recordings/machine.rec"),
     include_bytes!("../../tests/recordings/process.rec"),
     include_bytes!("../../tests/recordings/v2/original.rec"),
     include_bytes!("../../tests/recordings/v2/pair.rec"),
+    include_bytes!("../../tests/recordings/v2/jit.rec"),
     include_bytes!("../../tests/recordings/v2/machine.rec"),
     include_bytes!("../../tests/recordings/v2/redacted.rec"),
     include_bytes!("../../tests/recordings/v2/process.rec"),

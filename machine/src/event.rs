@@ -116,6 +116,9 @@ pub enum Action {
     /// No interrupt is delivered before the next tick. It comes before a burst that ran on another
     /// thread, and so knew nothing of the interrupts that have become due.
     Defer,
+    /// The displacement of a call, at this address, takes this value. It makes no tick. Two of these
+    /// enclose each call that the first release sent to an old target.
+    Retarget(PhysAddr, u32),
 }
 
 /// The state at a point, in a form that is small and still says what differs.

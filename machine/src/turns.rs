@@ -1,6 +1,6 @@
 //! Several vCPUs take turns on the one processor. Whose turn it is, the log says.
 
-use relog_cpu::{Observer, Seat, Startup, StartupError};
+use relog_cpu::{Observer, PAGE_SIZE, Seat, Startup, StartupError};
 use relog_devices::Standby;
 
 use crate::Vm;
@@ -37,6 +37,10 @@ impl Vm {
                     && self.may_switch()
             }
             Action::Defer => self.is_user(),
+            Action::Retarget(at, _) => {
+                let fits = at.offset() + size_of::<u32>() <= PAGE_SIZE;
+                self.is_user() && fits && self.cpu.ram().contains(at.frame())
+            }
             Action::Start(vcpu) => matches!(self.startup(vcpu), Some(Ok(_))),
             Action::Clock(_) | Action::Random(_) | Action::Input(_) | Action::Check(_) => true,
         }

@@ -165,6 +165,12 @@ impl Vm {
                 self.deferred_at = Some(self.ticks() + 1);
                 self.cpu.set_interrupt_waiting(false);
             }
+            Action::Retarget(at, displacement) => {
+                let (memory, bytes) = (self.cpu.memory_mut(), displacement.to_le_bytes());
+                memory.lend_to_devices(observer).will_write(*at, bytes.len() as u64);
+                memory.write(*at, &bytes);
+                return;
+            }
             Action::Random(_) | Action::Check(_) => {}
         }
         if self.is_user() && !at_read {

@@ -2,7 +2,7 @@
 
 use relog_machine::Vm;
 use relog_machine::event::Batch;
-use relog_recording::{Origin, Reader};
+use relog_recording::{Origin, Reader, Version};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Position, Replay, Result, Stop, Timestamp, original, segment};
@@ -86,7 +86,7 @@ pub fn verify(recording: &Reader, progress: &mut dyn FnMut(u64)) -> Result<u64> 
     if let Some(damage) = recording.damage().into_iter().next() {
         return Err(damage.into());
     }
-    replay_all(recording, &mut |finding| {
+    replay_all(Examiner::open(recording, 0)?.0, &mut |finding| {
         finding.time().into_iter().for_each(&mut *progress);
         match finding {
             Finding::Fault(error) => Err(error),
@@ -98,14 +98,20 @@ pub fn verify(recording: &Reader, progress: &mut dyn FnMut(u64)) -> Result<u64> 
 
 /// Like [`verify`], but goes on after a failure, and passes on to `listener` what is not a fault or
 /// a loss. It fails only if the replay cannot start at all, or if the listener does. The reader
-/// should be [tolerant](Reader::open_tolerant).
+/// should be [tolerant](Reader::open_tolerant). Batches of format version 1 are mended if need be.
 pub(crate) fn examine_with(
     recording: &Reader,
     progress: &mut dyn FnMut(u64),
     listener: &mut Listener,
 ) -> Result<Report> {
     let mut report = Report::of_chunks(recording);
-    report.instructions = replay_all(recording, &mut |finding| {
+    let (mut examiner, _) = Examiner::open(recording, 0)?;
+    if let Subject::Original(original) = &mut examiner.0
+        && recording.version() == Version::V1
+    {
+        original.mend_stale_calls();
+    }
+    report.instructions = replay_all(examiner, &mut |finding| {
         finding.time().into_iter().for_each(&mut *progress);
         report.note(finding).map_or(Ok(()), &mut *listener)
     })?;
@@ -206,8 +212,7 @@ impl Examiner {
     }
 }
 
-fn replay_all(recording: &Reader, listener: &mut Listener) -> Result<u64> {
-    let (mut examiner, _) = Examiner::open(recording, 0)?;
+fn replay_all(mut examiner: Examiner, listener: &mut Listener) -> Result<u64> {
     let mut total = 0;
     loop {
         let (instructions, next) = examiner.play_segment(listener)?;

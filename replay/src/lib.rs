@@ -27,6 +27,7 @@ mod divergence;
 mod error;
 mod examine;
 pub mod excerpt;
+mod images;
 mod known;
 mod observe;
 mod original;

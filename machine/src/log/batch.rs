@@ -38,7 +38,8 @@ pub fn memory_bytes(event: &Event) -> usize {
         | Action::Random(_)
         | Action::Switch(_)
         | Action::Start(_)
-        | Action::Defer => 0,
+        | Action::Defer
+        | Action::Retarget(..) => 0,
     };
     size_of::<Event>() + point + action
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use relog_cpu::{Frame, MachineModel, Profile};
+use relog_cpu::{Frame, MachineModel, PhysAddr, Profile};
 use relog_recording::wire::{FromWire, ToWire, v1, v2};
 use relog_recording::{Error, Result, mirror};
 
@@ -75,6 +75,7 @@ impl ToWire<v2::Action> for Action {
             Self::Switch(vcpu) => v2::Action::Switch(*vcpu),
             Self::Start(vcpu) => v2::Action::Start(*vcpu),
             Self::Defer => v2::Action::Defer,
+            Self::Retarget(at, displacement) => v2::Action::Retarget(at.0, *displacement),
             Self::Input(input) => v2::Action::Input(input.to_wire()),
             Self::Check(Check { frames, fingerprint, registers, pages, system }) => {
                 let (fingerprint, pages) = (fingerprint.to_wire(), pages.to_wire());
@@ -99,6 +100,7 @@ impl FromWire<v2::Action> for Action {
             v2::Action::Switch(vcpu) => Self::Switch(vcpu),
             v2::Action::Start(vcpu) => Self::Start(vcpu),
             v2::Action::Defer => Self::Defer,
+            v2::Action::Retarget(at, displacement) => Self::Retarget(PhysAddr(at), displacement),
             v2::Action::Input(input) => Self::Input(FromWire::from_wire(input)),
             v2::Action::Check(check, system) => live_check(check, system, None),
             v2::Action::RangeCheck(check, system, Range { start, end }) => {

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use relog_recording::Reader;
+use relog_recording::{Origin, Reader, Version};
 use relog_replay::{Loss, Report};
 use serde_json::{Value, json};
 
@@ -53,10 +53,21 @@ pub fn run(args: Args) -> Result {
     }
     print_faults(&file, &report);
     let name = file.display();
+    if !report.lost.is_empty() && is_original_of_version_1(&file) {
+        eprintln!(
+            "relog: {name}: the first release could send a JIT's rewritten call to its old \
+             target; repair recovers the intervals that diverge for that reason"
+        );
+    }
     let rest = if report.lost.is_empty() { "all of it replays" } else { "anything else replays" };
     Err(Error::failure(format_args!(
         "{name}: {rest}; write that out with: relog repair {name} -o OUT"
     )))
+}
+
+fn is_original_of_version_1(file: &Path) -> bool {
+    Reader::open_tolerant(file, |_| {})
+        .is_ok_and(|it| it.version() == Version::V1 && it.header().origin == Origin::Original)
 }
 
 fn examine(file: &Path, jobs: &Jobs) -> Result<Report> {

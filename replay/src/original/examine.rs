@@ -8,6 +8,7 @@ use relog_machine::log::{Batches, Checkpoint, Comparison, Entry};
 use relog_recording::{IndexEntry, Reader};
 
 use super::cursor::Cursor;
+use super::stale_calls::StaleCalls;
 use super::{TrackedPlayer, timestamp};
 use crate::divergence::difference_in;
 use crate::examine::{Finding, Listener, Loss};
@@ -20,6 +21,7 @@ pub(crate) struct Examiner {
     recording: Reader,
     tracked: TrackedPlayer,
     comparison: Comparison,
+    stale_calls: Option<StaleCalls>,
     has_started: bool,
 }
 
@@ -35,7 +37,13 @@ impl Examiner {
     pub fn open(recording: &Reader, time: u64) -> Result<Self> {
         let mut tracked = TrackedPlayer::open(recording, time)?;
         let comparison = Comparison::new(tracked.cpu_mut().memory_mut());
-        Ok(Self { recording: recording.clone(), tracked, comparison, has_started: false })
+        let recording = recording.clone();
+        Ok(Self { recording, tracked, comparison, stale_calls: None, has_started: false })
+    }
+
+    /// Adds to each batch, before it is examined, the [stale calls](StaleCalls) that make it replay.
+    pub fn mend_stale_calls(&mut self) {
+        self.stale_calls = Some(StaleCalls::new(&mut self.tracked.player));
     }
 
     /// Goes to where [`open`](Self::open) would start.
@@ -57,8 +65,8 @@ impl Examiner {
     /// Tells `listener` all that a replay finds, up to a checkpoint that matches it and starts a
     /// segment. Returns the number of that segment, unless the log has ended.
     pub fn play_segment(&mut self, listener: &mut Listener) -> Result<Option<usize>> {
-        let Self { recording, tracked, comparison, has_started } = self;
-        let mut examination = Examination { recording, tracked, comparison, listener };
+        let Self { recording, tracked, comparison, stale_calls, has_started } = self;
+        let mut examination = Examination { recording, tracked, comparison, stale_calls, listener };
         if !*has_started {
             *has_started = true;
             examination.start()?;
@@ -76,6 +84,7 @@ struct Examination<'a, 'b> {
     recording: &'a Reader,
     tracked: &'a mut TrackedPlayer,
     comparison: &'a mut Comparison,
+    stale_calls: &'a mut Option<StaleCalls>,
     listener: &'a mut Listener<'b>,
 }
 
@@ -118,8 +127,11 @@ impl Examination<'_, '_> {
     }
 
     /// Returns why the batch does not replay, if it does not. An error is the listener's.
-    fn play(&mut self, batch: Arc<Batch>) -> Result<Option<Error>> {
+    fn play(&mut self, mut batch: Arc<Batch>) -> Result<Option<Error>> {
         let player = &mut self.tracked.player;
+        if let Some(stale_calls) = self.stale_calls {
+            batch = stale_calls.mend(player, batch);
+        }
         if let Err(error) = player.playback.cursor.load(batch.clone(), player.vm.ticks()) {
             return Ok(Some(error.into()));
         }

@@ -7,6 +7,7 @@ mod cursor;
 mod divergence;
 mod examine;
 mod gap;
+mod stale_calls;
 mod tracked;
 
 use std::sync::Arc;

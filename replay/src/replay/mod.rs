@@ -3,7 +3,6 @@
 //! This file moves a replay from stop to stop, by way of the player for its kind of recording.
 //! `threads` and `memory` show the state there, and `seek`, `segment` and `snapshot` go elsewhere.
 
-mod images;
 mod memory;
 mod seek;
 mod segment;
@@ -16,11 +15,12 @@ use std::sync::Arc;
 use relog_cpu::{Cpu, Interest, Observer, Trap, VirtAddr};
 use relog_recording::{Level, Origin, Reader};
 
+use crate::images::Images;
 use crate::observe::{InformedObserver, Learning, Plain};
 use crate::original::TrackedPlayer;
 use crate::state::{ReplayState, RunLimit};
 use crate::{Error, Known, Moment, Position, Result, Stop, Timestamp, excerpt};
-use images::Images;
+
 pub use seek::{check_position, checkpoint_time, opening_time};
 pub use snapshot::Snapshot;
 pub use threads::require_processes;

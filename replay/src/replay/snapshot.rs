@@ -1,8 +1,8 @@
 //! Returning to a stop, by way of a copy of the whole replay.
 
-use super::images::{Image, Images};
 use super::{Player, Replay, Reported};
 use crate::excerpt;
+use crate::images::{Image, Images};
 use crate::original::SavedTracked;
 use crate::state::ReplayState;
 

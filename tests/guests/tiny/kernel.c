@@ -77,6 +77,9 @@ __attribute__((section(".spin"), noinline)) static void spin(uint64_t round) {
         spins++;
 }
 
+#ifdef OTHER_USER
+static void user(void);
+#else
 static void user(void) {
     for (uint64_t round = 1; round <= ROUNDS; round++) {
         spin(round);
@@ -86,6 +89,7 @@ static void user(void) {
     __asm__ volatile("rdrand %0" : "=r"(random)::"cc");
     report(random, 1);
 }
+#endif
 
 static void greet(void) {
     for (unsigned length = 0; length < sizeof line - 1; length++) {

@@ -30,11 +30,32 @@ fn recordings_of_format_version_1_replay() {
 
 #[test]
 fn recordings_of_format_version_2_replay() {
-    for name in ["original", "pair", "repaired", "machine", "redacted", "process"] {
+    for name in ["original", "pair", "repaired", "jit", "machine", "redacted", "process"] {
         let path = source("recordings/v2").join(name).with_extension("rec");
         assert_eq!(relog!["info", path, "--json"].json()["format_version"], 2);
         assert_outcome(&path);
     }
+}
+
+#[test]
+fn repair_recovers_the_calls_that_the_first_release_sent_to_old_targets() {
+    let (input, folder) = (source("recordings/jit.rec"), scratch("stale-calls"));
+    let refusal = relog!["verify", input].output().with_status(1).stderr;
+    if refusal.contains("this host's CPU lacks") {
+        return skip(&refusal);
+    }
+    assert!(refusal.contains("rewritten call to its old target; repair recovers"), "{refusal}");
+
+    let (repaired, sliced) = (folder.join("repaired.rec"), folder.join("sliced.rec"));
+    relog!["repair", input, "-o", repaired].succeeds();
+    // This is what the release printed, when it replayed and verified its own file.
+    let expected = fs::read_to_string(input.with_extension("txt")).unwrap();
+    assert_eq!(outcome(&repaired), expected);
+
+    relog!["slice", repaired, "-o", sliced, "--time", "5ms.."].succeeds();
+    relog!["verify", sliced].succeeds();
+    let printed = relog!["replay", sliced].succeeds().text();
+    assert!(printed.lines().count() == 4 && expected.contains(&printed), "{printed}");
 }
 
 #[test]

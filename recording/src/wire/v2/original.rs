@@ -87,6 +87,8 @@ pub enum Action {
     Start(u8),
     /// No interrupt is delivered before the next tick.
     Defer,
+    /// The four bytes at this physical address take this value.
+    Retarget(u64, u32),
 }
 
 /// Hashes of the values that [`visit_system_registers`](super::visit_system_registers) lists.

@@ -38,7 +38,7 @@ fn same<T>(a: &Shared<T>, b: &Shared<T>) -> bool {
 
 /// All of RAM at one instant.
 #[derive(Clone)]
-pub(super) struct Image(Vec<Shared<Branch>>);
+pub(crate) struct Image(Vec<Shared<Branch>>);
 
 impl Image {
     fn entry(&self, frame: Frame) -> &Shared<Page> {
@@ -61,7 +61,7 @@ impl Image {
 }
 
 /// Takes and restores the images of one memory, at a cost that follows what changed.
-pub(super) struct Images {
+pub(crate) struct Images {
     /// What RAM holds, apart from its dirty frames.
     latest: Image,
     dirty: DirtySet,
