@@ -1,6 +1,7 @@
 //! Notices the calls that a JIT rewrites near the end of a page.
 
 use std::collections::VecDeque;
+use std::iter::once;
 use std::ops::Range;
 
 use relog_cpu::{
@@ -93,7 +94,7 @@ impl Observer for Rewrites {
             }
             (Accessor::User, AccessKind::Write) if self.code.contains(&frame) => {
                 self.note_write(ram, access);
-                Verdict::except([LATE_OFFSETS.start..PAGE_SIZE])
+                Verdict::except(once(LATE_OFFSETS.start..PAGE_SIZE))
             }
             _ => Verdict::Cache,
         };
