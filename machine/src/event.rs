@@ -63,7 +63,7 @@ pub struct Landmark {
     pub fingerprint: Fingerprint,
     /// What that is.
     pub scope: Scope,
-    /// The binary logarithm of more instructions than can have run since the last tick.
+    /// The binary logarithm of the recorder's estimate of the most instructions since the last tick.
     pub ceiling: u8,
 }
 
@@ -82,6 +82,12 @@ impl Scope {
 }
 
 impl Landmark {
+    /// The instructions since the last tick after which replay gives up the search. That is four
+    /// times the ceiling, since the newest processors outrun the estimate in a short loop.
+    pub fn reach(&self) -> u64 {
+        2u64.saturating_pow(u32::from(self.ceiling) + 2).min(MAX_BURST)
+    }
+
     /// The part that translated code can test.
     pub fn sought(&self) -> LandmarkFilter {
         let (lanes, words) = (self.lanes.clone(), self.words.clone());
@@ -193,5 +199,23 @@ impl MachineState {
     /// The guest's time, in nanoseconds since boot.
     pub fn time(&self) -> u64 {
         self.clock / 4
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_search_reaches_past_the_ceiling_but_not_past_a_burst() {
+        let reach = |ceiling| {
+            let fingerprint = Fingerprint { registers: 0, memory: 0 };
+            let (words, lanes, scope) = (Vec::new(), Vec::new(), Scope::ALL);
+            Landmark { rip: 0, flags: 0, words, lanes, digest: 0, fingerprint, scope, ceiling }
+                .reach()
+        };
+        // 4 ms in KVM gets this ceiling, and here the processor ran 64 instructions a nanosecond.
+        assert!(reach(27) > 4_000_000 * 64);
+        assert_eq!([reach(31), reach(u8::MAX)], [MAX_BURST; 2]);
     }
 }

@@ -460,8 +460,7 @@ fn search(vm: &mut Vm, landmark: &Landmark) -> Search {
     {
         return Search::Found;
     }
-    let ceiling = 1u64.checked_shl(landmark.ceiling.into()).unwrap_or(u64::MAX).min(MAX_BURST);
-    match ceiling.saturating_sub(vm.burst()) {
+    match landmark.reach().saturating_sub(vm.burst()) {
         0 => Search::Overshot,
         left => Search::Within(left),
     }

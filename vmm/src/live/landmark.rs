@@ -10,7 +10,7 @@ use relog_machine::event::{Landmark, Scope};
 /// KVM may have stopped inside a `rep`, where replay never does, so the translator runs on a little.
 const RUN_ON: u64 = 400;
 const MOST_PAGES: usize = 8;
-/// No processor runs more instructions than this in a nanosecond.
+/// Few processors run more instructions than this in a nanosecond, and [`Landmark::reach`] allows for those.
 const MOST_INSTRUCTIONS_A_NANOSECOND: u64 = 32;
 
 /// The first pages that user code wrote, as they were before.
