@@ -12,7 +12,7 @@ pub use crate::system_check::SystemCheck;
 /// The unit of corrections to the clock, in nanoseconds.
 pub const CLOCK_STEP: u64 = 1 << 14;
 /// No stretch of user mode between two ticks has more instructions than this.
-pub const MAX_BURST: u64 = 1 << 32;
+pub const MAX_BURST: u64 = 1 << 33;
 /// No batch has more ticks than this.
 pub const MAX_BATCH_TICKS: u64 = 1 << 33;
 

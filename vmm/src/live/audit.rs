@@ -9,13 +9,12 @@ use std::fmt::Write;
 
 use relog_cpu::gpr::{R11, RCX};
 use relog_cpu::{Cpu, DirtySet, Exit, Frame, LandmarkFilter, Trap, Unobserved};
+use relog_machine::event::MAX_BURST;
 
 use crate::Error;
 
 /// The most differing words that a report shows of one page.
 const WORDS_SHOWN: usize = 8;
-/// More instructions than a burst can have, since each is ended within a tenth of a second.
-const LONGEST_BURST: u64 = 1 << 32;
 
 /// How a burst ended.
 pub(super) enum BurstEnd<'a> {
@@ -67,7 +66,7 @@ impl Audit {
         let mut written = BTreeSet::new();
         let mut report = String::new();
         loop {
-            let exit = self.twin.run(LONGEST_BURST, &mut Unobserved);
+            let exit = self.twin.run(MAX_BURST, &mut Unobserved);
             if exit != expected {
                 _ = write!(report, "\nthe translator came to {exit:x?}, not {expected:x?}");
                 break;

@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use relog_cpu::Trap;
+use relog_machine::event::MAX_BURST;
 use relog_recording::Obstacle;
 
 use super::Machine;
@@ -17,6 +18,9 @@ use crate::kvm::{Choice, Engine, Left, Pacing};
 const MILLISECOND: u64 = 1_000_000;
 /// No burst goes longer without a tick.
 const LONGEST_BURST: u64 = 100 * MILLISECOND;
+// KVM counts nothing, so only this time keeps a burst within the format's limit. That must hold for
+// a processor that runs 14 instructions a cycle at 6 GHz.
+const _: () = assert!(LONGEST_BURST * 14 * 6 < MAX_BURST);
 /// A timer waits for this many times the last landmark's cost, and at least `TIMER_WAIT`.
 const TIMER_WAIT_IN_LANDMARKS: u64 = 16;
 const TIMER_WAIT: u64 = 8 * MILLISECOND;
